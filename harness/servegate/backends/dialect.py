@@ -1,0 +1,26 @@
+"""How an engine's HTTP API departs from OpenAI's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from pydantic import JsonValue
+
+
+def _ignore_eos(_tokens: int) -> dict[str, JsonValue]:
+    return {"ignore_eos": True}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The defaults are vLLM's."""
+
+    token_ids: bool = True
+    """A completion's prompt may be a list of token ids."""
+    exact_length: Callable[[int], dict[str, JsonValue]] = _ignore_eos
+    """The body fields, beside `max_tokens`, that make a reply exactly this long."""
+    unsupported: frozenset[str] = frozenset()
+    """Body fields that the engine rejects, and that are left out of every request."""
+    counter_lag: float = 0
+    """Seconds by which its metrics trail the truth."""
+    flush: str | None = None
+    """The route that empties the GPU's prefix cache and leaves the host tier alone."""

@@ -1,0 +1,146 @@
+"""A cell: one model on one backend, with one image and one set of flags."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
+
+from servegate.catalog.accuracy import AccuracyTask
+from servegate.catalog.perf import FixedLength, Traces
+from servegate.catalog.spec import Spec
+
+BackendName = Literal["vllm", "sglang", "atom", "transformers", "custom"]
+Tier = Literal["none", "vllm-simple", "vllm-native", "lmcache", "hicache"]
+
+
+class PrecisionRule(Spec):
+    reason: str
+    env: dict[str, str] = Field(default_factory=dict)
+    """What the final environment must hold, the image's own variables included."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """What these flags must be, where they are given."""
+    without: tuple[str, ...] = ()
+    """Flags that must not be given."""
+
+
+class Model(Spec):
+    name: str
+    """The marker, and the first part of each cell's id."""
+    repo: str
+    """A Hugging Face repo or a local folder. It is also the served name."""
+    revision: str | None = None
+    size_gb: PositiveFloat | None = None
+    """The checkpoint's size, for plans made without the hub."""
+    hybrid: bool = False
+    """Some layers keep a recurrent state instead of a KV cache."""
+    precision: dict[str, PrecisionRule] = Field(default_factory=dict)
+
+
+class Gpus(Spec):
+    count: NonNegativeInt = 0
+    arch: tuple[str, ...] = ()
+    """Any of these will do. Empty allows all."""
+    tensor_parallel: NonNegativeInt | None = None
+    """Defaults to `count`. Set it where data parallelism takes the other GPUs."""
+
+
+class Timeouts(Spec):
+    """In seconds."""
+
+    start: PositiveFloat = 1800
+    stall: PositiveFloat = 600
+    stop: PositiveFloat = 60
+    release: PositiveFloat = 120
+    """For VRAM to come free after the server has stopped."""
+
+
+class OverlayInput(Spec):
+    path: str | None = None
+    """A file, a folder, or a pattern that matches one of them."""
+    sha256: str | None = None
+
+
+class Overlay(Spec):
+    """A Dockerfile that is built on top of the cell's `image`."""
+
+    dockerfile: str
+    """The stem of a shipped Dockerfile, or a path."""
+    inputs: dict[str, OverlayInput] = Field(default_factory=dict)
+    """Each is put in the build context, in a folder of its name."""
+    args: dict[str, str] = Field(default_factory=dict)
+
+
+class Offload(Spec):
+    tier: Tier
+    dram_share: float | None = Field(default=None, gt=0, le=1)
+    """The budget, as a share of the DRAM that goes with the cell's GPUs."""
+    gb: PositiveFloat | None = None
+    """The budget for the whole server, in decimal GB."""
+
+
+class Speculation(Spec):
+    min_length: float | None = Field(default=None, ge=1)
+    """The lowest acceptance length that passes, measured during the accuracy tasks."""
+    min_rate: float | None = Field(default=None, ge=0, le=1)
+    forced: str | None = None
+    """The curve from which to force the acceptance length, for throughput cells."""
+
+
+class KnownFailure(Spec):
+    verdict: Literal["regressed", "invalid", "crashed", "hung"]
+    signature: str
+    """The name of a failure signature, or text from the cause or the evidence."""
+    reason: str | None = None
+
+
+class Cell(Spec):
+    id: str
+    model: Model
+    backend: BackendName
+    file: Path | None = Field(default=None, exclude=True)
+    """The catalog file that defines it."""
+    line: int | None = Field(default=None, exclude=True)
+
+    image: str | None = None
+    overlay: Overlay | None = None
+    runtime: Literal["docker", "process", "auto"] = "docker"
+    """`auto` is a container where the image can be had, and otherwise a process."""
+    packages: tuple[str, ...] = ()
+    """Python requirements, installed into an environment of their own for the process runtime."""
+    command: tuple[str, ...] = ()
+    """The custom backend's argv. `{port}`, `{host}` and `{model}` are filled in."""
+    tags: tuple[str, ...] = ()
+    note: str | None = None
+    gpus: Gpus = Gpus()
+    memory_gb: PositiveFloat | None = None
+    """A cap on the container's host memory."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    env: dict[str, str] = Field(default_factory=dict)
+    timeouts: Timeouts = Timeouts()
+
+    accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
+    perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
+    quick_check: bool = False
+    """Try the API for a few seconds before anything long."""
+    expect_log: tuple[str, ...] = ()
+    """Text that the server's log must hold once it is ready: proof that a feature is active."""
+    offload: Offload | None = None
+    speculation: Speculation | None = None
+    known_failure: KnownFailure | None = None
+    waive: dict[str, str] = Field(default_factory=dict)
+    """Rules that this cell may break, each with the reason."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return (self.model.name, self.backend, *self.tags)
+
+    @property
+    def agentic(self) -> bool:
+        return any(isinstance(workload, Traces) for workload in self.perf.values())
+
+    def locate(self, path: str) -> Path:
+        """Resolve a path of this cell: beside its catalog file if it is there, else from the working folder."""
+        given = Path(path).expanduser()
+        if self.file and (beside := self.file.parent / given).exists():
+            return beside.resolve()
+        return given.resolve()

@@ -1,0 +1,1 @@
+"""Verdicts, measurements and the stored result: types only."""

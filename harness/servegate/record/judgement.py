@@ -1,0 +1,57 @@
+"""What the gates made of a measurement."""
+
+from typing import Literal
+
+from servegate.record.base import Record
+from servegate.record.verdict import Verdict
+
+Gate = Literal["threshold", "baseline", "none", "inconclusive"]
+
+
+class Check(Record):
+    metric: str
+    gate: Gate
+    verdict: Verdict
+    text: str
+    """One line that a person can act on, with the figures."""
+    value: float | None = None
+    limit: float | None = None
+    """The threshold, or the edge of the baseline's band."""
+    reference: float | None = None
+    """The baseline's mean."""
+
+
+class Flip(Record):
+    index: int
+    question: str
+    target: str
+    before: str
+    after: str
+    lost: bool
+
+
+class Paired(Record):
+    """A question-by-question comparison. Figures are fractions of the score."""
+
+    questions: int
+    before: float
+    after: float
+    drop: float
+    interval: tuple[float, float]
+    p_value: float
+    detectable: float
+    """The smallest drop that this comparison could have seen."""
+    lost: int
+    gained: int
+    flips: list[Flip] = []
+
+
+class Judgement(Record):
+    verdict: Verdict
+    gate: Gate = "none"
+    reason: str = ""
+    """One line."""
+    advice: str = ""
+    checks: list[Check] = []
+    paired: Paired | None = None
+    notes: list[str] = []

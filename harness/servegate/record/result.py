@@ -1,0 +1,150 @@
+"""`result.json`: the one record of a cell's run. Every report is a view of it."""
+
+from datetime import datetime
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from servegate.record.accuracy import Accuracy
+from servegate.record.activity import Activity, OffloadProof
+from servegate.record.base import Record
+from servegate.record.judgement import Gate, Judgement
+from servegate.record.perf import Perf
+from servegate.record.verdict import Fault, Verdict
+
+SCHEMA = 1
+
+Kind = Literal["accuracy", "perf", "offload", "custom"]
+
+
+class GpuRecord(Record):
+    index: int
+    arch: str
+    model: str
+    """Tells an MI355X from an MI350X, which share an arch."""
+    vram_bytes: int
+
+
+class OverlayRecord(Record):
+    tag: str
+    dockerfile: str
+    """Relative to the cell's folder, as are the inputs."""
+    inputs: dict[str, str] = {}
+    sha256: dict[str, str] = {}
+    commits: dict[str, str] = {}
+    """Of the inputs that are git checkouts."""
+
+
+class Allocation(Record):
+    """The host memory that an offload tier was given."""
+
+    tier: str
+    budget_gb: float
+    allocated_gb: float
+    setting: str
+    """The flag or variable and its value, in the tier's own unit."""
+    shared_memory: bool = False
+    """The pool lives in /dev/shm."""
+    pinned: bool = False
+    """The pool counts against the GPUs' GTT limit."""
+
+
+class Setting(Record):
+    requested: JsonValue = None
+    effective: JsonValue = None
+
+
+class Provenance(Record):
+    """What was really used."""
+
+    host: str = ""
+    slurm_job: str | None = None
+    runtime: str | None = None
+    url: str | None = None
+    image: str | None = None
+    """As the cell names it."""
+    image_digest: str | None = None
+    """A reference that always gives this image: `name@sha256:...`, or the id of a local one."""
+    image_env: dict[str, str] = {}
+    overlay: OverlayRecord | None = None
+    revision: str | None = None
+    drafts: dict[str, str | None] = {}
+    """Repo to revision."""
+    argv: list[str] = []
+    env: dict[str, str] = {}
+    settings: dict[str, JsonValue] = {}
+    """As the engine reports them."""
+    changed_settings: dict[str, Setting] = {}
+    """Those that the engine set to something other than was asked."""
+    gpus: list[GpuRecord] = []
+    driver: str | None = None
+    offload: Allocation | None = None
+    forced_acceptance: float | None = None
+    seed: int | None = None
+
+
+class Outcome(Record):
+    """One test: an accuracy task, a perf point, the offload proof, or a user's own."""
+
+    test: str
+    """`gsm8k` for a task, `8k1k-c8` for a point."""
+    kind: Kind
+    name: str = ""
+    """The key under `accuracy` or `perf`."""
+    concurrency: int | None = None
+    verdict: Verdict
+    fault: Fault | None = None
+    judgement: Judgement | None = None
+    accuracy: Accuracy | None = None
+    perf: Perf | None = None
+    offload: OffloadProof | None = None
+    activity: Activity | None = None
+    profile: str | None = None
+    """The kernel trace's folder, relative to the cell's."""
+    seconds: float = 0
+    repro: str = ""
+
+    @property
+    def gate(self) -> Gate:
+        return self.judgement.gate if self.judgement else "none"
+
+    @property
+    def cause(self) -> str:
+        return self.fault.cause if self.fault else self.judgement.reason if self.judgement else ""
+
+    @property
+    def advice(self) -> str:
+        return self.fault.advice if self.fault else self.judgement.advice if self.judgement else ""
+
+
+class Attempt(Record):
+    """A try that failed and was repeated."""
+
+    test: str
+    fault: Fault
+    host: str = ""
+    folder: str | None = None
+    """Its artifacts, relative to the cell's folder."""
+
+
+class Result(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    servegate: str
+    cell: str
+    model: str
+    backend: str
+    definition: dict[str, JsonValue] = {}
+    """The resolved cell, overrides included. Empty for a cell that is broken."""
+    started: datetime
+    finished: datetime | None = None
+    """None while it runs, and after a run that was killed."""
+    planned: list[str] = []
+    """The tests that were selected. One with no outcome is red."""
+    used: Provenance = Provenance()
+    phases: dict[str, float] = {}
+    """Seconds: `pull`, `build`, `download`, `wait`, `start`, `accuracy`, `perf`, `stop`, and finer ones."""
+    outcomes: list[Outcome] = []
+    attempts: list[Attempt] = []
+    shutdown: Fault | None = None
+    """What went wrong after the last test, such as VRAM that never came free."""
+    notes: list[str] = []

@@ -1,0 +1,72 @@
+"""Reads and writes results folders."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from servegate.errors import InputError
+from servegate.record.accuracy import Accuracy, Answer
+from servegate.record.result import SCHEMA, Result
+
+RESULT = "result.json"
+ATTEMPTS = "attempts"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def read_result(folder: Path) -> Result:
+    path = folder / RESULT
+    try:
+        stored = json.loads(path.read_bytes())
+        schema = stored.get("schema") if isinstance(stored, dict) else None
+        if isinstance(schema, int) and schema > SCHEMA:
+            raise InputError(f"{path}: schema {schema} is from a newer servegate; upgrade to read it")
+        return Result.model_validate(stored)
+    except OSError as error:
+        raise InputError(
+            f"{path}: {error.strerror}; give a cell's folder, such as results/<cell id>"
+        ) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"])) or "top level"
+        raise InputError(f"{path}: {field}: {first['msg']}; this is not a whole servegate result") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: half-written or damaged ({error}); run the cell again") from None
+
+
+def find_results(paths: Iterable[Path], *, attempts: bool = False) -> list[Path]:
+    """The cells' folders at or under `paths`. Earlier runs count only when asked for, or named."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        root = path.parent if path.name == RESULT else path
+        folders = [
+            file.parent
+            for file in sorted(root.rglob(RESULT))
+            if not {ATTEMPTS if not attempts else "", "overlay"} & set(file.relative_to(root).parts)
+        ]
+        if not folders:
+            raise InputError(f"{path}: holds no {RESULT}; give a results folder, or one cell's folder in it")
+        found |= {folder.resolve(): folder for folder in folders}
+    return list(found.values())
+
+
+def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
+    path = folder / accuracy.answers_file
+    try:
+        with path.open("rb") as rows:
+            return [Answer.model_validate_json(row) for row in rows if row.strip()]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; keep a cell's folder whole") from None
+    except ValidationError:
+        raise InputError(f"{path}: half-written or damaged; run the cell again") from None

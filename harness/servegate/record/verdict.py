@@ -1,0 +1,58 @@
+"""Verdicts, and the fault that explains one."""
+
+from enum import StrEnum
+from typing import Literal
+
+from servegate.record.base import Record
+
+
+class Verdict(StrEnum):
+    PASSED = "passed"
+    REGRESSED = "regressed"
+    INVALID = "invalid"
+    CRASHED = "crashed"
+    HUNG = "hung"
+    NODE = "node"
+    CONFIG = "config"
+    FLAKY = "flaky"
+    CANCELLED = "cancelled"
+    INTERNAL = "internal"
+    KNOWN_FAILURE = "known_failure"
+    SKIPPED = "skipped"
+
+    @property
+    def junit(self) -> Literal["passed", "failure", "error", "skipped"]:
+        if self is Verdict.PASSED:
+            return "passed"
+        if self is Verdict.REGRESSED:
+            return "failure"
+        return "skipped" if self in (Verdict.SKIPPED, Verdict.KNOWN_FAILURE) else "error"
+
+    @property
+    def red(self) -> bool:
+        return self.junit in ("failure", "error")
+
+
+class Fault(Record):
+    """Why there is no measurement to trust, and whose doing that is."""
+
+    verdict: Verdict
+    cause: str
+    """One line."""
+    evidence: str = ""
+    """The line of the log, or the reading, that shows it."""
+    advice: str = ""
+    signature: str | None = None
+    deterministic: bool = False
+    """A retry would end the same way."""
+    log_tail: list[str] = []
+
+
+class FaultError(Exception):
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.cause)
+        self.fault = fault
+
+
+def failure(verdict: Verdict, cause: str, *, evidence: str = "", advice: str = "") -> FaultError:
+    return FaultError(Fault(verdict=verdict, cause=cause, evidence=evidence, advice=advice))

@@ -1,0 +1,42 @@
+"""Where a measurement sends its requests, and who watches meanwhile."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from servegate.backends.dialect import Dialect
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    """Without `/v1` or a closing slash."""
+    model: str
+    """The served name."""
+    dialect: Dialect = field(default_factory=Dialect)
+    api_key: str | None = field(default=None, repr=False)
+    context_length: int | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+
+    def redact(self, text: str) -> str:
+        """Servers echo a key that they refuse."""
+        return text.replace(self.api_key, "***") if self.api_key else text
+
+
+class Watch(Protocol):
+    """A measurement's line to the watchdog."""
+
+    def beat(self) -> None:
+        """Tokens have arrived, or the client is at work with no request waiting."""
+
+    def check(self) -> None:
+        """Raise `FaultError` if the server has died or stalled. To be called at least once a second."""
+
+    def progress(self, text: str) -> None:
+        """Tell the user how far it is, as in `312/1319 questions`."""
+
+    def measuring(self) -> AbstractContextManager[None]:
+        """Marks the measured window, after any warm-up, for counters and telemetry."""
