@@ -1,0 +1,173 @@
+"""A server as a process on this machine."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from servegate.record.verdict import Verdict, failure
+from servegate.runtimes import log_pump
+from servegate.runtimes.instance import Exit
+
+MARK = "SERVEGATE_PROCESS"
+"""Every process of a server inherits this variable, so it can be found after it has left the session."""
+
+_DRAIN_SECONDS = 2
+
+
+class ProcessInstance:
+    """`env` is added to this process's environment, and a None in it removes a variable."""
+
+    def __init__(
+        self,
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str | None],
+        log: Path,
+        secrets: Sequence[str] = (),
+    ) -> None:
+        self.name = name
+        self.log = log
+        self._mark = uuid.uuid4().hex
+        merged = {**os.environ, "PYTHONUNBUFFERED": "1", **env, MARK: self._mark}
+        self._env = {key: value for key, value in merged.items() if value is not None}
+        self._exit: Exit | None = None
+        log.touch()
+        try:
+            self._process = subprocess.Popen(
+                argv,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            raise failure(
+                Verdict.CONFIG,
+                f"cannot run {argv[0]!r}",
+                evidence=str(error),
+                advice="Install the engine on this machine, correct the cell's `command`, or use a container.",
+            ) from None
+        assert self._process.stdout
+        with self._process.stdout as output:
+            self._pump = subprocess.Popen(
+                [sys.executable, "-I", "-S", log_pump.__file__, str(log)],
+                env={**os.environ, log_pump.SECRETS: json.dumps(list(secrets))},
+                stdin=output,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        self._waiter = threading.Thread(target=self._await_exit, daemon=True)
+        self._waiter.start()
+
+    def _await_exit(self) -> None:
+        code = self._process.wait()
+        # A child that lives on holds the pipe open.
+        with suppress(subprocess.TimeoutExpired):
+            self._pump.wait(_DRAIN_SECONDS)
+        self._exit = Exit(code if code >= 0 else 128 - code, lost=self._log_trouble())
+
+    def _log_trouble(self) -> str | None:
+        errno = self._pump.poll() or 0
+        return f"cannot write {self.log}: {os.strerror(errno)}" if errno > 0 else None
+
+    def exit(self) -> Exit | None:
+        if self._exit is None and (trouble := self._log_trouble()):
+            return Exit(None, lost=trouble)
+        return self._exit
+
+    def oom_killed(self) -> bool:
+        """The kernel tells this of a container only."""
+        return False
+
+    def run(self, argv: Sequence[str], timeout: float) -> str | None:
+        try:
+            done = subprocess.run(argv, env=self._env, capture_output=True, timeout=timeout, check=True)
+        except (OSError, subprocess.SubprocessError):
+            return None
+        return done.stdout.decode(errors="replace")
+
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._family()]
+
+    def stop(self, grace: float) -> bool:
+        graceful = stop_processes(self._family(), grace)
+        # Whatever was forked while the others were going down.
+        stop_processes(self._family(), 0)
+        self._waiter.join(_DRAIN_SECONDS + 1)
+        with suppress(subprocess.TimeoutExpired):
+            self._pump.wait(_DRAIN_SECONDS)
+        return graceful
+
+    def _family(self) -> list[psutil.Process]:
+        return marked_processes(MARK, self._mark, sessions={self._process.pid})
+
+
+def process_env(process: psutil.Process) -> dict[str, str]:
+    try:
+        return process.environ()
+    except (psutil.Error, OSError):
+        return {}
+
+
+def marked_processes(variable: str, value: str, *, sessions: set[int] | None = None) -> list[psutil.Process]:
+    """The processes with this variable, and the rest of the sessions that they lead.
+
+    Engines retitle their workers, which wipes the environment that /proc shows.
+    """
+    everyone = [process for process in psutil.process_iter() if _running(process)]
+    marked = {process.pid for process in everyone if process_env(process).get(variable) == value}
+    leaders = marked | (sessions or set())
+    return [process for process in everyone if process.pid in marked or _session(process) in leaders]
+
+
+def stop_processes(processes: Sequence[psutil.Process], grace: float) -> bool:
+    """Terminate them, and kill what is left after `grace` seconds. False if any had to be killed."""
+    # SIGCONT lets a stopped process act on the SIGTERM.
+    _send(processes, signal.SIGTERM, signal.SIGCONT)
+    try:
+        return _await_end(processes, grace)
+    finally:
+        _send(processes, signal.SIGKILL)
+        _await_end(processes, 10)
+
+
+def _send(processes: Sequence[psutil.Process], *signals: signal.Signals) -> None:
+    for process in processes:
+        for number in signals:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+
+def _await_end(processes: Sequence[psutil.Process], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while any(map(_running, processes)):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _session(process: psutil.Process) -> int | None:
+    try:
+        return os.getsid(process.pid)
+    except OSError:
+        return None
