@@ -1,0 +1,100 @@
+"""AMD GPUs, read from sysfs: it needs no ROCm on the host and answers at once."""
+
+from collections import Counter
+from pathlib import Path
+
+from servegate.node.gpus import Gpu, Holder, Reading
+
+# By PCI device id: one arch covers several models, and the marketing name is not reliable.
+_MODELS = {0x75A3: "MI355X", 0x75A0: "MI350X", 0x74A5: "MI325X", 0x74A1: "MI300X"}
+
+
+class AmdGpus:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._kfd = root / "sys/class/kfd/kfd"
+        self._gpus: list[Gpu] = []
+        self._kfd_ids: dict[int, int | None] = {}
+        self._cards: dict[int, Path] = {}
+        self._scan()
+
+    def gpus(self) -> list[Gpu]:
+        return list(self._gpus)
+
+    def reading(self, gpu: Gpu) -> Reading:
+        card = self._cards[gpu.index]
+        meters = (path for name in ("input", "average") for path in _glob(card, f"hwmon/*/power1_{name}"))
+        microwatts = next((value for value in map(_number, meters) if value is not None), None)
+        return Reading(
+            vram_used=_number(card / "mem_info_vram_used"),
+            busy=_number(card / "gpu_busy_percent"),
+            power_w=None if microwatts is None else microwatts / 1e6,
+        )
+
+    def holders(self, gpu: Gpu) -> list[Holder]:
+        files = _glob(self._kfd, f"proc/*/vram_{self._kfd_ids[gpu.index]}")
+        held = [(size, path.parent.name) for path in files if (size := _number(path))]
+        return [Holder.of(int(pid), size) for size, pid in sorted(held, reverse=True) if pid.isdecimal()]
+
+    def driver(self) -> str | None:
+        # Only the out-of-tree module has a version; the kernel's own goes by the kernel's.
+        if version := _text(self._root / "sys/module/amdgpu/version"):
+            return f"amdgpu {version}"
+        release = _text(self._root / "proc/sys/kernel/osrelease")
+        return f"amdgpu of Linux {release}" if release else None
+
+    def _scan(self) -> None:
+        nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
+        found = [(node, _properties(node)) for node in sorted(nodes, key=lambda path: int(path.name))]
+        # A GPU that a device cgroup hides has unreadable properties. It keeps its place in the numbering.
+        found = [(node, facts) for node, facts in found if not facts or facts.get("gfx_target_version")]
+        ids = Counter(facts.get("unique_id") for _, facts in found)
+        for index, (node, facts) in enumerate(found):
+            if not facts.get("drm_render_minor"):
+                continue
+            render = f"renderD{facts['drm_render_minor']}"
+            card = self._root / "sys/class/drm" / render / "device"
+            arch = _arch(facts["gfx_target_version"])
+            device_id, unique_id = facts.get("device_id", 0), facts.get("unique_id")
+            self._cards[index] = card
+            self._kfd_ids[index] = _number(node / "gpu_id")
+            self._gpus.append(
+                Gpu(
+                    index=index,
+                    vendor="amd",
+                    arch=arch,
+                    model=_MODELS.get(device_id, f"{arch}-{device_id:04x}"),
+                    vram_bytes=_number(card / "mem_info_vram_total") or 0,
+                    # The partitions of one card may share its id.
+                    uuid=f"GPU-{unique_id:016x}" if unique_id and ids[unique_id] == 1 else render,
+                    devices=(self._root / "dev/kfd", self._root / "dev/dri" / render),
+                )
+            )
+
+
+def _arch(version: int) -> str:
+    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
+
+
+def _properties(node: Path) -> dict[str, int]:
+    pairs = (line.partition(" ") for line in _text(node / "properties").splitlines())
+    return {key: int(value) for key, _, value in pairs if value.isdecimal()}
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    text = _text(path)
+    return int(text) if text.isdecimal() else None

@@ -1,0 +1,181 @@
+"""The node's GPUs, and which of them this run may use."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol, Self
+
+import psutil
+
+from servegate.catalog.site import Site
+from servegate.errors import InputError
+
+GIB = 2**30
+_SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
+_NONE = ("", "-1", "NoDevFiles")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    vendor: Literal["amd", "nvidia"]
+    arch: str
+    model: str
+    vram_bytes: int
+    """0 where it cannot be read."""
+    uuid: str
+    devices: tuple[Path, ...] = ()
+    """The host's device nodes that a container needs for this GPU."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """None stands for a meter that cannot be read."""
+
+    vram_used: int | None = None
+    """Bytes."""
+    busy: float | None = None
+    """Percent."""
+    power_w: float | None = None
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A process that has memory on a GPU."""
+
+    pid: int
+    vram_bytes: int | None
+    name: str = ""
+    user: str = ""
+
+    @classmethod
+    def of(cls, pid: int, vram_bytes: int | None) -> Self:
+        # The name and not the command line, which may hold someone's key.
+        try:
+            process = psutil.Process(pid)
+            return cls(pid, vram_bytes, process.name(), process.username())
+        except psutil.Error:
+            return cls(pid, vram_bytes)
+
+    def __str__(self) -> str:
+        size = "" if self.vram_bytes is None else f"{self.vram_bytes / GIB:.1f} GiB"
+        details = ", ".join(filter(None, (self.name, self.user and f"user {self.user}", size)))
+        return f"pid {self.pid} ({details})" if details else f"pid {self.pid}"
+
+
+class GpuSource(Protocol):
+    def gpus(self) -> list[Gpu]:
+        """Every GPU of the node, granted or not."""
+
+    def reading(self, gpu: Gpu) -> Reading: ...
+
+    def holders(self, gpu: Gpu) -> list[Holder]:
+        """The largest first."""
+
+    def driver(self) -> str | None: ...
+
+
+class NoGpus:
+    def gpus(self) -> list[Gpu]:
+        return []
+
+    def reading(self, gpu: Gpu) -> Reading:
+        return Reading()
+
+    def holders(self, gpu: Gpu) -> list[Holder]:
+        return []
+
+    def driver(self) -> str | None:
+        return None
+
+
+def detect(site: Site) -> GpuSource:
+    from servegate.node.amd import AmdGpus
+    from servegate.node.nvidia import NvidiaGpus
+
+    amd = AmdGpus(site.node.root)
+    if amd.gpus():
+        return amd
+    # NVML knows only the real machine, which another root is meant to replace.
+    if site.node.root == Path("/") and (nvidia := NvidiaGpus()).gpus():
+        return nvidia
+    return NoGpus()
+
+
+def granted(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
+    """What Slurm and the visibility variables leave, each indexing what the one before it left."""
+    if not gpus:
+        return []
+    job = slurm_grant(environ)
+    left = list(gpus)
+    # Where a device cgroup already hides the others, Slurm's numbers no longer match ours.
+    if job and len(job[1]) != len(gpus):
+        left = _pick(*job, {gpu.index: gpu for gpu in gpus})
+    for name in _filters(gpus[0], environ):
+        wanted = _entries(environ[name])
+        numbering = dict(enumerate(left))
+        # Slurm writes these variables too: from 0 under device cgroups, else with the node's numbers.
+        if job and set(wanted) <= set(job[1]):
+            if set(wanted) == set(job[1]):
+                continue
+            if not set(wanted) <= set(map(str, numbering)):
+                numbering = {gpu.index: gpu for gpu in left}
+        left = _pick(name, wanted, numbering)
+        if not left:
+            break
+    return left
+
+
+def slurm_grant(environ: Mapping[str, str]) -> tuple[str, list[str]] | None:
+    """The variable in which Slurm names this job's GPUs, and its entries."""
+    return next(((name, _entries(environ[name])) for name in _SLURM if environ.get(name)), None)
+
+
+def visibility_env(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """Variables that confine a process to these GPUs. They replace the caller's own."""
+    if not gpus:
+        return {}
+    indices = ",".join(str(gpu.index) for gpu in gpus)
+    if gpus[0].vendor == "nvidia":
+        return {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": indices}
+    # UUIDs hold under a device cgroup, which renumbers the GPUs.
+    uuids = [gpu.uuid for gpu in gpus]
+    from_zero = ",".join(map(str, range(len(gpus))))
+    return {
+        "ROCR_VISIBLE_DEVICES": ",".join(uuids) if all(u.startswith("GPU-") for u in uuids) else indices,
+        "HIP_VISIBLE_DEVICES": from_zero,
+        "CUDA_VISIBLE_DEVICES": from_zero,
+    }
+
+
+def _filters(gpu: Gpu, environ: Mapping[str, str]) -> list[str]:
+    names = ["CUDA_VISIBLE_DEVICES"]
+    if gpu.vendor == "amd":
+        # HIP takes CUDA's variable as another name for its own, so those two are one filter.
+        hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in environ else "CUDA_VISIBLE_DEVICES"
+        names = ["ROCR_VISIBLE_DEVICES", hip]
+    return [name for name in names if name in environ]
+
+
+def _entries(value: str) -> list[str]:
+    return [] if value.strip() in _NONE else [entry.strip() for entry in value.split(",")]
+
+
+def _pick(name: str, wanted: Sequence[str], numbering: Mapping[int, Gpu]) -> list[Gpu]:
+    picked: list[Gpu] = []
+    for entry in wanted:
+        matches = [
+            gpu
+            for number, gpu in numbering.items()
+            if entry == str(number) or (entry[:4] == "GPU-" and gpu.uuid.lower().startswith(entry.lower()))
+        ]
+        if len(matches) != 1:
+            choices = ", ".join(map(str, numbering))
+            raise InputError(
+                f"{name}={','.join(wanted)}: {entry!r} does not name one GPU. Use {choices} or a GPU's UUID; "
+                "Slurm, ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES each number what the one before left."
+            )
+        if matches[0] in picked:
+            raise InputError(f"{name}={','.join(wanted)}: {entry!r} is named twice.")
+        picked += matches
+    return picked

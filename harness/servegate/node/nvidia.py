@@ -1,0 +1,75 @@
+"""NVIDIA GPUs, read through NVML."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from servegate.node.gpus import Gpu, Holder, Reading
+
+
+class NvidiaGpus:
+    def __init__(self) -> None:
+        _ask(pynvml.nvmlInit)
+        count = _ask(pynvml.nvmlDeviceGetCount) or 0
+        self._handles = {index: _ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
+        described = (_describe(index, handle) for index, handle in self._handles.items() if handle)
+        self._gpus = [gpu for gpu in described if gpu]
+
+    def gpus(self) -> list[Gpu]:
+        return list(self._gpus)
+
+    def reading(self, gpu: Gpu) -> Reading:
+        handle = self._handles[gpu.index]
+        memory = _memory(handle)
+        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+        return Reading(
+            vram_used=None if memory is None else memory.used,
+            busy=None if rates is None else rates.gpu,
+            power_w=None if milliwatts is None else milliwatts / 1000,
+        )
+
+    def holders(self, gpu: Gpu) -> list[Holder]:
+        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handles[gpu.index]) or []
+        holders = [Holder.of(process.pid, process.usedGpuMemory) for process in processes]
+        return sorted(holders, key=lambda holder: holder.vram_bytes or 0, reverse=True)
+
+    def driver(self) -> str | None:
+        version = _ask(pynvml.nvmlSystemGetDriverVersion)
+        return f"nvidia {version}" if version else None
+
+
+def _describe(index: int, handle: object) -> Gpu | None:
+    """None for a GPU that has fallen off the bus."""
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    name = _ask(pynvml.nvmlDeviceGetName, handle)
+    uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
+    if not (capability and name and uuid):
+        return None
+    memory = _memory(handle)
+    nodes = ("nvidiactl", "nvidia-uvm", f"nvidia{_ask(pynvml.nvmlDeviceGetMinorNumber, handle)}")
+    return Gpu(
+        index=index,
+        vendor="nvidia",
+        arch="sm_{}{}".format(*capability),
+        model=name.removeprefix("NVIDIA "),
+        vram_bytes=0 if memory is None else memory.total,
+        uuid=uuid,
+        # The driver makes some of these on first use.
+        devices=tuple(path for node in nodes if (path := Path("/dev", node)).exists()),
+    )
+
+
+def _memory(handle: object) -> Any:
+    # The first version of this call counts the driver's own reserve as used.
+    second = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return second or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+
+
+def _ask(call: Callable[..., Any], *args: object) -> Any:
+    try:
+        return call(*args)
+    except pynvml.NVMLError:
+        return None
