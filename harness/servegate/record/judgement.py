@@ -38,12 +38,15 @@ class Paired(Record):
     after: float
     drop: float
     interval: tuple[float, float]
+    """Of the drop, at `confidence`."""
+    confidence: float = 0.95
     p_value: float
     detectable: float
     """The smallest drop that this comparison could have seen."""
     lost: int
     gained: int
     flips: list[Flip] = []
+    """The first few each way, losses first, with the ends of their answers."""
 
 
 class Judgement(Record):

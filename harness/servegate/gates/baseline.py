@@ -1,0 +1,135 @@
+"""The baseline file: what earlier runs of one cell measured."""
+
+import json
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, ValidationError
+
+from servegate.errors import InputError
+from servegate.record.accuracy import Answer
+from servegate.record.base import Record
+from servegate.record.store import write_atomically
+
+SCHEMA = 1
+ROW = 100
+TEXT_BUDGET = 40_000
+"""Characters of answers for each task, shared among its questions."""
+ENDING = 200
+
+MARKS = {(True, False): ".", (False, False): "x", (True, True): "c", (False, True): "t"}
+"""By (correct, truncated)."""
+NOT_ASKED = "-"
+
+Row = Annotated[str, StringConstraints(pattern=r"^[.xct-]+$")]
+
+
+class Run(Record):
+    """Where a stored measurement came from. None of it limits what the baseline is compared with."""
+
+    started: datetime
+    servegate: str = ""
+    host: str = ""
+    image: str | None = None
+    image_digest: str | None = None
+    overlay: str | None = None
+    revision: str | None = None
+    gpus: str = ""
+    driver: str | None = None
+    command: str = ""
+    env: dict[str, str] = {}
+
+
+class TaskBaseline(Record):
+    protocol: dict[str, JsonValue]
+    runs: dict[str, list[Row]] = {}
+    """By run: one mark for each question, in rows of `ROW`."""
+    right: dict[int, str] = {}
+    """By question: how a right answer ended."""
+    wrong: dict[int, str] = {}
+
+    def add(self, run: str, answers: Sequence[Answer]) -> None:
+        marks = [NOT_ASKED] * (max(answer.index for answer in answers) + 1)
+        length = min(ENDING, TEXT_BUDGET // len(answers))
+        for answer in answers:
+            marks[answer.index] = MARKS[answer.correct, answer.truncated]
+            (self.right if answer.correct else self.wrong).setdefault(answer.index, ending(answer, length))
+        self.runs[run] = ["".join(marks[start : start + ROW]) for start in range(0, len(marks), ROW)]
+
+    def history(self) -> list[str]:
+        """For each question, its marks in the runs that asked it."""
+        runs = ["".join(rows) for rows in self.runs.values()]
+        longest = max(map(len, runs), default=0)
+        columns = zip(*(run.ljust(longest, NOT_ASKED) for run in runs), strict=True)
+        return ["".join(column).replace(NOT_ASKED, "") for column in columns]
+
+
+class PointBaseline(Record):
+    protocol: dict[str, JsonValue]
+    """The workload's, with the GPUs and any forced acceptance length."""
+    runs: dict[str, dict[str, FiniteFloat]] = {}
+    """By run: the point's metrics."""
+
+    def values(self, metric: str) -> list[float]:
+        return [run[metric] for run in self.runs.values() if run.get(metric, 0) > 0]
+
+
+class Baseline(Record):
+    schema_version: int = Field(default=SCHEMA, alias="schema")
+    cell: str
+    runs: dict[str, Run] = {}
+    accuracy: dict[str, TaskBaseline] = {}
+    perf: dict[str, PointBaseline] = {}
+
+
+def ending(answer: Answer, length: int = ENDING) -> str:
+    """The end of an answer, which is the part that is graded."""
+    text = answer.text.strip()
+    shown = f"...{text[len(text) - length :]}" if len(text) > length else text or "(empty)"
+    if answer.truncated:
+        shown += " [truncated]"
+    return shown if answer.correct or not text else f"{shown} [read as {answer.extracted[:24]}]"
+
+
+def baseline_path(folder: Path, cell_id: str) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*", cell_id):
+        raise InputError(f"{cell_id!r} is not a cell id, so it cannot name a baseline file")
+    return folder / f"{cell_id}.json"
+
+
+def load_baseline(folder: Path, cell_id: str) -> Baseline | None:
+    """The cell's baseline, or None where it has none."""
+    path = baseline_path(folder, cell_id)
+    fix = "restore it, or delete it and run `servegate baseline add` again"
+    try:
+        stored = json.loads(path.read_bytes())
+        schema = stored.get("schema") if isinstance(stored, dict) else None
+        if isinstance(schema, int) and schema > SCHEMA:
+            raise InputError(f"{path}: schema {schema} is from a newer servegate; upgrade to read it")
+        if schema != SCHEMA:
+            raise InputError(f"{path}: schema: expected {SCHEMA}, so this is not a baseline; {fix}")
+        return Baseline.model_validate(stored)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give a readable folder of baselines") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}; {fix}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: damaged ({error}); {fix}") from None
+
+
+def save_baseline(folder: Path, baseline: Baseline) -> Path:
+    """Sorted keys and one fact a line, so that a new run shows in git as added lines."""
+    stored = baseline.model_dump(mode="json")
+    for name, task in baseline.accuracy.items():
+        # Numeric keys sort as numbers.
+        stored["accuracy"][name] |= {"right": task.right, "wrong": task.wrong}
+    ordered = {key: json.loads(json.dumps(value, sort_keys=True)) for key, value in stored.items()}
+    path = baseline_path(folder, baseline.cell)
+    write_atomically(path, json.dumps(ordered, indent=1) + "\n")
+    return path

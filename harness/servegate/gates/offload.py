@@ -1,0 +1,40 @@
+"""Judges the proof that a KV offload tier works."""
+
+from servegate.gates.ruling import Ruling
+from servegate.record.activity import OffloadProof
+from servegate.record.judgement import Check, Judgement
+from servegate.record.verdict import Verdict
+
+
+def judge_offload(proof: OffloadProof) -> Judgement:
+    """The host tier must have served the prompts that left the GPU, and served them right."""
+    ruling = Ruling()
+    for problem in proof.problems or ([] if proof.prompts else ["the proof asked nothing"]):
+        ruling.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=problem))
+    if ruling.checks:
+        return ruling.close("threshold", "")
+
+    hits = Check(metric="host_hits", gate="threshold", verdict=Verdict.PASSED, text="", value=proof.host_hits)
+    advice = "Check in the server's log that the connector loaded, and that the tier can hold the prompts."
+    if proof.host_hits is None:
+        hits.verdict, hits.text = Verdict.INVALID, "the host tier's hit counter is unavailable"
+        advice = "Without it nothing shows that the tier worked. Turn the engine's metrics on."
+    elif proof.host_hits > 0:
+        hits.text = f"the host tier's hit counter rose by {proof.host_hits:.0f}"
+    else:
+        hits.verdict = Verdict.REGRESSED
+        hits.text = (
+            f"the host tier never hit: {proof.prompts} prompts were asked again after "
+            f"{proof.pushed_tokens} tokens had pushed them out of the GPU"
+        )
+    ruling.add(hits, advice)
+    held = Check(
+        metric="answers_held",
+        gate="threshold",
+        verdict=Verdict.PASSED if proof.answers_held >= proof.prompts else Verdict.REGRESSED,
+        text=f"{proof.answers_held} of {proof.prompts} answers held after the reload",
+        value=proof.answers_held,
+        limit=proof.prompts,
+    )
+    ruling.add(held, "The tier may give back damaged KV. Check its dtype, block size and chunk size.")
+    return ruling.close("threshold", f"{hits.text}; {held.text}")

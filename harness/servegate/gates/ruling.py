@@ -1,0 +1,54 @@
+"""Turns a measurement's checks into its one judgement."""
+
+from dataclasses import dataclass, field
+
+from servegate.record.judgement import Check, Gate, Judgement, Paired
+from servegate.record.verdict import Verdict
+
+EPSILON = 1e-9
+"""Limits are inclusive, and rounding in a sum or a quotient must not decide one."""
+
+
+@dataclass
+class Ruling:
+    """Collects checks, the most telling first."""
+
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    paired: Paired | None = None
+    _advice: list[str] = field(default_factory=list)
+
+    def add(self, check: Check, advice: str = "") -> None:
+        """`advice` is shown if this is the check that fails the test."""
+        self.checks.append(check)
+        self._advice.append(advice)
+
+    def close(self, gate: Gate, reason: str) -> Judgement:
+        """`gate` and `reason` describe a pass. A proven regression outranks a check that could not tell."""
+        judgement = Judgement(
+            verdict=Verdict.PASSED,
+            gate=gate,
+            reason=reason,
+            checks=self.checks,
+            paired=self.paired,
+            notes=self.notes,
+        )
+        for verdict in (Verdict.REGRESSED, Verdict.INVALID):
+            for check, advice in zip(self.checks, self._advice, strict=True):
+                if check.verdict is verdict:
+                    failed = {"verdict": verdict, "gate": check.gate, "reason": check.text, "advice": advice}
+                    return judgement.model_copy(update=failed)
+        return judgement
+
+
+def figures(value: float, limit: float) -> tuple[str, str]:
+    """Both numbers, with enough digits to tell them apart."""
+    for digits in range(4, 11):
+        shown = figure(value, digits), figure(limit, digits)
+        if shown[0] != shown[1]:
+            return shown
+    return figure(value), figure(limit)
+
+
+def figure(value: float, digits: int = 4) -> str:
+    return f"{value:.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
