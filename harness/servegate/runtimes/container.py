@@ -1,0 +1,184 @@
+"""A server in a Docker container."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from docker.errors import APIError, NotFound
+from docker.models.containers import Container
+from docker.types import DeviceRequest, LogConfig, Ulimit
+from testcontainers.core.config import testcontainers_config
+from testcontainers.core.container import DockerContainer
+
+from servegate.record.verdict import Verdict, failure
+from servegate.runtimes.container_spec import ContainerSpec
+from servegate.runtimes.daemon import ERRORS, TIMEOUT, connect, explanation
+from servegate.runtimes.instance import Exit
+from servegate.runtimes.log_pump import pump
+
+_DRAIN_SECONDS = 2
+_BAD_COMMAND = ("executable file not found", "unable to find group", "invalid environment", "minimum memory")
+
+
+class ContainerInstance:
+    def __init__(self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str] = ()) -> None:
+        self.name = name
+        self.log = log
+        self.notes: list[str] = []
+        self._exit: Exit | None = None
+        self._log_trouble: str | None = None
+        self._client = connect()
+        self._container = self._start(spec)
+        log.touch()
+        self._pump = threading.Thread(target=self._copy_log, args=(secrets,), daemon=True)
+        self._waiter = threading.Thread(target=self._await_exit, daemon=True)
+        self._pump.start()
+        self._waiter.start()
+
+    def _start(self, spec: ContainerSpec) -> Container:
+        try:
+            try:
+                return self._create(spec, spec.limits)
+            except APIError as error:
+                if "rlimit" not in explanation(error):
+                    raise
+            self.notes.append("Docker may not lift the memlock limit here, so the server ran with its default.")
+            return self._create(spec, {name: value for name, value in spec.limits.items() if name != "memlock"})
+        except ERRORS as error:
+            reason = explanation(error)
+            ours = any(sign in reason.lower() for sign in _BAD_COMMAND)
+            raise failure(
+                Verdict.CONFIG if ours else Verdict.NODE,
+                "Docker could not start the container",
+                evidence=reason,
+                advice="Check the cell against its image." if ours else "Run `servegate doctor` on this node.",
+            ) from None
+
+    def _create(self, spec: ContainerSpec, limits: dict[str, int]) -> Container:
+        name = f"servegate-{self.name}-{uuid.uuid4().hex[:12]}"
+        definition = DockerContainer(
+            spec.image,
+            docker_client_kw={"timeout": TIMEOUT},
+            name=name,
+            env={**spec.env, **{key: os.environ[key] for key in spec.secrets if key in os.environ}},
+            volumes=[(str(path), str(path), "ro") for path in spec.read_only]
+            + [(str(path), str(path), "rw") for path in spec.writable],
+        )
+        # testcontainers puts a mirror's prefix before every name, even before an image id.
+        definition.image = spec.image
+        definition.with_command(list(spec.argv[1:])).with_kwargs(
+            entrypoint=[spec.argv[0]],
+            labels=dict(spec.labels),
+            init=True,
+            # Given as `network`, or testcontainers swaps in that of a container around pytest.
+            network="host",
+            ipc_mode="host",
+            cap_add=["SYS_PTRACE"],
+            devices=[f"{node}:{inside}" for node, inside in spec.devices.items()],
+            device_requests=[DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])] * bool(spec.nvidia),
+            group_add=spec.groups,
+            security_opt=spec.security,
+            ulimits=[Ulimit(name=name, soft=value, hard=value) for name, value in limits.items()],
+            mem_limit=spec.memory_bytes,
+            memswap_limit=spec.memory_bytes,
+            # The site's default driver may not give logs back.
+            log_config=LogConfig(type=LogConfig.types.JSON),
+            use_config_proxy=False,
+        )
+        # Ryuk needs an image of its own and kills without warning; orphans.py does its job.
+        users_choice, testcontainers_config.ryuk_disabled = testcontainers_config.ryuk_disabled, True
+        try:
+            definition.start()
+            return self._client.containers.get(name)
+        except BaseException:
+            # By name: a create that timed out has given no id.
+            with suppress(*ERRORS):
+                self._client.api.remove_container(name, force=True, v=True)
+            raise
+        finally:
+            testcontainers_config.ryuk_disabled = users_choice
+            definition.get_docker_client().client.close()
+
+    def _copy_log(self, secrets: Sequence[str]) -> None:
+        try:
+            pump(self._container.logs(stream=True, follow=True), self.log, secrets)
+        except ERRORS as error:
+            # The SDK's errors are OSErrors too, but carry no errno.
+            if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+                self._log_trouble = f"cannot write {self.log}: {error.strerror}"
+
+    def _await_exit(self) -> None:
+        try:
+            code = self._container.wait()["StatusCode"]
+        except ERRORS as error:
+            self._exit = Exit(None, lost=f"the Docker daemon went away: {explanation(error)}")
+            return
+        size = -1
+        while self._pump.is_alive() and size != (size := self._log_size()):
+            self._pump.join(_DRAIN_SECONDS)
+        self._exit = Exit(code, self.oom_killed(), self._log_trouble)
+
+    def _log_size(self) -> int:
+        return self.log.stat().st_size if self.log.exists() else 0
+
+    def exit(self) -> Exit | None:
+        if self._exit is None and self._log_trouble:
+            return Exit(None, lost=self._log_trouble)
+        return self._exit
+
+    def oom_killed(self) -> bool:
+        if self._exit:
+            return self._exit.oom_killed
+        try:
+            self._container.reload()
+        except ERRORS:
+            return False
+        return bool(self._container.attrs["State"].get("OOMKilled"))
+
+    def run(self, argv: Sequence[str], timeout: float) -> str | None:
+        try:
+            code, output = self._container.exec_run(["timeout", "-s", "KILL", str(timeout), *argv])
+        except ERRORS:
+            return None
+        return output.decode(errors="replace") if code == 0 and isinstance(output, bytes) else None
+
+    def pids(self) -> list[int]:
+        return [int(name) for name in (self.run(["ls", "/proc"], 5) or "").split() if name.isdigit()]
+
+    def stop(self, grace: float) -> bool:
+        try:
+            return stop_container(self._container, grace, drain=self._waiter)
+        finally:
+            self._client.close()
+
+
+def stop_container(container: Container, grace: float, drain: threading.Thread | None = None) -> bool:
+    """Terminate, wait, and only then remove: killing an 8-GPU server can leave its VRAM held.
+
+    False if it had to be killed. `drain` is given time to finish reading the log.
+    """
+    began = time.monotonic()
+    try:
+        try:
+            container.stop(timeout=max(1, round(grace)))
+            graceful = time.monotonic() - began < max(1, round(grace))
+            if drain:
+                drain.join(30)
+        finally:
+            container.remove(force=True, v=True)
+    except NotFound:
+        return True
+    except ERRORS as error:
+        if "already in progress" in explanation(error):
+            return True
+        raise failure(
+            Verdict.NODE,
+            f"Docker could not remove the container {container.name}",
+            evidence=explanation(error),
+            advice="Run `servegate clean` once the daemon answers.",
+        ) from None
+    return graceful

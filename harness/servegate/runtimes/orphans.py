@@ -1,0 +1,92 @@
+"""Marks our servers with their owner, and removes those whose owner has died."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+
+from servegate.node.owner import Owner
+from servegate.runtimes.container import stop_container
+from servegate.runtimes.daemon import daemon
+from servegate.runtimes.process import marked_processes, process_env, stop_processes
+
+KEEPER = "servegate.lifecycle.keeper"
+"""The module that holds a kept server. Its first argument is the server's id, which every user can read."""
+
+
+@dataclass(frozen=True)
+class Tag:
+    server: str
+    """Unique to one start, and shared by an engine and its sidecars."""
+    cell: str
+    owner: str
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return {"servegate.server": self.server, "servegate.cell": self.cell, "servegate.owner": self.owner}
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {"SERVEGATE_SERVER": self.server, "SERVEGATE_CELL": self.cell, "SERVEGATE_OWNER": self.owner}
+
+
+@dataclass(frozen=True)
+class Found:
+    tag: Tag
+    what: str
+    stop: Callable[[float], bool]
+    running: bool = True
+
+
+def find_containers() -> list[Found]:
+    with daemon("list containers") as client:
+        containers = client.containers.list(all=True, filters={"label": "servegate.owner"}, ignore_removed=True)
+    return [
+        Found(
+            Tag(*(container.labels.get(f"servegate.{key}", "") for key in ("server", "cell", "owner"))),
+            f"container {container.name}",
+            partial(stop_container, container),
+            container.status == "running",
+        )
+        for container in containers
+    ]
+
+
+def find_processes() -> list[Found]:
+    tags = set()
+    for process in psutil.process_iter():
+        env = process_env(process)
+        # Root also sees into containers, whose processes are found through their labels.
+        if "SERVEGATE_OWNER" in env and process.pid != os.getpid():
+            tags.add(Tag(*(env.get(f"SERVEGATE_{key}", "") for key in ("SERVER", "CELL", "OWNER"))))
+    return [Found(tag, "processes", partial(_stop_marked, tag.server)) for tag in tags if tag.server]
+
+
+def _stop_marked(server: str, grace: float) -> bool:
+    return stop_processes(marked_processes("SERVEGATE_SERVER", server), grace)
+
+
+def keepers() -> dict[str, psutil.Process]:
+    """By the id of the server that each keeps."""
+    commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
+    return {argv[3]: process for process, argv in commands if argv[1:3] == ["-m", KEEPER] and len(argv) > 3}
+
+
+def remove_orphans(servers: list[Found], progress: Callable[[str], None], grace: float = 60) -> list[Found]:
+    # Owners first: a run starts the keeper before it ends.
+    ownerless = [found for found in servers if not _alive(found.tag.owner)]
+    kept = keepers() if ownerless else {}
+    orphans = [found for found in ownerless if found.tag.server not in kept]
+    for orphan in orphans:
+        progress(f"removing the {orphan.what} that a dead run of {orphan.tag.cell} left")
+        orphan.stop(grace)
+    return orphans
+
+
+def _alive(owner: str) -> bool:
+    try:
+        return Owner.parse(owner).alive()
+    except ValueError:
+        return True
