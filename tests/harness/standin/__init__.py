@@ -1,0 +1,1 @@
+"""A stand-in for the serving engines; see __main__.py."""

@@ -1,0 +1,72 @@
+"""What an engine's flags and the settings come to, in one vocabulary."""
+
+import os
+
+
+class Config:
+    def __init__(self, dialect, flags, settings):
+        self.dialect, self.flags = dialect, flags
+        self.weights = self._first("model", "model_path", default="Qwen/Qwen3-0.6B")
+        self.name = flags.get("served_model_name", self.weights)
+        if settings.fault == "wrong_model":
+            self.name = "someone-else/another-model"
+        self.port = flags.get(
+            "server_port" if dialect == "atom" else "port", 30000 if dialect == "sglang" else 8000
+        )
+        self.tp = flags.get("tensor_parallel_size", 1)
+        self.context = self._first("max_model_len", "context_length", default=settings.context)
+        asked = self._first("block_size", "page_size", default=1 if dialect == "sglang" else 16)
+        self.block_size = settings.block_size or asked
+        self.blocks = max(1, settings.pool // self.block_size)
+        self.pool = self.blocks * self.block_size
+        self.slots = self._first("max_num_seqs", "max_running_requests", default=512)
+        self.kv_dtype = flags.get("kv_cache_dtype", "bf16" if dialect == "atom" else "auto")
+        self.fraction = self._first("gpu_memory_utilization", "mem_fraction_static", default=0.9)
+        self.prefix_caching = (
+            dialect != "transformers"
+            and flags.get("enable_prefix_caching", True)
+            and not flags.get("disable_radix_cache")
+        )
+        self.offload = bool(self._first("kv_transfer_config", "kv_offloading_size")) or bool(
+            flags.get("enable_hierarchical_cache")
+        )
+        self.api_key = flags.get("api_key", settings.api_key)
+        self.metrics = _switch(settings.metrics, dialect == "vllm" or flags.get("enable_metrics"))
+        built_in = dialect == "atom" and "kimi" in self.name.lower()
+        self.reasoning = _switch(settings.reasoning, built_in or "reasoning_parser" in flags)
+        self.tools = dialect == "atom" or (
+            "tool_call_parser" in flags and (dialect != "vllm" or flags.get("enable_auto_tool_choice"))
+        )
+        self.cached_usage = self._first("enable_prompt_tokens_details") or flags.get("enable_cache_report")
+        self.draft, self.draft_tokens, forced = self._speculation()
+        natural = settings.accept or 1 + 0.7 * self.draft_tokens
+        self.accept = min(float(forced or natural), self.draft_tokens + 1)
+        self.profile_dir = {
+            "vllm": flags.get("profiler_config", {}).get("torch_profiler_dir"),
+            "sglang": os.environ.get("SGLANG_TORCH_PROFILER_DIR", "/tmp"),
+            "atom": flags.get("torch_profiler_dir", os.environ.get("ATOM_TORCH_PROFILER_DIR")),
+        }.get(dialect)
+
+    def _first(self, *names, default=None):
+        return next((self.flags[name] for name in names if name in self.flags), default)
+
+    def _speculation(self):
+        """The draft's path, the draft length (0 without speculation) and any forced acceptance length."""
+        flags = self.flags
+        if config := flags.get("speculative_config"):
+            length = config.get("num_speculative_tokens", 1)
+            return config.get("model"), length, config.get("synthetic_acceptance_length")
+        if "speculative_algorithm" in flags:
+            width = flags.get("speculative_num_draft_tokens", flags.get("speculative_num_steps", 3) + 1)
+            forced = os.environ.get("SGLANG_SIMULATE_ACC_LEN")
+            return flags.get("speculative_draft_model_path"), width - 1, forced
+        if "method" in flags:
+            length = flags.get("num_speculative_tokens", 1)
+            rate = flags.get("spec_decode_acceptance_rate")
+            forced = flags.get("spec_decode_acceptance_length", rate and 1 + rate * length)
+            return flags.get("draft_model"), length, forced
+        return None, 0, None
+
+
+def _switch(setting, default):
+    return setting == "1" if setting else bool(default)

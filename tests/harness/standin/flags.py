@@ -1,0 +1,121 @@
+"""The flags that each engine takes, parsed strictly: no abbreviation, no unknown flag."""
+
+import argparse
+import json
+
+KINDS = {
+    "switch": {"action": "store_true"},
+    "negatable": {"action": argparse.BooleanOptionalAction},
+    "int": {"type": int},
+    "ints": {"type": int, "nargs": "+"},
+    "float": {"type": float},
+    "text": {},
+    "optional": {"nargs": "?", "const": True},
+    "json": {"type": json.loads},
+}
+
+# By kind, or by a tuple of choices. `a|b` are two names of one flag.
+VLLM = {
+    "switch": """disable-uvicorn-access-log disable-log-stats enable-prompt-tokens-details""",
+    "negatable": """trust-remote-code enable-prefix-caching language-model-only enforce-eager
+        enable-auto-tool-choice async-scheduling disable-hybrid-kv-cache-manager enable-expert-parallel
+        enable-chunked-prefill enable-log-requests""",
+    "int": """port tensor-parallel-size|-tp pipeline-parallel-size|-pp data-parallel-size|-dp
+        decode-context-parallel-size|-dcp max-model-len max-num-seqs max-num-batched-tokens block-size
+        cp-kv-cache-interleave-size seed prefix-match-unit stream-interval num-gpu-blocks-override
+        max-cudagraph-capture-size""",
+    "ints": "cudagraph-capture-sizes",
+    "float": "gpu-memory-utilization kv-offloading-size",
+    "text": """host served-model-name revision tokenizer tokenizer-mode moe-backend load-format api-key
+        reasoning-parser tool-call-parser attention-backend distributed-executor-backend quantization|-q
+        dcp-comm-backend mamba-ssm-cache-dtype chat-template generation-config""",
+    "json": """compilation-config|-cc speculative-config additional-config attention-config hf-overrides
+        kv-transfer-config profiler-config model-loader-extra-config default-chat-template-kwargs""",
+    ("auto", "half", "float16", "bfloat16", "float", "float32"): "dtype",
+    ("auto", "bfloat16", "fp8", "fp8_e4m3", "fp8_e5m2"): "kv-cache-dtype",
+    ("data", "weights"): "mm-encoder-tp-mode",
+    ("native", "lmcache"): "kv-offloading-backend",
+}
+SGLANG = {
+    "switch": """trust-remote-code disable-radix-cache enable-metrics enable-cache-report
+        disable-shared-experts-fusion enable-dp-attention enable-nsa-prefill-context-parallel
+        enable-hierarchical-cache skip-server-warmup enable-amd-monokernel enable-aiter-allreduce-fusion
+        enable-linear-replayssm-spec speculative-use-block-verification weight-loader-prefetch-checkpoints
+        disable-cuda-graph""",
+    "int": """port tensor-parallel-size|tp-size data-parallel-size|dp-size expert-parallel-size|ep-size
+        pipeline-parallel-size|pp-size dcp-size attn-cp-size context-length page-size max-running-requests
+        chunked-prefill-size max-prefill-tokens max-total-tokens cuda-graph-max-bs cuda-graph-max-bs-decode
+        decode-log-interval random-seed speculative-num-steps speculative-eagle-topk hicache-size
+        speculative-num-draft-tokens max-mamba-cache-size prefill-decode-interval scheduler-recv-interval
+        stream-interval tokenizer-worker-num dist-timeout nccl-port""",
+    "ints": "cuda-graph-bs cuda-graph-bs-prefill",
+    "float": """mem-fraction-static swa-full-tokens-ratio hicache-ratio mamba-full-memory-ratio
+        watchdog-timeout""",
+    "text": """model-path|model host served-model-name revision tokenizer-path attention-backend api-key
+        reasoning-parser tool-call-parser load-format quantization schedule-policy dcp-comm-backend
+        nsa-decode-backend nsa-prefill-backend nsa-prefill-cp-mode speculative-draft-model-path
+        speculative-draft-model-revision speculative-draft-attention-backend mamba-ssm-dtype
+        mamba-radix-cache-strategy cuda-graph-backend-prefill hicache-storage-backend
+        hicache-storage-prefetch-policy chat-template""",
+    "json": "json-model-override-args model-loader-extra-config",
+    ("auto", "half", "float16", "bfloat16", "float", "float32"): "dtype",
+    ("auto", "fp8_e4m3", "fp8_e5m2", "bf16", "bfloat16"): "kv-cache-dtype speculative-draft-kv-cache-dtype",
+    ("EAGLE", "EAGLE3", "NEXTN", "DSPARK", "DFLASH"): "speculative-algorithm",
+    ("write_back", "write_through", "write_through_selective"): "hicache-write-policy",
+    ("direct", "kernel"): "hicache-io-backend",
+    ("layer_first", "page_first", "page_first_direct"): "hicache-mem-layout",
+}
+ATOM = {
+    "switch": """trust-remote-code enforce-eager enable-dp-attention enable-expert-parallel eplb-enable
+        mark-trace""",
+    "negatable": "enable-prefix-caching",
+    "int": """port server-port tensor-parallel-size|-tp data-parallel-size|-dp decode-context-parallel-size
+        max-model-len max-num-seqs max-num-batched-tokens block-size num-speculative-tokens level
+        state-checkpoint-interval-tokens state-checkpoint-slots attn-prefill-chunk-size
+        timeout-keep-alive""",
+    "float": "gpu-memory-utilization spec-decode-acceptance-length spec-decode-acceptance-rate",
+    "text": """model host served-model-name draft-model tool-call-parser cudagraph-mode index-cache-dtype
+        torch-profiler-dir""",
+    "optional": "enable-tbo load-dummy",
+    "json": """online-quant-config hf-overrides kv-transfer-config dspark-config eplb-config
+        default-chat-template-kwargs cudagraph-capture-sizes""",
+    ("bf16", "fp8"): "kv-cache-dtype",
+    ("mtp", "eagle3", "dspark"): "method",
+}
+TRANSFORMERS = {
+    "negatable": "trust-remote-code continuous-batching compile",
+    "int": "port default-seed model-timeout",
+    "text": "host device dtype attn-implementation quantization log-level",
+}
+LMCACHE = {
+    "int": "port http-port l1-read-ttl-seconds chunk-size max-workers",
+    "float": "l1-size-gb l1-init-size-gb",
+    "text": "host http-host eviction-policy supported-transfer-mode",
+}
+TABLES = {"vllm": VLLM, "sglang": SGLANG, "atom": ATOM, "transformers": TRANSFORMERS, "lmcache": LMCACHE}
+
+
+def parse(engine, argv):
+    """The flags that follow `<engine> serve`, by their first name with underscores. Exits 2 on a bad one."""
+    parser = argparse.ArgumentParser(prog=engine, usage="%(prog)s [options]", allow_abbrev=False)
+    if engine in ("vllm", "transformers"):
+        parser.add_argument("model")
+    for kind, flags in TABLES[engine].items():
+        for flag in flags.split():
+            names = [name if name.startswith("-") else f"--{name}" for name in flag.split("|")]
+            parser.add_argument(*names, **KINDS.get(kind, {"choices": kind}))
+    if engine in ("vllm", "atom"):
+        argv = [_dashed(word) for word in argv]
+    flags = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
+    if engine == "sglang" and "model_path" not in flags:
+        parser.error("the following arguments are required: --model-path/--model")
+    if flags.get("method") == "mtp" and "draft_model" in flags:
+        parser.error("--draft-model cannot be used with --method mtp")
+    if {"spec_decode_acceptance_length", "spec_decode_acceptance_rate"} <= flags.keys():
+        parser.error("give --spec-decode-acceptance-length or --spec-decode-acceptance-rate, not both")
+    return flags
+
+
+def _dashed(word):
+    name, equals, value = word.partition("=")
+    return name.replace("_", "-") + equals + value if word.startswith("--") else word

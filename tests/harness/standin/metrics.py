@@ -1,0 +1,110 @@
+"""Each engine's counters under its own names."""
+
+import json
+
+
+def speculation(engine):
+    """Verification steps, draft tokens and accepted tokens so far."""
+    config, generated = engine.config, engine.counts["generated"]
+    steps = round(generated / config.accept)
+    return steps, steps * config.draft_tokens, generated - steps
+
+
+def mtp_stats(engine):
+    if not engine.config.draft_tokens:
+        return {"enabled": False}
+    steps, drafted, accepted = speculation(engine)
+    return {
+        "enabled": True,
+        "total_draft_tokens": drafted,
+        "total_accepted_tokens": accepted,
+        "acceptance_rate": accepted / drafted if drafted else 0,
+        "average_tokens_per_forward": 1 + accepted / steps if steps else 0,
+        "distribution": {},
+    }
+
+
+def exposition(engine):
+    """The text of /metrics."""
+    dialect = engine.config.dialect
+    common = {} if dialect == "atom" else {"model_name": engine.config.name}
+    usage = min(1, engine.counts["held_tokens"] / engine.config.pool)
+    lines, typed = [], set()
+    for name, value, *labels in {"vllm": _vllm, "sglang": _sglang, "atom": _atom}[dialect](engine, usage):
+        if name not in typed:
+            typed.add(name)
+            lines.append(f"# TYPE {dialect}:{name} {'counter' if name.endswith('_total') else 'gauge'}")
+        pairs = (common | dict(*labels)).items()
+        inside = ",".join(f"{key}={json.dumps(str(text), ensure_ascii=False)}" for key, text in pairs)
+        lines.append(f"{dialect}:{name}{f'{{{inside}}}' if inside else ''} {float(value)}")
+    return "\n".join(lines) + "\n"
+
+
+def _vllm(engine, usage):
+    config, counts = engine.config, engine.counts
+    yield "num_requests_running", counts["running"]
+    yield "num_requests_waiting", counts["waiting"]
+    yield "kv_cache_usage_perc", usage
+    yield "prompt_tokens_total", counts["prompt"]
+    yield "generation_tokens_total", counts["generated"]
+    yield "num_preemptions_total", 0
+    yield "prefix_cache_queries_total", counts["prompt"] * config.prefix_caching
+    yield "prefix_cache_hits_total", counts["gpu_hits"]
+    yield "external_prefix_cache_queries_total", (counts["prompt"] - counts["gpu_hits"]) * config.offload
+    yield "external_prefix_cache_hits_total", counts["host_hits"]
+    effective = {
+        "block_size": config.block_size,
+        "cache_dtype": config.kv_dtype,
+        "enable_prefix_caching": config.prefix_caching,
+        "gpu_memory_utilization": config.fraction,
+        "kv_cache_size_tokens": config.pool,
+        "kv_offloading_size": config.flags.get("kv_offloading_size"),
+        "num_cpu_blocks": None,
+        "num_gpu_blocks": config.blocks,
+    }
+    yield "cache_config_info", 1, effective
+    if config.draft_tokens:
+        steps, drafted, accepted = speculation(engine)
+        yield "spec_decode_num_drafts_total", steps
+        yield "spec_decode_num_draft_tokens_total", drafted
+        yield "spec_decode_num_accepted_tokens_total", accepted
+
+
+def _sglang(engine, usage):
+    config, counts = engine.config, engine.counts
+    yield "num_running_reqs", counts["running"]
+    yield "num_queue_reqs", counts["waiting"]
+    yield "token_usage", usage
+    yield "max_total_num_tokens", config.pool
+    yield "prompt_tokens_total", counts["prompt"]
+    yield "generation_tokens_total", counts["generated"]
+    yield "num_retracted_requests_total", 0
+    yield "cache_hit_rate", (counts["gpu_hits"] + counts["host_hits"]) / max(counts["prompt"], 1)
+    yield "cached_tokens_total", counts["gpu_hits"], {"cache_source": "device"}
+    if config.offload:
+        yield "cached_tokens_total", counts["host_hits"], {"cache_source": "host"}
+    if config.draft_tokens:
+        yield "spec_verify_calls_total", speculation(engine)[0]
+        yield "spec_accept_length", config.accept
+        yield "spec_accept_rate", (config.accept - 1) / config.draft_tokens
+
+
+def _atom(engine, usage):
+    config, counts = engine.config, engine.counts
+    yield "metrics_snapshot_available", 1
+    yield "requests_running", counts["running"]
+    yield "requests_waiting", counts["waiting"]
+    yield "kv_cache_usage_ratio", usage
+    yield "prompt_tokens_total", counts["prompt"]
+    yield "generation_tokens_total", counts["generated"]
+    yield "preemptions_total", 0
+    yield "prefix_cache_full_tokens_total", counts["prompt"]
+    yield "prefix_cache_cached_tokens_total", counts["gpu_hits"]
+    yield "prefix_cache_hit_ratio", counts["gpu_hits"] / max(counts["prompt"], 1)
+    yield "lmcache_loaded_tokens_total", counts["host_hits"]
+    if config.draft_tokens:
+        stats = mtp_stats(engine)
+        yield "mtp_draft_tokens_total", stats["total_draft_tokens"]
+        yield "mtp_accepted_tokens_total", stats["total_accepted_tokens"]
+        yield "mtp_acceptance_rate", stats["acceptance_rate"]
+        yield "mtp_average_tokens_per_forward", stats["average_tokens_per_forward"]

@@ -1,0 +1,8 @@
+"""`python -m atom.entrypoints.openai_server`, on the stand-in."""
+
+import runpy
+import sys
+from pathlib import Path
+
+sys.argv[1:1] = ["atom", "serve"]
+runpy.run_path(str(Path(__file__).resolve().parents[3] / "__main__.py"), run_name="__main__")

@@ -1,0 +1,78 @@
+"""A generation request as each engine reads it, and each engine's way of refusing one."""
+
+import json
+
+from standin.tokenizer import VOCABULARY, encode, encode_chat, text_of
+
+TRANSFORMERS_FIELDS = """model prompt messages max_tokens max_completion_tokens temperature top_p stream
+    stream_options stop seed frequency_penalty logit_bias tools generation_config chat_template_kwargs"""
+
+
+class RefusalError(Exception):
+    def __init__(self, status, message):
+        self.status, self.message = status, message
+
+    def body(self, dialect):
+        kind = "InternalServerError" if self.status >= 500 else "BadRequestError"
+        error = {"message": self.message, "type": kind, "param": None, "code": self.status}
+        shapes = {"vllm": {"error": error}, "sglang": {"object": "error", **error}}
+        return shapes.get(dialect, {"detail": self.message})
+
+
+class Request:
+    def __init__(self, body, config, *, chat):
+        dialect = config.dialect
+        self.chat = chat
+        self._check(body, config)
+        self.text, self.tokens = self._prompt(body, dialect)
+        room = config.context - len(self.tokens)
+        default = {"atom": 8192, "transformers": 1024}.get(dialect, max(room, 1) if chat else 16)
+        self.max_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or default
+        if self.max_tokens > room:
+            raise RefusalError(
+                400,
+                f"This model's maximum context length is {config.context} tokens. However, you requested "
+                f"{self.max_tokens} output tokens and your prompt contains {len(self.tokens)} input tokens.",
+            )
+        if dialect == "transformers":
+            self.min_tokens = json.loads(body.get("generation_config", "{}")).get("min_new_tokens", 0)
+        elif body.get("ignore_eos"):
+            self.min_tokens = self.max_tokens
+        else:
+            self.min_tokens = 0 if dialect == "atom" else body.get("min_tokens", 0)
+        stop = body.get("stop") or []
+        self.stop = [stop] if isinstance(stop, str) else stop
+        self.stream = bool(body.get("stream"))
+        asked = (body.get("stream_options") or {}).get("include_usage")
+        self.stream_usage = asked or dialect in ("atom", "transformers")
+        self.salt = None if dialect == "atom" else body.get("cache_salt")
+        self.tools = body.get("tools") if config.tools and body.get("tool_choice") != "none" else None
+
+    def _check(self, body, config):
+        dialect = config.dialect
+        if dialect == "transformers" and (unknown := body.keys() - set(TRANSFORMERS_FIELDS.split())):
+            raise RefusalError(422, f"Unexpected fields in the request: {unknown}")
+        # SGLang answers to any name.
+        if dialect != "sglang" and body.get("model", config.name) != config.name:
+            status = 404 if dialect == "vllm" else 400
+            raise RefusalError(status, f"The model `{body['model']}` does not exist.")
+        if dialect == "atom" and isinstance(body.get("stop"), str):
+            raise RefusalError(422, "stop: Input should be a valid list")
+        if dialect == "vllm" and body.get("tools") and not config.tools:
+            raise RefusalError(400, '"auto" tool choice requires --enable-auto-tool-choice and a parser')
+
+    def _prompt(self, body, dialect):
+        if self.chat:
+            return text_of(body["messages"][-1]), encode_chat(body["messages"])
+        prompt = body["prompt"]
+        if not isinstance(prompt, str) and dialect in ("atom", "transformers"):
+            raise RefusalError(422 if dialect == "atom" else 400, "prompt: Input should be a valid string")
+        if isinstance(prompt, list) and not isinstance(prompt[0], int):
+            if len(prompt) > 1:
+                raise RefusalError(400, "The stand-in takes one prompt a request.")
+            prompt = prompt[0]
+        if isinstance(prompt, str):
+            return prompt, encode(prompt)
+        if not 0 <= min(prompt) <= max(prompt) < VOCABULARY:
+            raise RefusalError(400, f"Token id {max(prompt)} is out of vocabulary")
+        return "", prompt

@@ -1,0 +1,80 @@
+"""A reply in each engine's own shape, whole or as stream events."""
+
+import time
+import uuid
+
+
+class Response:
+    def __init__(self, config, request, reply, cached):
+        self.dialect, self.request, self.reply = config.dialect, request, reply
+        self.reasoning_field = "reasoning" if self.dialect == "vllm" else "reasoning_content"
+        chat_kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self.envelope = {
+            "id": f"cmpl-{uuid.uuid4().hex}",
+            "object": chat_kind if request.chat else "text_completion",
+            "created": int(time.time()),
+            "model": config.name + "@main" * (self.dialect == "transformers"),
+        }
+        prompt, completion = len(request.tokens), len(reply.tokens)
+        self.usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if config.cached_usage or (self.dialect == "atom" and request.chat):
+            self.usage["prompt_tokens_details"] = {"cached_tokens": cached}
+
+    def whole(self):
+        parts = self._parts(0, len(self.reply.tokens))
+        if self.request.chat:
+            choice = {"message": {"role": "assistant", "content": None if parts else "", **parts}}
+        else:
+            choice = {"text": parts.get("content", "")}
+        return self._event(choice, self._reason()) | {"usage": self.usage}
+
+    def opening(self):
+        return [self._delta({"role": "assistant", "content": ""})] if self.request.chat else []
+
+    def tokens(self, start, end):
+        return self._delta(self._parts(start, end))
+
+    def closing(self):
+        events = [self._delta({}, self._reason())]
+        if self.dialect == "transformers":
+            return [events[0] | {"usage": self.usage}]
+        if self.dialect == "atom" and not self.request.chat:
+            events.append(self._delta({}, "stop"))
+        if self.request.stream_usage:
+            events.append(self.envelope | {"choices": [], "usage": self.usage})
+        return [*events, "[DONE]"]
+
+    def _parts(self, start, end):
+        reply = self.reply
+        split = min(max(reply.thinking, start), end)
+        thought, said = "".join(reply.tokens[start:split]), "".join(reply.tokens[split:end])
+        parts = {self.reasoning_field: thought} if thought else {}
+        if said and reply.tool:
+            call = {"index": 0, "function": {"arguments": said}}
+            if split == reply.thinking:
+                call |= {"id": "call_0", "type": "function"}
+                call["function"]["name"] = reply.tool
+            parts["tool_calls"] = [call]
+        elif said:
+            parts["content"] = said
+        return parts
+
+    def _reason(self):
+        reason = self.reply.reason
+        if self.dialect == "atom" and not self.request.chat:
+            return reason
+        if reason == "max_tokens" and not (self.dialect == "atom" and self.request.stream):
+            return "length"
+        return reason if reason == "tool_calls" else "stop"
+
+    def _delta(self, parts, reason=None):
+        return self._event(
+            {"delta": parts} if self.request.chat else {"text": parts.get("content", "")}, reason
+        )
+
+    def _event(self, choice, reason):
+        return self.envelope | {"choices": [{"index": 0, **choice, "finish_reason": reason}]}
