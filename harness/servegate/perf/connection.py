@@ -1,0 +1,198 @@
+"""The hot path: an HTTP connection that stamps the bytes it receives and leaves them for later."""
+
+import asyncio
+import os
+import ssl
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import cast
+from urllib.parse import quote, urlsplit
+
+import httptools
+
+from servegate.perf.messages import Target
+from servegate.perf.prompts import Ask
+from servegate.perf.reply import Reply
+
+_CONNECT_TIMEOUT = 30
+_WITNESS_SECONDS = 0.1
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    """A request in flight."""
+
+    ask: Ask
+    reply: Reply
+    connection: "Connection | None" = None
+    sent: float = 0
+    connect_seconds: float | None = None
+    dispatch_seconds: float = 0
+    status: int = 0
+    broken: str | None = None
+
+
+class Backlog:
+    """Stamped bytes that have yet to be read as events. `None` ends an exchange."""
+
+    def __init__(self) -> None:
+        self.pieces: deque[tuple[Exchange, float, bytes | None]] = deque()
+        self.size = 0
+
+
+class Connection(asyncio.Protocol):
+    _transport: asyncio.Transport
+    _ended: "asyncio.Future[float]"
+
+    def __init__(self, backlog: Backlog) -> None:
+        self.open = True
+        self.reusable = False
+        self.setup_seconds: float | None = None
+        self._backlog = backlog
+        self._parser = httptools.HttpResponseParser(self)
+        self._exchange: Exchange | None = None
+        self._now = 0.0
+        self._framed = False
+
+    def send(self, exchange: Exchange, request: bytes) -> "asyncio.Future[float]":
+        """The future gives the time at which the response ended, well or badly."""
+        self._exchange, exchange.connection = exchange, self
+        self._framed = self.reusable = False
+        self._ended = asyncio.get_running_loop().create_future()
+        exchange.connect_seconds, self.setup_seconds = self.setup_seconds, None
+        exchange.sent = monotonic()
+        self._transport.write(request)
+        return self._ended
+
+    def close(self) -> None:
+        self.open = False
+        self._transport.abort()
+
+    def abandon(self, exchange: Exchange) -> None:
+        if self._exchange is exchange:
+            self.close()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._now = monotonic()
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self._end(f"the reply is not valid HTTP: {error}")
+            self.close()
+
+    def eof_received(self) -> None:
+        self.open = False
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.open, self._now = False, monotonic()
+        if self._exchange is None:
+            return
+        if exc is None and self._exchange.status and not self._framed:
+            self._end(None)
+        else:
+            when = "in the middle of its reply" if self._exchange.status else "without a reply"
+            self._end(f"the server closed the connection {when}" + (f" ({exc})" if exc else ""))
+
+    def on_message_begin(self) -> None:
+        if self._exchange is None:
+            self.close()  # Such as a 408 to a connection that sat idle.
+
+    def on_header(self, name: bytes, _value: bytes) -> None:
+        self._framed |= name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        if self._exchange is not None:
+            self._exchange.status = self._parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        if self._exchange is not None:
+            self._backlog.pieces.append((self._exchange, self._now, body))
+            self._backlog.size += len(body)
+
+    def on_message_complete(self) -> None:
+        if self._exchange is not None and self._exchange.status >= 200:
+            self.reusable = self._exchange.status == 200 and self._parser.should_keep_alive()
+            self._end(None)
+
+    def _end(self, broken: str | None) -> None:
+        if self._exchange is not None:
+            exchange, self._exchange = self._exchange, None
+            exchange.broken = broken
+            self._backlog.pieces.append((exchange, self._now, None))
+            self._ended.set_result(self._now)
+
+
+class Server:
+    """Opens connections, and knows whether one can be used again.
+
+    Some servers close a connection after each reply without saying so. A request sent into that gap is
+    lost, and looks just like one that the server dropped, so sending it again could hide a failure.
+    Hence no connection is used twice before one has been seen to stay open.
+    """
+
+    def __init__(self, target: Target, backlog: Backlog) -> None:
+        url = urlsplit(target.url)
+        self._host = url.hostname or ""
+        self._port = url.port or (443 if url.scheme == "https" else 80)
+        self._secure = url.scheme == "https"
+        self._tls: ssl.SSLContext | None = None
+        self._backlog = backlog
+        self._keeps_alive = False
+        self.witness: asyncio.Task[None] | None = None
+        route = "chat/completions" if target.chat else "completions"
+        headers = {
+            "Host": url.netloc.rpartition("@")[2],
+            "User-Agent": "servegate",
+            "Accept": "text/event-stream",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+            **target.headers,
+        }
+        lines = [f"POST {quote(url.path.rstrip('/'), safe='/%:@')}/v1/{route} HTTP/1.1"]
+        self._head = "\r\n".join(lines + [f"{name}: {value}" for name, value in headers.items()]).encode()
+
+    def request(self, body: list[bytes | memoryview]) -> list[bytes | memoryview]:
+        return [self._head, b"\r\nContent-Length: %d\r\n\r\n" % sum(map(len, body)), *body]
+
+    async def connect(self) -> Connection:
+        """Raises `OSError`."""
+        if self._secure and self._tls is None:
+            self._tls = _tls_context()
+        began = monotonic()
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            _, connection = await asyncio.get_running_loop().create_connection(
+                lambda: Connection(self._backlog), self._host, self._port, ssl=self._tls
+            )
+        connection.setup_seconds = monotonic() - began
+        return connection
+
+    def keep(self, connection: Connection) -> bool:
+        """Whether a connection that has had its reply may carry the next request. If not, it gets closed."""
+        if connection.reusable and self._keeps_alive:
+            return True
+        if connection.reusable and self.witness is None:
+            self.witness = asyncio.create_task(self._observe(connection))
+        else:
+            connection.close()
+        return False
+
+    async def _observe(self, connection: Connection) -> None:
+        # Twice, so that the socket is looked at in between even if this process was held up.
+        await asyncio.sleep(_WITNESS_SECONDS / 2)
+        await asyncio.sleep(_WITNESS_SECONDS / 2)
+        self._keeps_alive = connection.open
+        connection.close()
+
+
+def _tls_context() -> ssl.SSLContext:
+    """Trusts what OpenSSL does (SSL_CERT_FILE among it) and what `requests` was told to."""
+    context = ssl.create_default_context()
+    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
+        folder = Path(bundle).is_dir()
+        context.load_verify_locations(cafile=None if folder else bundle, capath=bundle if folder else None)
+    return context

@@ -1,0 +1,136 @@
+"""Reads a streamed completion from timestamped bytes."""
+
+import json
+from array import array
+from typing import Any
+
+from pydantic_core import from_json
+
+_LONGEST_LINE = 64 << 20
+_EXCERPT = 16 << 10
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_ABORTS = ("abort", "error", "unschedulable", "cancel")
+
+
+class Reply:
+    """An event counts as having arrived with the bytes that completed its line."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.first: float | None = None
+        self.last: float | None = None
+        """The last text, or the finish reason if that came later: a token may have no text."""
+        self.gaps_ms = array("f")
+        self.chunks = 0
+        self.finish_reason: str | None = None
+        self.usage: tuple[int, int] | None = None
+        self.error: str | None = None
+        # Generous, because a server may stream a token letter by letter.
+        self._most_chunks = 16 * max_tokens + 4096
+        self._previous = 0.0
+        self._line = bytearray()
+        self._data = b""
+        self._stray = b""
+        self._events = 0
+        self._error_follows = False
+
+    def feed(self, data: bytes, at: float) -> None:
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if self._line and lines:
+            lines[0] = bytes(self._line) + lines[0]
+            self._line.clear()
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._read_data(line[5:], at)
+            elif line or self._data:
+                self._read_other(line.strip())
+        if rest:
+            self._line += rest
+            if len(self._line) > _LONGEST_LINE:
+                self._line.clear()
+                self.fail(f"a line of the stream is longer than {_LONGEST_LINE >> 20} MiB")
+
+    def end(self, at: float, status: int, broken: str | None = None) -> None:
+        """Settle `error`. `broken` says why the HTTP response did not come to a clean end."""
+        if not broken:
+            self.feed(b"\n\n", at)
+        if status not in (0, 200):
+            self.error = f"HTTP {status}: {self.error or _excerpt(self._stray)}"
+        elif broken:
+            self.fail(broken)
+        elif not self._events:
+            self.fail(f"the reply is not an event stream: {_excerpt(self._stray) or 'it is empty'}")
+        elif self.finish_reason is None:
+            self.fail("the stream ended without a finish reason")
+        elif self.usage is None:
+            self.fail("the stream ended without `usage`, so its tokens cannot be counted")
+        elif self.first is None and self.usage[1] == 1:
+            # A lone token may be a special one, or half a character.
+            self.first = self.last
+        elif self.first is None:
+            self.fail("the stream held no text")
+
+    def fail(self, error: str) -> None:
+        self.error = self.error or error
+
+    def _read_other(self, line: bytes) -> None:
+        if not line:
+            if self._data.strip():
+                self.fail(f"an event is not JSON: {_excerpt(self._data)}")
+            self._data = b""
+        elif line.startswith(b"event:"):
+            self._error_follows = line[6:].strip() == b"error"
+        elif not line.startswith(b":") and len(self._stray) < _EXCERPT:
+            self._stray += line[:_EXCERPT] + b" "
+
+    def _read_data(self, data: bytes, at: float) -> None:
+        if self._error_follows:
+            self.fail(f"error event: {_excerpt(data)}")
+            return
+        if self._data:
+            data, self._data = self._data + data, b""
+        try:
+            event = from_json(data)
+        except ValueError:
+            if data.strip() == b"[DONE]":
+                return
+            try:
+                # Slower, but takes the halves of characters that a token can be.
+                event = json.loads(data.decode(errors="replace"))
+            except (ValueError, RecursionError):
+                self._data = data  # The event may go on in the next line.
+                return
+        self._events += 1
+        try:
+            if event.get("error") or event.get("object") == "error":
+                self.fail(f"error event: {_excerpt(data)}")
+            else:
+                self._read_event(event, at)
+        except (AttributeError, TypeError, ValueError, OverflowError):
+            self.fail(f"an event is not a completion chunk: {_excerpt(data)}")
+
+    def _read_event(self, event: dict[str, Any], at: float) -> None:
+        for choice in event.get("choices") or ():
+            if choice.get("text") or ((delta := choice.get("delta")) and any(map(delta.get, _TEXT_FIELDS))):
+                if self.first is None:
+                    self.first = at
+                else:
+                    self.gaps_ms.append((at - self._previous) * 1000)
+                self.last = self._previous = at
+                self.chunks += 1
+                if self.chunks > self._most_chunks:
+                    self.fail("the stream runs on far beyond `max_tokens`")
+            if reason := choice.get("finish_reason"):
+                if str(reason).startswith(_ABORTS):
+                    self.fail(f"the server ended the request with `{reason}`")
+                # ATOM follows the true reason with a plain `stop`.
+                if self.finish_reason is None:
+                    self.finish_reason, self.last = str(reason), at
+        if usage := event.get("usage"):
+            prompt, completion = usage.get("prompt_tokens"), usage.get("completion_tokens")
+            if prompt is not None and completion is not None:
+                self.usage = int(prompt), int(completion)
+
+
+def _excerpt(data: bytes) -> str:
+    return data[:_EXCERPT].decode(errors="replace").strip()

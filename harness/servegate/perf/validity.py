@@ -1,0 +1,96 @@
+"""Why the figures of a point would mislead."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from servegate.perf.calibration import tolerance
+from servegate.perf.messages import Strain
+from servegate.perf.metrics import peak_concurrency, seconds
+from servegate.perf.prompts import Scale
+from servegate.perf.row import Row
+
+_TTFT_SHARE = 0.10
+_E2E_SHARE = 0.05
+_FROZEN_SHARE = 0.05
+_JITTER_MS = 10
+_HICCUP_SECONDS = 0.4
+_SATURATED = 0.9
+
+
+def failures(rows: Sequence[Row], planned: int, noun: str = "requests") -> list[str]:
+    failed = [row for row in rows if row.error is not None]
+    if not failed:
+        return []
+    unsent = f", so the other {planned - len(rows)} were not sent" if len(rows) < planned else ""
+    first = min(failed, key=lambda row: row.ended)
+    return [f"{len(failed)} of {len(rows)} {noun} failed{unsent}; the first: {first.error}"]
+
+
+def wrong_lengths(rows: Sequence[Row], text: Scale | None) -> list[str]:
+    """`text` is None for prompts of token ids, which must be exact."""
+    good = [row for row in rows if row.error is None]
+    inputs = [
+        (row.asked_input, row.input_tokens)
+        for row in good
+        if row.asked_input is not None
+        and abs(row.input_tokens - row.asked_input) > (tolerance(row.asked_input, text) if text else 0)
+    ]
+    outputs = [(row.asked_output, row.output_tokens) for row in good if row.output_tokens != row.asked_output]
+    return [
+        f"{len(wrong)} of {len(good)} requests had the wrong {side} length: "
+        f"asked for {wrong[0][0]} tokens, got {wrong[0][1]}{hint}"
+        for side, wrong, hint in (
+            ("input", inputs, "" if text else " (`prompts: text` allows for tokens that a server adds)"),
+            ("output", outputs, " (the server must honour `max_tokens` and generate past its end token)"),
+        )
+        if wrong
+    ]
+
+
+def too_few(planned: int, concurrency: int) -> list[str]:
+    if planned >= concurrency:
+        return []
+    return [f"concurrency {concurrency} cannot be reached with {planned} requests: raise `requests`"]
+
+
+def readings(rows: Sequence[Row], strains: Sequence[Strain]) -> dict[str, float]:
+    """The client's account of itself. Of several processes, the worst counts."""
+    window = seconds(rows)
+    return {
+        "processes": len(strains),
+        "cpu": max(strain.cpu for strain in strains),
+        "mean_lag_ms": max(strain.mean_lag_ms for strain in strains),
+        "max_lag_ms": max(strain.max_lag_ms for strain in strains),
+        "ttft_doubt_ms": fmean(row.ttft_doubt_ms for row in rows),
+        "e2e_doubt_ms": fmean(row.e2e_doubt_ms for row in rows),
+        "peak_concurrency": peak_concurrency(rows),
+        "mean_concurrency": sum(row.e2e_ms for row in rows) / 1000 / window if window else 0,
+    }
+
+
+def bottleneck(rows: Sequence[Row], strains: Sequence[Strain]) -> tuple[list[str], list[str]]:
+    """Problems and notes. A problem is a delay that is large beside a figure and more than a hiccup."""
+    good = [row for row in rows if row.error is None and row.ttft_ms is not None]
+    if not good:
+        return [], []
+    ttft, e2e = fmean(row.ttft_ms or 0 for row in good), fmean(row.e2e_ms for row in good)
+    bent = [
+        (doubt, f"its own delay may be {doubt:.1f} ms of the mean {name} of {figure:.1f} ms")
+        for name, figure, doubt, share in (
+            ("TTFT", ttft, fmean(row.ttft_doubt_ms for row in good), _TTFT_SHARE),
+            ("request time", e2e, fmean(row.e2e_doubt_ms for row in good), _E2E_SHARE),
+        )
+        if doubt > share * figure
+    ]
+    doubt, effect = max(bent, default=(0, ""))
+    for strain in strains:
+        if bent and strain.cpu >= _SATURATED and strain.seconds >= _HICCUP_SECONDS:
+            why = f"it used {strain.cpu:.0%} of a core, and {effect}"
+        elif doubt > _JITTER_MS and strain.lost_seconds >= _HICCUP_SECONDS:
+            why = f"its loop ran late for {strain.lost_seconds:.1f} s of {strain.seconds:.1f} s, and {effect}"
+        elif strain.frozen_seconds >= max(_HICCUP_SECONDS, _FROZEN_SHARE * strain.seconds):
+            why = f"it stood still for {strain.frozen_seconds:.1f} s of {strain.seconds:.1f} s"
+        else:
+            continue
+        return [f"the load client was the bottleneck: {why}; give it more free cores"], []
+    return [], [f"the load client was briefly held up: {effect}"] if doubt > 1 else []
