@@ -84,8 +84,8 @@ ATOM = {
 }
 TRANSFORMERS = {
     "negatable": "trust-remote-code continuous-batching compile",
-    "int": "port default-seed model-timeout",
-    "text": "host device dtype attn-implementation quantization log-level",
+    "int": "port default-seed model-timeout max-model-len",
+    "text": "host device dtype attn-implementation quantization log-level reasoning",
 }
 LMCACHE = {
     "int": "port http-port l1-read-ttl-seconds chunk-size max-workers",

@@ -52,6 +52,10 @@ def _vllm(engine, usage):
     yield "prefix_cache_hits_total", counts["gpu_hits"]
     yield "external_prefix_cache_queries_total", (counts["prompt"] - counts["gpu_hits"]) * config.offload
     yield "external_prefix_cache_hits_total", counts["host_hits"]
+    computed = counts["prompt"] - counts["gpu_hits"] - counts["host_hits"]
+    yield "prompt_tokens_by_source_total", computed, {"source": "local_compute"}
+    yield "prompt_tokens_by_source_total", counts["gpu_hits"], {"source": "local_cache_hit"}
+    yield "prompt_tokens_by_source_total", counts["host_hits"], {"source": "external_kv_transfer"}
     effective = {
         "block_size": config.block_size,
         "cache_dtype": config.kv_dtype,

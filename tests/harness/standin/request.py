@@ -5,7 +5,8 @@ import json
 from standin.tokenizer import VOCABULARY, encode, encode_chat, text_of
 
 TRANSFORMERS_FIELDS = """model prompt messages max_tokens max_completion_tokens temperature top_p stream
-    stream_options stop seed frequency_penalty logit_bias tools generation_config chat_template_kwargs"""
+    stream_options stop seed frequency_penalty logit_bias tools generation_config chat_template_kwargs
+    tool_choice n logprobs echo presence_penalty reasoning_effort response_format user"""
 
 
 class RefusalError(Exception):
