@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import JsonValue
 
+from servegate.backends.command import Command, Forced
 from servegate.backends.dialect import Dialect
 from servegate.backends.launch import Checkpoint, Launch, Placement
 from servegate.catalog.cell import Cell
@@ -34,8 +35,16 @@ class Backend(ABC):
     dialect = Dialect()
 
     @abstractmethod
+    def command(self, cell: Cell, placement: Placement) -> Command:
+        """The launch before it is rendered, with whatever in the cell stands against it."""
+
     def launch(self, cell: Cell, placement: Placement) -> Launch:
         """The commands that serve the cell, offload tier and forced acceptance included."""
+        return self.command(cell, placement).launch()
+
+    def served_name(self, cell: Cell, placement: Placement) -> str:
+        """What a request's `model` must be."""
+        return cell.model.repo
 
     def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
         """The weights to fetch: the model's first, then its drafts."""
@@ -43,6 +52,10 @@ class Backend(ABC):
 
     def requested(self, cell: Cell) -> Requested:
         return Requested()
+
+    def forced(self, command: Command) -> Forced | None:
+        """Where the command fakes the acceptance of draft tokens, if it does."""
+        return None
 
     def counters(self, cell: Cell, fetch: Fetch) -> Counters:
         return Counters()

@@ -24,3 +24,5 @@ class Dialect:
     """Seconds by which its metrics trail the truth."""
     flush: str | None = None
     """The route that empties the GPU's prefix cache and leaves the host tier alone."""
+    lists_model: bool = True
+    """`/v1/models` can be trusted to list the served name."""

@@ -22,10 +22,13 @@ class Placement:
     weights: Mapping[str, str] = field(default_factory=dict)
     """Repo to the folder in which the server sees it, for the model and its drafts."""
     dram_bytes: int = 0
-    """The node's host memory."""
+    """The node's host memory. 0, for a plan made elsewhere, stands for a full-sized node."""
     node_gpus: int = 8
     profile_dir: str | None = None
     """Where the server writes kernel traces, if they are wanted."""
+
+    def path(self, repo: str) -> str:
+        return self.weights.get(repo, repo)
 
 
 @dataclass(frozen=True)

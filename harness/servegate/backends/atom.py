@@ -1,0 +1,142 @@
+"""ATOM's own server."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import JsonValue
+
+from servegate.backends import engine
+from servegate.backends.backend import Fetch, Requested
+from servegate.backends.command import Command, Forced
+from servegate.backends.dialect import Dialect
+from servegate.backends.engine import Engine, Owned, Tier
+from servegate.backends.flags import Flags, integer, number
+from servegate.backends.launch import Checkpoint, Placement
+from servegate.backends.metrics import Metrics, document, known, logged
+from servegate.backends.tiers import lmcache
+from servegate.catalog.cell import Cell
+from servegate.record.activity import Counters
+
+_LENGTH = "--spec-decode-acceptance-length"
+_RATE = "--spec-decode-acceptance-rate"
+
+
+class Atom(Engine):
+    # Its metrics are a snapshot that is refreshed every five seconds.
+    dialect = Dialect(token_ids=False, counter_lag=6)
+    aliases: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
+    )
+    tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}
+    start_limits = ("ATOM_DIST_TIMEOUT_SECONDS",)
+
+    def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
+        return ("python3", "-m", "atom.entrypoints.openai_server")
+
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+        return {
+            "--model": engine.own_model(cell, placement.path(cell.model.repo)),
+            "--served-model-name": engine.own_model(cell, cell.model.repo),
+            "--host": engine.own_host(),
+            "--server-port": engine.own_port(placement.ports[0]),
+            "--port": engine.own_port(placement.ports[1]),  # the engine's own, not HTTP
+            "--tensor-parallel-size": engine.own_size(cell),
+        }
+
+    def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
+        repo = flags.text("--draft-model")
+        return (Checkpoint(repo),) if repo else ()
+
+    def place_drafts(self, flags: Flags, placement: Placement) -> None:
+        for draft in self.drafts(flags):
+            flags.set("--draft-model", placement.path(draft.repo))
+
+    def force(self, command: Command, length: float) -> None:
+        flags = command.flags
+        if _RATE in flags:
+            command.refuse(
+                "forced_curve", flags.field(_RATE), "ATOM takes a length or a rate; remove the rate"
+            )
+        if flags.config("--dspark-config").get("confidence_schedule"):
+            message = "ATOM refuses a forced acceptance length with confidence_schedule; remove one of them"
+            command.refuse("forced_curve", flags.field("--dspark-config"), message)
+        command.fix_flag("forced_curve", _LENGTH, length)
+
+    def forced(self, command: Command) -> Forced | None:
+        flags = command.flags
+        if _LENGTH in flags:
+            return Forced(flags.field(_LENGTH), flags.number(_LENGTH))
+        if _RATE not in flags:
+            return None
+        rate, drafted = flags.number(_RATE), flags.integer("--num-speculative-tokens")
+        return Forced(flags.field(_RATE), 1 + rate * drafted if rate is not None and drafted else None)
+
+    def profile(self, command: Command, folder: str) -> None:
+        command.flags.set("--torch-profiler-dir", folder)
+
+    def requested(self, cell: Cell) -> Requested:
+        flags = self.flags(cell)
+        return Requested(
+            memory_fraction=flags.number("--gpu-memory-utilization"),
+            context_length=flags.integer("--max-model-len"),
+            block_size=flags.integer("--block-size"),
+            prefix_caching=flags.switch("--enable-prefix-caching"),
+            kv_dtype=flags.text("--kv-cache-dtype"),
+            max_running=flags.integer("--max-num-seqs"),
+            draft_length=flags.integer("--num-speculative-tokens"),
+            tool_parser="--tool-call-parser" in flags,
+        )
+
+    def counters(self, cell: Cell, fetch: Fetch) -> Counters:
+        page = fetch("/metrics")
+        if page is None:
+            # Older images have only this route. It calls into the engine, so it is not polled in vain.
+            speculative = cell.speculation or "--method" in self.flags(cell)
+            return self._mtp_stats(cell, fetch) if speculative else Counters()
+        metrics = Metrics(page)
+        if metrics.total("atom:metrics_snapshot_available") == 0:
+            return Counters()
+        drafted = metrics.total("atom:mtp_draft_tokens")
+        return Counters(
+            running=metrics.total("atom:requests_running"),
+            waiting=metrics.total("atom:requests_waiting"),
+            kv_use=metrics.mean("atom:kv_cache_usage_ratio"),
+            prompt_tokens=metrics.total("atom:prompt_tokens"),
+            output_tokens=metrics.total("atom:generation_tokens"),
+            prefix_hits=metrics.total("atom:prefix_cache_cached_tokens"),
+            prefix_queries=metrics.total("atom:prefix_cache_full_tokens"),
+            offload_hits=metrics.total("atom:lmcache_loaded_tokens"),
+            preemptions=metrics.total("atom:preemptions"),
+            spec_steps=metrics.total("atom:mtp_decode_steps") or self._steps(cell, drafted),
+            spec_drafted=drafted,
+            spec_accepted=metrics.total("atom:mtp_accepted_tokens"),
+        )
+
+    def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
+        capacity = r"Concurrent capacity vs context length \(.*?\b{}=(\d+)"
+        block = logged(capacity.format("block_size"), log)
+        blocks = logged(capacity.format("pool_blocks"), log) or logged(r"num_kvcache_blocks=(\d+)", log)
+        info = document(fetch, "/server_info")
+        return known(
+            context_length=logged(capacity.format("max_model_len"), log),
+            block_size=block,
+            kv_pool_tokens=blocks * block if blocks and block else None,
+            tp_size=integer(info.get("tp_size")),
+            dp_size=integer(info.get("dp_size")),
+        )
+
+    def _mtp_stats(self, cell: Cell, fetch: Fetch) -> Counters:
+        stats = document(fetch, "/debug/mtp_stats")
+        if not stats.get("enabled"):
+            return Counters()
+        drafted, spread = number(stats.get("total_draft_tokens")), stats.get("distribution")
+        steps = sum(number(count) or 0 for count in spread.values()) if isinstance(spread, dict) else None
+        return Counters(
+            spec_steps=steps or self._steps(cell, drafted),
+            spec_drafted=drafted,
+            spec_accepted=number(stats.get("total_accepted_tokens")),
+        )
+
+    def _steps(self, cell: Cell, drafted: float | None) -> float | None:
+        length = self.requested(cell).draft_length
+        return drafted / length if drafted is not None and length else None

@@ -1,0 +1,76 @@
+"""A launch while it is put together, and what in the cell stands against it."""
+
+from dataclasses import dataclass, field
+
+from pydantic import JsonValue
+
+from servegate.backends.flags import Config, Flags, leaves, merged, same, words
+from servegate.backends.launch import Launch, Sidecar
+from servegate.record.result import Allocation
+from servegate.record.verdict import Verdict, failure
+
+
+@dataclass(frozen=True)
+class Violation:
+    rule: str
+    field: tuple[str, ...]
+    """The path within the cell, such as `("args", "--port")`."""
+    message: str
+
+
+@dataclass(frozen=True)
+class Forced:
+    field: tuple[str, ...]
+    length: float | None
+    """None where the flags do not give it."""
+
+
+@dataclass
+class Command:
+    head: tuple[str, ...]
+    """The entry point, and the flags that the harness owns."""
+    flags: Flags
+    env: dict[str, str]
+    sidecars: tuple[Sidecar, ...] = ()
+    offload: Allocation | None = None
+    forced_acceptance: float | None = None
+    refusals: list[Violation] = field(default_factory=list)
+    """Why the cell cannot be launched as it is written. These cannot be waived."""
+
+    def refuse(self, rule: str, path: tuple[str, ...], message: str) -> None:
+        self.refusals.append(Violation(rule, path, message))
+
+    def fix_flag(self, rule: str, name: str, value: JsonValue) -> None:
+        """Set a flag that follows from another of the cell's fields, and refuse any other value for it."""
+        if name in self.flags and not same(self.flags.get(name), value):
+            self._contradicted(rule, self.flags.field(name), name, value)
+        self.flags.set(name, value)
+
+    def fix_config(self, rule: str, name: str, fixed: Config, defaults: Config | None = None) -> None:
+        """The same for some fields of a JSON-valued flag. The cell's other fields win over `defaults`."""
+        given = self.flags.config(name)
+        values = dict(leaves(given))
+        for path, value in leaves(fixed):
+            if path in values and not same(values[path], value):
+                self._contradicted(rule, self.flags.field(name), path[-1], value)
+        self.flags.set(name, merged(merged(merged(fixed, defaults or {}), given), fixed))
+
+    def fix_env(self, rule: str, name: str, value: str) -> None:
+        if not same(self.env.get(name, value), value):
+            self._contradicted(rule, ("env", name), name, value)
+        self.env[name] = value
+
+    def default_env(self, **values: str) -> None:
+        self.env |= {name: value for name, value in values.items() if name not in self.env}
+
+    def launch(self) -> Launch:
+        if self.refusals:
+            first = self.refusals[0]
+            raise failure(Verdict.CONFIG, f"{'.'.join(first.field)}: {first.message}")
+        argv = (*self.head, *self.flags.argv())
+        return Launch(argv, self.env, self.sidecars, self.offload, self.forced_acceptance)
+
+    def _contradicted(self, rule: str, path: tuple[str, ...], name: str, value: JsonValue) -> None:
+        origin = "speculation.forced" if rule == "forced_curve" else "offload"
+        shown = " ".join(words(value)) or "true"
+        self.refuse(rule, path, f"{name} follows from `{origin}`, which makes it {shown}; remove it")

@@ -1,0 +1,43 @@
+"""Any OpenAI-compatible server, started by the cell's own command."""
+
+import re
+
+from pydantic import JsonValue
+
+from servegate.backends.backend import Backend, Fetch
+from servegate.backends.command import Command, Forced
+from servegate.backends.flags import Flags
+from servegate.backends.launch import HOST, Checkpoint, Placement
+from servegate.backends.vllm import Vllm
+from servegate.catalog.cell import Cell
+from servegate.record.activity import Counters
+
+_VLLM = Vllm()
+
+
+class Custom(Backend):
+    def command(self, cell: Cell, placement: Placement) -> Command:
+        values = {"port": str(placement.ports[0]), "host": HOST, "model": cell.model.repo}
+        head = (re.sub(r"\{(port|host|model)\}", lambda name: values[name[1]], word) for word in cell.command)
+        command = Command(tuple(head), Flags(cell.args), dict(cell.env))
+        if cell.offload and cell.offload.tier != "none":
+            message = "the harness cannot add a tier to a custom command; use the engine's own backend"
+            command.refuse("tier_backend", ("offload", "tier"), message)
+        if cell.speculation and cell.speculation.forced:
+            message = "the harness cannot force acceptance in a custom command; use the engine's own backend"
+            command.refuse("forced_curve", ("speculation", "forced"), message)
+        if forced := self.forced(command):
+            command.forced_acceptance = forced.length
+        return command
+
+    def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
+        return ()
+
+    def forced(self, command: Command) -> Forced | None:
+        return _VLLM.forced(command)
+
+    def counters(self, cell: Cell, fetch: Fetch) -> Counters:
+        return _VLLM.counters(cell, fetch)
+
+    def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
+        return _VLLM.effective(fetch, log)

@@ -1,0 +1,146 @@
+"""What the backends that are driven by flags have in common."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar
+
+from pydantic import JsonValue
+
+from servegate.backends.acceptance import curves
+from servegate.backends.backend import Backend
+from servegate.backends.command import Command
+from servegate.backends.flags import Flags, same, words
+from servegate.backends.launch import HOST, Checkpoint, Placement
+from servegate.backends.tiers.budget import tensor_parallel
+from servegate.catalog.cell import Cell
+
+Tier = Callable[[Cell, Placement, Command], None]
+"""Adds an offload tier to a command."""
+
+_STOCK_START_LIMIT = 600
+
+
+@dataclass(frozen=True)
+class Owned:
+    """A flag that the harness sets itself."""
+
+    value: JsonValue
+    """None leaves the flag out."""
+    fix: str
+    """What to do instead of giving it in `args`."""
+    agrees: JsonValue = None
+    """What `args` may say all the same."""
+
+
+class Engine(Backend):
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names of the flags that the harness sets or reads."""
+    tiers: ClassVar[Mapping[str, Tier]] = {}
+    start_limits: ClassVar[tuple[str, ...]] = ()
+    """Variables with which the engine gives up on a slow start by itself, in seconds."""
+
+    @abstractmethod
+    def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
+        """The words before the first flag."""
+
+    @abstractmethod
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]: ...
+
+    def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
+        return ()
+
+    def place_drafts(self, flags: Flags, placement: Placement) -> None:
+        """Point the flags that name a draft's repo at its folder."""
+
+    def force(self, command: Command, length: float) -> None:
+        """Inject an acceptance length. Reached only where `requested` gives a draft length."""
+
+    def profile(self, command: Command, folder: str) -> None:
+        """Turn on the profiler's routes, where the engine has them."""
+
+    def flags(self, cell: Cell) -> Flags:
+        return Flags(cell.args, self.aliases)
+
+    def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
+        drafts = (draft for draft in self.drafts(self.flags(cell)) if draft.repo != cell.model.repo)
+        return (*super().checkpoints(cell), *drafts)
+
+    def command(self, cell: Cell, placement: Placement) -> Command:
+        owned = self.owned(cell, placement)
+        flags = Flags(cell.args, self.aliases, abbreviable=tuple(owned))
+        command = Command(self.entry(cell, placement), flags, dict(cell.env))
+        for name, flag in owned.items():
+            _own(command, name, flag)
+        if cell.timeouts.start > _STOCK_START_LIMIT:
+            command.default_env(**dict.fromkeys(self.start_limits, str(math.ceil(cell.timeouts.start))))
+        self.place_drafts(flags, placement)
+        self._offload(cell, placement, command)
+        if cell.speculation and cell.speculation.forced:
+            self._follow_curve(cell, cell.speculation.forced, command)
+        if forced := self.forced(command):
+            command.forced_acceptance = forced.length
+        if placement.profile_dir:
+            self.profile(command, placement.profile_dir)
+        return command
+
+    def _offload(self, cell: Cell, placement: Placement, command: Command) -> None:
+        if not cell.offload:
+            return
+        if tier := self.tiers.get(cell.offload.tier):
+            tier(cell, placement, command)
+        elif cell.offload.tier != "none":
+            usable = ", ".join(dict.fromkeys(("none", *self.tiers)))
+            message = f"{cell.backend} has no {cell.offload.tier} tier; use one of: {usable}"
+            command.refuse("tier_backend", ("offload", "tier"), message)
+
+    def _follow_curve(self, cell: Cell, name: str, command: Command) -> None:
+        curve, drafted = curves().get(name), self.requested(cell).draft_length
+        if curve is None:
+            problem = f"there is no curve {name!r}; use one of: {', '.join(curves())}"
+        elif drafted is None:
+            problem = "the curve is read at the draft length, which `args` does not give; add its flag"
+        elif drafted not in curve.lengths:
+            problem = (
+                f"{name} has no draft length {drafted}; use {min(curve.lengths)} to {max(curve.lengths)}"
+            )
+        else:
+            self.force(command, curve.lengths[drafted])
+            return
+        command.refuse("forced_curve", ("speculation", "forced"), problem)
+
+
+def _own(command: Command, name: str, flag: Owned) -> None:
+    for key in command.flags.keys(name):
+        if flag.agrees is None or not same(command.flags.value(key), flag.agrees):
+            command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
+    command.flags.remove(name)
+    if flag.value is not None:
+        command.head += (name, *words(flag.value))
+
+
+def own_model(cell: Cell, value: str | None) -> Owned:
+    """The weights' path or the served name, both of which `args` may give as the repo."""
+    return Owned(value, f"it follows from model.repo ({cell.model.repo}), so remove it", cell.model.repo)
+
+
+def own_revision(cell: Cell, placement: Placement) -> Owned:
+    # A snapshot's folder is one revision already.
+    value = None if cell.model.repo in placement.weights else cell.model.revision
+    return Owned(value, "set model.revision instead", cell.model.revision)
+
+
+def own_host() -> Owned:
+    return Owned(HOST, f"servers listen on {HOST} only, so remove it", HOST)
+
+
+def own_port(port: int) -> Owned:
+    return Owned(port, "each run leases free ports, so remove it")
+
+
+def own_size(cell: Cell) -> Owned:
+    size = tensor_parallel(cell)
+    return Owned(
+        size or None, f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel", size or 1
+    )

@@ -1,0 +1,1 @@
+"""The offload tiers: each gives an engine one budget of host memory, in its own unit."""

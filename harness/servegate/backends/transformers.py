@@ -1,0 +1,38 @@
+"""`transformers serve`, which runs anywhere."""
+
+import json
+
+from pydantic import JsonValue
+
+from servegate.backends import engine
+from servegate.backends.dialect import Dialect
+from servegate.backends.engine import Engine, Owned
+from servegate.backends.launch import Placement
+from servegate.catalog.cell import Cell
+
+
+def _min_new_tokens(tokens: int) -> dict[str, JsonValue]:
+    return {"generation_config": json.dumps({"min_new_tokens": tokens})}
+
+
+class Transformers(Engine):
+    dialect = Dialect(
+        token_ids=False,
+        exact_length=_min_new_tokens,
+        unsupported=frozenset({"ignore_eos", "min_tokens", "cache_salt"}),
+        lists_model=False,
+    )
+
+    def served_name(self, cell: Cell, placement: Placement) -> str:
+        # It has no flag for a name, and answers only to what it was started with.
+        return placement.path(cell.model.repo)
+
+    def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
+        return ("transformers", "serve", placement.path(cell.model.repo))
+
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+        return {
+            "--force-model": engine.own_model(cell, None),
+            "--host": engine.own_host(),
+            "--port": engine.own_port(placement.ports[0]),
+        }

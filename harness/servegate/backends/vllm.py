@@ -1,0 +1,135 @@
+"""vLLM, with or without ATOM as a plugin."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from pydantic import JsonValue
+
+from servegate.backends import engine
+from servegate.backends.backend import Fetch, Requested
+from servegate.backends.command import Command, Forced
+from servegate.backends.dialect import Dialect
+from servegate.backends.engine import Engine, Owned, Tier
+from servegate.backends.flags import Flags, integer, number
+from servegate.backends.launch import Checkpoint, Placement
+from servegate.backends.metrics import Metrics, document, known, listed_context, logged
+from servegate.backends.tiers import connectors, lmcache
+from servegate.catalog.cell import Cell
+from servegate.record.activity import Counters
+
+SPECULATIVE = "--speculative-config"
+_NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
+"""Methods that vLLM also accepts in place of a draft model."""
+
+
+class Vllm(Engine):
+    dialect = Dialect(flush="/reset_prefix_cache")
+    aliases: ClassVar[Mapping[str, str]] = {
+        "-tp": "--tensor-parallel-size",
+        "--tp": "--tensor-parallel-size",
+        "--tp-size": "--tensor-parallel-size",
+        "-sc": SPECULATIVE,
+        "-cc": "--compilation-config",
+        "-q": "--quantization",
+    }
+    tiers: ClassVar[Mapping[str, Tier]] = {
+        "none": connectors.gpu_only,
+        "vllm-simple": connectors.simple,
+        "vllm-native": connectors.native,
+        "lmcache": lmcache.sidecar,
+    }
+    start_limits = ("VLLM_ENGINE_READY_TIMEOUT_S",)
+
+    def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
+        return ("vllm", "serve", placement.path(cell.model.repo))
+
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+        return {
+            "--model": engine.own_model(cell, None),
+            "--revision": engine.own_revision(cell, placement),
+            "--served-model-name": engine.own_model(cell, cell.model.repo),
+            "--host": engine.own_host(),
+            "--port": engine.own_port(placement.ports[0]),
+            "--uds": Owned(None, "the server is reached over TCP, so remove it"),
+            "--tensor-parallel-size": engine.own_size(cell),
+        }
+
+    def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
+        config = flags.config(SPECULATIVE)
+        repo, revision = config.get("model"), config.get("revision")
+        if not isinstance(repo, str) or repo in _NOT_WEIGHTS:
+            return ()
+        return (Checkpoint(repo, None if revision is None else str(revision)),)
+
+    def place_drafts(self, flags: Flags, placement: Placement) -> None:
+        for draft in self.drafts(flags):
+            flags.set(SPECULATIVE, flags.config(SPECULATIVE) | {"model": placement.path(draft.repo)})
+
+    def force(self, command: Command, length: float) -> None:
+        # The sampling method that an accuracy cell shares with this one gives way.
+        config = command.flags.config(SPECULATIVE) | {"rejection_sample_method": "synthetic"}
+        command.flags.set(SPECULATIVE, config)
+        command.fix_config("forced_curve", SPECULATIVE, {"synthetic_acceptance_length": length})
+
+    def forced(self, command: Command) -> Forced | None:
+        config = command.flags.config(SPECULATIVE)
+        length = number(config.get("synthetic_acceptance_length"))
+        if length is None and config.get("rejection_sample_method") != "synthetic":
+            return None
+        return Forced(command.flags.field(SPECULATIVE), length)
+
+    def profile(self, command: Command, folder: str) -> None:
+        config = {"profiler": "torch"} | command.flags.config("--profiler-config")
+        command.flags.set("--profiler-config", {**config, "torch_profiler_dir": folder})
+        # Writing a trace out can take many minutes. In milliseconds.
+        command.default_env(VLLM_RPC_TIMEOUT="1800000")
+
+    def requested(self, cell: Cell) -> Requested:
+        flags = self.flags(cell)
+        context = flags.integer("--max-model-len")
+        return Requested(
+            memory_fraction=flags.number("--gpu-memory-utilization"),
+            context_length=None if context == -1 else context,  # -1 asks for whatever fits
+            block_size=flags.integer("--block-size"),
+            prefix_caching=flags.switch("--enable-prefix-caching")
+            if "--no-enable-prefix-caching" in flags or not cell.offload
+            else True,
+            kv_dtype=flags.text("--kv-cache-dtype"),
+            max_running=flags.integer("--max-num-seqs"),
+            draft_length=integer(flags.config(SPECULATIVE).get("num_speculative_tokens")),
+            reasoning_parser="--reasoning-parser" in flags,
+            tool_parser="--tool-call-parser" in flags and "--enable-auto-tool-choice" in flags,
+        )
+
+    def counters(self, cell: Cell, fetch: Fetch) -> Counters:
+        metrics = Metrics(fetch("/metrics"))
+        return Counters(
+            running=metrics.total("vllm:num_requests_running"),
+            waiting=metrics.total("vllm:num_requests_waiting"),
+            kv_use=metrics.mean("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+            prompt_tokens=metrics.total("vllm:prompt_tokens"),
+            output_tokens=metrics.total("vllm:generation_tokens"),
+            prefix_hits=metrics.total("vllm:prefix_cache_hits"),
+            prefix_queries=metrics.total("vllm:prefix_cache_queries"),
+            offload_hits=metrics.total("vllm:external_prefix_cache_hits"),
+            preemptions=metrics.total("vllm:num_preemptions"),
+            spec_steps=metrics.total("vllm:spec_decode_num_drafts"),
+            spec_drafted=metrics.total("vllm:spec_decode_num_draft_tokens"),
+            spec_accepted=metrics.total("vllm:spec_decode_num_accepted_tokens"),
+        )
+
+    def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
+        samples = Metrics(fetch("/metrics")).samples("vllm:cache_config_info")
+        cache = samples[0].labels if samples else {}
+        return known(
+            memory_fraction=number(cache.get("gpu_memory_utilization")),
+            context_length=listed_context(fetch),
+            # A hybrid model's block is resized in the engine's process, and the label may predate that.
+            block_size=logged(r"Setting attention block size to (\d+) tokens", log)
+            or integer(cache.get("block_size")),
+            prefix_caching={"True": True, "False": False}.get(cache.get("enable_prefix_caching", "")),
+            kv_dtype=cache.get("cache_dtype"),
+            kv_pool_tokens=logged(r"[GC]PU KV cache size: ([\d,]+) tokens", log)
+            or integer(cache.get("kv_cache_size_tokens")),
+            version=document(fetch, "/version").get("version"),
+        )
