@@ -139,7 +139,7 @@ class Cell(Spec):
         return any(isinstance(workload, Traces) for workload in self.perf.values())
 
     def locate(self, path: str) -> Path:
-        """Resolve a path of this cell: beside its catalog file if it is there, else from the working folder."""
+        """Resolve a path: beside the catalog file if it is there, else from the working folder."""
         given = Path(path).expanduser()
         if self.file and (beside := self.file.parent / given).exists():
             return beside.resolve()

@@ -1,11 +1,26 @@
 """`servegate.toml`: the facts of one site, which never belong in a cell."""
 
 import os
+import re
+import tomllib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from servegate.catalog import limits
+from servegate.catalog.builder import build
+from servegate.catalog.checks import VARIABLE, Findings
+from servegate.catalog.longhand import longhand
+from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.spec import Spec
+from servegate.catalog.text import read_text
+from servegate.catalog.tree import List, Map, Node, Scalar, place_of
+from servegate.errors import InputError
+
+NAME = "servegate.toml"
+_SYSTEM = Path("/etc")
 
 
 def _default_cache() -> Path:
@@ -53,3 +68,92 @@ class Site(Spec):
     """The variable that holds the key for `--cell-url`."""
     node: NodeFacts = NodeFacts()
     slurm: SlurmFacts = SlurmFacts()
+
+
+def load_site(start: Path | None = None) -> Site:
+    """The first site file that is found, or the defaults."""
+    if named := os.environ.get("SERVEGATE_SITE"):
+        file = _resolved(Path(named), Path.cwd())
+        if not os.path.lexists(file):
+            raise InputError(f"SERVEGATE_SITE names {named}, which does not exist")
+        return _read(file)
+    # Unlike Path.is_file, this passes over folders that we may not enter.
+    found = next(filter(os.path.isfile, _candidates((start or Path.cwd()).resolve())), None)
+    return _read(found) if found else Site()
+
+
+def _candidates(start: Path) -> Iterator[Path]:
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for folder in (start, *start.parents, config / "servegate", config, _SYSTEM / "servegate", _SYSTEM):
+        yield folder / NAME
+
+
+def _read(file: Path) -> Site:
+    text = read_text(file)
+    try:
+        tree = longhand(_node(tomllib.loads(text), (), file, _lines(text)), Site)
+    except ValueError as error:
+        raise InputError(f"{Place(file)}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{Place(file)}: nested deeper than {limits.NESTING} levels") from None
+    site, problems = build(Site, tree)
+    if site:
+        problems = [Problem.at(place_of(tree, path), path, message) for path, message in _findings(site)]
+    if problems or not site:
+        raise InputError("\n".join(map(str, problems)))
+    return _anchored(site, file)
+
+
+def _lines(text: str) -> dict[FieldPath, int]:
+    """tomllib keeps no positions, so this finds the line of each plainly written key."""
+    lines: dict[FieldPath, int] = {}
+    table: FieldPath = ()
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[+\s*([\w.-]+)\s*\]", line):
+            table = tuple(header[1].split("."))
+            lines.setdefault(table, number)
+        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
+            lines.setdefault((*table, *key[1].split(".")), number)
+    return lines
+
+
+def _node(value: Any, path: FieldPath, file: Path, lines: dict[FieldPath, int]) -> Node:
+    if len(path) > limits.NESTING:
+        raise RecursionError
+    place = Place(file, lines.get(path[:2]) or lines.get(path[:1]))
+    if isinstance(value, dict):
+        return Map(place, {key: _node(item, (*path, key), file, lines) for key, item in value.items()})
+    if isinstance(value, list):
+        return List(place, tuple(_node(item, (*path, str(n)), file, lines) for n, item in enumerate(value)))
+    return Scalar(place, str(value), plain=False)
+
+
+def _findings(site: Site) -> Findings:
+    for key, names in (("secrets", site.secrets), ("api_key_env", (site.api_key_env,))):
+        if not all(map(VARIABLE.fullmatch, names)):
+            yield (key,), "takes the names of variables, such as HF_TOKEN, and never their values"
+    first, last = site.node.ports
+    if not first <= last <= 65535:
+        yield ("node", "ports"), "takes the first and the last port of a range, up to 65535"
+
+
+def _resolved(path: Path, folder: Path) -> Path:
+    try:
+        return Path(os.path.normpath(folder / path.expanduser()))
+    except RuntimeError:
+        raise InputError(f"{path}: there is no such user's home folder") from None
+
+
+def _anchored(site: Site, file: Path) -> Site:
+    """Paths are relative to the file, so that they mean the same from any working folder."""
+    folder = file.parent
+    node = {"root": _resolved(site.node.root, folder), "locks": _resolved(site.node.locks, folder)}
+    return site.model_copy(
+        update={
+            "file": file,
+            "cache": _resolved(site.cache, folder),
+            "weights": tuple(_resolved(path, folder) for path in site.weights),
+            "signatures": tuple(_resolved(path, folder) for path in site.signatures),
+            "node": site.node.model_copy(update=node),
+        }
+    )

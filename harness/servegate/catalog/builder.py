@@ -1,0 +1,176 @@
+"""Gives a tree its types, and says what does not fit and where."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from servegate.catalog.accuracy import AccuracyTask
+from servegate.catalog.cell import Cell
+from servegate.catalog.command_line import as_written, number
+from servegate.catalog.perf import FixedLength
+from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, quoted
+from servegate.catalog.shape import Shape, bare, choose, fields, is_dict, is_spec, is_tuple
+from servegate.catalog.spec import Spec
+from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, place_of
+
+S = TypeVar("S", bound=Spec)
+
+DIRECTIVES = ("extends", "abstract", "for_each")
+"""Keys of a cell that the loader acts on, and that the finished cell no longer has."""
+
+_BOOLEANS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
+_WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+
+
+def build(spec: type[S], node: Node, path: FieldPath = ()) -> tuple[S | None, list[Problem]]:
+    builder = _Builder()
+    value = builder.value(node, spec, path)
+    return None if builder.problems else value, builder.problems
+
+
+def boolean(node: Node | None) -> bool | None:
+    return _BOOLEANS.get(node.text) if isinstance(node, Scalar) and node.plain else None
+
+
+def written_keys(spec: type[Spec]) -> list[str]:
+    if spec is Cell:
+        return [*(key for key in fields(Cell) if key not in ("id", "model")), *DIRECTIVES]
+    return list(fields(spec))
+
+
+@cache
+def _adapter(shape: Shape) -> TypeAdapter[Any]:
+    return TypeAdapter(shape, config=ConfigDict(allow_inf_nan=False))
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+
+    def refuse(self, place: Place, path: FieldPath, message: str) -> None:
+        self.problems.append(Problem.at(place, path, message))
+
+    def value(self, node: Node, shape: Shape, path: FieldPath) -> Any:
+        shape = choose(shape, node)
+        if isinstance(node, Flaw):
+            self.refuse(node.place, path, node.message)
+        elif shape is JsonValue:
+            return self._flag(node, path) if path[-2] == "args" else self._json(node, path)
+        elif is_spec(shape) or is_dict(shape):
+            if isinstance(node, Map):
+                return self._spec(node, shape, path) if is_spec(shape) else self._dict(node, shape, path)
+            self.refuse(node.place, path, "expected a map of key: value")
+        elif is_tuple(shape):
+            if isinstance(node, List):
+                item = get_args(shape)[0]
+                return tuple(self.value(one, item, (*path, str(n))) for n, one in enumerate(node.items))
+            self.refuse(node.place, path, "expected a list, as in [a, b]")
+        elif isinstance(node, Scalar) and not is_null(node):
+            return self._scalar(node, shape, path)
+        else:
+            found = "a list" if isinstance(node, List) else "a map" if isinstance(node, Map) else "null"
+            advice = "; put it in quotes" if shape is str else ""
+            self.refuse(
+                node.place, path, f"expected {_WANTED.get(bare(shape), 'one value')}, not {found}{advice}"
+            )
+        return None
+
+    def _spec(self, node: Map, spec: type[Spec], path: FieldPath) -> Spec | None:
+        before = len(self.problems)
+        known = fields(spec)
+        data: dict[str, Any] = {"task": path[-1]} if spec is AccuracyTask else {}
+        refused = set()
+        for key, child in node.items.items():
+            count = len(self.problems)
+            if key not in known:
+                self.refuse(child.place, (*path, key), f"unknown key{hint(key, written_keys(spec))}")
+                refused.add(nearest(key, known))
+            elif not is_null(child):
+                data[key] = self.value(child, known[key], (*path, key))
+            if len(self.problems) > count:
+                refused.add(key)
+        try:
+            built = spec.model_validate(data)
+        except ValidationError as error:
+            for detail in error.errors():
+                if (key := str(detail["loc"][0])) not in refused:
+                    refused.add(key)
+                    self.refuse(place_of(node, (key,)), (*path, key), _explain(spec, key, detail))
+            return None
+        return built if len(self.problems) == before else None
+
+    def _dict(self, node: Map, shape: Shape, path: FieldPath) -> dict[Any, Any]:
+        keys, values = get_args(shape)
+        built = {}
+        for text, child in node.items.items():
+            if is_null(child):
+                continue
+            key = self._scalar(Scalar(child.place, text), keys, (*path, text))
+            if key is not None and key in built:
+                self.refuse(child.place, (*path, text), "repeated key; keep one")
+            built[key] = self.value(child, values, (*path, text))
+        return built
+
+    def _scalar(self, node: Scalar, shape: Shape, path: FieldPath) -> Any:
+        text = node.text
+        if re.search("[\0\ud800-\udfff]", text):
+            self.refuse(node.place, path, "holds a NUL or half a Unicode character")
+            return None
+        if shape is str:
+            return text
+        if get_origin(shape) is Literal:
+            if text.lower() not in get_args(shape):
+                self.refuse(node.place, path, f"unknown value {quoted(text)}{hint(text, get_args(shape))}")
+            return text.lower()
+        try:
+            return _adapter(shape).validate_python(text)
+        except ValidationError as error:
+            detail = error.errors()[0]
+            wanted = f"expected {_WANTED[bare(shape)]}" if "parsing" in detail["type"] else _plain(detail)
+            advice = "; a list is written [1, 8]" if "," in text and "concurrency" in path else ""
+            self.refuse(node.place, path, f"{wanted}, not {quoted(text)}{advice}")
+            return None
+
+    def _flag(self, node: Node, path: FieldPath) -> JsonValue:
+        """A flag's value reaches argv as it was written."""
+        if isinstance(node, List):
+            return [self._word(item, path) for item in node.items]
+        return flag if (flag := boolean(node)) is not None else self._word(node, path)
+
+    def _word(self, node: Node, path: FieldPath) -> JsonValue:
+        if not isinstance(node, Scalar):
+            return self._json(node, path)
+        text: str = self._scalar(node, str, path) or ""
+        return as_written(text) if node.plain else text
+
+    def _json(self, node: Node, path: FieldPath) -> JsonValue:
+        if isinstance(node, Map):
+            return {key: self._json(item, (*path, key)) for key, item in node.items.items()}
+        if isinstance(node, List):
+            return [self._json(item, path) for item in node.items]
+        if isinstance(node, Flaw):
+            self.refuse(node.place, path, node.message)
+        elif not is_null(node):
+            readings = (boolean(node), number(node.text)) if node.plain else ()
+            text: str = self._scalar(node, str, path)
+            return next((value for value in readings if value is not None), text)
+        return None
+
+
+def _plain(detail: ErrorDetails) -> str:
+    return re.sub(r"^\w+ should", "must", detail["msg"])
+
+
+def _explain(spec: type[Spec], key: str, detail: ErrorDetails) -> str:
+    given = detail["input"]
+    if detail["type"] == "missing" and detail["loc"] == (key,):
+        return "is required" + (", unless the workload has traces" if spec is FixedLength else "")
+    if detail["type"] == "less_than_equal" and given <= 100:
+        return f"is a fraction from 0 to 1, not a percentage; write {given / 100:g}"
+    if detail["type"] in ("missing", "too_long"):
+        return "takes two values, the first and the last"
+    return f"{_plain(detail)}, not {given}"

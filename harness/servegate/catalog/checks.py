@@ -1,0 +1,149 @@
+"""What a cell must hold beyond the types of its fields. Each engine's own rules are in `backends`."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from pydantic import JsonValue
+
+from servegate.catalog.cell import Cell
+from servegate.catalog.names import folder_fault, marker_fault
+from servegate.catalog.perf import METRICS, FixedLength, Range, Workload
+from servegate.catalog.problem import FieldPath, hint
+
+Findings = Iterator[tuple[FieldPath, str]]
+
+VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+_SECRET = re.compile(
+    r"(^|_)(api_?keys?|(secret|access|private|license)_key|password|passwd|secret"
+    r"|(hf|hub|auth|access|api|bearer|session|secret|github|gh|gitlab|slack|modelscope)_token)$|^token$"
+)
+_SECRET_ADVICE = (
+    "looks like a secret, and a cell is stored with its results; "
+    "export it, and list the variable's name under `secrets` in servegate.toml"
+)
+_HARNESS_FIELDS = {
+    "model": "the harness sets it",
+    "prompt": "the task sets it",
+    "messages": "the task sets it",
+    "stream": "the harness sets it",
+    "max_tokens": "set the task's own max_tokens",
+    "max_completion_tokens": "set the task's own max_tokens",
+    "max_gen_toks": "set the task's own max_tokens",
+}
+_FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
+
+
+def findings(cell: Cell) -> Findings:
+    if cell.backend == "custom" and not cell.command:
+        yield ("command",), 'the custom backend needs one, as in [python3, server.py, --port, "{port}"]'
+    for path, text in ((("model", "repo"), cell.model.repo), (("image",), cell.image)):
+        if text is not None and not text.strip():
+            yield path, "is empty"
+    for number, tag in enumerate(cell.tags):
+        if fault := marker_fault(tag):
+            yield ("tags", str(number)), fault
+    yield from _args(cell.args)
+    yield from _env(cell.env)
+    yield from _secrets(cell)
+    yield from _accuracy(cell)
+    for name, workload in cell.perf.items():
+        if fault := folder_fault(name):
+            yield ("perf", name), fault
+        for path, message in _workload(workload):
+            yield ("perf", name, *path), message
+    offload = cell.offload
+    if offload and offload.tier != "none" and (offload.gb is None) == (offload.dram_share is None):
+        yield ("offload",), "needs exactly one budget, dram_share or gb; null removes an inherited one"
+    for name in cell.overlay.inputs if cell.overlay else ():
+        if fault := folder_fault(name):
+            yield ("overlay", "inputs", name), fault
+
+
+def missing_image(cell: Cell) -> str | None:
+    """Left to the run, as `--cell-image`, `--cell-runtime` and `--cell-url` each make up for it."""
+    if cell.runtime == "docker" and not cell.image and not cell.overlay:
+        return "the docker runtime needs an image; set image, or runtime: process"
+    return None
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET.search(name.lower().replace("-", "_").strip("_")))
+
+
+def _args(args: Mapping[str, JsonValue]) -> Findings:
+    for flag, value in args.items():
+        name = re.split(r"[\s=]", flag)[0]
+        if name != flag:
+            yield ("args", name), "the flag and its value run together; write --flag: value"
+        elif not re.match(r"--?[^-]", flag):
+            yield ("args", flag), f"is not a flag; write --{flag.lstrip('-–—')}"  # noqa: RUF001
+        elif value is False:
+            yield ("args", flag), "false is refused; write null to leave it out, or the engine's --no- flag"
+        elif value == []:
+            yield ("args", flag), "has no values; write true for a bare flag, or null to leave it out"
+
+
+def _env(env: Mapping[str, str]) -> Findings:
+    for name in env:
+        if not VARIABLE.fullmatch(name):
+            yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
+
+
+def _secrets(cell: Cell) -> Findings:
+    places: dict[FieldPath, Mapping[str, object]] = {("env",): cell.env, ("args",): cell.args}
+    if cell.overlay:
+        places["overlay", "args"] = cell.overlay.args
+    for path, values in places.items():
+        for name, value in values.items():
+            if looks_secret(name) and value is not True and value != "":
+                yield (*path, name), _SECRET_ADVICE
+    for number, word in enumerate(cell.command):
+        name, _, value = word.partition("=")
+        followed = word.startswith("--") and not "".join(cell.command[number + 1 :][:1] or "-").startswith(
+            "-"
+        )
+        if looks_secret(name) and (value or followed):
+            yield ("command", str(number)), f"{name} {_SECRET_ADVICE}"
+
+
+def _accuracy(cell: Cell) -> Findings:
+    for name, task in cell.accuracy.items():
+        if fault := folder_fault(name):
+            yield ("accuracy", name), fault
+        for key in task.gen_kwargs:
+            if key in _HARNESS_FIELDS:
+                yield ("accuracy", name, "gen_kwargs", key), f"cannot be set here; {_HARNESS_FIELDS[key]}"
+
+
+def _workload(workload: Workload) -> Findings:
+    points = workload.concurrency
+    if not points:
+        yield ("concurrency",), "needs at least one value"
+    for value, count in Counter(points).items():
+        if count > 1:
+            yield ("concurrency",), f"{value} is listed twice"
+    for side, limits in (("at_least", workload.at_least), ("at_most", workload.at_most)):
+        for metric, limit in limits.items():
+            if metric not in METRICS:
+                yield (side, metric), f"unknown metric{hint(metric, METRICS)}"
+            for point in limit.keys() - set(points) if isinstance(limit, dict) else ():
+                yield (
+                    (side, metric, str(point)),
+                    f"is not in concurrency {list(points)}; null removes a limit",
+                )
+            highest = max(limit.values(), default=0) if isinstance(limit, dict) else limit
+            if metric in _FRACTIONS and highest > 1:
+                yield (side, metric), f"is a fraction from 0 to 1, not a percentage; write {highest / 100:g}"
+    if isinstance(workload, FixedLength):
+        yield from _lengths(workload)
+
+
+def _lengths(workload: FixedLength) -> Findings:
+    for key, length in (("input", workload.input), ("output", workload.output)):
+        if isinstance(length, Range) and length.min > length.max:
+            yield (key,), f"min ({length.min}) is above max ({length.max})"
+    shortest = workload.input.min if isinstance(workload.input, Range) else workload.input
+    if workload.shared_prefix >= shortest:
+        yield ("shared_prefix",), f"is part of input, so it must be below {shortest}"

@@ -1,0 +1,118 @@
+"""The cells of a file as they are written, before `extends` and `for_each`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from servegate.catalog.builder import boolean
+from servegate.catalog.cell import Model
+from servegate.catalog.longhand import longhand
+from servegate.catalog.names import marker_fault, name_fault, tidy
+from servegate.catalog.problem import FieldPath, Place, Problem, hint, quoted
+from servegate.catalog.salvage import read_documents
+from servegate.catalog.tree import Flaw, Map, Node, children, is_null, text_of, without
+
+SCHEMA = 1
+_TOP_LEVEL = ("schema", "source", "model", "cells")
+
+
+@dataclass(eq=False)
+class Document:
+    file: Path
+    bundled: bool
+    name: str
+    """The model's, made safe as a marker and a folder."""
+    model: Node | None
+    problems: list[Problem]
+    """They break each of its cells."""
+    cells: dict[str, "Definition"] = field(default_factory=dict)
+
+
+@dataclass(eq=False)
+class Definition:
+    document: Document
+    key: str
+    body: Map
+    extends: Node | None = None
+    abstract: bool = False
+    problems: list[Problem] = field(default_factory=list)
+    """They also break the cells that extend it."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.document.name}-{self.key}"
+
+
+def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
+    definitions = []
+    for root in read_documents(file):
+        document = _document(root, file, bundled)
+        cells = children(children(root).get("cells"))
+        for key, node in cells.items():
+            definitions.append(_definition(document, key, node))
+            document.cells.setdefault(key.lower(), definitions[-1])
+        if document.problems and all(cell.abstract for cell in document.cells.values()):
+            # Something must be there for `-m` to select, or the mistake would pass as "nothing selected".
+            definitions.append(Definition(document, "unreadable", Map(root.place)))
+    return definitions
+
+
+def _document(root: Node, file: Path, bundled: bool) -> Document:
+    top = children(root)
+    model = longhand(top["model"], Model) if "model" in top else None
+    name = text_of(children(model).get("name"))
+    safe = name if name and not marker_fault(name) else tidy(name or file.stem)
+    problems = [Problem.at(*finding) for finding in _findings(root)]
+    if name and (fault := marker_fault(name)):
+        problems.append(Problem.at(children(model)["name"].place, ("model", "name"), fault))
+    return Document(file, bundled, safe, model, problems)
+
+
+def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:
+    if not isinstance(root, Map):
+        message = root.message if isinstance(root, Flaw) else "expected a map with model and cells"
+        return [(root.place, (), message)]
+    schema = root.items.get("schema")
+    if schema and not isinstance(schema, Flaw) and text_of(schema) != str(SCHEMA):
+        message = f"this servegate reads schema {SCHEMA}, not {quoted(text_of(schema))}; upgrade servegate"
+        return [(schema.place, ("schema",), message)]
+    found: list[tuple[Place, FieldPath, str]] = []
+    for key, node in root.items.items():
+        if key not in _TOP_LEVEL:
+            found.append((node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
+        elif isinstance(node, Flaw):
+            advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
+            found.append((node.place, (key,), node.message + advice))
+    if not found and is_null(root.items.get("model")):
+        found.append((root.place, ("model",), "is required, with a name and a repo"))
+    if not found and not children(cells := root.items.get("cells")):
+        found.append(((cells or root).place, ("cells",), "needs at least one cell, as a map of key: cell"))
+    return found
+
+
+def _definition(document: Document, key: str, node: Node) -> Definition:
+    node = longhand(node)
+    body = Map(node.place, children(node))
+    problems = []
+    if fault := name_fault(key.lower()):
+        problems.append(Problem.at(node.place, ("cells",), fault))
+    if not isinstance(node, Map):
+        message = node.message if isinstance(node, Flaw) else "expected a map of key: value"
+        problems.append(Problem.at(node.place, ("cells", key), message))
+    for name, advice in (
+        ("id", "it is made of the model's name and the cell's key"),
+        ("model", "it goes above cells"),
+    ):
+        if name in body.items:
+            problems.append(Problem.at(body.items[name].place, (name,), f"is not a cell's key; {advice}"))
+    abstract = body.items.get("abstract")
+    if abstract and boolean(abstract) is None:
+        message = abstract.message if isinstance(abstract, Flaw) else "expected true or false"
+        problems.append(Problem.at(abstract.place, ("abstract",), message))
+    return Definition(
+        document,
+        tidy(key) if fault else key.lower(),
+        without(body, "extends", "abstract", "id", "model"),
+        body.items.get("extends"),
+        bool(boolean(abstract)),
+        problems,
+    )

@@ -1,0 +1,63 @@
+"""Writes cells out: as catalog YAML, and as the definition that a result keeps."""
+
+import io
+from collections.abc import Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedSeq
+
+from servegate.catalog.cell import Cell
+from servegate.errors import InputError
+
+
+def definition(cell: Cell) -> dict[str, Any]:
+    """Defaults are kept, so that it means the same to a later release."""
+    return cell.model_dump(mode="json")
+
+
+def from_definition(data: Mapping[str, Any]) -> Cell:
+    try:
+        return Cell.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(
+            f"the stored cell cannot be read by this servegate: {where}: {first['msg']}"
+        ) from None
+
+
+def to_yaml(cells: Sequence[Cell]) -> str:
+    """One document for each run of cells that share a model."""
+    documents = [
+        {
+            "model": model.model_dump(mode="json", exclude_defaults=True),
+            "cells": {cell.id.removeprefix(f"{model.name}-"): _body(cell) for cell in group},
+        }
+        for model, group in groupby(cells, key=lambda cell: cell.model)
+    ]
+    yaml = YAML()
+    yaml.width = 1 << 20
+    stream = io.StringIO()
+    yaml.dump_all([_compact(document) for document in documents], stream)
+    return stream.getvalue()
+
+
+def _body(cell: Cell) -> dict[str, Any]:
+    body = cell.model_dump(exclude_defaults=True, exclude={"id", "model"})
+    for key, task in body.get("accuracy", {}).items():
+        if task["task"] == key:
+            del task["task"]
+    return {"backend": cell.backend} | body
+
+
+def _compact(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _compact(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = CommentedSeq(map(_compact, value))
+        items.fa.set_flow_style()
+        return items
+    return value

@@ -1,0 +1,198 @@
+"""Loads catalog files. A broken cell is an entry with problems, and never stops another."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from servegate import bundled as shipped
+from servegate.catalog import checks, for_each, limits
+from servegate.catalog.builder import build
+from servegate.catalog.cell import Cell
+from servegate.catalog.definition import Definition, read_definitions
+from servegate.catalog.inheritance import Inheritance, Merged
+from servegate.catalog.names import BACKENDS, marker_fault, name_fault
+from servegate.catalog.overrides import OPTION, Override
+from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, printable
+from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
+from servegate.errors import InputError
+
+__all__ = ["Catalog", "Entry", "Problem", "catalog_files", "load_catalog", "require_applied"]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A cell, or enough of a broken one to select it and report it."""
+
+    id: str
+    model: str
+    backend: str
+    tags: tuple[str, ...]
+    agentic: bool
+    file: Path
+    line: int
+    cell: Cell | None
+    problems: list[Problem]
+    overridden: tuple[str, ...]
+    """The dotted keys that `--cell-set` changed."""
+    tree: Map = field(repr=False, compare=False)
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        model = () if marker_fault(self.model) else (self.model,)
+        return tuple(dict.fromkeys(filter(None, (*model, self.backend, *self.tags))))
+
+    def problem(self, field_path: FieldPath, message: str) -> Problem:
+        """A problem at the line that set the field, which may be in a cell that this one extends."""
+        return Problem.at(place_of(self.tree, field_path), field_path, message)
+
+
+@dataclass(frozen=True)
+class Catalog:
+    entries: dict[str, Entry]
+    problems: list[Problem]
+    """Those that belong to no cell."""
+
+
+def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundled: bool = True) -> Catalog:
+    overrides = [Override.parse(text) for text in sets]
+    ours = catalog_files([shipped.CELLS]) if bundled and shipped.CELLS.is_dir() else []
+    files = dict.fromkeys(ours, True)
+    for file in catalog_files(paths):
+        files.setdefault(file, False)
+    definitions: list[Definition] = []
+    problems = [
+        Problem(path, None, "", "holds no .yaml or .yml file") for path in paths if not catalog_files([path])
+    ]
+    for file, is_bundled in files.items():
+        read = read_definitions(file, bundled=is_bundled)
+        definitions += read
+        if not read:
+            problems.append(Problem(file, None, "", "is empty; a catalog needs model and cells"))
+
+    entries: dict[str, Entry] = {}
+    for entry in _entries(definitions, overrides):
+        first = entries.get(entry.id)
+        if first and files[first.file] == files[entry.file]:
+            message = f"cell {entry.id} is also defined at {Place(first.file, first.line)}; rename one"
+            clash = Problem(entry.file, entry.line, "cells", message)
+            tags = tuple(dict.fromkeys(first.tags + entry.tags))
+            entry = replace(first, cell=None, tags=tags, problems=[*first.problems, clash])
+        entries[entry.id] = entry
+    return Catalog(entries, problems)
+
+
+def catalog_files(paths: Sequence[Path]) -> list[Path]:
+    """The files that these files and folders stand for, each once."""
+    files = []
+    for given in paths:
+        try:
+            path = Path(given).expanduser()
+            if not path.exists():
+                beside = (other.name for other in path.parent.glob("*"))
+                close = nearest(path.name, beside)
+                advice = f"; did you mean {path.with_name(close)}?" if close else ""
+                raise InputError(f"catalog {given}: no such file or folder{advice}")
+            files += sorted(filter(_is_catalog, path.rglob("*"))) if path.is_dir() else [path]
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"catalog {given}: {error}") from None
+    # A pipe, as from <(servegate import ...), has no real path.
+    return list(dict.fromkeys(file.resolve() if file.is_file() else file for file in files))
+
+
+def require_applied(sets: Sequence[str], entries: Sequence[Entry]) -> None:
+    """Refuse a `--cell-set` that changed none of the selected cells."""
+    if not any(entry.cell for entry in entries):
+        return
+    for override in map(Override.parse, sets):
+        if any(override.key in entry.overridden for entry in entries):
+            continue
+        section, *rest = override.path
+        names = [name for entry in entries for name in children(entry.tree.items.get(section))]
+        missing = f"{section}.{rest[0]}" if rest and rest[0] not in names else override.key
+        advice = hint(rest[0], names) if rest and rest[0] not in names else ""
+        raise InputError(printable(f"{OPTION} {override.key}: no selected cell has {missing}{advice}"))
+
+
+def _is_catalog(file: Path) -> bool:
+    """Hidden files are editors' locks and macOS's resource forks."""
+    return file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".") and file.is_file()
+
+
+def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -> Iterator[Entry]:
+    inheritance = Inheritance(definitions)
+    spent: Counter[Path] = Counter()
+    for definition in definitions:
+        if definition.abstract:
+            continue
+        file = definition.document.file
+        merged = Merged(definition.body, ())
+        variants: list[tuple[str, for_each.Values]] = []
+        if spent[file] <= limits.VALUES:
+            merged = inheritance.merged(definition)
+            try:
+                variants = list(for_each.variants(merged.body))
+            except InputError as error:
+                problem = Problem.at(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
+                merged = Merged(merged.body, (*merged.problems, problem))
+            spent[file] += max(len(variants), 1) * (_CELL_VALUES + size(_whole(definition, merged.body)))
+        if spent[file] > limits.VALUES:
+            message = f"the file's cells expand past the limit of {limits.VALUES:,} values; split it"
+            merged, variants = Merged(merged.body, (Problem.at(definition.body.place, (), message),)), []
+        for suffix, values in variants or [("", {})]:
+            body = for_each.fill(merged.body, values)
+            yield _entry(definition, suffix, body, merged.problems, overrides)
+
+
+_CELL_VALUES = 50
+"""What a cell costs however little it says."""
+
+
+def _whole(definition: Definition, body: Map) -> Map:
+    model = definition.document.model
+    return Map(definition.body.place, body.items | ({"model": model} if model else {}))
+
+
+def _entry(
+    definition: Definition,
+    suffix: str,
+    body: Map,
+    inherited: Sequence[Problem],
+    overrides: Sequence[Override],
+) -> Entry:
+    document, place = definition.document, definition.body.place
+    problems = [*document.problems, *inherited]
+    if fault := name_fault(definition.key + suffix):
+        problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {fault}"))
+    cell_id = f"{document.name}-{(definition.key + suffix)[: limits.NAME_LENGTH]}"
+    tree = _whole(definition, body)
+    overridden: list[str] = []
+    for override in overrides:
+        tree, keys = override.apply(tree)
+        overridden += keys
+
+    cell = None
+    if not problems:
+        cell, problems = build(Cell, Map(place, tree.items | {"id": Scalar(place, cell_id, plain=False)}))
+    if cell:
+        problems = [Problem.at(place_of(tree, path), path, text) for path, text in checks.findings(cell)]
+        cell = None if problems else cell.model_copy(update={"file": document.file, "line": place.line})
+
+    backend = text_of(tree.items.get("backend")).lower()
+    tags = tree.items.get("tags")
+    workloads = children(tree.items.get("perf")).values()
+    return Entry(
+        id=cell_id,
+        model=document.name,
+        backend=backend if backend in BACKENDS else "",
+        tags=tuple(
+            tag for tag in map(text_of, tags.items if isinstance(tags, List) else ()) if not marker_fault(tag)
+        ),
+        agentic=any(not is_null(children(workload).get("traces")) for workload in workloads),
+        file=document.file,
+        line=place.line or 1,
+        cell=cell,
+        problems=problems,
+        overridden=tuple(dict.fromkeys(overridden)),
+        tree=tree,
+    )

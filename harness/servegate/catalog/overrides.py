@@ -1,0 +1,147 @@
+"""`--cell-set KEY=VALUE`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import get_args
+
+from pydantic import JsonValue
+
+from servegate.catalog.builder import DIRECTIVES
+from servegate.catalog.cell import Cell
+from servegate.catalog.longhand import longhand
+from servegate.catalog.parser import Parser
+from servegate.catalog.problem import FieldPath, Place, hint, printable
+from servegate.catalog.shape import Shape, alternatives, choose, fields, is_dict, is_spec
+from servegate.catalog.text import UnreadableError
+from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of
+from servegate.errors import InputError
+
+OPTION = Place("--cell-set")
+_TESTS = ("accuracy", "perf")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    path: FieldPath
+    value: Node
+
+    @classmethod
+    def parse(cls, text: str) -> "Override":
+        key, equals, value = text.partition("=")
+        key = key.strip()
+        if not equals or "" in key.split("."):
+            raise InputError(f"{OPTION} takes KEY=VALUE, as in accuracy.gsm8k.limit=50")
+        try:
+            path, shapes = _resolve(key.split("."))
+            return cls(key, path, _value(value, shapes, path))
+        except InputError as error:
+            reason = error.problem.message if isinstance(error, UnreadableError) else error
+            raise InputError(printable(f"{OPTION} {key}: {reason}")) from None
+
+    def apply(self, cell: Map) -> tuple[Map, tuple[str, ...]]:
+        """The changed cell, and the dotted keys that were set: none where it does not apply."""
+        path = self._path_in(cell)
+        if not self._applies(cell, path):
+            return cell, ()
+        change = self.value
+        for key in reversed(path):
+            change = Map(OPTION, {key: change})
+        keys = tuple(dict.fromkeys((self.key, *_leaves(self.key, self.value))))
+        cell = merge(cell, Map(OPTION, children(longhand(change))))
+        for key in keys:
+            if key.startswith("perf.") and key.endswith(".concurrency"):
+                cell = _drop_leftover_limits(cell, key.split(".")[1])
+        return cell, keys
+
+    def _path_in(self, cell: Map) -> FieldPath:
+        """`args.--config.key` is a key of a JSON flag where the cell has one, and otherwise a dotted flag."""
+        if self.path[0] == "args" and len(self.path) == 2:
+            flag, *inner = self.path[1].split(".")
+            if isinstance(_child(cell.items.get("args"), flag), Map):
+                return ("args", flag, *inner)
+        return self.path
+
+    def _applies(self, cell: Map, path: FieldPath) -> bool:
+        node: Node | None = cell
+        shape: Shape = Cell
+        for depth, key in enumerate(path):
+            if node is None or is_null(node):
+                if depth == 2 and path[0] in _TESTS:
+                    return False
+                node = Map(OPTION)
+                if is_spec(spec := choose(shape, node)) and _required(spec) - {key}:
+                    return False
+            shape = choose(shape, node if isinstance(node, Map) else Map(OPTION))
+            if is_spec(shape) and key not in fields(shape):
+                return False
+            named = not is_spec(shape)
+            shape = fields(shape)[key] if not named else get_args(shape)[1] if is_dict(shape) else shape
+            node = _child(node, key)
+        # Removing a flag or a task that is not there is more likely a typo than a wish.
+        return not (named and node is None and is_null(self.value))
+
+
+def _required(spec: Shape) -> set[str]:
+    return {name for name, field in spec.model_fields.items() if field.is_required()}
+
+
+def _child(node: Node | None, key: str) -> Node | None:
+    return next((item for name, item in children(node).items() if same_key(name) == same_key(key)), None)
+
+
+def _resolve(keys: list[str]) -> tuple[FieldPath, list[Shape]]:
+    if keys[0] in (*DIRECTIVES, "id") or keys == ["model", "name"]:
+        raise InputError("this decides which cells there are, so only a catalog file can set it")
+    shapes: list[Shape] = [Cell]
+    for depth, key in enumerate(keys):
+        if depth == 1 and keys[0] in ("args", "env"):
+            return (keys[0], ".".join(keys[1:])), [JsonValue if keys[0] == "args" else str]
+        specs = [fields(shape) for shape in shapes if is_spec(shape)]
+        inner = [known[key] for known in specs if key in known]
+        inner += [get_args(shape)[1] for shape in shapes if is_dict(shape)]
+        inner += [shape for shape in shapes if shape is JsonValue]
+        if not inner and specs:
+            raise InputError(f"unknown key '{key}'{hint(key, (name for known in specs for name in known))}")
+        if not inner:
+            raise InputError(f"{'.'.join(keys[:depth])} has no keys; set it whole")
+        shapes = [member for shape in inner for member in alternatives(shape)]
+    return tuple(keys), shapes
+
+
+def _value(text: str, shapes: list[Shape], path: FieldPath) -> Node:
+    given = text.strip()
+    if not given and path[0] != "env":
+        raise InputError("has no value; write null to remove it")
+    opens = "'\"" if all(shape is str for shape in shapes) else "'\"[{"
+    # Anything else is one plain value, in which '#', ': ' and '*' are only characters.
+    if not given.startswith(tuple(opens)):
+        return Scalar(OPTION, given, plain=bool(given))
+    value = Parser(OPTION.file).documents(given)[0]
+    if path == ("model",) and "name" in children(value):
+        raise InputError("only a catalog file can set the model's name")
+    return value
+
+
+def _leaves(key: str, node: Node) -> Iterator[str]:
+    yield key
+    for name, child in children(node).items():
+        yield from _leaves(f"{key}.{name}", child)
+
+
+def _drop_leftover_limits(cell: Map, name: str) -> Map:
+    """The file's limits for the points that are no longer run."""
+    workload = children(children(cell.items.get("perf")).get(name))
+    listed = workload.get("concurrency")
+    points = [text_of(item) for item in listed.items] if isinstance(listed, List) else ["1"]
+    for side in ("at_least", "at_most"):
+        for metric, limit in children(workload.get(side)).items():
+            leftover = [
+                k for k, value in children(limit).items() if k not in points and value.place != OPTION
+            ]
+            for point in leftover:
+                change: Node = Scalar(OPTION, "null")
+                for key in (point, metric, side, name, "perf"):
+                    change = Map(OPTION, {key: change})
+                cell = merge(cell, Map(OPTION, children(change)))
+    return cell

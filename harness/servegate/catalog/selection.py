@@ -1,0 +1,64 @@
+"""Cells are opt-in: one runs only when it is named."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from servegate.catalog.load import Catalog, Entry
+from servegate.catalog.markexpr import positive_names, signed_names
+from servegate.catalog.names import BACKENDS, KINDS
+from servegate.catalog.problem import nearest, printable
+from servegate.errors import InputError
+
+
+def named(catalog: Catalog, *, cells: Sequence[str], markexpr: str) -> list[Entry]:
+    """The entries that `--cell` or `-m` names, in file order. `-m` and `-k` then filter their tests."""
+    by_id = {cell_id for pattern in cells for cell_id in _matches(catalog, pattern)}
+    names = positive_names(markexpr)
+    return [
+        entry
+        for entry in catalog.entries.values()
+        if entry.id in by_id or (_is_named(entry, names) and (not entry.agentic or "agentic" in names))
+    ]
+
+
+def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
+    """Lines that tell why `-m` may not select what was meant."""
+    entries = catalog.entries.values()
+    known = {*KINDS, *BACKENDS, *(marker for entry in entries for marker in entry.markers)}
+    lines = []
+    for name in dict.fromkeys(name for name, _ in signed_names(markexpr) if name not in known):
+        if name in catalog.entries:
+            lines.append(f"'{name}' is a cell, not a marker; write --cell={name}")
+        elif close := nearest(name, sorted(known)):
+            lines.append(printable(f"no marker '{name}'; did you mean '{close}'?"))
+    names = positive_names(markexpr)
+    chosen = [entry for entry in entries if _is_named(entry, names)]
+    if chosen and "agentic" not in names and all(entry.agentic for entry in chosen):
+        lines.append(
+            f'these cells replay agent traces, which takes hours; write -m "({markexpr}) and agentic"'
+        )
+    if not chosen and not lines and names and names <= known and entries:
+        models = ", ".join(dict.fromkeys(entry.model for entry in entries))
+        lines.append(
+            f"cells run only when -m names their model or one of their tags; the models are {models}"
+        )
+    return lines
+
+
+def _is_named(entry: Entry, names: set[str]) -> bool:
+    return not names.isdisjoint(marker for marker in entry.markers if marker != entry.backend)
+
+
+def _matches(catalog: Catalog, pattern: str) -> list[str]:
+    wanted = pattern.strip().lower()
+    if found := [cell_id for cell_id in catalog.entries if fnmatchcase(cell_id, wanted)]:
+        return found
+    if any(cell_id.startswith((f"{wanted}-", f"{wanted}_")) for cell_id in catalog.entries):
+        close: str | None = f"{wanted}*"
+    else:
+        close = nearest(wanted, catalog.entries)
+    advice = (
+        f"did you mean '{close}'?" if close else "a cell's id is <model>-<key>, and --cell-catalog adds yours"
+    )
+    unread = "".join(f"\n{problem}" for problem in catalog.problems)
+    raise InputError(printable(f"--cell {pattern} matches no cell; {advice}") + unread)
