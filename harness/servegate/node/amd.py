@@ -43,6 +43,11 @@ class AmdGpus:
         release = _text(self._root / "proc/sys/kernel/osrelease")
         return f"amdgpu of Linux {release}" if release else None
 
+    def gtt_bytes(self) -> int | None:
+        """How much host memory the GPUs can have pinned. Each of them reports the one limit of the node."""
+        limits = (_number(card / "mem_info_gtt_total") for card in self._cards.values())
+        return min(filter(None, limits), default=None)
+
     def _scan(self) -> None:
         nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
         found = [(node, _properties(node)) for node in sorted(nodes, key=lambda path: int(path.name))]

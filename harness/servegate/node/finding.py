@@ -1,0 +1,22 @@
+"""The outcome of one check of the node."""
+
+from dataclasses import dataclass
+
+from servegate.record.verdict import FaultError, Verdict, failure
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    ok: bool
+    text: str
+    advice: str = ""
+    verdict: Verdict = Verdict.NODE
+    """What a cell gets when the check fails."""
+
+    def error(self) -> FaultError:
+        return failure(self.verdict, self.text, advice=self.advice)
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

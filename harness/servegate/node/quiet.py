@@ -1,0 +1,39 @@
+"""Keeps other cells' work off the node while performance is measured.
+
+Sections are admitted in the order of arrival. Never nest them, and never wait for a lease inside one.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+from servegate.catalog.site import Site
+from servegate.node.leases import locks_folder
+from servegate.node.line import Place, Ticket, signed
+from servegate.node.locks import Waiting
+
+_ALONE = "alone"
+
+
+def working(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Load that may run beside other load: a download, a start-up, an accuracy task."""
+    return _section(site, progress, Ticket(who=signed("a cell at work"), wants=[]))
+
+
+def alone(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
+    """A measurement. A site that shares the node still keeps off the measurements of one that does not."""
+    wants = [] if site.node.share_during_perf else [_ALONE]
+    return _section(site, progress, Ticket(who=signed("a perf measurement"), wants=wants))
+
+
+@contextmanager
+def _section(site: Site, progress: Callable[[str], None], ticket: Ticket) -> Iterator[None]:
+    waiting = Waiting(site.node.lease_wait, progress)
+    with Place(locks_folder(site), "quiet", ticket, site.node.lease_wait) as place:
+        while True:
+            with place.turn() as ahead:
+                rivals = [other.who for other in ahead if _ALONE in (*ticket.wants, *other.wants)]
+                ticket.admitted = not rivals
+            if ticket.admitted:
+                break
+            waiting.pause(f"{', '.join(rivals)} to end")
+        yield
