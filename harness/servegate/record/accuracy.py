@@ -14,6 +14,8 @@ class Answer(Record):
     text: str
     extracted: str
     correct: bool
+    reasoning: str = ""
+    """What the server sent apart from the answer. It is never graded."""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None

@@ -1,0 +1,135 @@
+"""Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
+
+import asyncio
+import os
+import ssl
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import aiohttp
+import requests.utils
+from pydantic import JsonValue
+
+from servegate.accuracy.messages import Job
+from servegate.record.verdict import FaultError, Verdict, failure
+from servegate.server.completions import is_loopback
+from servegate.server.endpoint import Endpoint
+from servegate.server.reply import KEY_ADVICE, Reply, ReplyReader, RequestError, excerpt, route, streamed
+
+Body = dict[str, JsonValue]
+
+# Longer than any shipped stall limit, so that the watchdog is the one to name a hang.
+_QUEUE_SECONDS = 1800
+_SECONDS_PER_TOKEN = 0.5
+_BEAT_SECONDS = 0.2
+
+
+class Client:
+    def __init__(
+        self,
+        job: Job,
+        endpoint: Endpoint,
+        *,
+        beat: Callable[[], None],
+        answered: Callable[[int, Reply], None],
+    ) -> None:
+        self._job = job
+        self._endpoint = endpoint
+        self._beat = beat
+        self._answered = answered
+        self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
+        self._last_beat = 0.0
+
+    def ask(self, bodies: Sequence[Body]) -> None:
+        try:
+            asyncio.run(self._ask_all(bodies))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _ask_all(self, bodies: Sequence[Body]) -> None:
+        url = self._endpoint.url
+        # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=_trust(url))
+        session = aiohttp.ClientSession(
+            connector=connector,
+            headers=self._endpoint.headers,
+            proxy=_proxy(url),
+            timeout=aiohttp.ClientTimeout(),
+        )
+        waiting = enumerate(bodies)
+        async with session, asyncio.TaskGroup() as group:
+            for _ in range(min(self._job.spec.concurrency, len(bodies))):
+                group.create_task(self._ask_in_turn(session, waiting))
+
+    async def _ask_in_turn(self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Body]]) -> None:
+        for index, body in waiting:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    reply = await self._ask_one(session, body)
+            except RequestError as error:
+                raise self._failed(index, error) from None
+            except aiohttp.ClientError as error:
+                broken = RequestError("the connection broke", evidence=f"{type(error).__name__}: {error}")
+                raise self._failed(index, broken) from None
+            except TimeoutError:
+                raise failure(
+                    Verdict.INVALID,
+                    f"question {index} got no whole answer within {self._timeout:g} s",
+                    advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
+                ) from None
+            self._answered(index, reply)
+
+    async def _ask_one(self, session: aiohttp.ClientSession, body: Body) -> Reply:
+        async with session.post(
+            self._endpoint.url + route(body),
+            json=streamed(body, self._endpoint.dialect),
+            allow_redirects=False,
+        ) as response:
+            reader = ReplyReader(response.status)
+            async for data in response.content.iter_any():
+                if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
+                    self._last_beat = time.monotonic()
+                    self._beat()
+                if reader.done:
+                    break
+            return reader.finish()
+
+    def _failed(self, index: int, error: RequestError) -> FaultError:
+        evidence = excerpt(error.evidence, self._endpoint)
+        if not error.refused:
+            advice = "A failed request says nothing of accuracy, so there is no score. See the server's log."
+            return failure(
+                Verdict.INVALID, f"question {index} failed: {error}", evidence=evidence, advice=advice
+            )
+        setting = f"accuracy.{self._job.name}"
+        if error.unauthorized:
+            advice = KEY_ADVICE
+        elif any(word in evidence.lower() for word in ("context", "too long", "too large", "max_model_len")):
+            advice = f"Lower {setting}.max_tokens or {setting}.shots, or raise the server's context length."
+        else:
+            advice = f"Check that the server takes {setting}.api and {setting}.gen_kwargs."
+        cause = f"the server refused question {index}: {error}"
+        return failure(Verdict.CONFIG, cause, evidence=evidence, advice=advice)
+
+
+def _trust(url: str) -> ssl.SSLContext | bool:
+    """The authorities that the control requests trust too."""
+    if not url.startswith("https:"):
+        return True
+    context = ssl.create_default_context()
+    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    bundle = bundle or requests.utils.DEFAULT_CA_BUNDLE_PATH
+    if Path(bundle).is_dir():
+        context.load_verify_locations(capath=bundle)
+    else:
+        context.load_verify_locations(cafile=bundle)
+    return context
+
+
+def _proxy(url: str) -> str | None:
+    return (
+        None
+        if is_loopback(url)
+        else requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
+    )

@@ -1,0 +1,60 @@
+"""The official gsm8k files: what they hold, and how to get them from the hub."""
+
+import io
+from typing import TYPE_CHECKING
+
+from servegate.accuracy.rows import FIELDS, Row
+
+if TYPE_CHECKING:
+    import requests
+
+NAME = "gsm8k"
+REPO = "openai/gsm8k"
+REVISION = "740312add88f781978c0658806c59bc2815b9866"
+HASHES = {
+    "test": "524c11ab4ee19ae27e71a10fff523a583dbba0a714e6be0ff2518668c0071daa",
+    "train": "fced0849c018610984e1493088b43d38ac54c27c1cf387658e947cc40c54248b",
+}
+"""`content_hash` of the files in openai/grade-school-math."""
+
+_SILENCE = 10
+
+
+class HubError(Exception):
+    pass
+
+
+def download(split: str) -> list[Row]:
+    import requests
+
+    try:
+        response = _get(f"main/{split}-00000-of-00001.parquet")
+    except requests.RequestException as error:
+        raise HubError(f"the hub cannot be reached ({type(error).__name__})") from None
+    if response.status_code != 200:
+        raise HubError(f"the hub answered HTTP {response.status_code}")
+
+    import pyarrow.parquet
+
+    try:
+        rows: list[Row] = pyarrow.parquet.read_table(
+            io.BytesIO(response.content), columns=list(FIELDS)
+        ).to_pylist()
+    except (pyarrow.ArrowException, OSError):
+        raise HubError(f"the hub's {split} file is damaged") from None
+    return rows
+
+
+def _get(file: str) -> "requests.Response":
+    # hf_hub_download lets HF_HUB_ETAG_TIMEOUT, which sites set high for weights, override its own limit.
+    import requests
+    from huggingface_hub import constants, get_token
+
+    if constants.HF_HUB_OFFLINE:
+        raise HubError("HF_HUB_OFFLINE is set")
+    token = get_token()
+    return requests.get(
+        f"{constants.ENDPOINT}/datasets/{REPO}/resolve/{REVISION}/{file}",
+        headers={"Authorization": f"Bearer {token}"} if token else {},
+        timeout=_SILENCE,
+    )
