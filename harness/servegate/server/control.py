@@ -1,0 +1,73 @@
+"""The harness's own requests to a server, as against those that it measures."""
+
+import os
+import socket
+from urllib.parse import urlsplit
+
+import requests
+from pydantic import JsonValue
+
+from servegate.server.endpoint import Endpoint
+
+
+def request(endpoint: Endpoint, route: str, timeout: float, body: JsonValue = None) -> requests.Response:
+    """A GET, or a POST where there is a body."""
+    with requests.Session() as session:
+        # A site's proxy or .netrc must not come between the harness and its server.
+        session.trust_env = False
+        return session.request(
+            "GET" if body is None else "POST",
+            endpoint.url + route,
+            json=body,
+            headers=endpoint.headers,
+            timeout=(min(timeout, 5), timeout),
+            verify=os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True,
+        )
+
+
+def fetch(endpoint: Endpoint, route: str, timeout: float = 3) -> str | None:
+    try:
+        reply = request(endpoint, route, timeout)
+    except requests.RequestException:
+        return None
+    return endpoint.redact(reply.content.decode(errors="replace")) if reply.status_code == 200 else None
+
+
+def generate(endpoint: Endpoint, timeout: float) -> requests.Response:
+    """Ask for one token, through chat where the server has no completions route."""
+    body: dict[str, JsonValue] = {"model": endpoint.model, "max_tokens": 1}
+    reply = request(endpoint, "/v1/completions", timeout, body | {"prompt": "Hello"})
+    if reply.status_code in (404, 405, 501):
+        body["messages"] = [{"role": "user", "content": "Hello"}]
+        return request(endpoint, "/v1/chat/completions", timeout, body)
+    return reply
+
+
+def field(reply: requests.Response, name: str) -> JsonValue:
+    """A top-level field of a successful JSON reply."""
+    try:
+        body = reply.json() if reply.status_code == 200 else None
+    except (ValueError, RecursionError):
+        return None
+    return body.get(name) if isinstance(body, dict) else None
+
+
+def generates(endpoint: Endpoint, timeout: float) -> bool:
+    try:
+        return bool(field(generate(endpoint, timeout), "choices"))
+    except requests.RequestException:
+        return False
+
+
+def refusal(endpoint: Endpoint) -> str | None:
+    """Why the server's port cannot be reached. A slow answer is no refusal."""
+    url = urlsplit(endpoint.url)
+    try:
+        socket.create_connection(
+            (url.hostname, url.port or (443 if url.scheme == "https" else 80)), 1
+        ).close()
+    except TimeoutError:
+        return None
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
