@@ -1,0 +1,1 @@
+"""Turns other projects' cell definitions into ours."""

@@ -1,0 +1,54 @@
+"""Print catalog YAML for the cells in one of ATOM's or MAD's own files."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import get_args
+
+from servegate.backends.rules import violations
+from servegate.catalog.dump import to_yaml
+from servegate.catalog.importers.atom import import_atom
+from servegate.catalog.importers.intake import Intake
+from servegate.catalog.importers.mad import import_mad
+from servegate.catalog.importers.server import Engine
+from servegate.catalog.problem import printable
+from servegate.errors import InputError
+
+IMPORTERS = {"atom": import_atom, "mad": import_mad}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("project", choices=IMPORTERS, help="whose file it is")
+    parser.add_argument(
+        "file",
+        type=Path,
+        metavar="FILE",
+        help="ATOM: an accuracy catalog, a workflow or its matrix; MAD: a config or models.json",
+    )
+    parser.add_argument("--backend", required=True, choices=get_args(Engine), help="the file's engine")
+    parser.add_argument("--image", required=True, metavar="REF", help="the image for every cell")
+
+
+def run(args: argparse.Namespace) -> int:
+    if len(args.image.split()) != 1:
+        raise InputError("--image: needs one image reference, such as rocm/atom-dev:latest")
+    intake = Intake(args.backend, args.image.strip())
+    IMPORTERS[args.project](args.file, intake)
+    cells = intake.cells()
+    broken = [
+        printable(f"{cell.id}: {'.'.join(violation.field)}: {violation.message}")
+        for cell in cells
+        for violation in violations(cell)
+    ]
+    _list("Not carried over:", intake.notes())
+    _list("To mend before these cells can run:", broken)
+    if not cells:
+        raise InputError(printable(f"{args.file}: none of its entries could be imported"))
+    print(to_yaml(cells), end="")
+    print(f"Imported {len(cells)} cell{'s' * (len(cells) != 1)}.", file=sys.stderr)
+    return 0
+
+
+def _list(heading: str, lines: list[str]) -> None:
+    if lines:
+        print(heading, *lines, sep="\n  ", file=sys.stderr)

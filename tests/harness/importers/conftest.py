@@ -1,0 +1,44 @@
+import argparse
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from servegate.backends.rules import violations
+from servegate.catalog.load import load_catalog
+from servegate.cli import import_
+
+
+@dataclass
+class Imported:
+    cells: list
+    notes: str
+    file: Path
+
+
+@pytest.fixture
+def imported(tmp_path, capsys):
+    """Runs the command on a file, or on data saved as one, and loads what it prints."""
+
+    def run(project, source, backend):
+        if not isinstance(source, Path):
+            file = tmp_path / "source.yaml"
+            file.write_text(source if isinstance(source, str) else json.dumps(source))
+            source = file
+        parser = argparse.ArgumentParser()
+        import_.configure(parser)
+        args = parser.parse_args([project, str(source), "--backend", backend, "--image", "engine:1"])
+        assert import_.run(args) == 0
+        printed = capsys.readouterr()
+        output = tmp_path / "imported" / f"{source.stem}.yaml"
+        output.parent.mkdir(exist_ok=True)
+        output.write_text(printed.out)
+        catalog = load_catalog([output], bundled=False)
+        entries = catalog.entries.values()
+        assert [*catalog.problems, *(problem for entry in entries for problem in entry.problems)] == []
+        cells = [entry.cell for entry in entries]
+        assert ("To mend" in printed.err) == any(map(violations, cells))
+        return Imported(cells, printed.err, output)
+
+    return run
