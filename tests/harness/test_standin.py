@@ -1,6 +1,7 @@
 """The stand-in is as strict and as odd as the engines, or the tests that lean on it prove nothing."""
 
 import json
+import os
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -178,3 +179,35 @@ def test_a_fault_can_strike_the_first_start_alone(tmp_path):
     with serve(starts=starts, **settings) as server:
         assert post(server, prompt=SUM).ok
     assert [line["event"] for line in read_lines(starts)] == ["start", "stop", "start"]
+
+
+def test_a_tool_is_called_where_a_parser_is_set():
+    schema = {"properties": {"city": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    with serve("sglang", argv=["--tool-call-parser", "kimi_k3"]) as server:
+        (choice,) = post(server, messages=user("Is it raining?"), tools=tools).json()["choices"]
+    assert choice["finish_reason"] == "tool_calls"
+    assert choice["message"]["tool_calls"][0]["function"] == {
+        "name": "weather",
+        "arguments": '{"city": "Paris"}',
+    }
+
+
+def test_the_profiler_writes_a_trace(tmp_path):
+    with serve("atom", argv=["--torch-profiler-dir", tmp_path]) as server:
+        requests.post(f"{server.url}/start_profile", timeout=60)
+        traces = requests.post(f"{server.url}/stop_profile", timeout=60).json()["traces"]
+    assert traces == [str(file) for file in tmp_path.glob("*.gz")] != []
+
+
+def test_the_lmcache_sidecar_answers_its_health_check_and_stops_on_sigterm():
+    port = free_port()
+    command = f"lmcache server --port {free_port()} --http-port {port} --l1-size-gb 1".split()
+    with subprocess.Popen(command, env=engine_env(parent=os.getpid()), stdout=subprocess.PIPE) as sidecar:
+        try:
+            assert b"is running" in sidecar.stdout.readline()
+            assert requests.get(f"http://127.0.0.1:{port}/healthcheck", timeout=60).ok
+            sidecar.terminate()
+            assert sidecar.wait(60) == 0
+        finally:
+            sidecar.kill()

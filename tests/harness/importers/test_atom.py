@@ -121,6 +121,8 @@ def test_a_cell_that_breaks_a_rule_is_printed_and_said_to(imported):
         ([row(extraArgs="-tp many")], "-tp needs a whole number"),
         ([row(extraArgs="--mem-fraction-static 0.8")], "try --backend sglang"),
         ([row(env_vars="A")], "NAME=value"),
+        ([row(env_vars="A=\0")], "holds a NUL"),
+        ([row(model_name="\ud800")], "half a Unicode character"),
         ([row(client_command="lm_eval --tasks")], "client_command: argument --tasks"),
         ([row(lm_eval_extra_model_args="max_gen_toks=lots")], "max_tokens: "),
     ],

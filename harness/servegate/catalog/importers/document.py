@@ -1,6 +1,7 @@
 """Reads another project's JSON or YAML file, and says which entry a mistake is in."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +22,13 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 def read_document(file: Path, *, optional: bool = False) -> Any:
     """An `optional` file may be empty, which gives None."""
+    data = _parse(file, optional)
+    if re.search(r"\\u0000|[\ud800-\udfff]", json.dumps(data, ensure_ascii=False)):
+        raise InputError(str(Problem(file, None, "", "holds a NUL or half a Unicode character")))
+    return data
+
+
+def _parse(file: Path, optional: bool) -> Any:
     text = read_text(file)
     try:
         return json.loads(text)
