@@ -18,6 +18,7 @@ _COUNTING = "Go on counting: one, two, three, four,"
 _RIDDLE = "How many whole numbers below 30 are sums of two different primes? Think, then answer briefly."
 _THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
 _SHORT_TOKENS = 24
+_THOUGHT_TOKENS = 256
 _CHAT_TOKENS = 4096
 _TOOL_NAME = "get_weather"
 _TOOL: JsonValue = {
@@ -85,8 +86,10 @@ class _Probe:
         if reply.reasoning.strip():
             return
         # Some models think only when told to, or only about what is hard.
-        body = self._chat(_RIDDLE) | {"chat_template_kwargs": {"thinking": True, "enable_thinking": True}}
-        reply = self._ask("reasoning", body | {"max_tokens": min(256, self._chat_tokens)})
+        body = self._chat(_RIDDLE)
+        body["chat_template_kwargs"] = {"thinking": True, "enable_thinking": True}
+        body["max_tokens"] = min(_THOUGHT_TOKENS, self._chat_tokens)
+        reply = self._ask("reasoning", body)
         if not reply.reasoning.strip():
             raise self._failed("reasoning", "a parser is set, but no reasoning field came", reply.text)
 

@@ -1,0 +1,99 @@
+import json
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell, Model
+from servegate.gates.offload import judge_offload
+from servegate.record.verdict import FaultError
+from servegate.server import control
+from servegate.server.endpoint import Endpoint
+from servegate.server.offload_proof import prove_offload
+
+from support.quiet_watch import QuietWatch
+from support.standin import serve
+
+POOL = 40_000
+TIERS = {
+    "vllm": ["--kv-offloading-size", "8"],
+    "sglang": ["--enable-hierarchical-cache", "--enable-metrics"],
+    "atom": ["--kv-transfer-config", json.dumps({"kv_connector": "lmcache_offload", "kv_role": "offload"})],
+}
+DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
+
+
+@contextmanager
+def supervised(dialect, *, told_pool=POOL, **settings):
+    cell = Cell(id="m-c", model=Model(name="m", repo="stand-in"), backend=dialect, image="image")
+    backend = backend_for(cell)
+    with serve(
+        dialect, argv=TIERS[dialect], **{"pool": POOL, "metrics": 1, "context": 8192, **settings}
+    ) as server:
+        endpoint = Endpoint(
+            server.url, server.model, replace(backend.dialect, counter_lag=0.01), context_length=8192
+        )
+        yield SimpleNamespace(
+            endpoint=endpoint,
+            counters=lambda: backend.counters(cell, lambda route: control.fetch(endpoint, route)),
+            effective=lambda: ({"kv_pool_tokens": told_pool} if told_pool else {}, {}),
+        )
+
+
+def prove(dialect, **settings):
+    with supervised(dialect, **settings) as supervisor:
+        return prove_offload(supervisor, QuietWatch(), 1)
+
+
+@pytest.mark.parametrize("dialect", TIERS)
+def test_a_connected_tier_hits_once_the_prompts_are_pushed_out(dialect):
+    proof = prove(dialect)
+    assert proof.pushed_tokens > POOL
+    assert proof.host_hits > 0
+    assert judge_offload(proof).verdict == "passed"
+
+
+@pytest.mark.parametrize("dialect", TIERS)
+def test_a_disconnected_tier_never_hits(dialect):
+    proof = prove(dialect, tier="off")
+    assert (proof.host_hits, proof.problems) == (0, [])
+    assert judge_offload(proof).verdict == "regressed"
+
+
+def test_a_tier_that_gives_back_damaged_kv_changes_the_answers():
+    proof = prove("vllm", tier="corrupt")
+    assert proof.host_hits > 0
+    assert proof.answers_held == 0
+
+
+def test_a_flush_that_works_spares_the_push():
+    proof = prove("vllm", env=DEV_MODE, told_pool=None)
+    assert proof.pushed_tokens == 0
+    assert judge_offload(proof).verdict == "passed"
+
+
+def test_a_pool_somewhat_larger_than_told_is_pushed_again():
+    assert judge_offload(prove("vllm", pool=2 * POOL)).verdict == "passed"
+
+
+@pytest.mark.parametrize(
+    ("dialect", "settings", "problem"),
+    [
+        ("vllm", {"pool": 20 * POOL}, "still on the GPU"),
+        ("vllm", {"told_pool": None}, "KV pool is unknown"),
+        ("sglang", {"told_pool": None}, "KV pool is unknown"),
+        ("atom", {"metrics": 0}, "no metrics"),
+    ],
+)
+def test_a_proof_that_cannot_be_carried_out_does_not_blame_the_tier(dialect, settings, problem):
+    proof = prove(dialect, **settings)
+    assert problem in proof.problems[0]
+    assert judge_offload(proof).verdict == "invalid"
+
+
+def test_a_failed_request_is_invalid():
+    with pytest.raises(FaultError, match="HTTP 500") as raised:
+        prove("vllm", fault="http_500", fault_after=3)
+    assert raised.value.fault.verdict == "invalid"

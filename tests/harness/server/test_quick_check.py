@@ -1,0 +1,146 @@
+import json
+
+import pytest
+
+from servegate.backends.backend import Requested
+from servegate.record.verdict import FaultError, Verdict, failure
+from servegate.server.endpoint import Endpoint
+from servegate.server.quick_check import quick_check
+
+from support.canned_replies import events, scripted
+from support.quiet_watch import QuietWatch
+from support.standin import serve
+
+BOTH = Requested(reasoning_parser=True, tool_parser=True)
+PARSERS = {
+    "vllm": ["--reasoning-parser", "kimi_k3", "--tool-call-parser", "kimi_k3", "--enable-auto-tool-choice"],
+    "sglang": ["--reasoning-parser", "kimi_k3", "--tool-call-parser", "kimi_k3"],
+    "atom": [],
+}
+USAGE = {"choices": [], "usage": {"prompt_tokens": 9, "completion_tokens": 3}}
+CALL = {"index": 0, "function": {"name": "get_weather", "arguments": '{"city": "Paris"}'}}
+
+
+def check(server, requested=BOTH, watch=None, **endpoint):
+    quick_check(Endpoint(server.url, "stand-in", **endpoint), requested, watch or QuietWatch())
+
+
+def said(finish_reason="stop", **delta):
+    return events({"choices": [{"delta": delta, "finish_reason": finish_reason}]}, USAGE)
+
+
+def kind(request):
+    body = request.body
+    if "prompt" in body:
+        return "sum" if "17 + 25" in body["prompt"] else "stop" if "stop" in body else "count"
+    return "tool" if "tools" in body else "think" if "chat_template_kwargs" in body else "chat"
+
+
+def model(**changes):
+    """A healthy reasoning model, but for `changes`."""
+    healthy = {
+        "sum": said(content=" 42"),
+        "count": said(content=" five, six, seven, eight, nine"),
+        "stop": said(content=" five, "),
+        "chat": said(reasoning="Add them.", content="It is **42**."),
+        "think": said("length", reasoning="Let me see"),
+        "tool": said("tool_calls", tool_calls=[CALL]),
+    }
+    return scripted(lambda request: (healthy | changes)[kind(request)])
+
+
+@pytest.mark.parametrize("dialect", PARSERS)
+def test_a_healthy_engine_passes_every_check(dialect):
+    with serve(dialect, argv=PARSERS[dialect], reasoning=1) as server:
+        check(server)
+        assert "tools" in server.requests()[-1]
+
+
+def test_without_parsers_neither_reasoning_nor_tools_are_asked_for():
+    with serve("transformers") as server:
+        check(server, Requested())
+        assert all("prompt" in body for body in server.requests())
+
+
+@pytest.mark.parametrize("dialect", PARSERS)
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"wrong": 1}, r"17 \+ 25: the answer is not 42"),
+        ({"reasoning": 0}, "reasoning: a parser is set"),
+        ({"fault": "error_event"}, "the request failed"),
+    ],
+)
+def test_a_broken_engine_is_regressed(dialect, settings, cause):
+    with (
+        serve(dialect, argv=PARSERS[dialect], **settings) as server,
+        pytest.raises(FaultError, match=cause) as raised,
+    ):
+        check(server)
+    assert raised.value.fault.verdict == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"sum": json.dumps({"choices": [{"text": "42"}]}).encode()}, "streaming:"),
+        ({"sum": events({"choices": [{"text": "42"}]})}, "usage:"),
+        ({"sum": said(content="142"), "chat": said(content="42.5")}, "not 42"),
+        ({"sum": said(content="41"), "chat": (400, b"no chat template")}, "not 42"),
+        ({"stop": said(content=" five, six, seven, eight")}, "stop: the reply went on past"),
+        ({"chat": said(content="<think>Add.</think>42")}, "think tags"),
+        ({"chat": said(reasoning_content="It is 42.")}, "whole reply is in the reasoning"),
+        ({"tool": said(content="<tool_call>get_weather")}, "no call came"),
+        (
+            {"tool": said(tool_calls=[{"function": {"name": "get_weather", "arguments": "{"}}])},
+            "city in JSON",
+        ),
+    ],
+)
+def test_the_check_that_failed_is_named(changes, cause):
+    with model(**changes) as server, pytest.raises(FaultError, match=cause):
+        check(server)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sum": said("length", content="<think>The user wants")},
+        {"chat": said(content="42")},
+        {"chat": said("length", reasoning="That is 42. Wait, let me check")},
+        {"stop": said(content=" five, six,")},
+    ],
+    ids=[
+        "thinks on a bare prompt",
+        "thinks only when told",
+        "checks its sum for ever",
+        "sends the stop string",
+    ],
+)
+def test_what_healthy_models_do_is_tolerated(changes):
+    with model(**changes) as server:
+        check(server)
+    assert kind(server.requests[-1]) == "tool"
+
+
+def test_a_server_with_only_chat_is_checked_on_chat():
+    with scripted(lambda request: said(content="42") if "chat" in request.path else (404, b"")) as server:
+        check(server, Requested())
+    assert "stop" in server.requests[-1].body
+
+
+def test_a_refused_key_is_the_callers_fault_and_is_not_shown():
+    with scripted(lambda _: (401, b"bad key s3cret")) as server, pytest.raises(FaultError) as raised:
+        check(server, api_key="s3cret")
+    assert (raised.value.fault.verdict, raised.value.fault.evidence) == ("config", "bad key ***")
+
+
+def test_the_watchdog_is_heard_while_a_request_waits():
+    with serve(fault="freeze") as server:
+
+        def stalled():
+            if server.requests():
+                raise failure(Verdict.HUNG, "no progress")
+
+        with pytest.raises(FaultError, match="no progress"):
+            check(server, watch=QuietWatch(stalled))
