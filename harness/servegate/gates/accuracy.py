@@ -114,8 +114,7 @@ def _against(
         ruling.add(check)
         return check
 
-    cut = compare_truncation(task, answers)
-    if cut.p_value <= ALPHA:
+    if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
         rise = Check(
             metric="truncated",
             gate="baseline",

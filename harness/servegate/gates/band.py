@@ -1,7 +1,7 @@
 """How far a perf metric may move from its baseline before that is more than noise."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,6 +10,8 @@ FIXED_BANDS = {"output_tok_s": 0.10, "median_ttft_ms": 0.25, "median_tpot_ms": 0
 SMALLEST_DROP = 0.03
 CELL_ALPHA = 0.008
 """Shared among a cell's points and metrics. Under 1%, which leaves room for noise that is not normal."""
+QUIET = 0.015
+"""With less noise than this, `SMALLEST_DROP` keeps false alarms rare however the points move together."""
 FEW_DEGREES = 4
 FEW_DEGREES_SPREADS = 5
 
@@ -23,18 +25,32 @@ class Noise:
     """Run-to-run noise of a metric's logarithm, which is near enough its relative noise."""
 
     sd: float
-    degrees: int
+    degrees: float
 
     @classmethod
-    def pooled(cls, groups: Iterable[Sequence[float]]) -> "Noise":
-        """Each group is the runs of one point."""
-        squares, degrees = 0.0, 0
-        for values in filter(None, groups):
-            logs = [math.log(value) for value in values]
-            centre = fmean(logs)
-            squares += sum((log - centre) ** 2 for log in logs)
-            degrees += len(logs) - 1
-        return cls(math.sqrt(squares / degrees) if degrees else 0, degrees)
+    def pooled(cls, points: Iterable[Mapping[str, float]]) -> "Noise":
+        """Each point gives its value in each run."""
+        by_run: dict[str, list[float]] = {}
+        degrees = repeated = 0
+        for values in points:
+            if len(values) > 1:
+                logs = {run: math.log(value) for run, value in values.items()}
+                centre = fmean(logs.values())
+                for run, log in logs.items():
+                    by_run.setdefault(run, []).append(log - centre)
+                degrees += len(logs) - 1
+                repeated += 1
+        if not degrees:
+            return cls(0, 0)
+        runs = [(len(run), sum(run), sum(gap * gap for gap in run)) for run in by_run.values()]
+        sd = math.sqrt(sum(squares for _, _, squares in runs) / degrees)
+        if sd <= QUIET or repeated == 1:
+            return cls(sd, degrees)
+        # A slow node slows all of a run's points, so they say less about the noise than their number suggests.
+        together = sum(total**2 - squares for _, total, squares in runs)
+        most = sum((count - 1) * squares for count, _, squares in runs)
+        correlation = max(0, together / most) if most else 0
+        return cls(sd, degrees / (1 + (repeated - 1) * correlation))
 
 
 @dataclass(frozen=True)
@@ -46,13 +62,14 @@ class Band:
     """Past this, a gain is clear."""
     basis: str
     too_noisy: bool
+    fixed: bool
 
     @property
     def width(self) -> float:
         return abs(self.worse / self.reference - 1)
 
 
-def band(metric: str, values: Sequence[float], noise: Noise, points: int) -> Band:
+def band(metric: str, values: Collection[float], noise: Noise, points: int) -> Band:
     """A prediction bound for one more run of a point whose baseline runs gave `values`."""
     sign = -1 if higher_is_better(metric) else 1
     fixed = abs(math.log1p(sign * FIXED_BANDS[metric]))
@@ -71,7 +88,14 @@ def band(metric: str, values: Sequence[float], noise: Noise, points: int) -> Ban
     reference = math.exp(fmean(map(math.log, values)))
     # An absurd spread must not overflow.
     factor = math.exp(sign * min(reach, 20))
-    return Band(reference, reference * factor, reference / factor, basis, too_noisy=reach > fixed)
+    return Band(
+        reference,
+        reference * factor,
+        reference / factor,
+        basis,
+        too_noisy=reach > fixed,
+        fixed=reach == fixed,
+    )
 
 
 def t_quantile(degrees: float, probability: float) -> float:

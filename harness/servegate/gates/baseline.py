@@ -22,7 +22,7 @@ ENDING = 200
 
 MARKS = {(True, False): ".", (False, False): "x", (True, True): "c", (False, True): "t"}
 """By (correct, truncated)."""
-NOT_ASKED = "-"
+CORRECT, WHOLE, NOT_ASKED = ".c", ".x", "-"
 
 Row = Annotated[str, StringConstraints(pattern=r"^[.xct-]+$")]
 
@@ -40,16 +40,16 @@ class Run(Record):
     gpus: str = ""
     driver: str | None = None
     command: str = ""
-    env: dict[str, str] = {}
+    env: dict[str, str] = Field(default_factory=dict)
 
 
 class TaskBaseline(Record):
     protocol: dict[str, JsonValue]
-    runs: dict[str, list[Row]] = {}
+    runs: dict[str, list[Row]] = Field(default_factory=dict)
     """By run: one mark for each question, in rows of `ROW`."""
-    right: dict[int, str] = {}
+    right: dict[int, str] = Field(default_factory=dict)
     """By question: how a right answer ended."""
-    wrong: dict[int, str] = {}
+    wrong: dict[int, str] = Field(default_factory=dict)
 
     def add(self, run: str, answers: Sequence[Answer]) -> None:
         marks = [NOT_ASKED] * (max(answer.index for answer in answers) + 1)
@@ -60,29 +60,29 @@ class TaskBaseline(Record):
         self.runs[run] = ["".join(marks[start : start + ROW]) for start in range(0, len(marks), ROW)]
 
     def history(self) -> list[str]:
-        """For each question, its marks in the runs that asked it."""
+        """For each question, its marks in the runs."""
         runs = ["".join(rows) for rows in self.runs.values()]
         longest = max(map(len, runs), default=0)
         columns = zip(*(run.ljust(longest, NOT_ASKED) for run in runs), strict=True)
-        return ["".join(column).replace(NOT_ASKED, "") for column in columns]
+        return list(map("".join, columns))
 
 
 class PointBaseline(Record):
     protocol: dict[str, JsonValue]
     """The workload's, with the GPUs and any forced acceptance length."""
-    runs: dict[str, dict[str, FiniteFloat]] = {}
+    runs: dict[str, dict[str, FiniteFloat]] = Field(default_factory=dict)
     """By run: the point's metrics."""
 
-    def values(self, metric: str) -> list[float]:
-        return [run[metric] for run in self.runs.values() if run.get(metric, 0) > 0]
+    def values(self, metric: str) -> dict[str, float]:
+        return {run: metrics[metric] for run, metrics in self.runs.items() if metrics.get(metric, 0) > 0}
 
 
 class Baseline(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")
     cell: str
-    runs: dict[str, Run] = {}
-    accuracy: dict[str, TaskBaseline] = {}
-    perf: dict[str, PointBaseline] = {}
+    runs: dict[str, Run] = Field(default_factory=dict)
+    accuracy: dict[str, TaskBaseline] = Field(default_factory=dict)
+    perf: dict[str, PointBaseline] = Field(default_factory=dict)
 
 
 def ending(answer: Answer, length: int = ENDING) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import NormalDist
 from typing import NamedTuple
 
-from servegate.gates.baseline import ENDING, TaskBaseline, ending
+from servegate.gates.baseline import CORRECT, ENDING, NOT_ASKED, WHOLE, TaskBaseline, ending
 from servegate.record.accuracy import Answer
 from servegate.record.judgement import Flip, Paired
 
@@ -44,23 +44,27 @@ class Truncation(NamedTuple):
 
 def compare_answers(task: TaskBaseline, answers: Sequence[Answer]) -> Paired | None:
     """None where the two have no question in common."""
-    shared = _shared(task, answers)
-    if not shared:
+    marks = _marks(task, answers)
+    outcomes = list(zip(marks, [answer.correct for answer in answers], strict=True))
+    tally = _tally(outcomes, CORRECT)
+    if not (count := tally.total()):
         return None
-    pairs = [Pair(marks.count(".") + marks.count("c"), len(marks), now.correct) for now, marks in shared]
-    tally = Counter(pairs)
-    count = len(pairs)
     net = math.fsum(pair.loss * times for pair, times in tally.items())
     squares = math.fsum(pair.loss**2 * times for pair, times in tally.items())
     # Agresti and Min's added count keeps the interval from closing when nothing flipped.
     margin = _z((1 + CONFIDENCE) / 2) * math.sqrt(squares + 1 - net**2 / count)
+    flipped = {
+        outcome: pair.loss
+        for outcome in set(outcomes)
+        if (pair := _pair(*outcome, CORRECT)).runs and abs(pair.loss) >= 0.5
+    }
     moved = [
-        (now, loss) for (now, _), pair in zip(shared, pairs, strict=True) if abs(loss := pair.loss) >= 0.5
+        (flipped[outcome], now) for outcome, now in zip(outcomes, answers, strict=True) if outcome in flipped
     ]
-    moved.sort(key=lambda flip: (-abs(flip[1]), flip[0].index))
-    lost = [now for now, loss in moved if loss > 0]
-    gained = [now for now, loss in moved if loss < 0]
-    after = sum(pair.now for pair in pairs)
+    moved.sort(key=lambda flip: (-abs(flip[0]), flip[1].index))
+    lost = [now for loss, now in moved if loss > 0]
+    gained = [now for loss, now in moved if loss < 0]
+    after = sum(times for pair, times in tally.items() if pair.now)
     return Paired(
         questions=count,
         before=(after + net) / count,
@@ -77,12 +81,10 @@ def compare_answers(task: TaskBaseline, answers: Sequence[Answer]) -> Paired | N
 
 
 def compare_truncation(task: TaskBaseline, answers: Sequence[Answer]) -> Truncation:
-    pairs = [
-        Pair(marks.count(".") + marks.count("x"), len(marks), not now.truncated)
-        for now, marks in _shared(task, answers)
-    ]
-    before = math.fsum(1 - pair.good / pair.runs for pair in pairs)
-    return Truncation(before, sum(not pair.now for pair in pairs), p_value(Counter(pairs)))
+    whole = [not answer.truncated for answer in answers]
+    tally = _tally(zip(_marks(task, answers), whole, strict=True), WHOLE)
+    before = math.fsum((1 - pair.good / pair.runs) * times for pair, times in tally.items())
+    return Truncation(before, sum(times for pair, times in tally.items() if not pair.now), p_value(tally))
 
 
 def p_value(tally: Counter[Pair]) -> float:
@@ -130,9 +132,22 @@ def _detectable(noise: float) -> float:
     return max(FEWEST_LOSSES, root**2 - noise + 1)
 
 
-def _shared(task: TaskBaseline, answers: Sequence[Answer]) -> list[tuple[Answer, str]]:
-    history = task.history()
-    return [(now, history[now.index]) for now in answers if now.index < len(history) and history[now.index]]
+def _marks(task: TaskBaseline, answers: Sequence[Answer]) -> list[str]:
+    history = dict(enumerate(task.history()))
+    return [history.get(answer.index, "") for answer in answers]
+
+
+def _pair(marks: str, now: bool, good: str) -> Pair:
+    return Pair(sum(map(marks.count, good)), len(marks) - marks.count(NOT_ASKED), now)
+
+
+def _tally(outcomes: Iterable[tuple[str, bool]], good: str) -> Counter[Pair]:
+    """Of the questions that the baseline holds. `good` lists the marks that count as going well."""
+    tally: Counter[Pair] = Counter()
+    for outcome, times in Counter(outcomes).items():
+        if (pair := _pair(*outcome, good)).runs:
+            tally[pair] += times
+    return tally
 
 
 def _flip(task: TaskBaseline, now: Answer) -> Flip:

@@ -114,10 +114,10 @@ def _check_baseline(
             ruling.add(Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), LOCATE)
             continue
         noise = Noise.pooled(point.values(metric) for point in baseline.perf.values())
-        edges = band(metric, values, noise, points)
+        edges = band(metric, values.values(), noise, points)
         check = _against(ruling, metric, value, edges)
         change = value / edges.reference - 1
-        changes.append(f"{metric} {change:+.1%} (band {edges.width:.0%})")
+        changes.append(f"{metric} {change:+.1%} ({'fixed ' * edges.fixed}band {edges.width:.0%})")
         if check.gate == "inconclusive":
             noisy.append(metric)
             suspect |= (-change if higher_is_better(metric) else change) > fixed
@@ -130,8 +130,7 @@ def _check_baseline(
         )
     if suspect or 2 * len(noisy) > len(changes):
         return "inconclusive", f"noise too large to tell: {summary}"
-    bases = {"fixed" in check.text for check in ruling.checks if check.reference is not None}
-    return "baseline", f"no worse than the baseline{', by fixed bands' if bases == {True} else ''}: {summary}"
+    return "baseline", f"no worse than the baseline: {summary}"
 
 
 def _against(ruling: Ruling, metric: str, value: float, edges: Band) -> Check:

@@ -1,9 +1,13 @@
-"""Says how two protocols differ."""
+"""What must be equal before two measurements are compared, and how two of them differ."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 
 from pydantic import JsonValue
+
+from servegate.record.perf import Perf
+from servegate.record.result import Provenance
 
 SHOWN = 60
 
@@ -30,6 +34,17 @@ def perf_conditions(
         "gpu_count": gpu_count,
         "forced_acceptance": forced_acceptance,
     }
+
+
+def point_conditions(perf: Perf, used: Provenance) -> dict[str, JsonValue]:
+    """The conditions of a stored point."""
+    model = used.gpus[0].model if used.gpus else ""
+    return perf_conditions(perf.protocol, model, len(used.gpus), used.forced_acceptance)
+
+
+def hardware(used: Provenance) -> str:
+    models = Counter(f"{gpu.model} ({gpu.arch})" for gpu in used.gpus)
+    return ", ".join(f"{count} x {model}" for model, count in sorted(models.items())) or "no GPU"
 
 
 def _show(value: JsonValue) -> str:

@@ -1,0 +1,32 @@
+"""Store runs as the baseline that later runs are gated on."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from servegate.catalog.problem import printable
+from servegate.gates.intake import add_results
+from servegate.record.store import find_results
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    add = actions.add_parser("add", help="add the valid measurements of one run or several")
+    add.add_argument(
+        "results", nargs="+", type=Path, metavar="RESULTS", help="results folders, or cells' folders"
+    )
+    add.add_argument("--to", required=True, type=Path, metavar="DIR", help="the folder of baselines")
+    add.add_argument("--attempts", action="store_true", help="also take the earlier runs under attempts/")
+    add.add_argument("--allow-regressed", action="store_true", help="also take measurements that regressed")
+    add.add_argument("--replace", action="store_true", help="drop the stored runs of each test that is added")
+
+
+def run(args: argparse.Namespace) -> int:
+    folders = find_results(args.results, attempts=args.attempts)
+    intake = add_results(folders, args.to, replace=args.replace, allow_regressed=args.allow_regressed)
+    for heading, lines in (("added", intake.added), ("left out", intake.left_out), ("wrote", intake.written)):
+        for line in lines:
+            print(printable(f"{heading} {line}"))
+    if not intake.added:
+        print("Nothing was added.", file=sys.stderr)
+    return 0 if intake.added else 1

@@ -1,0 +1,48 @@
+"""Show what differs between two results or two cells, and what that did to accuracy and speed."""
+
+import argparse
+import difflib
+from pathlib import Path
+
+from servegate.catalog.problem import printable
+from servegate.errors import InputError
+from servegate.record.store import RESULT
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("before", metavar="A", help="a cell's folder, a results folder, or a cell id")
+    parser.add_argument("after", metavar="B", help="the same, for the run in question")
+    parser.add_argument(
+        "--cell-results",
+        type=Path,
+        default=Path("results"),
+        metavar="DIR",
+        help="where cell ids are looked up",
+    )
+    parser.add_argument(
+        "--attempts",
+        action="store_true",
+        help="take perf intervals from earlier runs that were set up the same",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # Here, so that other commands do not wait for numpy.
+    from servegate.gates.comparison import compare, pair_up
+    from servegate.reports.comparison import render
+
+    pairs, alone = pair_up(*(_locate(name, args.cell_results) for name in (args.before, args.after)))
+    print("\n\n".join(render(compare(*pair, attempts=args.attempts)) for pair in pairs))
+    for side in alone:
+        print(printable(f"Not compared, as only one side has it: {side.result.cell} in {side.folder}"))
+    return 0
+
+
+def _locate(name: str, results: Path) -> Path:
+    for path in (Path(name), results / name):
+        if path.exists():
+            return path
+    known = [file.parent.name for file in results.glob(f"*/{RESULT}")]
+    near = difflib.get_close_matches(name, known, n=1)
+    fix = f"did you mean {near[0]}?" if near else "run that cell first, or give --cell-results=DIR"
+    raise InputError(f"{name}: no such folder, and no such cell in {results}; {fix}")

@@ -1,0 +1,182 @@
+"""Adds results to baselines. This is the only way that a baseline moves."""
+
+import fcntl
+import math
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import JsonValue
+
+from servegate.errors import InputError
+from servegate.gates.baseline import Baseline, PointBaseline, Run, TaskBaseline, load_baseline, save_baseline
+from servegate.gates.protocol import differences, hardware, point_conditions
+from servegate.record.accuracy import Accuracy, Answer
+from servegate.record.result import Outcome, Result
+from servegate.record.store import read_answers, read_result
+from servegate.record.verdict import Verdict
+
+
+@dataclass
+class Intake:
+    """What an addition did, a line for each test."""
+
+    added: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    written: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    folder: Path
+    result: Result
+    outcome: Outcome
+    run: str
+    protocol: dict[str, JsonValue]
+    answers: list[Answer]
+
+    @property
+    def label(self) -> str:
+        return f"{self.result.cell} {self.outcome.test} ({self.folder})"
+
+
+def add_results(
+    folders: Sequence[Path], to: Path, *, replace: bool = False, allow_regressed: bool = False
+) -> Intake:
+    """Nothing is written until every result has been read and found to fit.
+
+    `replace` drops the stored runs of each test that is added.
+    """
+    intake = Intake()
+    cells: dict[str, list[Measurement]] = {}
+    for folder in folders:
+        for measured in _measurements(folder, intake, allow_regressed):
+            cells.setdefault(measured.result.cell, []).append(measured)
+    if not cells:
+        return intake
+    try:
+        with _locked(to):
+            changed = []
+            for cell, measurements in cells.items():
+                baseline = load_baseline(to, cell) or Baseline(cell=cell)
+                baseline.cell = cell
+                if _merge(baseline, measurements, intake, replace):
+                    changed.append(baseline)
+            intake.written = [save_baseline(to, baseline) for baseline in changed]
+    except OSError as error:
+        raise InputError(f"{to}: {error.strerror}; give --to a folder that you can write to") from None
+    return intake
+
+
+def _measurements(folder: Path, intake: Intake, allow_regressed: bool) -> Iterator[Measurement]:
+    result = read_result(folder)
+    if not result.outcomes:
+        intake.left_out.append(f"{result.cell} ({folder}): no test ended")
+    run = f"{result.started.isoformat()} {result.used.host}".strip()
+    for outcome in result.outcomes:
+        if why := _unfit(outcome, allow_regressed):
+            intake.left_out.append(f"{result.cell} {outcome.test} ({folder}): {why}")
+        elif outcome.accuracy:
+            answers = whole_answers(folder, outcome.accuracy)
+            yield Measurement(folder, result, outcome, run, outcome.accuracy.protocol, answers)
+        elif outcome.perf:
+            yield Measurement(folder, result, outcome, run, point_conditions(outcome.perf, result.used), [])
+
+
+def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
+    """A file cut at a line's end still parses, so count its rows."""
+    answers = read_answers(folder, accuracy)
+    indices = {answer.index for answer in answers if 0 <= answer.index < accuracy.total}
+    if not len(indices) == len(answers) == accuracy.questions:
+        raise InputError(
+            f"{folder / accuracy.answers_file}: does not hold one answer for each of "
+            f"{accuracy.questions} questions; run the cell again"
+        )
+    return answers
+
+
+def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
+    if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
+        return f"it is {outcome.verdict}, so it has no measurement to trust"
+    if not outcome.accuracy and not outcome.perf:
+        return "only accuracy tasks and perf points have baselines"
+    if outcome.accuracy and outcome.accuracy.questions < max(1, outcome.accuracy.planned):
+        return "it stopped early"
+    if outcome.judgement and (
+        checks := [c for c in outcome.judgement.checks if c.verdict is Verdict.INVALID]
+    ):
+        return f"part of it is invalid: {checks[0].text}"
+    if outcome.verdict is Verdict.REGRESSED and not allow_regressed:
+        return "it regressed; give --allow-regressed to accept that as normal"
+    return None
+
+
+def _merge(baseline: Baseline, measurements: Sequence[Measurement], intake: Intake, replace: bool) -> bool:
+    if replace:
+        for measured in measurements:
+            tests = baseline.accuracy if measured.outcome.accuracy else baseline.perf
+            tests.pop(measured.outcome.test, None)
+    stored_before = {*baseline.accuracy, *baseline.perf}
+    count = len(intake.added)
+    for measured in sorted(measurements, key=lambda measured: measured.run):
+        outcome, test = measured.outcome, measured.outcome.test
+        entry: TaskBaseline | PointBaseline
+        if outcome.accuracy:
+            entry = baseline.accuracy.setdefault(test, TaskBaseline(protocol=measured.protocol))
+        else:
+            entry = baseline.perf.setdefault(test, PointBaseline(protocol=measured.protocol))
+        if differing := "; ".join(differences(entry.protocol, measured.protocol)):
+            other, fix = "another run given here", "add only runs of one protocol"
+            if test in stored_before:
+                other, fix = "the stored baseline", "give --replace to drop the stored runs"
+            raise InputError(
+                f"{measured.label}: its protocol differs from {other} ({differing}); nothing was added; {fix}"
+            )
+        if measured.run in entry.runs:
+            intake.left_out.append(f"{measured.label}: it is in the baseline already")
+            continue
+        if isinstance(entry, TaskBaseline):
+            entry.add(measured.run, measured.answers)
+        elif outcome.perf:
+            metrics = outcome.perf.metrics.items()
+            entry.runs[measured.run] = {name: value for name, value in metrics if math.isfinite(value)}
+        baseline.runs[measured.run] = _provenance(measured.result)
+        intake.added.append(f"{measured.label}: run {len(entry.runs)} of its baseline")
+    entries: list[TaskBaseline | PointBaseline] = [*baseline.accuracy.values(), *baseline.perf.values()]
+    used = {run for entry in entries for run in entry.runs}
+    baseline.runs = {run: origin for run, origin in baseline.runs.items() if run in used}
+    return len(intake.added) > count
+
+
+def _provenance(result: Result) -> Run:
+    used = result.used
+    return Run(
+        started=result.started,
+        servegate=result.servegate,
+        host=used.host,
+        image=used.image,
+        image_digest=used.image_digest,
+        overlay=used.overlay.tag if used.overlay else None,
+        revision=used.revision,
+        gpus=hardware(used),
+        driver=used.driver,
+        command=shlex.join(used.argv),
+        env=used.env,
+    )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Locks the folder itself, as a lock file would end up in git."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # NFS cannot lock a folder. Each file is still written whole.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
