@@ -1,4 +1,4 @@
-"""One download into a Hugging Face cache. It runs in a child process, as its threads cannot be interrupted."""
+"""One download into a Hugging Face cache. It runs in a child, as its threads cannot be interrupted."""
 
 import glob
 import json
@@ -28,7 +28,7 @@ def finished_bytes(folder: Path, repo: str, files: Listing) -> int:
 
 
 def drop_partial_files(folder: Path, repo: str) -> None:
-    """The hub's client starts an unfinished file afresh, so what a killed download left only fills the disk."""
+    """The hub's client starts an unfinished file afresh, so a killed download's are of no use."""
     home = repo_folder(folder, repo)
     for partial in home.glob("blobs/*.incomplete"):
         # Another program holds this lock while it is writing the file.
@@ -72,12 +72,11 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _work() -> None:
+def _work(folder: str, repo: str, commit: str, names: list[str]) -> None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
-    folder, repo, commit, names = json.load(sys.stdin)
     try:
         with blamed(repo, commit):
             patterns = [glob.escape(name) for name in names]
@@ -87,4 +86,4 @@ def _work() -> None:
 
 
 if __name__ == "__main__":
-    _work()
+    _work(*json.load(sys.stdin))

@@ -26,7 +26,7 @@ def environment(
     *,
     python: str | None = None,
 ) -> Path:
-    """The `bin` folder of an environment, made on first use. `requirements` are lines of a requirements file."""
+    """The `bin` folder of an environment, made on first use from the lines of a requirements file."""
     content = json.dumps([python or sys.version_info[:2], sorted(requirements)])
     key = hashlib.sha256(content.encode()).hexdigest()[:12]
     stem = re.sub(r"[^\w-]", "_", name)

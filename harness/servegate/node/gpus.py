@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, Self
+from typing import TYPE_CHECKING, Literal, Protocol, Self
 
-import psutil
-
-from servegate.catalog.site import Site
 from servegate.errors import InputError
+
+if TYPE_CHECKING:
+    from servegate.catalog.site import Site
 
 GIB = 2**30
 _SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -50,6 +50,8 @@ class Holder:
 
     @classmethod
     def of(cls, pid: int, vram_bytes: int | None) -> Self:
+        import psutil
+
         # The name and not the command line, which may hold someone's key.
         try:
             process = psutil.Process(pid)
@@ -89,7 +91,7 @@ class NoGpus:
         return None
 
 
-def detect(site: Site) -> GpuSource:
+def detect(site: "Site") -> GpuSource:
     from servegate.node.amd import AmdGpus
     from servegate.node.nvidia import NvidiaGpus
 

@@ -58,10 +58,7 @@ def host_findings(
 ) -> list[Finding]:
     """For one cell that fits, or for the node as such. `runtime` is the one in use, if not the cell's."""
     findings = [] if cell else [_census(source, site)]
-    if cell:
-        gpus = candidates(cell, source)
-    else:
-        gpus = granted(source.gpus(), os.environ) if findings[0].ok else []
+    gpus = candidates(cell, source) if cell else source.gpus()
     if gpus:
         opened_by_us = (runtime or (cell and cell.runtime)) == "process"
         findings.append(host.devices_finding(gpus, opened_by_us=opened_by_us))

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path, PurePath
 from typing import Any
@@ -109,8 +110,10 @@ def _missing_shard(path: Path, names: Collection[str]) -> str | None:
         for shard in sorted(set(_json(index)["weight_map"].values())):
             if not (index.parent / shard).is_file():
                 return str(shard)
-    sharded = any(_SHARD.fullmatch(name) and not name.endswith(".gguf") for name in names)
-    return "the index of its shards" if sharded and not indexes else None
+    if indexes:
+        return None
+    series = Counter(match.groups() for name in names if (match := _SHARD.fullmatch(name)))
+    return next((f"a shard of {stem}" for (stem, total), count in series.items() if count < int(total)), None)
 
 
 def _against_listing(files: dict[str, Path], listed: dict[str, Any]) -> str | None:

@@ -172,7 +172,8 @@ def _room(folder: Path, repo: str, files: hub.Listing, size_gb: float | None) ->
     left = max(0, size - finished_bytes(folder, repo, files))
     advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
     disk = disk_finding("weights", folder, left + DISK_FLOOR, advice)
-    return Finding("weights", disk.ok, f"{gib(left)} of {repo} is to be downloaded; {disk.text}", disk.advice)
+    amount = gib(left) if size else "an unknown amount"
+    return Finding("weights", disk.ok, f"{amount} of {repo} is to be downloaded; {disk.text}", disk.advice)
 
 
 def _weights(repo: str, revision: str | None, path: Path) -> Weights:

@@ -1,0 +1,165 @@
+import os
+import resource
+import shutil
+from types import SimpleNamespace
+
+import pytest
+
+from servegate.catalog.cell import Cell
+from servegate.node.gpus import NoGpus, Reading
+from servegate.node.preflight import await_release, dram_bytes, fit, host_findings, vram_findings
+from servegate.record.result import Allocation
+from servegate.record.verdict import Verdict
+
+from support.gpu_tree import GIB, IDLE, MIB
+
+
+def cell(count=8, arch=("gfx950",), **fields):
+    model = {"name": "m", "repo": "org/m"}
+    return Cell(
+        id="m-c", model=model, backend="vllm", image="i", gpus={"count": count, "arch": arch}, **fields
+    )
+
+
+def pool(gb, **kind):
+    return Allocation(tier="lmcache", budget_gb=gb, allocated_gb=gb, setting="size", **kind)
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Free bytes by the name of a folder. All others have plenty."""
+    sizes = {}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=sizes.get(path.name, 10**13)))
+    return sizes
+
+
+@pytest.fixture
+def failed(tree, site, source, tmp_path, free):
+    tree.set_dram(3000 * GIB, 2900 * GIB)
+    tree.set_gtt(1511 * GIB)
+    (tree.root / "dev/shm").mkdir()
+
+    def failed(cell, allocation=None, results=tmp_path / "results/new", **options):
+        findings = host_findings(cell, source, site, results=results, allocation=allocation, **options)
+        assert all(finding.advice for finding in findings if not finding.ok)
+        return {finding.check: finding.verdict for finding in findings if not finding.ok}
+
+    return failed
+
+
+def test_a_healthy_node_passes(failed, site, source):
+    assert fit(cell(), source, site).ok
+    assert failed(None) == failed(cell(), pool(1538, pinned=True, shared_memory=True)) == {}
+    assert dram_bytes(site) == 3000 * GIB
+
+
+def test_a_cell_for_other_hardware_is_skipped(site, source):
+    finding = fit(cell(), NoGpus(), site)
+    assert (finding.ok, finding.verdict) == (False, Verdict.SKIPPED)
+    assert finding.text == "needs 8 x gfx950, found no GPU"
+    assert fit(cell(1, ["gfx942"]), source, site).error().fault.verdict is Verdict.SKIPPED
+
+
+def test_a_missing_gpu_is_the_nodes_fault_unless_the_cell_needs_none(tree, source):
+    site = tree.site(gpus=9)
+    finding = fit(cell(2), source, site)
+    assert (finding.ok, finding.verdict) == (False, Verdict.NODE)
+    assert fit(cell(0), NoGpus(), site).ok
+
+
+@pytest.mark.parametrize(("value", "verdict"), [("0,1", Verdict.SKIPPED), ("first", Verdict.CONFIG)])
+def test_a_narrow_or_bad_grant_is_not_the_nodes_fault(tree, source, monkeypatch, value, verdict):
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", value)
+    finding = fit(cell(), source, tree.site(gpus=8))
+    assert (finding.ok, finding.verdict) == (False, verdict)
+
+
+def test_a_missing_device_matters_only_to_cells_with_gpus(tree, failed):
+    (tree.root / "dev/kfd").unlink()
+    assert failed(cell()) == failed(None) == {"devices": Verdict.NODE}
+    assert failed(cell(0)) == {}
+
+
+def test_device_permissions_matter_only_without_docker(failed, monkeypatch):
+    access = os.access
+    monkeypatch.setattr(os, "access", lambda path, mode: path.name != "kfd" and access(path, mode))
+    assert failed(cell()) == {}
+    assert failed(cell(), runtime="process") == {"devices": Verdict.NODE}
+
+
+def test_a_full_or_unwritable_disk_is_found(failed, free, site, tmp_path):
+    site.cache.mkdir()
+    free["cache"] = MIB
+    (tmp_path / "file").touch()
+    assert set(failed(cell(), results=tmp_path / "file/results")) == {"cache disk", "results disk"}
+
+
+def test_an_offload_pool_is_held_against_dram(tree, failed):
+    tree.set_dram(3000 * GIB, 1000 * GIB)
+    assert failed(cell(), pool(1070)) == {}
+    assert failed(cell(), pool(1080)) == {"dram": Verdict.NODE}
+    assert failed(cell(), pool(4000)) == failed(cell(memory_gb=50), pool(100)) == {"dram": Verdict.CONFIG}
+
+
+def test_a_shared_pool_may_take_nine_tenths_of_free_shm(failed, free):
+    free["shm"] = 1000 * 10**9
+    assert failed(cell(), pool(900, shared_memory=True)) == failed(cell(), pool(901)) == {}
+    assert failed(cell(), pool(901, shared_memory=True)) == {"shm": Verdict.NODE}
+
+
+def test_a_pinned_pool_is_held_against_the_gtt_limit(failed):
+    assert failed(cell(), pool(1630)) == {}
+    assert failed(cell(), pool(1630, pinned=True)) == {"gtt": Verdict.NODE}
+
+
+def test_the_open_file_limit_is_raised_as_far_as_it_goes(start, failed):
+    def body(say, pause):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+        for level in (512, 1024):
+            say(failed(cell(perf={"p": {"input": 8, "output": 8, "concurrency": [1, level]}})))
+        say(resource.getrlimit(resource.RLIMIT_NOFILE))
+
+    run = start(body)
+    assert [run.hear() for _ in range(3)] == [{}, {"open files": Verdict.NODE}, (1024, 1024)]
+
+
+def test_vram_is_held_against_the_fraction_and_the_holder_is_named(tree, source, gpus):
+    tree.set_holder(5, os.getpid(), 15 * GIB)
+    assert all(finding.ok for finding in vram_findings(gpus, source, 0.88))
+    for fraction in (0.95, None):
+        (finding,) = [finding for finding in vram_findings(gpus, source, fraction) if not finding.ok]
+        assert finding.text.startswith("GPU 5 has 272.7 GiB")
+        assert f"pid {os.getpid()}" in finding.text
+        assert finding.verdict is Verdict.NODE
+
+
+def test_a_fraction_that_an_idle_gpu_cannot_give_is_the_cells_fault(source, gpus):
+    assert {(f.ok, f.verdict) for f in vram_findings(gpus, source, 1.0)} == {(False, Verdict.CONFIG)}
+
+
+def test_an_unbalanced_group_fails_where_the_engine_minds(tree, source, gpus):
+    tree.set_vram_used(1, 40 * GIB)
+    assert [f.ok for f in vram_findings(gpus[:2], source, 0.8)] == [True, True]
+    assert [f.ok for f in vram_findings(gpus[:2], source, 0.8, balanced=True)] == [True, False]
+
+
+def test_an_unreadable_meter_is_not_clean(tree, source, gpus):
+    tree.set_vram_used(0, None)
+    for finding in (*vram_findings(gpus[:1], source, 0.5), await_release(gpus, source, {}, 0)):
+        assert not finding.ok
+        assert "unknown" in finding.text
+
+
+def test_release_is_awaited(gpus):
+    readings = [IDLE, 200 * GIB]
+    source = SimpleNamespace(reading=lambda gpu: Reading(readings.pop()))
+    assert await_release(gpus[:1], source, {0: IDLE}, 60).ok
+    assert not readings
+
+
+def test_only_memory_beyond_what_was_there_before_counts_as_stuck(tree, source, gpus):
+    tree.set_vram_used(2, 15 * GIB)
+    assert await_release(gpus, source, {2: 15 * GIB}, 0).ok
+    finding = await_release(gpus, source, {2: IDLE}, 0)
+    assert not finding.ok
+    assert "GPU 2: 15.0 GiB is held by no process" in finding.text

@@ -1,0 +1,215 @@
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from servegate.backends.launch import Checkpoint
+from servegate.catalog.site import Site
+from servegate.node.owner import Owner
+from servegate.node.weights import expected, fetch, find, hub_finding, resolve_revision
+from servegate.record.verdict import FaultError, Verdict
+
+from support.hub import checkpoint_files, serve_hub
+
+REPO = "org/tiny"
+COMMIT = "ab" * 20
+PINNED = Checkpoint(REPO, COMMIT)
+FILES = checkpoint_files()
+SHARD = "model-00002-of-00002.safetensors"
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with serve_hub() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        for name in ("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN"):
+            monkeypatch.delenv(name, raising=False)
+        yield hub
+
+
+@pytest.fixture
+def site(tmp_path):
+    return Site(weights=(tmp_path / "shared", tmp_path / "local"))
+
+
+def unplug(hub):
+    hub.shutdown()
+    hub.server_close()
+
+
+def cached(folder, commit=COMMIT):
+    home = folder / "models--org--tiny"
+    snapshot = home / "snapshots" / commit
+    snapshot.mkdir(parents=True)
+    (home / "blobs").mkdir()
+    for name, body in FILES.items():
+        (home / "blobs" / name).write_bytes(body)
+        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    return snapshot
+
+
+def plain(folder, commit=None):
+    notes = folder / REPO / ".cache/huggingface/download"
+    notes.mkdir(parents=True)
+    for name, body in FILES.items():
+        (folder / REPO / name).write_bytes(body)
+        if commit:
+            (notes / f"{name}.metadata").write_text(f"{commit}\netag\n0\n")
+    return folder / REPO
+
+
+def test_a_local_folder_is_used_as_it_is_and_claims_no_revision(site, tmp_path):
+    weights = fetch(Checkpoint(str(tmp_path), COMMIT), site, print)
+    assert (weights.path, weights.revision, weights.mounts) == (tmp_path, None, (tmp_path,))
+    assert hub_finding(Checkpoint(str(tmp_path / "typo")), site).verdict is Verdict.CONFIG
+
+
+def test_the_first_folder_with_the_pinned_revision_wins_without_the_hub(site, hub):
+    first, _ = map(cached, site.weights)
+    assert fetch(PINNED, site, print).path == first
+    assert fetch(Checkpoint(REPO, COMMIT[:7]), site, print).revision == COMMIT
+    assert hub.requests == []
+
+
+def test_the_default_folder_is_the_hugging_face_cache(tmp_path):
+    snapshot = cached(tmp_path / "hf/hub")
+    assert find(PINNED, Site()).path == snapshot
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda snapshot: (snapshot / SHARD).unlink(),
+        lambda snapshot: [(snapshot / name).unlink() for name in (SHARD, "model.safetensors.index.json")],
+        lambda snapshot: (snapshot / "config.json").unlink(),
+        lambda snapshot: (snapshot / "tokenizer.json").resolve().unlink(),
+        lambda snapshot: (snapshot / SHARD).write_bytes(FILES[SHARD][:-1]),
+        lambda snapshot: (snapshot / SHARD).write_text("version https://git-lfs.github.com/spec/v1"),
+        lambda snapshot: (snapshot / "model.safetensors.index.json").write_text("[]"),
+        lambda snapshot: (snapshot / "../../blobs/etag.incomplete").touch(),
+    ],
+    ids=["shard", "unindexed shard", "config", "dangling", "cut short", "pointer", "bad index", "incomplete"],
+)
+def test_a_copy_that_is_not_whole_is_passed_over(site, damage):
+    broken, whole = map(cached, site.weights)
+    damage(broken)
+    assert find(PINNED, site).path == whole
+
+
+def test_a_plain_folder_serves_a_pinned_cell_only_with_proof_of_its_revision(site):
+    unknown, proven = plain(site.weights[0]), plain(site.weights[1], COMMIT)
+    assert find(PINNED, site).path == proven
+    assert find(Checkpoint(REPO, "cd" * 20), site) is None
+    unpinned = fetch(Checkpoint(REPO), site, print)
+    assert (unpinned.path, unpinned.revision) == (unknown, None)
+    (proven / f".cache/huggingface/download/{SHARD}.metadata").write_text("cd" * 20)
+    assert find(PINNED, site) is None
+
+
+def test_mounts_hold_every_step_of_the_links_and_no_other_model(site):
+    folder = site.weights[0]
+    snapshot = cached(folder)
+    blob, stored = (snapshot / SHARD).resolve(), folder / "blobs/ab/abcd"
+    stored.parent.mkdir(parents=True)
+    blob.rename(stored)
+    blob.symlink_to("../../blobs/ab/abcd")
+    assert set(find(PINNED, site).mounts) == {snapshot, blob.parent, folder / "blobs"}
+
+
+def test_runs_that_want_one_model_download_it_once_where_the_plan_said(site, hub):
+    extras = {"pytorch_model.bin": b"b", "onnx/config.json": b"o", "q4.gguf": b"g", "runs/events": b"r"}
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, {**FILES, **extras}))
+    planned, said = expected(checkpoint, site), []
+    assert hub_finding(checkpoint, site).ok
+    assert hub.downloads == []
+    with ThreadPoolExecutor() as pool:
+        assert list(pool.map(lambda _: fetch(checkpoint, site, said.append), range(2))) == [planned] * 2
+    assert planned.path.is_relative_to(site.weights[1])
+    assert {path.name: path.read_bytes() for path in planned.path.iterdir()} == FILES
+    assert sorted(hub.downloads) == sorted(FILES)
+    assert any(text.startswith(f"downloading {REPO}") for text in said)
+    (planned.path / "tokenizer.json").unlink()
+    assert find(checkpoint, site) is None
+
+
+def test_an_unpinned_cell_follows_the_hub_and_then_manages_without_it(site, hub):
+    stale = cached(site.weights[1])
+    (stale.parent.parent / "refs").mkdir()
+    (stale.parent.parent / "refs/main").write_text(COMMIT)
+    head = hub.publish(REPO, checkpoint_files(b"n"))
+    assert fetch(Checkpoint(REPO), site, print).revision == resolve_revision(REPO, "main") == head
+    unplug(hub)
+    said = []
+    assert fetch(Checkpoint(REPO), site, said.append).revision == head
+    assert "cannot reach the hub" in said[0]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
+def test_a_stopped_download_leaves_no_process_and_resumes(site, hub, start, eventually, how):
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, FILES))
+    snapshot = expected(checkpoint, site).path
+    hub.stall_on = SHARD
+
+    def body(say, pause):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with pytest.raises(KeyboardInterrupt):
+            fetch(checkpoint, site, say)
+        pause()
+
+    run = start(body)
+    eventually(lambda: hub.stalled.is_set() and len(list(snapshot.iterdir())) == len(FILES) - 1)
+    (worker,) = [Owner.of(child.pid) for child in psutil.Process(run.process.pid).children()]
+    os.kill(run.process.pid, how)
+    eventually(lambda: not worker.alive())
+    assert find(checkpoint, site) is None
+    hub.stall_on, hub.downloads = None, []
+    assert fetch(checkpoint, site, print).path == snapshot
+    assert hub.downloads == [SHARD]
+    assert not list(site.weights[1].rglob("*.incomplete"))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "cause"),
+    [
+        (Checkpoint("org/gated"), "is gated"),
+        (Checkpoint("org/typo"), "has no org/typo"),
+        (Checkpoint("org/gated", COMMIT), "has no revision"),
+        (Checkpoint("not a/repo/name"), "neither a folder"),
+    ],
+)
+def test_what_the_hub_refuses_is_the_cells_fault(site, hub, checkpoint, cause):
+    hub.publish("org/gated", FILES)
+    hub.gated.add("org/gated")
+    finding = hub_finding(checkpoint, site)
+    assert (finding.ok, finding.verdict) == (False, Verdict.CONFIG)
+    assert cause in finding.text
+
+
+def test_a_hub_out_of_reach_is_the_nodes_fault(site, hub):
+    unplug(hub)
+    with pytest.raises(FaultError, match="cannot reach the hub") as caught:
+        fetch(PINNED, site, print)
+    assert caught.value.fault.verdict is Verdict.NODE
+
+
+def test_a_checkpoint_too_large_for_the_disk_is_never_started(site, hub, tmp_path):
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, FILES))
+    hub.claimed_size = shutil.disk_usage(tmp_path).total
+    assert not hub_finding(checkpoint, site).ok
+    with pytest.raises(FaultError, match="free disk") as caught:
+        fetch(checkpoint, site, print)
+    assert caught.value.fault.verdict is Verdict.NODE
+    assert hub.downloads == []
+
+
+def test_a_refusal_during_the_download_keeps_its_verdict(site, hub):
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, FILES))
+    with pytest.raises(FaultError, match="gated") as caught:
+        fetch(checkpoint, site, lambda text: hub.gated.add(REPO))
+    assert caught.value.fault.verdict is Verdict.CONFIG
