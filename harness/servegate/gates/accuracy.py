@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from servegate.catalog.accuracy import AccuracyTask
 from servegate.catalog.cell import Speculation
 from servegate.gates.baseline import Baseline, TaskBaseline
-from servegate.gates.paired import ALPHA, FEWEST_LOSSES, compare_answers, compare_truncation, describe
+from servegate.gates.paired import (
+    ALPHA,
+    FEWEST_LOSSES,
+    compare_answers,
+    compare_truncation,
+    describe,
+    passing_edge,
+)
 from servegate.gates.protocol import differences
 from servegate.gates.ruling import EPSILON, Ruling, figure, figures
 from servegate.gates.speculation import check_speculation
@@ -129,7 +136,7 @@ def _against(
     ruling.paired = paired
     check.gate, check.text = "baseline", f"against the baseline, {describe(paired)}"
     check.value, check.reference = paired.after, paired.before
-    check.limit = max(0, paired.before - paired.detectable)
+    check.limit = passing_edge(paired)
     advice = LOCATE
     if paired.p_value <= ALPHA:
         check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"

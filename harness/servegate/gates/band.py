@@ -46,7 +46,7 @@ class Noise:
         sd = math.sqrt(sum(squares for _, _, squares in runs) / degrees)
         if sd <= QUIET or repeated == 1:
             return cls(sd, degrees)
-        # A slow node slows all of a run's points, so they say less about the noise than their number suggests.
+        # A slow node slows all of a run's points, so they say less of the noise than their number suggests.
         together = sum(total**2 - squares for _, total, squares in runs)
         most = sum((count - 1) * squares for count, _, squares in runs)
         correlation = max(0, together / most) if most else 0

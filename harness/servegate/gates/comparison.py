@@ -53,7 +53,7 @@ def pair_up(before: Path, after: Path) -> tuple[list[tuple[Side, Side]], list[Si
     """The cells to compare, and those that only one side has. One cell a side pairs whatever its id."""
     old, new = _cells(before), _cells(after)
     if len(old) == len(new) == 1:
-        return [(*old.values(), *new.values())], []
+        return list(zip(old.values(), new.values(), strict=True)), []
     pairs = [(side, new[cell]) for cell, side in old.items() if cell in new]
     if not pairs:
         raise InputError(f"{before} and {after} have no cell in common; give one cell's folder from each")

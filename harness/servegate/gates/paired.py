@@ -165,6 +165,12 @@ def _start(text: str, length: int) -> str:
     return text if len(text) <= length else f"{text[:length]}..."
 
 
+def passing_edge(paired: Paired) -> float:
+    """About the lowest score that passes with this many flips. For charts: `p_value` decides."""
+    error = (paired.interval[1] - paired.interval[0]) / (2 * _z((1 + CONFIDENCE) / 2))
+    return max(0, paired.before - max(_z(1 - ALPHA) * error, (FEWEST_LOSSES - 1) / paired.questions))
+
+
 def describe(paired: Paired) -> str:
     """One line, in points of the score."""
     low, high = paired.interval

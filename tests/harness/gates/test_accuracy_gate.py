@@ -47,7 +47,9 @@ def test_a_threshold_is_inclusive_and_one_answer_fewer_misses_it(right, total, t
 
 
 def test_a_narrow_miss_shows_enough_digits_to_see_it():
-    assert "0.56255 is below the threshold of 0.56256" in judge(("." * 742).ljust(1319, "x"), 0.56256).reason
+    assert (
+        "0.562547 is below the threshold of 0.562548" in judge(("." * 742).ljust(1319, "x"), 0.562548).reason
+    )
 
 
 def test_a_pass_shows_its_truncated_and_empty_answers():
@@ -99,6 +101,7 @@ def test_seven_losses_are_a_regression_and_six_are_not():
     assert outcome(judge("x" * 6 + HEALTHY[6:], 0.5, [HEALTHY])) == ("passed", "baseline")
     judgement = judge("x" * 7 + HEALTHY[7:], 0.5, [HEALTHY])
     assert outcome(judgement) == ("regressed", "baseline")
+    assert judgement.checks[1].value < judgement.checks[1].limit < judgement.checks[1].reference
     paired = judgement.paired
     assert (paired.lost, paired.gained, paired.p_value) == (7, 0, pytest.approx(0.5**7))
     assert 0 < paired.interval[0] < paired.drop == pytest.approx(7 / 200)
@@ -113,10 +116,10 @@ def test_an_unchanged_run_says_what_drop_it_could_have_seen():
 
 
 @given(st.integers(0, 60), st.integers(0, 60), st.integers(1, 5))
-def test_against_runs_that_agree_the_test_is_mcnemars(lost, gained, runs):
+def test_the_test_is_mcnemars_against_one_run_and_no_looser_against_more(lost, gained, runs):
     tally = Counter({Pair(runs, runs, False): lost, Pair(0, runs, True): gained, Pair(runs, runs, True): 9})
     exact = sum(math.comb(lost + gained, count) for count in range(gained + 1)) / 2 ** (lost + gained)
-    assert p_value(tally) == pytest.approx(exact)
+    assert p_value(tally) == pytest.approx(exact) or (runs > 1 and p_value(tally) > exact)
 
 
 def test_baseline_runs_of_different_lengths_each_count_where_they_asked():

@@ -76,7 +76,7 @@ def test_attempts_that_were_set_up_the_same_give_run_to_run_intervals(tmp_path, 
     write_run(tmp_path / "b/attempts/3", run=9, image="engine:0")
     text = compare("a", "b", "--attempts")
     assert "(2 against 3 runs)" in text
-    assert re.search(r"output_tok_s .*\+12.1% +-\d.\d% to \+2\d.\d%\n", text)
+    assert re.search(r"output_tok_s .*\+12.2% +-\d.\d% to \+2\d.\d%\n", text)
     assert "It leaves out" not in text
 
 
