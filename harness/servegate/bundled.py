@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parent
+_BUNDLED = Path(__file__).resolve().parent / "_bundled"
 
-ROOT = _PACKAGE / "_bundled" if (_PACKAGE / "_bundled").is_dir() else _PACKAGE.parent.parent
+ROOT = _BUNDLED if (_BUNDLED / "fixtures").is_dir() else _BUNDLED.parents[2]
+PYTEST_INI = _BUNDLED / "pytest.ini"
 FIXTURES = ROOT / "fixtures"
 CELLS = FIXTURES / "cells"
 DOCKERFILES = ROOT / "dockerfiles"

@@ -1,0 +1,108 @@
+"""The `servegate` command. Each subcommand is a module, imported only when it is asked for."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from difflib import get_close_matches
+from importlib import import_module
+from importlib.metadata import version
+from typing import NoReturn
+
+from servegate.errors import InputError
+
+COMMANDS = {
+    "run": "run the shipped tests on the named cells, from any folder",
+    "plan": "show what a selection would run, without a GPU or a daemon",
+    "check": "validate the catalog",
+    "doctor": "check this node, and cells against it, before anything loads",
+    "serve": "start a cell's server and leave it up",
+    "repro": "run again exactly what a cell's results record",
+    "clean": "remove the servers that dead runs left behind",
+    "pin": "pin image tags to digests and model branches to revisions",
+    "build": "build cells' overlays ahead of time",
+    "import": "turn ATOM's or MAD's configs into catalog YAML",
+    "report": "make a summary, junit file, page or export from results",
+    "baseline": "store runs as the baseline for later ones",
+    "compare": "show what differs between two results",
+    "bisect": "find the first bad image",
+    "submit": "run each cell as a Slurm job",
+}
+BAD_INPUT, INTERRUPTED, NOTHING_SELECTED = 4, 2, 5
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}; see `{self.prog} --help`")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_usage())
+        return 0 if words else BAD_INPUT
+    if words[0] == "--version":
+        print("servegate", version("servegate"))
+        return 0
+
+    from servegate.record.verdict import FaultError
+
+    try:
+        status = _dispatch(words[0], words[1:])
+        sys.stdout.flush()
+        return status
+    except InputError as error:
+        return _complain(BAD_INPUT, str(error))
+    except FaultError as error:
+        fault = error.fault
+        return _complain(1, f"{fault.verdict}: {fault.cause}", fault.evidence, *fault.log_tail, fault.advice)
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes on its way out.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _complain(1, str(error))
+    except KeyboardInterrupt:
+        return _complain(INTERRUPTED, "interrupted")
+
+
+def _dispatch(name: str, words: Sequence[str]) -> int:
+    if name not in COMMANDS:
+        hint = "".join(f"; did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
+        raise InputError(f"there is no command {name!r}{hint or '; see `servegate --help`'}")
+    module = import_module(f"servegate.cli.{'import_' if name == 'import' else name}")
+    parser = Parser(
+        prog=f"servegate {name}",
+        description=module.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    module.configure(parser)
+    # A command that starts pytest declares `rest`, and gets there the words that it does not know.
+    if parser.get_default("rest") is None:
+        args = parser.parse_args(words)
+    else:
+        args, rest = parser.parse_known_args(words)
+        args.rest = rest
+    args.words = words
+    return int(module.run(args))
+
+
+def _complain(status: int, first: str, *more: str) -> int:
+    print(f"servegate: {first}", *(f"  {line}" for line in more if line), sep="\n", file=sys.stderr)
+    return status
+
+
+def _usage() -> str:
+    commands = (f"  {name:<9} {text}" for name, text in COMMANDS.items())
+    return "\n".join(
+        [
+            "usage: servegate COMMAND [--help]",
+            "",
+            "Tells whether a model still serves correctly and fast on an engine image, and if not, why.",
+            "",
+            *commands,
+            "",
+            "Start with `servegate run -m smoke`, which needs no GPU.",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""One cell, from preflight to release. Shared by the plugin and the commands."""

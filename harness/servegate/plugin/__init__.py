@@ -1,0 +1,103 @@
+"""The pytest plugin. Until a cell is named it only declares its options, markers and fixtures."""
+
+import re
+from collections.abc import Generator
+
+import pytest
+
+from servegate import bundled
+from servegate.catalog.markexpr import positive_names
+from servegate.lifecycle import flags
+from servegate.plugin.fixtures import (
+    PARAMETER,
+    _servegate_cell,
+    accuracy_task,
+    cell,
+    offload_proof,
+    perf_point,
+    server,
+)
+from servegate.plugin.rootdir import require_config
+
+__all__ = ["_servegate_cell", "accuracy_task", "cell", "offload_proof", "perf_point", "server"]
+
+NAME = "servegate-cells"
+_HINTS = pytest.StashKey[list[str]]()
+_MARKERS = {
+    "accuracy": "an accuracy task of a cell",
+    "perf": "a perf point of a cell",
+    "agentic": "a replay of agent traces; its cell runs only when this marker is named too",
+    **dict.fromkeys(("vllm", "sglang", "atom", "transformers", "custom"), "cells on this backend"),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup(
+        "servegate", "servegate: a cell runs when --cell, or -m by model or tag, names it"
+    )
+    flags.add_selection_flags(group.addoption)
+    flags.add_place_flags(group.addoption)
+    flags.add_run_flags(group.addoption)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    for name, text in _MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {text}")
+    option = config.option
+    if option.cell or option.cell_catalog or option.markers or _in_catalog(option.markexpr):
+        from servegate.plugin.session import configure
+
+        require_config(config)
+        configure(config, NAME)
+    else:
+        # Each shipped file is named after its model, whose marker a user's test may carry.
+        for file in bundled.CELLS.glob("*.yaml"):
+            config.addinivalue_line("markers", f"{file.stem}: cells of this model")
+
+
+def _in_catalog(markexpr: str) -> bool:
+    """Whether -m may name a shipped cell, told without the cost of parsing the catalog."""
+    names = positive_names(markexpr) - _MARKERS.keys()
+    texts = (file.read_text(encoding="utf-8") for file in bundled.CELLS.glob("*.yaml"))
+    lines = (line for text in texts for line in re.findall(r"\b(?:name|tags):.*", text))
+    return bool(names) and any(names.intersection(re.findall(r"\w+", line)) for line in lines)
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if PARAMETER in metafunc.fixturenames:
+        cells = metafunc.config.pluginmanager.get_plugin(NAME)
+        # With no parameter pytest would report a skip; this one is taken out below.
+        parameters = (cells.parameters(metafunc) if cells else []) or [pytest.param(None, id="no-cell")]
+        metafunc.parametrize(PARAMETER, parameters, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, None, None]:
+    idle = {item for item in items if _parameters(item).get(PARAMETER, True) is None}
+    items[:] = [item for item in items if item not in idle]
+    yield
+    if idle and not items:
+        config.stash[_HINTS] = _hints(config)
+
+
+def _parameters(item: pytest.Item) -> dict[str, object]:
+    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+
+
+def _hints(config: pytest.Config) -> list[str]:
+    from servegate.catalog.selection import suggestions
+    from servegate.lifecycle.selection import catalog_for
+
+    if hints := suggestions(catalog_for(config.option), config.option.markexpr):
+        return hints
+    if config.pluginmanager.has_plugin(NAME):
+        return ["cells are named, but none of their tests is left after -m and -k"]
+    return ["no cell is named; try -m smoke, or see them all with `servegate plan`"]
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
+    for hint in config.stash.get(_HINTS, []):
+        terminalreporter.line(f"servegate: {hint}", yellow=True)

@@ -81,6 +81,12 @@ class Provenance(Record):
     offload: Allocation | None = None
     forced_acceptance: float | None = None
     seed: int | None = None
+    catalog: str | None = None
+    """The file that defined the cell."""
+    overridden: list[str] = []
+    """The keys that `--cell-set` or `--cell-image` changed."""
+    data: str | None = None
+    """The folder that `--cell-data` named."""
 
 
 class Outcome(Record):

@@ -46,8 +46,12 @@ class ContainerInstance:
             except APIError as error:
                 if "rlimit" not in explanation(error):
                     raise
-            self.notes.append("Docker may not lift the memlock limit here, so the server ran with its default.")
-            return self._create(spec, {name: value for name, value in spec.limits.items() if name != "memlock"})
+            self.notes.append(
+                "Docker may not lift the memlock limit here, so the server ran with its default."
+            )
+            return self._create(
+                spec, {name: value for name, value in spec.limits.items() if name != "memlock"}
+            )
         except ERRORS as error:
             reason = explanation(error)
             ours = any(sign in reason.lower() for sign in _BAD_COMMAND)
@@ -55,7 +59,9 @@ class ContainerInstance:
                 Verdict.CONFIG if ours else Verdict.NODE,
                 "Docker could not start the container",
                 evidence=reason,
-                advice="Check the cell against its image." if ours else "Run `servegate doctor` on this node.",
+                advice="Check the cell against its image."
+                if ours
+                else "Run `servegate doctor` on this node.",
             ) from None
 
     def _create(self, spec: ContainerSpec, limits: dict[str, int]) -> Container:
@@ -79,7 +85,8 @@ class ContainerInstance:
             ipc_mode="host",
             cap_add=["SYS_PTRACE"],
             devices=[f"{node}:{inside}" for node, inside in spec.devices.items()],
-            device_requests=[DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])] * bool(spec.nvidia),
+            device_requests=[DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])]
+            * bool(spec.nvidia),
             group_add=spec.groups,
             security_opt=spec.security,
             ulimits=[Ulimit(name=name, soft=value, hard=value) for name, value in limits.items()],

@@ -10,7 +10,14 @@ from docker.utils import parse_repository_tag
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.daemon import daemon, explanation
 
-_NODE_TROUBLE = ("no space left", "toomanyrequests", "timeout", "unexpected eof", "reset by peer", "status: 5")
+_NODE_TROUBLE = (
+    "no space left",
+    "toomanyrequests",
+    "timeout",
+    "unexpected eof",
+    "reset by peer",
+    "status: 5",
+)
 
 
 @dataclass(frozen=True)
@@ -55,15 +62,14 @@ def obtain_image(reference: str, progress: Callable[[str], None]) -> Image:
 
 
 def registry_digest(reference: str) -> str:
-    """The digest that the reference's tag has now, asked with the user's own Docker login."""
-    tag = reference.partition("@")[0]
-    with daemon(f"look up {tag}") as client:
+    """The digest that the reference has now, asked with the user's own Docker login."""
+    with daemon(f"look up {reference}") as client:
         try:
-            return str(client.api.inspect_distribution(tag)["Descriptor"]["digest"])
+            return str(client.api.inspect_distribution(reference)["Descriptor"]["digest"])
         except APIError as error:
             raise failure(
                 Verdict.CONFIG,
-                f"the registry gives no digest for {tag}",
+                f"the registry gives no digest for {reference}",
                 evidence=explanation(error),
                 advice="Check the tag, and `docker login` to a private registry.",
             ) from None

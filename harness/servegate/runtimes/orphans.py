@@ -2,18 +2,22 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 import psutil
 
 from servegate.node.owner import Owner
+from servegate.record.verdict import FaultError
 from servegate.runtimes.container import stop_container
 from servegate.runtimes.daemon import daemon
 from servegate.runtimes.process import marked_processes, process_env, stop_processes
 
 KEEPER = "servegate.lifecycle.keeper"
 """The module that holds a kept server. Its first argument is the server's id, which every user can read."""
+
+_GRACE_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,9 @@ class Found:
 
 def find_containers() -> list[Found]:
     with daemon("list containers") as client:
-        containers = client.containers.list(all=True, filters={"label": "servegate.owner"}, ignore_removed=True)
+        containers = client.containers.list(
+            all=True, filters={"label": "servegate.owner"}, ignore_removed=True
+        )
     return [
         Found(
             Tag(*(container.labels.get(f"servegate.{key}", "") for key in ("server", "cell", "owner"))),
@@ -58,7 +64,6 @@ def find_processes() -> list[Found]:
     tags = set()
     for process in psutil.process_iter():
         env = process_env(process)
-        # Root also sees into containers, whose processes are found through their labels.
         if "SERVEGATE_OWNER" in env and process.pid != os.getpid():
             tags.add(Tag(*(env.get(f"SERVEGATE_{key}", "") for key in ("SERVER", "CELL", "OWNER"))))
     return [Found(tag, "processes", partial(_stop_marked, tag.server)) for tag in tags if tag.server]
@@ -74,15 +79,28 @@ def keepers() -> dict[str, psutil.Process]:
     return {argv[3]: process for process, argv in commands if argv[1:3] == ["-m", KEEPER] and len(argv) > 3}
 
 
-def remove_orphans(servers: list[Found], progress: Callable[[str], None], grace: float = 60) -> list[Found]:
+def find_servers(*, containers: bool = True) -> list[Found]:
+    """A machine with no daemon has no containers; a cell that needs one says so itself."""
+    found = find_processes()
+    with suppress(FaultError):
+        found += find_containers() if containers else []
+    return found
+
+
+def orphans(servers: list[Found]) -> list[Found]:
     # Owners first: a run starts the keeper before it ends.
     ownerless = [found for found in servers if not _alive(found.tag.owner)]
     kept = keepers() if ownerless else {}
-    orphans = [found for found in ownerless if found.tag.server not in kept]
-    for orphan in orphans:
+    return [found for found in ownerless if found.tag.server not in kept]
+
+
+def sweep(progress: Callable[[str], None], *, containers: bool = True) -> int:
+    """Stops the orphans, and gives their number."""
+    found = orphans(find_servers(containers=containers))
+    for orphan in found:
         progress(f"removing the {orphan.what} that a dead run of {orphan.tag.cell} left")
-        orphan.stop(grace)
-    return orphans
+        orphan.stop(_GRACE_SECONDS)
+    return len(found)
 
 
 def _alive(owner: str) -> bool:

@@ -55,7 +55,9 @@ def stage(cell: Cell, overlay: Overlay, base: Image, folder: Path) -> OverlayRec
         if commit := _is_checkout(source) and _git(source, "rev-parse", "HEAD"):
             record.commits[name] = commit.strip() + ("-dirty" if _git(source, "status", "-s") else "")
     content = [base.id, overlay.args, _tree_hash(context)]
-    record.tag = f"{REPOSITORY}:{hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]}"
+    record.tag = (
+        f"{REPOSITORY}:{hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]}"
+    )
     return record
 
 
@@ -99,7 +101,9 @@ def _build_error(reason: str, tail: list[str]) -> FaultError:
         Verdict.NODE if full else Verdict.CONFIG,
         "the overlay does not build",
         evidence=reason[-300:],
-        advice="Free some of Docker's disk." if full else "Read build.log; mend the Dockerfile or its inputs.",
+        advice="Free some of Docker's disk."
+        if full
+        else "Read build.log; mend the Dockerfile or its inputs.",
     )
     error.fault.log_tail = tail
     return error

@@ -1,0 +1,35 @@
+"""The cells that a command's flags select."""
+
+import argparse
+import sys
+
+from servegate.catalog.load import Entry
+from servegate.lifecycle import flags
+from servegate.lifecycle.selection import Chosen, catalog_for, choose, nothing_selected, require_one
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_filter_flags(parser.add_argument)
+    flags.add_selection_flags(parser.add_argument)
+
+
+def selected(args: argparse.Namespace, *, everything: bool = False) -> Chosen:
+    """Empty only after saying why."""
+    catalog = catalog_for(args)
+    chosen = choose(catalog, args, everything=everything)
+    for line in map(str, catalog.problems) if chosen else [nothing_selected(catalog, args.markexpr)]:
+        print(f"servegate: {line}", file=sys.stderr)
+    return chosen
+
+
+def add_one_cell(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="CELL", help="a cell's id; `servegate plan` lists them")
+    flags.add_definition_flags(parser.add_argument)
+    parser.set_defaults(markexpr="", keyword="")
+
+
+def the_cell(args: argparse.Namespace, command: str) -> Entry:
+    args.cell = [args.id]
+    entries = [entry for entry, _ in selected(args)]
+    require_one(entries, command)
+    return entries[0]

@@ -1,0 +1,59 @@
+"""Validate cells and hold them to the rules, with no GPU, daemon or network.
+
+With no selection it checks the whole catalog.
+
+  servegate check
+  servegate check my_cells/
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from servegate.catalog.load import Entry
+from servegate.catalog.site import load_site
+from servegate.cli import NOTHING_SELECTED, cells
+from servegate.lifecycle.cases import cases_of
+from servegate.lifecycle.preflight import offline_faults
+from servegate.lifecycle.selection import catalog_for, choose, nothing_selected, problems_of
+from servegate.runtimes.images import is_pinned
+from servegate.server.signatures import load_signatures
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="the same as --cell-catalog")
+    cells.add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    load_signatures(load_site())
+    args.cell_catalog += args.paths
+    catalog = catalog_for(args)
+    entries = [entry for entry, _ in choose(catalog, args, everything=True)]
+    if not entries:
+        print(f"servegate: {nothing_selected(catalog, args.markexpr)}", file=sys.stderr)
+        return NOTHING_SELECTED
+    errors = {entry.id: _errors(entry) for entry in entries}
+    # Cells that extend a broken one share its problem.
+    for line in dict.fromkeys(
+        [*map(str, catalog.problems), *(line for each in errors.values() for line in each)]
+    ):
+        print(line)
+    sound = [entry.cell for entry in entries if entry.cell and not errors[entry.id]]
+    for cell in sound:
+        if not cases_of(cell):
+            print(f"note: {cell.id} has no accuracy task and no workload, so only your own tests run on it")
+    if floating := [cell for cell in sound if cell.image and not is_pinned(cell.image)]:
+        print(f"note: {len(floating)} of the cells name an image by tag alone; `servegate pin` adds digests")
+    broken = [cell for cell, lines in errors.items() if lines]
+    print(
+        f"{len(sound)} of {len(entries)} cells are valid"
+        + (f"; broken: {', '.join(broken)}" if broken else "")
+    )
+    return 1 if broken or catalog.problems else 0
+
+
+def _errors(entry: Entry) -> list[str]:
+    if (problems := problems_of(entry)) or entry.cell is None:
+        return list(map(str, problems))
+    return [f"{entry.file}:{entry.line}: {f.cause}. {f.advice}" for f in offline_faults(entry.cell)]

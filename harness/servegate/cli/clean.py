@@ -1,0 +1,36 @@
+"""Remove the containers and processes that dead runs left behind.
+
+Those of a live run, and those that servegate did not start, are never touched.
+"""
+
+import argparse
+import os
+
+from servegate.record.verdict import FaultError
+from servegate.runtimes.daemon import connect
+from servegate.runtimes.orphans import keepers, sweep
+from servegate.runtimes.process import stop_processes
+
+_STOP_SECONDS = 300
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kept", action="store_true", help="also stop your servers from `serve` and --cell-keep"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    kept = [keeper for keeper in keepers().values() if keeper.uids().real == os.getuid()]
+    if kept and args.kept:
+        print(f"stopping kept servers: {len(kept)}", flush=True)
+        stop_processes(kept, _STOP_SECONDS)
+    elif kept:
+        print(f"kept servers that stay up: {len(kept)}; --kept stops them")
+    if not sweep(lambda text: print(text, flush=True)):
+        print("no orphans")
+    try:
+        connect().close()
+    except FaultError as error:
+        print(f"containers were not looked at, since {error}")
+    return 0

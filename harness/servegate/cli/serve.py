@@ -1,0 +1,46 @@
+"""Start a cell's server and leave it up to poke at.
+
+It keeps its GPUs and ports until its time is up, or until `servegate clean --kept`.
+
+  servegate serve kimi_k3-vllm --minutes 30
+"""
+
+import argparse
+import sys
+from dataclasses import replace
+
+from servegate.cli import INTERRUPTED, cells
+from servegate.errors import InputError
+from servegate.lifecycle import flags
+from servegate.lifecycle.cases import Case
+from servegate.lifecycle.interrupts import Interrupts
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.run import CellRun
+from servegate.lifecycle.status import Display
+from servegate.record.result import Outcome
+from servegate.reports.failure import explain
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    cells.add_one_cell(parser)
+    flags.add_place_flags(parser.add_argument)
+    parser.add_argument("--minutes", type=float, help="how long it stays up; default: node.keep, an hour")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.minutes is not None and not 0 < args.minutes < float("inf"):
+        raise InputError("--minutes: give a number above 0")
+    entry, options = cells.the_cell(args, "serve"), Options.for_serving(args)
+    options = replace(options, keep=args.minutes * 60 if args.minutes else options.site.node.keep)
+    interrupts = Interrupts()
+    cell_run = CellRun(entry, [], options, display=Display(sys.stderr), interrupts=interrupts)
+    with interrupts.handled():
+        try:
+            served = cell_run.serve(Case("custom", "serve"))
+        finally:
+            cell_run.close()
+    if isinstance(served, Outcome):
+        print(explain(cell_run.recorder.result, served, cell_run.recorder.folder), file=sys.stderr)
+        return INTERRUPTED if interrupts.signal else 1
+    print(served.endpoint.url)
+    return 0

@@ -1,0 +1,244 @@
+"""Readies a cell's measurements while its server loads, takes them, and has them judged."""
+
+import random
+import shutil
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from servegate.accuracy.data import Data, DataUnavailable, prepare_data
+from servegate.accuracy.evaluation import Evaluation
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell
+from servegate.catalog.perf import FixedLength, Traces
+from servegate.gates.accuracy import judge_accuracy
+from servegate.gates.baseline import Baseline, baseline_path, load_baseline
+from servegate.gates.early_stop import hopeless
+from servegate.gates.offload import judge_offload
+from servegate.gates.perf import judge_perf
+from servegate.lifecycle.cases import Case
+from servegate.lifecycle.deployment import PROFILES
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.repro import BASELINE
+from servegate.lifecycle.status import Status
+from servegate.node.weights import Weights
+from servegate.perf.point import Point
+from servegate.record.result import Outcome
+from servegate.record.store import read_answers
+from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.server.offload_proof import prove_offload
+from servegate.server.profiler import profiling
+from servegate.server.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from servegate.perf.traces.replay import Replay
+
+_PROFILED_TOKENS = 32
+"""A trace grows with every decode step."""
+
+
+class Bench:
+    def __init__(
+        self, cell: Cell, cases: Sequence[Case], options: Options, recorder: Recorder, status: Status
+    ):
+        self.left_out: dict[Case, Fault] = {}
+        """Optional tasks whose data cannot be had."""
+        self._cell = cell
+        self._pending = [case for case in cases if case.kind != "custom"]
+        self._options = options
+        self._recorder = recorder
+        self._status = status
+        self._baseline: Baseline | None = None
+        self._tokenizer = cell.model.repo
+        self._data: dict[str, Data] = {}
+        self._evaluations: dict[Case, Evaluation] = {}
+        self._loads: dict[Case, Point | Replay] = {}
+
+    def check_inputs(self) -> None:
+        """Baselines, data sets, task names and trace files: all before anything large is fetched."""
+        options, folder = self._options, self._recorder.folder
+        if options.baselines and (baseline := load_baseline(options.baselines, self._cell.id)):
+            self._baseline = baseline
+            (folder / BASELINE).mkdir(exist_ok=True)
+            shutil.copy(baseline_path(options.baselines, self._cell.id), folder / BASELINE)
+        for case in list(self._pending):
+            if case.kind == "accuracy":
+                self._check_task(case)
+            elif case.kind == "perf" and case.agentic:
+                replay = self._load(case)
+                assert not isinstance(replay, Point)
+                replay.prepare(self._status.progress)
+                self._loads.pop(case).close()
+
+    def get_ready(self, weights: Sequence[Weights]) -> None:
+        """Start the workers that the server's start will hide."""
+        if weights:
+            self._tokenizer = str(weights[0].path)
+        for case in self._pending:
+            if case.kind == "accuracy":
+                self._evaluation(case)
+        if first := next((case for case in self._pending if case.kind == "perf" and not case.agentic), None):
+            point = self._load(first)
+            assert isinstance(point, Point)
+            point.prepare()
+
+    def check(self) -> None:
+        for evaluation in self._evaluations.values():
+            evaluation.check()
+
+    def measure(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        """Fills `outcome` as it goes, so that a crash keeps the timeline that led up to it."""
+        take = {"accuracy": self._accuracy, "perf": self._perf, "offload": self._offload}[case.kind]
+        take(case, supervisor, outcome)
+        assert outcome.judgement
+        outcome.verdict = outcome.judgement.verdict
+
+    def done(self, case: Case) -> None:
+        with suppress(ValueError):
+            self._pending.remove(case)
+
+    def profile(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        """One short, unmeasured round of the point's requests, under the engine's profiler."""
+        spec, root = self._cell.perf[case.name], self._recorder.folder / PROFILES
+        if not isinstance(spec, FixedLength):
+            self._recorder.note(
+                "Trace replays are not profiled; --cell-profile needs a fixed-length workload."
+            )
+            return
+        short = {"requests": case.concurrency, "warmup": 0, "output": _PROFILED_TOKENS}
+        point = self._point(spec.model_copy(update=short), case, name=f"{case.name}-profiled")
+        try:
+            with supervisor.watch(self._status.progress) as watch, profiling(supervisor.endpoint, watch):
+                point.run(supervisor.endpoint, watch)
+        except FaultError as error:
+            self._recorder.note(f"{case.test} has no profile: {error}.")
+            return
+        finally:
+            point.close()
+        taken = {other.profile for other in self._recorder.result.outcomes}
+        if traces := [path for path in root.glob("*") if f"{PROFILES}/{path.name}" not in taken]:
+            (root / case.test).mkdir()
+            for trace in traces:
+                trace.rename(root / case.test / trace.name)
+            outcome.profile = f"{PROFILES}/{case.test}"
+
+    def close(self) -> None:
+        for worker in (*self._evaluations.values(), *self._loads.values()):
+            worker.close()
+        self._evaluations.clear()
+        self._loads.clear()
+
+    def _check_task(self, case: Case) -> None:
+        spec, options = self._cell.accuracy[case.name], self._options
+        try:
+            data = prepare_data(
+                spec, data_dir=options.data, site=options.site, progress=self._status.progress
+            )
+            self._data[case.name] = data
+            if (evaluation := self._evaluation(case)).needs_wait:
+                evaluation.await_prepared(self._status.progress)
+        except DataUnavailable as error:
+            if not spec.optional:
+                raise
+            self.left_out[case] = error.fault.model_copy(update={"verdict": Verdict.SKIPPED})
+            self._evaluations.pop(case, None)
+            self.done(case)
+
+    def _evaluation(self, case: Case) -> Evaluation:
+        if case not in self._evaluations:
+            spec = self._cell.accuracy[case.name]
+            if (file := self._cell.locate(spec.task)).is_file():
+                spec = spec.model_copy(update={"task": str(file)})
+            data, folder = self._data[case.name], self._recorder.folder
+            self._evaluations[case] = Evaluation(spec, data, folder=folder, name=case.name)
+        return self._evaluations[case]
+
+    def _load(self, case: Case) -> "Point | Replay":
+        if case not in self._loads:
+            spec = self._cell.perf[case.name]
+            self._loads[case] = (
+                self._replay(spec, case) if isinstance(spec, Traces) else self._point(spec, case)
+            )
+        return self._loads[case]
+
+    def _point(self, spec: FixedLength, case: Case, name: str | None = None) -> Point:
+        assert case.concurrency
+        return Point(
+            spec,
+            case.concurrency,
+            seed=self._options.seed,
+            dialect=backend_for(self._cell).dialect,
+            folder=self._recorder.folder,
+            name=name or case.name,
+            gpus=self._cell.gpus.count,
+        )
+
+    def _replay(self, spec: Traces, case: Case) -> "Replay":
+        from servegate.perf.traces.replay import Replay
+
+        assert case.concurrency
+        return Replay(
+            spec,
+            case.concurrency,
+            cell=self._cell,
+            site=self._options.site,
+            seed=self._options.seed,
+            folder=self._recorder.folder,
+            name=case.name,
+            gpus=self._cell.gpus.count,
+            tokenizer=spec.tokenizer or self._tokenizer,
+        )
+
+    def _accuracy(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        spec, evaluation = self._cell.accuracy[case.name], self._evaluation(case)
+        del self._evaluations[case]
+        with supervisor.watch(self._status.progress) as watch:
+            try:
+                accuracy = evaluation.run(supervisor.endpoint, watch, partial(hopeless, spec))
+            finally:
+                outcome.activity = watch.activity()
+        outcome.accuracy = accuracy
+        outcome.judgement = judge_accuracy(
+            spec,
+            accuracy,
+            read_answers(self._recorder.folder, accuracy),
+            name=case.name,
+            baseline=self._baseline,
+            speculation=self._cell.speculation,
+            counters=outcome.activity.counters,
+            shortened=f"accuracy.{case.name}.limit" in self._recorder.result.used.overridden,
+        )
+
+    def _perf(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        load, used = self._load(case), self._recorder.result.used
+        del self._loads[case]
+        with supervisor.watch(self._status.progress, telemetry=True) as watch:
+            try:
+                perf = load.run(supervisor.endpoint, watch)
+            finally:
+                load.close()
+                outcome.activity = activity = watch.activity()
+        if activity.counters.hit_rate is not None:
+            perf.metrics["hit_rate"] = activity.counters.hit_rate
+        if activity.energy and activity.energy.joules is not None and perf.output_tokens:
+            perf.metrics["joules_per_token"] = activity.energy.joules / perf.output_tokens
+        outcome.perf = perf
+        outcome.judgement = judge_perf(
+            self._cell.perf[case.name],
+            perf,
+            test=case.test,
+            points=sum(len(workload.concurrency) for workload in self._cell.perf.values()),
+            gpu_model=used.gpus[0].model if used.gpus else "",
+            gpu_count=len(used.gpus),
+            forced_acceptance=used.forced_acceptance,
+            baseline=self._baseline,
+            counters=activity.counters,
+        )
+
+    def _offload(self, _case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        with supervisor.watch(self._status.progress) as watch:
+            # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
+            outcome.offload = prove_offload(supervisor, watch, random.getrandbits(64))
+        outcome.judgement = judge_offload(outcome.offload)

@@ -1,0 +1,87 @@
+"""A cell's launch on this node, as containers and as shell text. Used to plan a run and to make it."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from servegate.backends.launch import Launch, Placement
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell
+from servegate.catalog.site import Site
+from servegate.node.gpus import Gpu, visibility_env
+from servegate.node.jit_cache import cache_env
+from servegate.node.preflight import dram_bytes
+from servegate.node.weights import Weights
+from servegate.runtimes.container_spec import ContainerSpec
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a server is given."""
+
+    cell: Cell
+    site: Site
+    ports: Sequence[int]
+    weights: Sequence[Weights]
+    node_gpus: int
+    gpus: Sequence[Gpu] = ()
+    image: str | None = None
+    """None for the process runtime."""
+    programs: Path | None = None
+    jit_cache: Path | None = None
+    profile_dir: Path | None = None
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(
+            ports=tuple(self.ports),
+            weights={each.repo: str(each.path) for each in self.weights},
+            dram_bytes=dram_bytes(self.site),
+            node_gpus=self.node_gpus or 8,
+            profile_dir=str(self.profile_dir) if self.profile_dir else None,
+        )
+
+    @property
+    def launch(self) -> Launch:
+        return backend_for(self.cell).launch(self.cell, self.placement)
+
+    def container(self, argv: Sequence[str], env: Mapping[str, str]) -> ContainerSpec:
+        assert self.image
+        return ContainerSpec(
+            image=self.image,
+            argv=tuple(argv),
+            env={**(cache_env(self.jit_cache) if self.jit_cache else {}), **env},
+            secrets=self.site.secrets,
+            read_only=tuple(dict.fromkeys(mount for each in self.weights for mount in each.mounts)),
+            writable=tuple(path for path in (self.jit_cache, self.profile_dir) if path),
+            gpus=tuple(self.gpus),
+            memory_gb=self.cell.memory_gb,
+            labels=self.labels,
+        )
+
+    def process_env(self, env: Mapping[str, str]) -> dict[str, str]:
+        path = {"PATH": f"{self.programs}{os.pathsep}{os.environ.get('PATH', '')}"} if self.programs else {}
+        return {**path, **env, **visibility_env(self.gpus)}
+
+    def shell(self) -> str:
+        """The sidecars' commands and then the engine's, for bash."""
+        launch = self.launch
+        lines = []
+        for sidecar in launch.sidecars:
+            lines.append(f"{self._command(sidecar.argv, sidecar.env)} &")
+            lines.append(f"until curl -sf -o /dev/null {shlex.quote(sidecar.ready_url)}; do sleep 1; done")
+        return "\n".join([*lines, self._command(launch.argv, launch.env)])
+
+    def _command(self, argv: Sequence[str], env: Mapping[str, str]) -> str:
+        if self.image:
+            groups = self.container(argv, env).docker_run()
+        else:
+            shown = {**env, **visibility_env(self.gpus)}
+            program = self.programs / argv[0] if self.programs else None
+            variables = [[f"{name}={value}"] for name, value in shown.items()]
+            first = str(program) if program and program.exists() else argv[0]
+            groups = [["env"], *variables, [first, *argv[1:]]]
+        return " \\\n  ".join(shlex.join(group) for group in groups if group)

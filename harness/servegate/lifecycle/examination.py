@@ -1,0 +1,97 @@
+"""Every preflight check at once, for `servegate doctor`. It leases nothing and pulls nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from servegate.accuracy.data import DataUnavailable, prepare_data
+from servegate.backends.registry import backend_for
+from servegate.catalog.accuracy import AccuracyTask
+from servegate.catalog.cell import Cell
+from servegate.catalog.load import Entry
+from servegate.lifecycle.cases import Case
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.planning import plan
+from servegate.lifecycle.preflight import image_of, offline_faults, require_sound
+from servegate.lifecycle.supplies import checkpoints, size_gb
+from servegate.node import preflight, weights
+from servegate.node.gpus import GpuSource
+from servegate.node.leases import locks_folder
+from servegate.node.preflight import Finding
+from servegate.record.verdict import Fault, FaultError
+from servegate.runtimes.daemon import daemon
+from servegate.runtimes.images import find_image, registry_digest
+from servegate.runtimes.orphans import find_servers, orphans
+
+
+def node_findings(options: Options, source: GpuSource) -> Iterator[Finding]:
+    site = options.site
+    if options.runtime != "process":
+        yield _tried("daemon", _daemon)
+    yield from preflight.host_findings(None, source, site, results=options.results, allocation=None)
+    yield from preflight.vram_findings(source.gpus(), source, None)
+    yield _tried("locks", lambda: str(locks_folder(site)))
+    left = orphans(find_servers())
+    text = "left by dead runs: " + (", ".join(found.tag.cell for found in left) or "none")
+    yield Finding("orphans", not left, text, "`servegate clean` removes them.")
+
+
+def cell_findings(
+    entry: Entry, cases: Sequence[Case], options: Options, source: GpuSource
+) -> Iterator[Finding]:
+    site = options.site
+    try:
+        cell = require_sound(entry)
+    except FaultError as error:
+        yield _failed("catalog", error.fault)
+        return
+    yield from (_failed("catalog", fault) for fault in offline_faults(cell))
+    yield (fit := preflight.fit(cell, source, site))
+    if fit.ok:
+        setup = plan(cell, cases, site, source, options.runtime).setup
+        allocation, fraction = setup.launch.offload, backend_for(cell).requested(cell).memory_fraction
+        host = preflight.host_findings(
+            cell, source, site, results=options.results, allocation=allocation, runtime=options.runtime
+        )
+        # The node's own section has shown those that pass.
+        yield from (f for f in [*host, *preflight.vram_findings(setup.gpus, source, fraction)] if not f.ok)
+    if (options.runtime or cell.runtime) == "docker" and cell.image:
+        yield _tried("image", partial(_image, cell))
+    for checkpoint in checkpoints(cell, options):
+        yield weights.hub_finding(checkpoint, site, size_gb(cell, checkpoint))
+    for case in cases:
+        if case.kind == "accuracy":
+            yield _tried(f"data {case.name}", partial(_data, cell.accuracy[case.name], options))
+
+
+def _daemon() -> str:
+    with daemon("give its version") as client:
+        return f"Docker {client.version()['Version']}"
+
+
+def _image(cell: Cell) -> str:
+    reference = image_of(cell)
+    if find_image(reference):
+        return f"{reference} is here"
+    registry_digest(reference)
+    return f"{reference} can be pulled"
+
+
+def _data(task: AccuracyTask, options: Options) -> str:
+    try:
+        return prepare_data(task, data_dir=options.data, site=options.site, progress=lambda _: None).origin
+    except DataUnavailable as error:
+        if not task.optional:
+            raise
+        return f"{error}; this task is optional"
+
+
+def _tried(check: str, attempt: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, True, attempt())
+    except FaultError as error:
+        return _failed(check, error.fault)
+
+
+def _failed(check: str, fault: Fault) -> Finding:
+    text = f"{fault.cause}: {fault.evidence}" if fault.evidence else fault.cause
+    return Finding(check, False, text, fault.advice, fault.verdict)

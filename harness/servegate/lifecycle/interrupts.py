@@ -1,0 +1,53 @@
+"""Turns Ctrl-C and SIGTERM into an orderly end: work is cut short, clean-up is not."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_ECHO_SECONDS = 2
+"""A terminal and an xdist controller each pass on the same Ctrl-C."""
+
+
+class Interrupts:
+    def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
+        self.signal: signal.Signals | None = None
+        self._on_first = on_first
+        self._first = 0.0
+        self._allowed = False
+
+    @contextmanager
+    def handled(self) -> Iterator[None]:
+        main = threading.current_thread() is threading.main_thread()
+        # nohup ignores SIGHUP for a reason.
+        wanted = [n for n in SIGNALS if main and (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)]
+        earlier = {number: signal.signal(number, self._handle) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
+
+    @contextmanager
+    def allowed(self, allowed: bool = True) -> Iterator[None]:
+        """Within this, a signal raises KeyboardInterrupt. Elsewhere it is only noted, until a second Ctrl-C."""
+        outer, self._allowed = self._allowed, allowed
+        try:
+            if allowed and self.signal:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._allowed = outer
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if self.signal is None:
+            self.signal, self._first = signal.Signals(number), time.monotonic()
+            self._on_first()
+            if self._allowed:
+                raise KeyboardInterrupt
+        elif number == signal.SIGINT and time.monotonic() - self._first > _ECHO_SECONDS:
+            raise KeyboardInterrupt

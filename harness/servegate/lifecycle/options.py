@@ -1,0 +1,81 @@
+"""How a run was asked for, apart from which cells it has."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+from servegate import bundled
+from servegate.catalog.site import Site, load_site
+from servegate.errors import InputError
+from servegate.record.store import read_result
+
+
+@dataclass(frozen=True)
+class Options:
+    site: Site
+    results: Path = Path("results")
+    data: Path | None = None
+    baselines: Path | None = None
+    runtime: str | None = None
+    url: str | None = None
+    strict: bool = False
+    keep: float | None = None
+    """Seconds for which the server stays up after the run."""
+    retries: int = 0
+    profile: bool = False
+    seed: int = 42
+    drafts: Mapping[str, str | None] = field(default_factory=dict)
+    """The revisions of draft models, when an earlier run is repeated."""
+    overridden: tuple[str, ...] = ()
+    """The keys that were overridden in that run."""
+
+    @classmethod
+    def for_serving(cls, args: Namespace) -> Self:
+        """From the flags of `add_place_flags`. Paths are fixed now, as a test may change the working folder."""
+        results = args.cell_results.expanduser().absolute()
+        data = args.cell_data.expanduser().absolute() if args.cell_data else None
+        return cls(load_site(), results=results, data=data, runtime=args.cell_runtime)
+
+    @classmethod
+    def for_testing(cls, args: Namespace) -> Self:
+        """From those and the flags of `add_run_flags`."""
+        options = cls.for_serving(args)
+        options = replace(
+            options,
+            baselines=_baselines(args.cell_baselines),
+            url=_root_url(args.cell_url, options.site) if args.cell_url is not None else None,
+            strict=args.cell_strict,
+            keep=options.site.node.keep if args.cell_keep else None,
+            retries=args.cell_retries,
+            profile=args.cell_profile,
+        )
+        if not args.cell_again:
+            return options
+        used = read_result(args.cell_again).used
+        seed = options.seed if used.seed is None else used.seed
+        return replace(options, seed=seed, drafts=used.drafts, overridden=tuple(used.overridden))
+
+
+def _baselines(given: Path | None) -> Path:
+    if given is None:
+        own = Path("fixtures", "baselines").absolute()
+        return own if own.is_dir() else bundled.FIXTURES / "baselines"
+    if not given.expanduser().is_dir():
+        raise InputError(f"--cell-baselines={given}: no such folder; `servegate baseline add` makes one")
+    return given.expanduser().absolute()
+
+
+def _root_url(given: str, site: Site) -> str:
+    try:
+        url = urlsplit(given if "://" in given else f"http://{given}")
+        sound = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        sound = False
+    if not sound:
+        raise InputError("--cell-url: give the server's address, such as http://127.0.0.1:8000")
+    if url.username or url.password or url.query:
+        raise InputError(f"--cell-url: leave out the login and the query; put the key in ${site.api_key_env}")
+    return f"{url.scheme}://{url.netloc}{url.path.rstrip('/').removesuffix('/v1')}"

@@ -1,0 +1,77 @@
+"""The checks that need neither a GPU lease nor a download."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell
+from servegate.catalog.load import Entry
+from servegate.catalog.perf import FixedLength, Range, Traces
+from servegate.lifecycle.cases import Case, cases_of
+from servegate.lifecycle.selection import problems_of
+from servegate.node.preflight import Finding
+from servegate.record.verdict import Fault, FaultError, Verdict, failure
+from servegate.runtimes.overlay import dockerfile_of
+
+
+def require(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        if not finding.ok:
+            raise finding.error()
+
+
+def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell:
+    if problems := problems_of(entry, image_env):
+        others = "; ".join(map(str, problems[1:4]))
+        advice = "Mend the cell; `servegate check` tries it without a GPU."
+        raise failure(Verdict.CONFIG, str(problems[0]), evidence=others and f"also {others}", advice=advice)
+    assert entry.cell
+    return entry.cell
+
+
+def require_room(cell: Cell, cases: Sequence[Case]) -> None:
+    """Each test's requests must fit the context that the cell's own flags set."""
+    context = backend_for(cell).requested(cell).context_length
+    for case in cases if context else ():
+        if case.kind == "accuracy":
+            needed = cell.accuracy[case.name].max_tokens + 1
+        elif case.kind == "perf" and isinstance(workload := cell.perf[case.name], FixedLength):
+            needed = longest(workload.input) + longest(workload.output)
+        else:
+            continue
+        if context and needed > context:
+            raise failure(
+                Verdict.CONFIG,
+                f"{case.kind}.{case.name} needs {needed} tokens or more, and the cell's context holds {context}",
+                advice="Shorten it, or raise the context length in the cell's args.",
+            )
+
+
+def longest(length: int | Range) -> int:
+    return length.max if isinstance(length, Range) else length
+
+
+def offline_faults(cell: Cell) -> list[Fault]:
+    """What a run would refuse on any node, beyond the catalog's own checks."""
+    from servegate.perf.traces.corpus import inspect
+
+    checks: list[Callable[[], object]] = [partial(require_room, cell, cases_of(cell))]
+    if cell.runtime == "docker":
+        checks.append(partial(image_of, cell))
+    if cell.overlay:
+        checks.append(partial(dockerfile_of, cell, cell.overlay))
+    checks += [partial(inspect, load, cell) for load in cell.perf.values() if isinstance(load, Traces)]
+    faults = []
+    for check in checks:
+        try:
+            check()
+        except FaultError as error:
+            faults.append(error.fault)
+    return faults
+
+
+def image_of(cell: Cell) -> str:
+    if not cell.image:
+        advice = "Give the cell an `image` (or --cell-image=REF), or set `runtime: process`."
+        raise failure(Verdict.CONFIG, f"{cell.id}: image: a container needs one", advice=advice)
+    return cell.image

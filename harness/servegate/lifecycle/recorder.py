@@ -1,0 +1,142 @@
+"""Keeps a cell's folder: `result.json` as each test ends, and earlier runs under attempts/."""
+
+import hashlib
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from servegate.catalog.dump import definition
+from servegate.catalog.entry import Entry
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.secrets import redact, secret_values
+from servegate.record.result import Attempt, Outcome, Provenance, Result
+from servegate.record.store import ATTEMPTS, RESULT, write_atomically
+from servegate.record.verdict import FaultError, Verdict, failure
+
+
+class Recorder:
+    def __init__(self, entry: Entry, options: Options, planned: Sequence[str]) -> None:
+        self.folder = options.results / entry.id
+        self.secrets = secret_values(options.site)
+        self.result = Result(
+            servegate=version("servegate"),
+            cell=entry.id,
+            model=entry.model,
+            backend=entry.backend,
+            definition=definition(entry.cell) if entry.cell else {},
+            started=datetime.now(UTC),
+            planned=list(planned),
+            used=Provenance(
+                host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+                slurm_job=os.environ.get("SLURM_JOB_ID"),
+                image=entry.cell.image if entry.cell and not options.url else None,
+                seed=options.seed,
+                catalog=str(entry.file),
+                overridden=[*options.overridden, *entry.overridden],
+                data=str(options.data) if options.data else None,
+            ),
+        )
+        name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:16]
+        self._lock = FileLock(options.site.cache / "results" / f"{name}.lock")
+
+    def open(self, progress: Callable[[str], None]) -> None:
+        """Take the folder, after any other run that is using it."""
+        if self._lock.is_locked:
+            return
+        try:
+            while not self._lock.is_locked:
+                try:
+                    self._lock.acquire(timeout=1)
+                except Timeout:
+                    progress(f"another run is writing {self.folder}")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if earlier := [path for path in self.folder.iterdir() if path.name != ATTEMPTS]:
+                self._set_aside(earlier)
+        except OSError as error:
+            self._lock.release()
+            raise _unwritable(error) from None
+        self.save()
+
+    def add(self, outcome: Outcome) -> Outcome:
+        outcome = Outcome.model_validate_json(redact(outcome.model_dump_json(), self.secrets))
+        self.result.outcomes.append(outcome)
+        try:
+            self.save()
+        except FaultError as error:
+            if not outcome.verdict.red:
+                outcome.verdict, outcome.fault = error.fault.verdict, error.fault
+        return outcome
+
+    def retry(self, outcome: Outcome) -> None:
+        """Set aside the logs of a try that failed, with a result of their own."""
+        assert outcome.fault
+        if not self._lock.is_locked:
+            return
+        own = [*self.folder.glob("*.log"), *self.folder.glob("hang"), *self.folder.glob(f"*/{outcome.test}")]
+        try:
+            target = self._set_aside(own)
+        except OSError as error:
+            raise _unwritable(error) from None
+        only = {
+            "planned": [outcome.test],
+            "outcomes": [outcome],
+            "attempts": [],
+            "finished": datetime.now(UTC),
+        }
+        self._write(self.result.model_copy(update=only), target)
+        self.result.attempts.append(
+            Attempt(
+                test=outcome.test,
+                fault=outcome.fault,
+                host=self.result.used.host,
+                folder=str(target.relative_to(self.folder)),
+            )
+        )
+
+    def note(self, text: str) -> None:
+        if text not in self.result.notes:
+            self.result.notes.append(text)
+
+    def save(self) -> None:
+        if self._lock.is_locked:
+            self._write(self.result, self.folder)
+
+    def close(self) -> None:
+        self.result.finished = datetime.now(UTC)
+        # `add` has already put a full disk on the tests themselves.
+        with suppress(FaultError):
+            self.save()
+        self._lock.release()
+
+    def _write(self, result: Result, folder: Path) -> None:
+        try:
+            write_atomically(folder / RESULT, redact(result.model_dump_json(indent=1), self.secrets) + "\n")
+        except OSError as error:
+            raise _unwritable(error) from None
+
+    def _set_aside(self, paths: Iterable[Path]) -> Path:
+        attempts = self.folder / ATTEMPTS
+        taken = [int(path.name) for path in attempts.glob("*") if path.name.isdecimal()]
+        target = attempts / str(max(taken, default=0) + 1)
+        target.mkdir(parents=True)
+        for path in paths:
+            moved = target / path.relative_to(self.folder)
+            moved.parent.mkdir(exist_ok=True)
+            path.rename(moved)
+        return target
+
+
+def _unwritable(error: OSError) -> FaultError:
+    ours = isinstance(error, NotADirectoryError | FileExistsError | PermissionError)
+    return failure(
+        Verdict.CONFIG if ours else Verdict.NODE,
+        "the results cannot be written",
+        evidence=str(error),
+        advice="Free some disk, or give another folder with --cell-results=DIR.",
+    )

@@ -1,0 +1,81 @@
+"""How to run again what ran: the command, a stand-alone script, and the cell pinned to what it used."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from servegate.catalog.cell import Cell, OverlayInput
+from servegate.catalog.dump import from_definition
+from servegate.catalog.perf import Traces
+from servegate.errors import InputError
+from servegate.lifecycle.commands import Setup
+from servegate.lifecycle.recorder import Recorder
+from servegate.record.result import Outcome, Provenance, Result
+
+SCRIPT = "repro.sh"
+BASELINE = "baseline"
+
+
+def shown(path: Path) -> str:
+    """From the working folder where it is below that, as a person would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def command(recorder: Recorder, outcome: Outcome) -> str:
+    result = recorder.result
+    if not result.definition:
+        catalog = shown(Path(result.used.catalog or "."))
+        return shlex.join(["servegate", "check", f"--cell-catalog={catalog}", f"--cell={result.cell}"])
+    return shlex.join(["servegate", "repro", shown(recorder.folder), f"--test={outcome.test}"])
+
+
+def write_script(setup: Setup, used: Provenance, folder: Path) -> None:
+    """The server alone, for a machine without servegate."""
+    lines = ["#!/usr/bin/env bash", f"# Starts the server of {setup.cell.id} as servegate did.", "set -eu"]
+    if setup.weights:
+        lines.append("# On another machine, change the GPUs and the folders of these checkpoints:")
+        lines += [f"#   {each.repo!r} at {each.revision}" for each in setup.weights]
+    image = used.image_digest if setup.image else None
+    if image and used.overlay and setup.cell.overlay:
+        values = {**setup.cell.overlay.args, "BASE": image}
+        build = ["docker", "build", "--network=host", *(f"--build-arg={k}={v}" for k, v in values.items())]
+        image = used.overlay.tag
+        lines.append(f'{shlex.join([*build, "-t", image])} "$(dirname "$0")/overlay"')
+    if setup.launch.sidecars:
+        lines.append("trap 'kill $(jobs -p)' EXIT")
+    lines.append(replace(setup, image=image, jit_cache=None, profile_dir=None).shell())
+    (folder / SCRIPT).write_text("\n".join(lines) + "\n", encoding="utf-8")
+    (folder / SCRIPT).chmod(0o755)
+
+
+def pinned(result: Result, folder: Path) -> Cell:
+    """The cell as it ran, needing nothing from its catalog. `folder` holds its artifacts."""
+    if not result.definition:
+        raise InputError(f"{result.cell} never ran, as its catalog entry is broken: see `servegate check`")
+    used = result.used
+    cell = from_definition(result.definition).model_copy(update={"file": Path(used.catalog or "cells.yaml")})
+
+    def found(path: str) -> str:
+        return str(cell.locate(path)) if cell.locate(path).exists() else path
+
+    changes: dict[str, object] = {
+        "image": used.image_digest or cell.image,
+        "model": cell.model.model_copy(update={"revision": used.revision or cell.model.revision}),
+        "accuracy": {
+            k: task.model_copy(update={"task": found(task.task)}) for k, task in cell.accuracy.items()
+        },
+        "perf": {
+            key: load.model_copy(update={"traces": found(load.traces)}) if isinstance(load, Traces) else load
+            for key, load in cell.perf.items()
+        },
+    }
+    if used.runtime in ("docker", "process"):
+        changes["runtime"] = used.runtime
+    if cell.overlay and used.overlay:
+        inputs = {
+            name: OverlayInput(path=str(folder / path), sha256=used.overlay.sha256.get(name))
+            for name, path in used.overlay.inputs.items()
+        }
+        kept = {"dockerfile": str(folder / used.overlay.dockerfile), "inputs": inputs}
+        changes["overlay"] = cell.overlay.model_copy(update=kept)
+    return cell.model_copy(update=changes)

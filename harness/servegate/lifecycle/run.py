@@ -1,0 +1,263 @@
+"""One cell's run: one server, shared by all its tests."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell
+from servegate.catalog.load import Entry
+from servegate.lifecycle import faults
+from servegate.lifecycle.bench import Bench
+from servegate.lifecycle.cases import Case
+from servegate.lifecycle.deployment import Deployment
+from servegate.lifecycle.interrupts import Interrupts
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.prefetch import Prefetch
+from servegate.lifecycle.preflight import require, require_room, require_sound
+from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.repro import command
+from servegate.lifecycle.status import Display, Status
+from servegate.lifecycle.supplies import Supplier, Supplies
+from servegate.node import preflight, quiet
+from servegate.node.gpus import GpuSource, NoGpus, detect
+from servegate.record.result import Outcome
+from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.server.quick_check import quick_check
+from servegate.server.supervisor import Supervisor
+
+
+class CellRun:
+    """Nothing here raises: whatever goes wrong becomes a test's outcome."""
+
+    def __init__(
+        self,
+        entry: Entry,
+        cases: Sequence[Case],
+        options: Options,
+        *,
+        display: Display,
+        interrupts: Interrupts,
+        following: Cell | None = None,
+    ) -> None:
+        self.entry = entry
+        self.recorder = Recorder(entry, options, [case.test for case in cases])
+        self.fault: Fault | None = None
+        """What ended the cell. Its remaining tests end at once with the same cause."""
+        self._cases = cases
+        self._options = options
+        self._interrupts = interrupts
+        self._status = Status(entry.id, display, self.recorder.result.phases)
+        self._prefetch = Prefetch(following, options)
+        self._retries = options.retries
+        self._first_crash: Fault | None = None
+        self._source: GpuSource = NoGpus()
+        self._bench: Bench | None = None
+        self._supplies: Supplies | None = None
+        self._deployment: Deployment | None = None
+        self._supervisor: Supervisor | None = None
+
+    def open(self) -> None:
+        """Take the cell's folder for a test that needs no server."""
+        with suppress(FaultError):
+            self.recorder.open(self._status.progress)
+
+    def measure(self, case: Case) -> Outcome:
+        began = time.monotonic()
+        while self._retry(outcome := self._attempt(case)):
+            pass
+        outcome.seconds = round(time.monotonic() - began, 3)
+        if self._bench:
+            self._bench.done(case)
+        return self.record(outcome)
+
+    def serve(self, case: Case) -> Supervisor | Outcome:
+        """The live server for a user's own test, or the recorded reason why there is none."""
+        while self._retry(outcome := self._attempt(case)):
+            pass
+        return self._supervisor if self._supervisor and not outcome.fault else self.record(outcome)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """While a user's test has the server. A hung one is stopped, so that the test's request returns."""
+        supervisor, deployment, returned = self._supervisor, self._deployment, threading.Event()
+        assert supervisor
+        assert deployment
+
+        def guard() -> None:
+            while not returned.wait(0.5):
+                if supervisor.fault():
+                    deployment.kill()
+                    break
+
+        progress = self._status.progress
+        with quiet.working(self._options.site, progress), supervisor.watch(progress, timed=False):
+            threading.Thread(target=guard, daemon=True).start()
+            try:
+                yield
+            finally:
+                returned.set()
+
+    def server_fault(self, *, suspect: bool) -> Fault | None:
+        """`suspect`: requests have failed, so wait a moment to learn whether the server is dying."""
+        if self._supervisor and not self.fault:
+            self.fault = self._supervisor.settle() if suspect else self._supervisor.fault()
+        return self.fault
+
+    def record(self, outcome: Outcome) -> Outcome:
+        known = self.entry.cell.known_failure if self.entry.cell else None
+        if outcome.verdict is Verdict.PASSED and self._first_crash:
+            outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(self._first_crash)
+        elif faults.is_known(outcome, known):
+            outcome.verdict = Verdict.KNOWN_FAILURE
+        elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
+            outcome.verdict = Verdict.NODE
+            outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
+        self._first_crash = None
+        outcome.repro = outcome.repro or command(self.recorder, outcome)
+        return self.recorder.add(outcome)
+
+    def close(self, *, keep: bool = True) -> None:
+        result, known = self.recorder.result, self.entry.cell.known_failure if self.entry.cell else None
+        try:
+            self._stop(keep=keep and not self._interrupts.signal)
+        finally:
+            if known and result.outcomes and all(o.verdict is Verdict.PASSED for o in result.outcomes):
+                text = f"The known failure ({known.verdict}: {known.signature}) did not occur. Remove it if it stays away."
+                self._status.say(text)
+                self.recorder.note(text)
+            self.recorder.close()
+
+    def _attempt(self, case: Case) -> Outcome:
+        outcome = case.outcome(Verdict.PASSED)
+        starting = True
+        try:
+            with self._interrupts.allowed(self.fault is None):
+                with self._status.phase("wait"):
+                    self.recorder.open(self._status.progress)
+                if fault := self.server_fault(suspect=False):
+                    raise FaultError(fault)
+                bench = self._checked()
+                if left_out := bench.left_out.get(case):
+                    return case.outcome(left_out.verdict, left_out)
+                supervisor = self._supervisor or self._start(bench)
+                starting = False
+                if case.kind != "custom":
+                    self._take(bench, case, supervisor, outcome)
+            fault = self.server_fault(suspect=True) if outcome.verdict is Verdict.INVALID else None
+        except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - our own bugs get a verdict too
+            fault = faults.fault_of(error, self.recorder.folder)
+            if starting or fault.verdict in (Verdict.CRASHED, Verdict.HUNG, Verdict.CANCELLED):
+                self.fault = fault
+            else:
+                fault = self.server_fault(suspect=fault.verdict is Verdict.INVALID) or fault
+        if fault:
+            outcome.verdict, outcome.fault = fault.verdict, fault
+            outcome.judgement = outcome.perf = None
+        return outcome
+
+    def _checked(self) -> Bench:
+        """The checks that take seconds."""
+        if self._bench:
+            return self._bench
+        cell, options = require_sound(self.entry), self._options
+        bench = Bench(cell, self._cases, options, self.recorder, self._status)
+        try:
+            with self._status.phase("preflight"):
+                if not options.url:
+                    self._source = detect(options.site)
+                    require([preflight.fit(cell, self._source, options.site)])
+                    require_room(cell, self._cases)
+                    require(self._host_findings(cell))
+                bench.check_inputs()
+        except BaseException:
+            bench.close()
+            raise
+        self._bench = bench
+        return bench
+
+    def _host_findings(self, cell: Cell) -> list[preflight.Finding]:
+        site, runtime = self._options.site, self._options.runtime or cell.runtime
+        return preflight.host_findings(
+            cell, self._source, site, results=self.recorder.folder, allocation=None, runtime=runtime
+        )
+
+    def _start(self, bench: Bench) -> Supervisor:
+        cell, options = self.entry.cell, self._options
+        assert cell
+        self._deployment = Deployment(cell, options, self.recorder, self._status, self._source)
+        if options.url:
+            bench.get_ready([])
+            supervisor = self._deployment.attach(options.url, bench.check)
+        else:
+            self._supplies = self._supplies or self._supply(cell)
+            bench.get_ready(self._supplies.weights)
+
+            def meanwhile() -> None:
+                bench.check()
+                self._prefetch.start()
+
+            supervisor = self._deployment.start(self._supplies, meanwhile)
+        if cell.quick_check:
+            with self._status.phase("check"), supervisor.watch(self._status.progress) as watch:
+                try:
+                    quick_check(supervisor.endpoint, backend_for(cell).requested(cell), watch)
+                except FaultError as error:
+                    raise FaultError(supervisor.settle() or error.fault) from None
+        self._supervisor = supervisor
+        return supervisor
+
+    def _supply(self, cell: Cell) -> Supplies:
+        supplier = Supplier(cell, self._options, self.recorder, self._status)
+        with self._status.phase("preflight"):
+            supplier.check_weights()
+        supplies = supplier.fetch_engine()
+        require_sound(self.entry, supplies.image.env if supplies.image else {})
+        supplies.weights = supplier.fetch_weights()
+        return supplies
+
+    def _take(self, bench: Bench, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+        site, progress = self._options.site, self._status.progress
+        timed = case.kind == "perf"
+        if timed:
+            self._prefetch.stop()
+        with (
+            self._status.phase(case.kind, case.test),
+            (quiet.alone if timed else quiet.working)(site, progress),
+        ):
+            bench.measure(case, supervisor, outcome)
+        if timed and self._options.profile and outcome.verdict is not Verdict.INVALID:
+            with self._status.phase("profile", case.test), quiet.working(site, progress):
+                bench.profile(case, supervisor, outcome)
+
+    def _retry(self, outcome: Outcome) -> bool:
+        known = self.entry.cell.known_failure if self.entry.cell else None
+        if not self._retries or not faults.worth_retrying(outcome) or faults.is_known(outcome, known):
+            return False
+        assert outcome.fault
+        self._retries -= 1
+        self._status.say(f"{outcome.verdict}: {outcome.cause}; trying again")
+        self._stop(keep=False)
+        try:
+            self.recorder.retry(outcome)
+        except FaultError:
+            return False
+        if outcome.verdict is not Verdict.NODE:
+            self._first_crash = self._first_crash or outcome.fault
+        self.fault = None
+        return True
+
+    def _stop(self, *, keep: bool) -> None:
+        deployment, self._deployment, self._supervisor = self._deployment, None, None
+        try:
+            self._prefetch.stop()
+            if self._bench:
+                self._bench.close()
+        finally:
+            if deployment:
+                try:
+                    fault = deployment.stop(keep=self._options.keep if keep else None)
+                except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - a teardown error would double a test
+                    fault = faults.fault_of(error, self.recorder.folder)
+                self.recorder.result.shutdown = fault or self.recorder.result.shutdown

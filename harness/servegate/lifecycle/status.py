@@ -1,0 +1,107 @@
+"""Shows what a cell is doing, and times its phases."""
+
+import os
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+_HEARTBEAT = 60
+_WORTH_A_LINE = 1
+
+
+class Display:
+    """One live line on a terminal. In a log, a line for each phase that lasts, and one more every minute."""
+
+    def __init__(self, stream: TextIO, *, live: bool | None = None) -> None:
+        self._stream = stream
+        self._live = stream.isatty() and not os.environ.get("CI") if live is None else live
+        self._lock = threading.RLock()
+        self._title = ""
+        self._detail = ""
+        self._began = 0.0
+        self._due = 0.0
+        self._drawn = False
+        self._shared_line = False
+        threading.Thread(target=self._tick, daemon=True).start()
+
+    def begin(self, title: str) -> None:
+        with self._lock:
+            self._erase()
+            self._title, self._detail, self._began = title, "", time.monotonic()
+            self._due = self._began + _WORTH_A_LINE
+
+    def progress(self, detail: str) -> None:
+        self._detail = detail
+
+    def end(self) -> None:
+        self.begin("")
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._erase()
+            self._write(f"{_plain(text)}\n")
+
+    def yield_line(self) -> None:
+        """Someone else has written on the current line."""
+        self._shared_line = True
+
+    def _tick(self) -> None:
+        while not self._stream.closed:
+            time.sleep(0.5)
+            with self._lock:
+                now = time.monotonic()
+                if not self._title or now < self._due:
+                    continue
+                minutes, seconds = divmod(int(now - self._began), 60)
+                line = _plain(f"{self._title} {minutes}:{seconds:02} {self._detail}".rstrip())
+                if self._live:
+                    self._write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
+                    self._drawn = True
+                else:
+                    self._write(f"{line[:200]}\n")
+                    self._due = now + _HEARTBEAT
+
+    def _erase(self) -> None:
+        if self._drawn:
+            self._write("\r\x1b[K")
+            self._drawn = False
+
+    def _write(self, text: str) -> None:
+        with suppress(OSError, ValueError):
+            self._stream.write("\n" * self._shared_line + text)
+            self._stream.flush()
+        self._shared_line = False
+
+
+def _plain(text: str) -> str:
+    """A server's log must steer neither the terminal nor a CI runner."""
+    return "".join(char if char.isprintable() else " " for char in text).replace("##[", "## [")
+
+
+class Status:
+    """One cell's side of the display. Each phase's seconds are added to `phases`."""
+
+    def __init__(self, cell: str, display: Display, phases: dict[str, float]) -> None:
+        self._cell = cell
+        self._display = display
+        self._phases = phases
+        self.progress = display.progress
+
+    @contextmanager
+    def phase(self, name: str, subject: str = "") -> Iterator[None]:
+        self._display.begin(f"[{self._cell}] {name} {subject}".rstrip())
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add(name, time.monotonic() - began)
+            self._display.end()
+
+    def add(self, name: str, seconds: float) -> None:
+        self._phases[name] = round(self._phases.get(name, 0) + seconds, 3)
+
+    def say(self, text: str) -> None:
+        self._display.say(f"[{self._cell}] {text}")

@@ -1,0 +1,220 @@
+"""Runs the named cells' tests, with one live server at a time in each process."""
+
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import pytest
+
+from servegate.catalog.cell import Cell
+from servegate.catalog.load import Catalog, Entry
+from servegate.lifecycle.interrupts import Interrupts
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.run import CellRun
+from servegate.lifecycle.status import Display
+from servegate.plugin import collection, workers
+from servegate.plugin.server import Server
+from servegate.plugin.slot import case_of, slot_of
+from servegate.record.result import Outcome
+from servegate.record.verdict import Fault, Verdict
+from servegate.reports.failure import explain
+from servegate.reports.properties import properties
+
+_OUTCOME = pytest.StashKey[Outcome]()
+
+
+class Cells:
+    def __init__(
+        self, config: pytest.Config, catalog: Catalog, entries: Sequence[Entry], options: Options
+    ) -> None:
+        self.entries = entries
+        self.interrupts = Interrupts(on_first=lambda: workers.interrupt(config))
+        self._config = config
+        self._options = options
+        self._markers = {marker for entry in catalog.entries.values() for marker in entry.markers}
+        self._runs: collection.Runs = {}
+        self._live: CellRun | None = None
+        self._canary_pending: bool = config.option.cell_canary
+        self._called_off: Fault | None = None
+        # pytest is about to capture these descriptors. A worker's standard output is its line to xdist.
+        worker = workers.is_worker(config)
+        stream = os.fdopen(os.dup(2 if worker else 1), "w", errors="replace")
+        self._display = Display(stream, live=False if worker else None)
+        config.add_cleanup(stream.close)
+
+    def parameters(self, metafunc: pytest.Metafunc) -> list[Any]:
+        return list(collection.parameters(self, metafunc, self._markers))
+
+    def cell(self, item: pytest.Item) -> Cell:
+        run = self._run(item)
+        if run.entry.cell is None:
+            outcome = run.serve(case_of(item))
+            assert isinstance(outcome, Outcome)
+            self._end(item, outcome)
+        return run.entry.cell
+
+    @contextmanager
+    def server(self, item: pytest.Item) -> Iterator[Server]:
+        run = self._run(item)
+        served = run.serve(case_of(item))
+        if isinstance(served, Outcome):
+            self._end(item, served)
+        endpoint = served.endpoint
+        with run.lent():
+            yield Server(served.cell, endpoint.url, endpoint.model, run.recorder.folder, endpoint.headers)
+
+    def measure(self, item: pytest.Item) -> Outcome:
+        item.stash[_OUTCOME] = outcome = self._run(item).measure(case_of(item))
+        if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
+            self._end(item, outcome)
+        return outcome
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        option = self._config.option
+        first = getattr(option, "failedfirst", False)
+        self._runs = collection.group(
+            session.items, self.entries, canary=option.cell_canary, failed_first=first
+        )
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        with self.interrupts.handled():
+            try:
+                return (yield)
+            finally:
+                self._close()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self.interrupts.allowed(slot_of(item) is None):
+            return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logstart(self) -> None:
+        if not workers.is_worker(self._config):
+            self._display.yield_line()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        if slot_of(item) is None or _OUTCOME in item.stash:
+            return (yield)
+        try:
+            with self.interrupts.allowed():
+                return (yield)
+        except KeyboardInterrupt:
+            self._run(item).fault = Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
+            pytest.fail("interrupted", pytrace=False)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if slot_of(item) is None or report.when == "teardown" or (report.when == "setup" and report.passed):
+            return report
+        run = self._run(item)
+        if _OUTCOME not in item.stash:
+            item.stash[_OUTCOME] = run.record(self._users_outcome(item, report, run))
+        outcome = item.stash[_OUTCOME]
+        if outcome.verdict is Verdict.PASSED and report.failed:
+            # A user's own assertion about a measurement that our gates passed.
+            outcome.verdict, outcome.fault = Verdict.REGRESSED, _assertion(report, Verdict.REGRESSED)
+        elif outcome.verdict.junit == "skipped" and outcome.fault and not report.skipped:
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, _reason(run, outcome))
+        elif outcome.verdict.red and not (outcome.fault and outcome.fault.signature == _ASSERTION):
+            report.outcome = "failed"
+            report.longrepr = explain(run.recorder.result, outcome, run.recorder.folder)
+            # `xfail` must not swallow a dirty GPU.
+            vars(report).pop("wasxfail", None)
+            # Unofficial, and pinned by a test: junit calls a failed set-up an error.
+            report.when = "call" if outcome.verdict.junit == "failure" and report.when == "call" else "setup"
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(
+        self, item: pytest.Item, nextitem: pytest.Item | None
+    ) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        finally:
+            slot, following, run = slot_of(item), slot_of(nextitem), self._live
+            if slot and run:
+                last = following is None or following.run != slot.run
+                if last:
+                    self._close()
+                if outcome := item.stash.get(_OUTCOME, None):
+                    result = run.recorder.result
+                    result = result if last else result.model_copy(update={"shutdown": None})
+                    item.user_properties += properties(result, outcome, run.recorder.folder)
+
+    def _run(self, item: pytest.Item) -> CellRun:
+        if self._live is None:
+            slot = slot_of(item)
+            assert slot
+            order = list(self._runs)
+            after = (
+                slot_of(self._runs[order[at]][0]) if (at := order.index(slot.run) + 1) < len(order) else None
+            )
+            self._live = CellRun(
+                slot.entry,
+                [case_of(each) for each in self._runs[slot.run]],
+                self._options,
+                display=self._display,
+                interrupts=self.interrupts,
+                following=after.entry.cell if after and not workers.is_worker(self._config) else None,
+            )
+            self._live.fault = self._called_off
+            if self.interrupts.signal:
+                self._live.fault = Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
+        return self._live
+
+    def _close(self) -> None:
+        run, self._live = self._live, None
+        if run is None:
+            return
+        run.close()
+        verdicts = [outcome.verdict for outcome in run.recorder.result.outcomes]
+        if self._canary_pending and set(verdicts) != {Verdict.SKIPPED}:
+            self._canary_pending = False
+            if any(verdict.red for verdict in verdicts):
+                self._called_off = Fault(
+                    verdict=Verdict.CANCELLED, cause=f"the canary {run.entry.id} was red"
+                )
+
+    def _end(self, item: pytest.Item, outcome: Outcome) -> NoReturn:
+        item.stash[_OUTCOME] = outcome
+        if outcome.verdict.junit == "skipped":
+            raise pytest.skip.Exception(_reason(self._run(item), outcome), _use_item_location=True)
+        pytest.fail(outcome.cause, pytrace=False)
+
+    def _users_outcome(self, item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Outcome:
+        case = case_of(item)
+        run.open()
+        if report.skipped and not hasattr(report, "wasxfail"):
+            outcome = case.outcome(Verdict.SKIPPED)
+        elif fault := run.server_fault(suspect=not report.passed):
+            outcome = case.outcome(fault.verdict, fault)
+        elif report.failed:
+            verdict = Verdict.REGRESSED if report.when == "call" else Verdict.CONFIG
+            outcome = case.outcome(verdict, _assertion(report, verdict))
+        else:
+            outcome = case.outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
+        outcome.seconds = round(report.duration, 3)
+        return outcome
+
+
+_ASSERTION = "own_test"
+"""Marks the failure of a user's own test, which keeps pytest's account of it."""
+
+
+def _assertion(report: pytest.TestReport, verdict: Verdict) -> Fault:
+    crash = getattr(report.longrepr, "reprcrash", None)
+    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or ["failed"]
+    return Fault(verdict=verdict, cause=lines[0][:300], signature=_ASSERTION)
+
+
+def _reason(run: CellRun, outcome: Outcome) -> str:
+    known = "known failure: " if outcome.verdict is Verdict.KNOWN_FAILURE else ""
+    return f"{run.entry.id}: {known}{outcome.cause}"
