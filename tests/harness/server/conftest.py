@@ -1,0 +1,3 @@
+from support.supervised import bench
+
+__all__ = ["bench"]

@@ -1,0 +1,121 @@
+"""A supervisor over a scripted server, with its waits cut to a fifth."""
+
+import json
+import time
+from dataclasses import dataclass, field
+
+import pytest
+
+from servegate.backends.backend import Backend, Requested
+from servegate.backends.dialect import Dialect
+from servegate.catalog.cell import Cell, Model
+from servegate.catalog.site import Site
+from servegate.node.gpus import NoGpus
+from servegate.record.activity import Counters
+from servegate.record.verdict import FaultError
+from servegate.server import observation, probe, readiness, watchdog
+from servegate.server.endpoint import Endpoint
+from servegate.server.signatures import load_signatures
+from servegate.server.supervisor import Supervisor
+
+from support.scripted import ScriptedInstance, scripted_server
+
+SIGNATURES = load_signatures(Site())
+_WAITS = {
+    watchdog: ("_POLL", "_SAMPLE", "_SILENCE", "_IN_FLIGHT"),
+    readiness: ("_POLL", "_LINGER", "_LOG_DELAY"),
+    probe: ("_PAUSE", "_UNREACHABLE"),
+    observation: ("_INTERVAL",),
+}
+
+
+@dataclass
+class JsonBackend(Backend):
+    """Reads /metrics as a JSON map of `Counters`."""
+
+    asked: Requested = field(default_factory=Requested)
+    settings: dict = field(default_factory=dict)
+
+    def command(self, cell, placement):
+        raise NotImplementedError
+
+    def requested(self, cell):
+        return self.asked
+
+    def counters(self, cell, fetch):
+        return Counters(**json.loads(fetch("/metrics") or "{}"))
+
+    def effective(self, fetch, log):
+        return dict(self.settings)
+
+
+class Bench:
+    def __init__(self, folder, server):
+        self.folder = folder
+        self.server = server
+        self.engine = ScriptedInstance(folder / "server.log")
+        self.supervisors = []
+
+    def supervisor(
+        self, instances=None, *, engine=None, dialect=None, key=None, gpus=(), source=None, **cell
+    ):
+        cell = {"backend": "vllm", "timeouts": {"start": 60, "stall": 60}} | cell
+        supervisor = Supervisor(
+            Cell(id="m-c", model=Model(name="m", repo="m"), **cell),
+            engine or JsonBackend(),
+            Endpoint(self.server.url, "m", dialect or Dialect(), key),
+            [self.engine] if instances is None else instances,
+            folder=self.folder,
+            signatures=SIGNATURES,
+            gpus=gpus,
+            source=source or NoGpus(),
+        )
+        self.supervisors.append(supervisor)
+        return supervisor
+
+    def ready(self, *args, **options):
+        supervisor = self.supervisor(*args, **options)
+        supervisor.await_ready(quiet)
+        return supervisor
+
+    def refused(self, *args, **options):
+        with pytest.raises(FaultError) as raised:
+            self.ready(*args, **options)
+        return raised.value.fault
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    for module, names in _WAITS.items():
+        for name in names:
+            monkeypatch.setattr(module, name, getattr(module, name) / 5)
+    with scripted_server() as server:
+        bench = Bench(tmp_path, server)
+        yield bench
+        for supervisor in bench.supervisors:
+            supervisor.close()
+
+
+def quiet(_text):
+    pass
+
+
+def await_fault(watch, step=lambda: None):
+    """Check as a measurement does, until the watchdog raises."""
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        try:
+            watch.check()
+        except FaultError as error:
+            return error.fault
+        step()
+        time.sleep(0.02)
+    raise AssertionError("the watchdog found nothing")
+
+
+def outlast(watch, seconds, step=lambda: None):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        step()
+        watch.check()
+        time.sleep(0.02)
