@@ -27,6 +27,8 @@ def run(args: argparse.Namespace) -> int:
     for heading, lines in (("added", intake.added), ("left out", intake.left_out), ("wrote", intake.written)):
         for line in lines:
             print(printable(f"{heading} {line}"))
+    if earlier := len(find_results(args.results, attempts=True)) - len(folders):
+        print(f"left out {earlier} under attempts/, where --cell-repeat keeps earlier runs; give --attempts")
     if not intake.added:
         print("Nothing was added.", file=sys.stderr)
     return 0 if intake.added else 1

@@ -62,12 +62,13 @@ def test_a_regression_needs_a_flag_and_an_early_stop_is_left_out_even_then(tmp_p
     assert (list(baseline.accuracy), list(baseline.perf)) == ([], ["short-c4"])
 
 
-def test_attempts_count_only_on_request(tmp_path, store, add):
+def test_attempts_count_only_on_request(tmp_path, store, add, capsys):
     write_run(tmp_path / "results/demo-a", run=1)
     write_run(tmp_path / "results/demo-a/attempts/1")
     for flags, runs in (([], 1), (["--attempts"], 2)):
         add(tmp_path / "results", *flags)
         assert len(load_baseline(store, "demo-a").runs) == runs
+        assert ("give --attempts" in capsys.readouterr().out) == (not flags)
 
 
 def test_another_protocol_changes_nothing_unless_it_replaces(tmp_path, store, add):
