@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from pydantic import JsonValue
 
-from servegate.backends.flags import Config, Flags, leaves, merged, same, words
+from servegate.backends.flags import Config, Flags, decoded, leaves, merged, same, words
 from servegate.backends.launch import Launch, Sidecar
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict, failure
@@ -49,6 +49,8 @@ class Command:
     def fix_config(self, rule: str, name: str, fixed: Config, defaults: Config | None = None) -> None:
         """The same for some fields of a JSON-valued flag. The cell's other fields win over `defaults`."""
         given = self.flags.config(name)
+        if name in self.flags and not given and decoded(self.flags.get(name)) != {}:
+            self.refuse(rule, self.flags.field(name), "this is not a JSON object; write it as a YAML map")
         values = dict(leaves(given))
         for path, value in leaves(fixed):
             if path in values and not same(values[path], value):

@@ -20,7 +20,7 @@ class Transformers(Engine):
         token_ids=False,
         exact_length=_min_new_tokens,
         unsupported=frozenset({"ignore_eos", "min_tokens", "cache_salt"}),
-        lists_model=False,
+        lists_model=False,  # some releases list the hub's cache instead
     )
 
     def served_name(self, cell: Cell, placement: Placement) -> str:

@@ -86,14 +86,12 @@ class Vllm(Engine):
 
     def requested(self, cell: Cell) -> Requested:
         flags = self.flags(cell)
-        context = flags.integer("--max-model-len")
+        context, caching = flags.integer("--max-model-len"), flags.switch("--enable-prefix-caching")
         return Requested(
             memory_fraction=flags.number("--gpu-memory-utilization"),
             context_length=None if context == -1 else context,  # -1 asks for whatever fits
             block_size=flags.integer("--block-size"),
-            prefix_caching=flags.switch("--enable-prefix-caching")
-            if "--no-enable-prefix-caching" in flags or not cell.offload
-            else True,
+            prefix_caching=True if caching is None and cell.offload else caching,
             kv_dtype=flags.text("--kv-cache-dtype"),
             max_running=flags.integer("--max-num-seqs"),
             draft_length=integer(flags.config(SPECULATIVE).get("num_speculative_tokens")),

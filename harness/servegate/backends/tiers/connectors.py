@@ -1,7 +1,7 @@
 """vLLM's own offload connectors."""
 
 from servegate.backends.command import Command
-from servegate.backends.flags import Config
+from servegate.backends.flags import Config, leaves
 from servegate.backends.launch import Placement
 from servegate.backends.tiers.budget import GB, GIB, budget_bytes, portion, ranks, tensor_parallel
 from servegate.catalog.cell import Cell
@@ -33,6 +33,9 @@ def simple(cell: Cell, placement: Placement, command: Command) -> None:
         EXTRA: {"cpu_bytes_to_use_per_rank": size},
     }
     command.fix_config("tier_setting", TRANSFER, fixed, {EXTRA: {"lazy_offload": False}})
+    if (EXTRA, "cpu_bytes_to_use") in dict(leaves(command.flags.config(TRANSFER))):
+        message = "the size follows from `offload`; remove cpu_bytes_to_use"
+        command.refuse("tier_setting", command.flags.field(TRANSFER), message)
     command.offload = Allocation(
         tier="vllm-simple",
         budget_gb=budget / GB,

@@ -19,9 +19,9 @@ _SECONDS_PER_GB = 0.5
 
 
 def sidecar(cell: Cell, placement: Placement, command: Command) -> None:
-    """One pool for the whole server, never divided by its ranks."""
+    """GiB in one pool for the whole server, never divided by its ranks."""
     budget = budget_bytes(cell, placement)
-    size = portion(command, budget, GB)
+    size = portion(command, budget, GIB)  # LMCache's "GB" is 2**30 bytes
     port, http_port = placement.ports[2:4]
     with_host_tier(cell, placement, command, hash_seed="0")
     command.default_env(LMCACHE_BLOCKING_TIMEOUT_SECS="1200")
@@ -64,7 +64,7 @@ def sidecar(cell: Cell, placement: Placement, command: Command) -> None:
     command.offload = Allocation(
         tier="lmcache",
         budget_gb=budget / GB,
-        allocated_gb=size,
+        allocated_gb=size * GIB / GB,
         setting=f"--l1-size-gb {size}",
         shared_memory=True,
     )
