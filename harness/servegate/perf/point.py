@@ -134,15 +134,15 @@ class Point:
         return self._perf(rows, problems=problems).model_copy(
             update={
                 "metrics": metrics(rows, gpus=self._gpus, gaps_ms=harvest.gaps_ms),
-                "notes": notes,
+                "notes": notes + validity.unstreamed(rows),
                 "client": validity.readings(rows, harvest.strains),
-                "template_tokens": max(0, round(scale.offset)),
             }
         )
 
     def _asks(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[Ask]:
         random = Random(f"{self._seed} {phase}")
         fields: dict[int, dict[str, JsonValue]] = {}
+        shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
         asks = []
         for index in range(count):
             input_ = random.randint(*_bounds(self._spec.input))
@@ -150,9 +150,8 @@ class Point:
             if output not in fields:
                 fields[output] = self._fields(endpoint, output)
             units = scale.units(input_)
-            shared = max(0, min(scale.units(self._spec.shared_prefix), units - 1))
-            shared = shared if self._spec.shared_prefix else 0
-            asks.append(Ask(index, input_, output, units, shared, random.random(), fields[output]))
+            place = random.random()
+            asks.append(Ask(index, input_, output, units, min(shared, units - 1), place, fields[output]))
         return asks
 
     def _fields(self, endpoint: Endpoint, output: int) -> dict[str, JsonValue]:

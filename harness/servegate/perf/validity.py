@@ -53,6 +53,12 @@ def too_few(planned: int, concurrency: int) -> list[str]:
     return [f"concurrency {concurrency} cannot be reached with {planned} requests: raise `requests`"]
 
 
+def unstreamed(rows: Sequence[Row]) -> list[str]:
+    """A note, not a problem: the figures are what a user would see."""
+    whole = sum(row.error is None and row.output_tokens > 1 and row.tpot_ms is None for row in rows)
+    return [f"{whole} of {len(rows)} replies came in one piece, and are left out of TPOT"] if whole else []
+
+
 def readings(rows: Sequence[Row], strains: Sequence[Strain]) -> dict[str, float]:
     """The client's account of itself. Of several processes, the worst counts."""
     window = seconds(rows)

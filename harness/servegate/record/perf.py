@@ -14,8 +14,6 @@ class Perf(Record):
     failed_requests: int
     input_tokens: int = 0
     output_tokens: int = 0
-    template_tokens: int = 0
-    """How many tokens the server adds to each text prompt. All requests share them, so caches hit them."""
     seconds: float = 0
     metrics: dict[str, float] = {}
     """Keyed by the names in `catalog.perf.METRICS`. One that could not be measured is absent."""
