@@ -1,0 +1,174 @@
+"""The CI summary, for someone on a phone: counts, failures, scores, then perf."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from servegate.record.verdict import Verdict
+from servegate.reports import phrases
+from servegate.reports.failure import WHOSE
+from servegate.reports.rows import Row, complete
+from servegate.reports.status import by_cell, exit_status, failure_rates, incidents, tally, tests_of
+from servegate.reports.text import counted, inert, markdown
+
+GITHUB_LIMIT = 1024 * 1024
+"""GitHub drops a step's whole summary above this many bytes."""
+LIMIT = 1_000_000
+_FOR_THE_CUT = 400
+"""Bytes kept for saying what was left out."""
+_FOLD_ABOVE = 40
+
+
+@dataclass
+class _Section:
+    title: str
+    noun: str
+    lines: list[str]
+    columns: Sequence[str] = ()
+
+    def text(self, lines: Sequence[str]) -> str:
+        head = [_cells(self.columns), _cells(["---"] * len(self.columns))] if self.columns else []
+        body = "\n".join([*head, *lines])
+        if len(self.lines) > _FOLD_ABOVE:
+            body = f"<details><summary>{counted(len(lines), self.noun)}</summary>\n\n{body}\n\n</details>"
+        return f"### {self.title}\n\n{body}\n\n"
+
+
+def summary(rows: Sequence[Row], *, planned: Sequence[str] = (), limit: int = LIMIT) -> str:
+    """At most `limit` bytes. Every failure gets a line before any gets its details, and those before a table."""
+    rows = complete(rows, planned)
+    failures = incidents(row for row in rows if row.red)
+    text = _headline(rows) + ("### Failures\n\n" if failures else "")
+    room = limit - _size(text) - _FOR_THE_CUT
+    blocks = _fitting(map(_brief, failures), room)
+    room -= sum(map(_size, blocks))
+    listed = failures[: len(blocks)]
+    details = _fitting((_details(group[0]) for group in listed), room)
+    room -= sum(map(_size, details))
+    text += "".join(block + "".join(details[at : at + 1]) for at, block in enumerate(blocks))
+    cut = [(len(failures) - len(blocks), "failure"), (len(blocks) - len(details), "failure detail")]
+    for section in _sections(rows):
+        lines = _fitting(section.lines, room - _size(section.text([])) - 10)
+        cut.append((len(section.lines) - len(lines), section.noun))
+        if lines:
+            text += (part := section.text(lines))
+            room -= _size(part)
+    if left_out := ", ".join(counted(count, noun) for count, noun in cut if count):
+        text += f"**Cut to fit:** {left_out}. `servegate report --format html` shows everything.\n"
+    return (text.rstrip() + "\n").encode()[: max(limit, 0)].decode(errors="ignore")
+
+
+def append_summary(path: Path, rows: Sequence[Row], *, planned: Sequence[str] = ()) -> None:
+    """Add to what earlier commands of the step wrote, within what they left of GitHub's limit."""
+    with path.open("ab") as file:
+        used = path.stat().st_size
+        if text := summary(rows, planned=planned, limit=min(LIMIT, GITHUB_LIMIT - used - 2)):
+            file.write((f"\n\n{text}" if used else text).encode())
+
+
+def _headline(rows: list[Row]) -> str:
+    cells = by_cell(rows)
+    red = sum(any(row.red for row in own) for own in cells.values())
+    if red:
+        state = f"❌ servegate: {red} of {counted(len(cells), 'cell')} red"
+    elif exit_status(rows):
+        state = "❌ servegate: nothing was measured"
+    else:
+        state = f"✅ servegate: {counted(len(cells), 'cell')}, none red"
+    return f"## {state}\n\n{tally(row.verdict for row in rows) or 'No test has a result.'}\n\n"
+
+
+def _brief(group: list[Row]) -> str:
+    row = group[0]
+    name = f"**{markdown(row.cell, 100)}** {markdown(tests_of(group), 150)}".rstrip()
+    return f"❌ {name}: **{row.verdict}**: {markdown(row['cause'], 300)}\n\n"
+
+
+def _details(row: Row) -> str:
+    fields = {
+        "Fault": WHOSE.get(row.verdict, ""),
+        "Evidence": f"<code>{markdown(row['evidence'], 400)}</code>" if row["evidence"] else "",
+        "Advice": markdown(row["advice"], 400),
+        "Ran on": markdown(phrases.place(row), 200),
+        "Artifacts": markdown(row["artifacts"], 200),
+    }
+    text = "".join(f"- {label}: {value}\n" for label, value in fields.items() if value) + "\n"
+    if repro := row["repro"]:
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", repro)), default=0))
+        text += f"{fence}\n{inert(repro)}\n{fence}\n\n"
+    return text
+
+
+def _sections(rows: list[Row]) -> Iterator[_Section]:
+    rates = [f"- {_name(cell, test)}: {rate}" for (cell, test), rate in failure_rates(rows).items()]
+    yield _Section("Repeated tests", "failure rate", rates)
+    scores = [_score(row) for row in rows if row["score"]]
+    yield _Section("Accuracy", "score", scores, ("Test", "Score", "Gate", "Verdict"))
+    points = [_point(row) for row in rows if row["requests"]]
+    columns = ("Test", "Total tok/s", "Output tok/s", "Mean TTFT ms", "Mean TPOT ms", "Gate", "Verdict")
+    yield _Section("Performance", "perf point", points, columns)
+    rest = [row for row in rows if not row.red and (row.verdict is not Verdict.PASSED or not _tabulated(row))]
+    yield _Section("Other tests", "other test", [_other(group) for group in incidents(rest)])
+    yield _Section("Notes", "note", list(_notes(rows)))
+
+
+def _tabulated(row: Row) -> bool:
+    return bool(row["score"] or row["requests"])
+
+
+def _score(row: Row) -> str:
+    score = f"**{phrases.shown(row, 'score')}**<br>{phrases.extent(row)}"
+    return _cells([_name(row.cell, row.test), score, _gate(row, phrases.score_gates(row)), _verdict(row)])
+
+
+def _point(row: Row) -> str:
+    names = ("total_tok_s", "output_tok_s", "mean_ttft_ms", "mean_tpot_ms")
+    figures = [phrases.shown(row, name) for name in names]
+    return _cells([_name(row.cell, row.test), *figures, _gate(row, phrases.perf_gates(row)), _verdict(row)])
+
+
+def _gate(row: Row, gates: list[str]) -> str:
+    return "<br>".join([*(gates or ["none"]), *phrases.extras(row)])
+
+
+def _verdict(row: Row) -> str:
+    verdict = f"❌ **{row.verdict}**" if row.red else row.verdict.value
+    return "<br>".join([verdict, *(f"*{markdown(mark, 40)}*" for mark in row.items("marks"))])
+
+
+def _other(group: list[Row]) -> str:
+    row = group[0]
+    cause = f": {markdown(row['cause'], 300)}" if row["cause"] else ""
+    return f"- {_name(row.cell, tests_of(group))}: {row.verdict}{cause}"
+
+
+def _notes(rows: list[Row]) -> Iterator[str]:
+    for cell, own in by_cell(rows).items():
+        yield from (f"- {_name(cell, '')}: {markdown(text)}" for text in phrases.cell_remarks(own))
+        for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
+            tests = tests_of([row for row in own if text in phrases.own_remarks(row)])
+            yield f"- {_name(cell, tests)}: {markdown(text)}"
+
+
+def _name(cell: str, test: str) -> str:
+    return f"**{markdown(cell, 100)}** {markdown(test, 150)}".rstrip()
+
+
+def _cells(texts: Iterable[str]) -> str:
+    return f"| {' | '.join(texts)} |"
+
+
+def _fitting(texts: Iterable[str], room: int) -> list[str]:
+    kept = []
+    for text in texts:
+        room -= _size(text)
+        if room < 0:
+            break
+        kept.append(text)
+    return kept
+
+
+def _size(text: str) -> int:
+    """With the line end that may follow it."""
+    return len(text.encode()) + 1

@@ -1,0 +1,134 @@
+"""One test's facts as junit properties, from which every text view is built."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from servegate.catalog.perf import METRICS
+from servegate.record.judgement import Judgement
+from servegate.record.result import Outcome, Result
+from servegate.record.verdict import Verdict
+from servegate.reports.text import printable
+
+ALWAYS = ("cell", "verdict", "gate", "image", "repro")
+MOST_ITEMS = 12
+FORCED = "forced acceptance"
+
+
+def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> list[tuple[str, str]]:
+    """A list's items are separated by line ends. What was not measured is absent."""
+    used, fault, judgement = result.used, outcome.fault, outcome.judgement
+    texts = {
+        "cell": result.cell,
+        "verdict": outcome.verdict.value,
+        "gate": outcome.gate,
+        "image": used.image_digest or used.image or "",
+        "repro": outcome.repro,
+        "test": outcome.test,
+        "kind": outcome.kind,
+        "model": result.model,
+        "backend": result.backend,
+        "cause": outcome.cause,
+        "evidence": fault.evidence if fault else "",
+        "advice": outcome.advice,
+        "node": used.host,
+        "slurm_job": used.slurm_job or "",
+        "started": result.started.isoformat(),
+        "artifacts": shown(folder) if folder else "",
+    }
+    if stop := result.shutdown:
+        texts |= {"shutdown": stop.verdict.value, "shutdown_cause": stop.cause}
+        texts |= {"shutdown_evidence": stop.evidence, "shutdown_advice": stop.advice}
+    lists = {
+        "marks": marks(result, outcome),
+        "changed_settings": changed_settings(result),
+        "attempts": [
+            f"{each.fault.verdict}{f' on {each.host}' if each.host else ''}: {each.fault.cause}"
+            for each in result.attempts
+            if each.test == outcome.test
+        ],
+        "notes": [*(judgement.notes if judgement else ()), *(outcome.perf.notes if outcome.perf else ())],
+        "cell_notes": result.notes,
+    }
+    facts = {name: printable(text, 2000 if name == "repro" else 1000) for name, text in texts.items()}
+    facts |= {name: _listed(items) for name, items in lists.items()}
+    facts |= {name: _exact(value) for name, value in figures(outcome).items()}
+    return [(name, value) for name, value in facts.items() if value or name in ALWAYS]
+
+
+def figures(outcome: Outcome) -> dict[str, float]:
+    found: dict[str, float | None] = {"concurrency": outcome.concurrency, "seconds": outcome.seconds or None}
+    if outcome.activity:
+        counters = outcome.activity.counters
+        found |= {"hit_rate": counters.hit_rate, "acceptance_rate": counters.acceptance_rate}
+        found["acceptance_length"] = counters.acceptance_length
+    if accuracy := outcome.accuracy:
+        found["score"] = accuracy.score if accuracy.questions else None
+        found |= {"questions": accuracy.questions, "truncated": accuracy.truncated, "empty": accuracy.empty}
+    if perf := outcome.perf:
+        found |= {"concurrency": perf.concurrency, "requests": perf.requests}
+        found["failed_requests"] = perf.failed_requests
+        found |= {name: perf.metrics[name] for name in METRICS if name in perf.metrics}
+    if outcome.offload:
+        found["host_hits"] = outcome.offload.host_hits
+    if outcome.judgement:
+        found |= _expectations(outcome.judgement)
+    return {name: value for name, value in found.items() if value is not None and math.isfinite(value)}
+
+
+def marks(result: Result, outcome: Outcome) -> list[str]:
+    """What a reader must know before quoting the figures."""
+    used, accuracy, perf = result.used, outcome.accuracy, outcome.perf
+    if not (accuracy or perf):
+        return []
+    cut = f"accuracy.{outcome.name}.limit" in used.overridden
+    applies = {
+        FORCED: used.forced_acceptance is not None,
+        "ungated": outcome.verdict is Verdict.PASSED and outcome.gate == "none",
+        "inconclusive": outcome.gate == "inconclusive",
+        "shortened": accuracy and cut and accuracy.planned < accuracy.total,
+        "stopped early": accuracy and accuracy.questions < accuracy.planned,
+        "unpinned image": used.image and "sha256:" not in used.image,
+        "not comparable": perf and not perf.comparable,
+    }
+    return [mark for mark, holds in applies.items() if holds]
+
+
+def changed_settings(result: Result) -> list[str]:
+    return [
+        f"{name}: asked {json.dumps(setting.requested)}, got {json.dumps(setting.effective)}"
+        for name, setting in result.used.changed_settings.items()
+    ]
+
+
+def shown(folder: Path) -> str:
+    return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+
+
+def _expectations(judgement: Judgement) -> Mapping[str, float | None]:
+    found: dict[str, float | None] = {}
+    for check in judgement.checks:
+        metric = printable(check.metric, 60)
+        if check.reference is not None:
+            found |= {f"{metric}_baseline": check.reference, f"{metric}_edge": check.limit}
+        elif check.limit is not None and found.get(f"{metric}_limit") is None:
+            found[f"{metric}_limit"] = check.limit
+        elif check.limit is not None and check.verdict.red:
+            # Of a floor and a ceiling on one metric, the one that was missed.
+            found[f"{metric}_limit"] = check.limit
+    if paired := judgement.paired:
+        found |= {"drop": paired.drop, "drop_low": paired.interval[0], "drop_high": paired.interval[1]}
+        found |= {"detectable_drop": paired.detectable, "lost": paired.lost, "gained": paired.gained}
+    return found
+
+
+def _listed(items: Iterable[str]) -> str:
+    lines = [line for item in items if (line := printable(item))]
+    if len(lines) > MOST_ITEMS:
+        lines[MOST_ITEMS:] = [f"and {len(lines) - MOST_ITEMS} more in result.json"]
+    return "\n".join(lines)
+
+
+def _exact(value: float) -> str:
+    return str(value) if isinstance(value, int) else repr(float(value))

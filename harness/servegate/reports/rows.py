@@ -1,0 +1,162 @@
+"""One test as every text view sees it, whether it came from pytest, a junit file or a result."""
+
+import math
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+from servegate.errors import InputError
+from servegate.record.result import Outcome, Result
+from servegate.record.verdict import Fault, Verdict
+from servegate.reports.failure import explain
+from servegate.reports.properties import ALWAYS, properties, shown
+from servegate.reports.text import printable
+
+SHUTDOWN = "shutdown"
+_LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
+_OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
+
+
+@dataclass(frozen=True)
+class Row:
+    """`row["cause"]` is a property's text, and empty where there is none."""
+
+    cell: str
+    test: str
+    verdict: Verdict
+    facts: Mapping[str, str]
+    detail: str = field(default="", compare=False)
+    """The whole failure text, where the source had it."""
+
+    @classmethod
+    def from_properties(cls, given: Mapping[str, str], detail: str = "") -> "Row":
+        facts = dict.fromkeys(ALWAYS, "") | {
+            printable(name, 100): printable(value, 8000, lines=name in _LISTS)
+            for name, value in given.items()
+        }
+        return cls(facts["cell"], facts.get("test", ""), _verdict(facts["verdict"]), facts, detail)
+
+    @classmethod
+    def red_for(cls, cell: str, test: str, verdict: Verdict, cause: str, **facts: str) -> "Row":
+        """For what left no outcome of its own."""
+        own = {"cell": cell, "test": test, "verdict": verdict.value, "gate": "none", "cause": cause}
+        return cls.from_properties(facts | own)
+
+    def __getitem__(self, name: str) -> str:
+        return self.facts.get(name, "")
+
+    def items(self, name: str) -> list[str]:
+        return self[name].splitlines()
+
+    def figure(self, name: str) -> float | None:
+        try:
+            value = float(self[name])
+        except ValueError:
+            return None
+        return value if math.isfinite(value) else None
+
+    @property
+    def red(self) -> bool:
+        return self.verdict.red or bool(self[SHUTDOWN])
+
+
+def complete(rows: Iterable[Row], planned: Sequence[str] = ()) -> list[Row]:
+    """With a row of its own for each shutdown fault, and for each planned cell that has none."""
+    whole = [each for row in rows for each in _split(row)]
+    seen = {row.cell for row in whole}
+    cause = "planned, but left no result"
+    advice = "Its job never started, was cancelled or lost its node: read that job's log."
+    for cell in dict.fromkeys(planned):
+        if cell not in seen:
+            repro = shlex.join(["servegate", "run", f"--cell={cell}"])
+            whole.append(Row.red_for(cell, "", Verdict.CANCELLED, cause, advice=advice, repro=repro))
+    return whole
+
+
+def outcomes_of(result: Result, folder: Path | None = None) -> list[Outcome]:
+    """The recorded outcomes, then a `cancelled` one for each planned test that has none."""
+    done = {outcome.test for outcome in result.outcomes}
+    how = "ended" if result.finished else "was killed, or is still going,"
+    fault = Fault(verdict=Verdict.CANCELLED, cause=f"the run {how} before this test had a result")
+    repro = shlex.join(["servegate", "repro", shown(folder) if folder else f"results/{result.cell}"])
+    missing = [test for test in result.planned if test not in done]
+    if not (missing or done or result.shutdown):
+        missing = [""]
+    return [
+        *result.outcomes,
+        *(
+            Outcome(test=test, kind="custom", verdict=fault.verdict, fault=fault, repro=repro)
+            for test in missing
+        ),
+    ]
+
+
+def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
+    outcomes = outcomes_of(result, folder)
+    if stop := result.shutdown:
+        repro = outcomes[-1].repro if outcomes else ""
+        outcomes.append(Outcome(test=SHUTDOWN, kind="custom", verdict=stop.verdict, fault=stop, repro=repro))
+    result = result.model_copy(update={"shutdown": None})
+    return [
+        Row.from_properties(
+            dict(properties(result, outcome, folder)),
+            explain(result, outcome, folder) if outcome.verdict.red else "",
+        )
+        for outcome in outcomes
+    ]
+
+
+def rows_from_junit(path: Path) -> list[Row]:
+    """Tests that are not a cell's count only where they failed."""
+    try:
+        root = ElementTree.parse(path).getroot()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give a file that pytest's --junitxml wrote") from None
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
+    if root.tag not in ("testsuites", "testsuite"):
+        raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
+    return [row for case in root.iter("testcase") if (row := _from_testcase(case))]
+
+
+def _from_testcase(case: ElementTree.Element) -> Row | None:
+    facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
+    name = case.get("name", "")
+    problem = next((each for each in case if each.tag in ("failure", "error")), None)
+    row = None
+    if {"cell", "verdict"} <= facts.keys():
+        facts.setdefault("test", name)
+        row = Row.from_properties(facts)
+    if problem is None:
+        return row
+    detail = printable(problem.text or "", 8000, lines=True)
+    if row is None or not row.verdict.red:
+        cause = problem.get("message") or "failed"
+        verdict = Verdict.REGRESSED if problem.tag == "failure" else Verdict.CONFIG
+        if problem.tag == "error" and "crashed while running" in cause:
+            verdict = Verdict.CANCELLED
+        known = {"cell": case.get("classname") or "pytest", "test": name, "gate": "none"} | facts
+        row = Row.from_properties(known | {"verdict": verdict.value, "cause": cause})
+    return replace(row, detail=detail)
+
+
+def _split(row: Row) -> Iterator[Row]:
+    if not row[SHUTDOWN]:
+        yield row
+        return
+    yield replace(
+        row, facts={name: text for name, text in row.facts.items() if not name.startswith(SHUTDOWN)}
+    )
+    facts = {name: row[name] for name in _OF_THE_CELL if row[name]}
+    facts |= {name: text for name in ("cause", "evidence", "advice") if (text := row[f"{SHUTDOWN}_{name}"])}
+    yield Row.from_properties(facts | {"test": SHUTDOWN, "verdict": row[SHUTDOWN], "gate": "none"})
+
+
+def _verdict(text: str) -> Verdict:
+    """A verdict from a later release is red, as nothing here can vouch for it."""
+    try:
+        return Verdict(text)
+    except ValueError:
+        return Verdict.INVALID

@@ -1,0 +1,53 @@
+"""What a run's rows add up to."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from servegate.record.verdict import Verdict
+from servegate.reports.rows import Row
+
+
+def exit_status(rows: Sequence[Row]) -> int:
+    """0 when something was measured and nothing is red."""
+    measured = any(row.verdict is not Verdict.SKIPPED for row in rows)
+    return 0 if measured and not any(row.red for row in rows) else 1
+
+
+def tally(verdicts: Iterable[Verdict]) -> str:
+    """`1 crashed, 4 passed`, red first."""
+    counts = Counter(verdicts)
+    order = sorted(Verdict, key=lambda verdict: not verdict.red)
+    return ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
+
+
+def failure_rates(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
+    """For each cell and test that ran more than once."""
+    runs = defaultdict(list)
+    for row in rows:
+        if row.verdict is not Verdict.SKIPPED:
+            runs[row.cell, row.test].append(row.verdict.red)
+    return {
+        key: f"failed {sum(reds)} of {len(reds)} runs ({sum(reds) / len(reds):.0%})"
+        for key, reds in runs.items()
+        if len(reds) > 1
+    }
+
+
+def by_cell(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    cells = defaultdict(list)
+    for row in rows:
+        cells[row.cell].append(row)
+    return cells
+
+
+def incidents(rows: Iterable[Row]) -> list[list[Row]]:
+    """The rows that share one cause, as the tests of a crashed server do."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[row.cell, row.verdict, row["cause"], row["node"], row["slurm_job"]].append(row)
+    return list(groups.values())
+
+
+def tests_of(rows: Sequence[Row], most: int = 6) -> str:
+    tests = [test for test in dict.fromkeys(row.test for row in rows) if test]
+    return ", ".join(tests[:most]) + (f" and {len(tests) - most} more" if len(tests) > most else "")

@@ -1,0 +1,64 @@
+"""The table at the end of a run."""
+
+import io
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from servegate.record.verdict import Verdict
+from servegate.reports import phrases
+from servegate.reports.rows import Row, complete
+from servegate.reports.status import by_cell, failure_rates, tally
+from servegate.reports.text import counted, inert, printable
+
+_PERF = (
+    ("total_tok_s", "{} total tok/s"),
+    ("output_tok_s", "{} output tok/s"),
+    ("mean_ttft_ms", "TTFT {} ms"),
+    ("mean_tpot_ms", "TPOT {} ms"),
+)
+
+
+def table(rows: Sequence[Row], width: int = 80) -> str:
+    rows = complete(rows)
+    output = io.StringIO()
+    console = Console(file=output, width=max(width, 40), color_system=None, force_jupyter=False)
+    tests = min(max((len(row.test) for row in rows), default=0), console.width // 4)
+    verdicts = max((len(row.verdict) for row in rows), default=0)
+    cells = by_cell(rows)
+    for cell, own in cells.items():
+        console.print(Text(cell))
+        grid = Table.grid(padding=(0, 2))
+        grid.add_column(min_width=tests, max_width=max(tests, 1), overflow="fold")
+        grid.add_column(min_width=verdicts, no_wrap=True)
+        grid.add_column(overflow="fold", ratio=1)
+        grid.expand = True
+        for before, row in zip([None, *own], own, strict=False):
+            lines = "\n".join(_lines(row, before))
+            grid.add_row(Text(row.test), Text(row.verdict.value), Text(lines))
+        console.print(Padding(grid, (0, 0, 0, 2)))
+        rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(own).items()]
+        for remark in [*rates, *(f"note: {text}" for text in phrases.cell_remarks(own))]:
+            console.print(Padding(Text(remark), (0, 0, 0, 2)))
+    console.print(Text(f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"))
+    return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))
+
+
+def _lines(row: Row, before: Row | None) -> Iterator[str]:
+    measured = bool(row["score"] or row["requests"])
+    if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
+        repeated = before and before["cause"] == row["cause"]
+        yield "as above" if repeated else printable(row["cause"], 300)
+    if row["score"]:
+        yield f"score {phrases.shown(row, 'score')}: {phrases.extent(row)}"
+    if figures := [form.format(phrases.shown(row, name)) for name, form in _PERF if row[name]]:
+        yield ", ".join(figures)
+    gates = [*phrases.score_gates(row), *phrases.perf_gates(row)] if measured else []
+    if details := [*(gates if row.verdict is Verdict.PASSED else ()), *phrases.extras(row)]:
+        yield "; ".join(details)
+    if row["marks"]:
+        yield " ".join(f"[{mark}]" for mark in row.items("marks"))
+    yield from phrases.own_remarks(row)

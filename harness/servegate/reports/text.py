@@ -1,0 +1,53 @@
+"""Keeps text from logs, models and users from acting as anything but text."""
+
+import re
+import unicodedata
+
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+_UNUSUAL = re.compile(r"[^ -~]")
+_WORKFLOW_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)", re.MULTILINE)
+_MARKDOWN = re.compile(r"[\\*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
+_HTML = re.compile(r"[&<>|`]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_REFERENCE = re.compile(r"@(?=\w)|(?<!&)#(?=\d)")
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+
+
+def printable(text: str, limit: int = 500, *, lines: bool = False) -> str:
+    """At most `limit` characters that are safe in a terminal and in XML; one line, unless `lines`."""
+
+    def shown(match: re.Match[str]) -> str:
+        if match[0] == "\n" and lines:
+            return "\n"
+        if match[0].isspace():
+            return " "
+        return {"Cf": "", "Cc": "\ufffd", "Cs": "\ufffd", "Cn": "\ufffd"}.get(
+            unicodedata.category(match[0]), match[0]
+        )
+
+    clean = _UNUSUAL.sub(shown, _ESCAPE.sub("", text[: 8 * limit])).strip()
+    return clean if len(clean) <= limit and len(text) <= 8 * limit else clean[: limit - 1] + "…"
+
+
+def ending(text: str, limit: int) -> str:
+    """The last `limit` characters on one line, for an answer, which ends in its result."""
+    return printable(text if len(text) <= limit else "…" + text[1 - limit :], limit)
+
+
+def inert(output: str) -> str:
+    """For finished lines: GitHub's runner obeys one that starts with `::` or holds `##[`."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0> ", output)
+
+
+def markdown(text: str, limit: int = 500) -> str:
+    """Inline Markdown that renders as `text`, in a table too, with no link or mention."""
+    text = _HTML.sub(lambda match: _ENTITIES.get(match[0], f"&#{ord(match[0])};"), printable(text, limit))
+    # GitHub finds mentions, addresses and issue numbers after rendering, so escaping does not stop it.
+    return _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

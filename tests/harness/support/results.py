@@ -1,0 +1,165 @@
+"""Builds results, and their folders, for tests of the views. Every figure here is made up."""
+
+from datetime import UTC, datetime, timedelta
+
+from servegate.record.accuracy import Accuracy
+from servegate.record.activity import Activity, Timeline
+from servegate.record.judgement import Check, Flip, Judgement, Paired
+from servegate.record.perf import Perf
+from servegate.record.result import GpuRecord, Outcome, Provenance, Result
+from servegate.record.store import RESULT, write_atomically
+from servegate.record.verdict import Fault, Verdict
+
+STARTED = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
+IMAGE = "example/engine:1@sha256:" + "0" * 64
+HOSTILE = (
+    "::error::x ##[error]y <script>window.hacked=1</script> <img src=x onerror=window.hacked=1> a|b `c` ``` "
+    "@someone [link](http://example.invalid/a) www.example.invalid **bold** [red]z[/red] =cmd() 100%"
+    "\n::warning::w\r\x1b[31m\x00\u202e end"
+)
+
+
+def scored(score=0.95, *, test="gsm8k", threshold=0.93, questions=1319, paired=None, **fields):
+    met = threshold is None or score >= threshold
+    verdict = Verdict.PASSED if met else Verdict.REGRESSED
+    reason = f"score {score} {'meets' if met else 'is below'} the threshold of {threshold}"
+    checks = []
+    if threshold is not None:
+        checks.append(
+            Check(
+                metric="score", gate="threshold", verdict=verdict, text=reason, value=score, limit=threshold
+            )
+        )
+    if paired:
+        reference = {"reference": paired.before, "limit": paired.before - 0.01}
+        checks.append(Check(metric="score", gate="baseline", verdict=verdict, text="paired", **reference))
+    gate = "none" if threshold is None else "threshold"
+    accuracy = Accuracy(
+        protocol={"task": "gsm8k"},
+        score=score,
+        questions=questions,
+        planned=questions,
+        total=1319,
+        truncated=3,
+        empty=1,
+        answers_file=f"accuracy/{test}/answers.jsonl",
+    )
+    judgement = Judgement(verdict=verdict, gate=gate, reason=reason, checks=checks, paired=paired)
+    own = {"verdict": verdict, "accuracy": accuracy, "judgement": judgement, "seconds": 120.5}
+    return Outcome(test=test, kind="accuracy", name=test, **own | fields)
+
+
+def flipped(question="How many eggs are left?", before="So 9 are left. #### 9", after="So 8. #### 8"):
+    flips = [
+        Flip(index=17 + at, question=question, target="9", before=before, after=after, lost=at < 5)
+        for at in range(7)
+    ]
+    return Paired(
+        questions=1319,
+        before=0.95,
+        after=0.9,
+        drop=0.05,
+        interval=(0.036, 0.064),
+        p_value=1e-6,
+        detectable=0.012,
+        lost=80,
+        gained=14,
+        flips=flips,
+    )
+
+
+def point(concurrency=8, *, name="8k1k", speed=1.0, floor=None, baseline=False, samples=0, **fields):
+    tpot = (18 + 0.6 * concurrency) / speed
+    output = 1000 * concurrency / tpot
+    metrics = {"output_tok_s": output, "total_tok_s": 9 * output, "user_tok_s": 1000 / tpot}
+    metrics |= {"output_tok_s_gpu": output / 8, "total_tok_s_gpu": 9 * output / 8, "request_s": output / 1024}
+    for latency, mean in (
+        ("ttft", 400 + 25 * concurrency),
+        ("tpot", tpot),
+        ("itl", tpot),
+        ("e2e", 1024 * tpot),
+    ):
+        for statistic, factor in (("mean", 1), ("median", 0.97), ("p90", 1.2), ("p99", 1.5)):
+            metrics[f"{statistic}_{latency}_ms"] = mean * factor
+    verdict = Verdict.REGRESSED if floor and metrics["total_tok_s"] < floor else Verdict.PASSED
+    reason = f"total_tok_s {metrics['total_tok_s']:.0f} against its floor of {floor}"
+    checks = []
+    if floor:
+        limits = {"value": metrics["total_tok_s"], "limit": floor}
+        checks.append(Check(metric="total_tok_s", gate="threshold", verdict=verdict, text=reason, **limits))
+    if baseline:
+        band = {"value": tpot, "reference": tpot / 1.02, "limit": tpot * 1.08}
+        checks.append(Check(metric="mean_tpot_ms", gate="baseline", verdict="passed", text="within", **band))
+    gate = "baseline" if baseline else "threshold" if floor else "none"
+    perf = Perf(
+        protocol={"input": 8192, "output": 1024},
+        concurrency=concurrency,
+        requests=10 * concurrency,
+        failed_requests=0,
+        input_tokens=81920 * concurrency,
+        output_tokens=10240 * concurrency,
+        seconds=10 * 1.024 * tpot,
+        metrics=metrics,
+    )
+    judgement = Judgement(verdict=verdict, gate=gate, reason=reason if floor else "measured", checks=checks)
+    own = {"verdict": verdict, "perf": perf, "judgement": judgement, "activity": activity(samples)}
+    test = f"{name}-c{concurrency}"
+    return Outcome(test=test, kind="perf", name=name, concurrency=concurrency, **own | fields)
+
+
+def activity(samples):
+    ramp = [min(1, 4 * at / samples) * (0.9 + 0.01 * (at * 7 % 10)) for at in range(samples)]
+    scales = {"kv_use": 0.8, "running": 32, "waiting": 5, "hit_rate": 0.6, "power_w": 7200}
+    series = {name: [scale * each for each in ramp] for name, scale in scales.items()}
+    return Activity(timeline=Timeline(seconds=list(range(samples)), series=series if samples else {}))
+
+
+def fault(verdict=Verdict.CRASHED, cause="a GPU memory access fault", **fields):
+    own = {
+        "evidence": "Memory access fault by GPU node-2 on address 0x7f00",
+        "advice": "Try the previous image.",
+        "log_tail": [f"INFO step {at}" for at in range(40)],
+    }
+    return Fault(verdict=verdict, cause=cause, **own | fields)
+
+
+def failed(test="gsm8k", why=None, kind="accuracy", **fields):
+    why = why or fault()
+    return Outcome(test=test, kind=kind, verdict=why.verdict, fault=why, **{"name": test} | fields)
+
+
+def result(*outcomes, cell="kimi_k3-vllm", backend="vllm", day=0, used=None, **fields):
+    gpus = [
+        GpuRecord(index=at, arch="gfx950", model="AMD Instinct MI355X", vram_bytes=288 << 30)
+        for at in range(8)
+    ]
+    provenance = {"host": "node-1", "slurm_job": "4242", "image": IMAGE, "image_digest": IMAGE, "gpus": gpus}
+    for outcome in outcomes:
+        outcome.repro = outcome.repro or f"servegate repro results/{cell} --test={outcome.test}"
+    own = {
+        "servegate": "0.1.0",
+        "model": cell.partition("-")[0],
+        "started": STARTED + timedelta(days=day),
+        "finished": STARTED + timedelta(days=day, hours=1),
+        "planned": [outcome.test for outcome in outcomes],
+        "phases": {"pull": 95, "download": 240, "start": 1100, "accuracy": 420, "perf": 900, "stop": 25},
+        "used": Provenance(**provenance | (used or {})),
+    }
+    return Result(cell=cell, backend=backend, outcomes=list(outcomes), **own | fields)
+
+
+def hostile():
+    """A result with markup in every text that a log, a model or a user can reach."""
+    why = fault(cause=HOSTILE, evidence=HOSTILE, advice=HOSTILE, log_tail=[HOSTILE, "::error::tail"])
+    regressed = scored(0.9, paired=flipped(HOSTILE, HOSTILE, HOSTILE))
+    regressed.judgement.notes = [HOSTILE]
+    used = {"host": HOSTILE, "changed_settings": {HOSTILE: {"requested": 1, "effective": HOSTILE}}}
+    outcomes = (regressed, point(name="=cmd()<b>", samples=5), failed("chat", why, repro="::error::repro"))
+    return result(*outcomes, used=used, notes=[HOSTILE, "::error::note"])
+
+
+def write(root, stored, *parts):
+    """Gives the cell's folder; `parts` lead to an earlier attempt's."""
+    folder = root.joinpath(stored.cell, *parts)
+    write_atomically(folder / RESULT, stored.model_dump_json())
+    return folder
