@@ -164,7 +164,8 @@ def unfinished(counts: dict[str, int], load: Load, runs: int) -> list[Target]:
 
 
 def method(load: Load, runs: int) -> str:
-    return f"{load.input} tokens in, {load.output} out, {REQUESTS_A_STREAM} requests a stream; medians of {runs}."
+    lengths = f"{load.input} tokens in, {load.output} out"
+    return f"{lengths}, {REQUESTS_A_STREAM} requests a stream; medians of {runs}."
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

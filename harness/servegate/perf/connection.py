@@ -4,6 +4,7 @@ import asyncio
 import os
 import ssl
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -17,7 +18,11 @@ from servegate.perf.prompts import Ask
 from servegate.perf.reply import Reply
 
 _CONNECT_TIMEOUT = 30
+_CONNECTS_AT_ONCE = 64
 _WITNESS_SECONDS = 0.1
+_FEW_LANES = 16
+# Below the engines' shortest idle timeout, so that a spare is not closed just as it is used.
+_SPARE_SECONDS = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -143,7 +148,10 @@ class Server:
         self._tls: ssl.SSLContext | None = None
         self._backlog = backlog
         self._keeps_alive = False
-        self.witness: asyncio.Task[None] | None = None
+        self._witness: asyncio.Task[None] | None = None
+        self._spares: list[Connection] = []
+        self._spares_expire = 0.0
+        self._retired: list[Connection] = []
         route = "chat/completions" if target.chat else "completions"
         headers = {
             "Host": url.netloc.rpartition("@")[2],
@@ -171,15 +179,43 @@ class Server:
         connection.setup_seconds = monotonic() - began
         return connection
 
-    def keep(self, connection: Connection) -> bool:
-        """Whether a connection that has had its reply may carry the next request. If not, it gets closed."""
+    async def open(self, lanes: int) -> list[Connection | None]:
+        """A lane left without a connection tries again when it starts, and reports that failure."""
+        # Many lanes that all connect anew after their first reply would hold up each other's first tokens.
+        spares = lanes if lanes > _FEW_LANES and self._witness is None else 0
+        opened: list[Connection] = []
+        waiting = iter(range(lanes + spares))
+
+        async def open_some() -> None:
+            with suppress(OSError):
+                for _ in waiting:
+                    opened.append(await self.connect())
+
+        self._spares_expire = monotonic() + _SPARE_SECONDS
+        await asyncio.gather(*(open_some() for _ in range(_CONNECTS_AT_ONCE)))
+        self._spares = opened[lanes:]
+        return [*opened[:lanes], *[None] * (lanes - len(opened))]
+
+    def after(self, connection: Connection) -> Connection | None:
+        """What carries a lane's next request, now that `connection` has had its reply."""
         if connection.reusable and self._keeps_alive:
-            return True
-        if connection.reusable and self.witness is None:
-            self.witness = asyncio.create_task(self._observe(connection))
+            return connection
+        spare = self._spares.pop() if self._spares and monotonic() < self._spares_expire else None
+        if connection.reusable and self._witness is None:
+            self._witness = asyncio.create_task(self._observe(connection))
+        elif spare:
+            self._retired.append(connection)  # Closing takes time too.
         else:
             connection.close()
-        return False
+        return spare
+
+    async def rest(self) -> None:
+        """End a batch with no connection open."""
+        for connection in (*self._spares, *self._retired):
+            connection.close()
+        self._spares, self._retired = [], []
+        if self._witness:
+            await self._witness
 
     async def _observe(self, connection: Connection) -> None:
         # Twice, so that the socket is looked at in between even if this process was held up.

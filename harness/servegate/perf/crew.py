@@ -108,7 +108,7 @@ class _Child:
 class Crew:
     def __init__(self, concurrency: int, processes: int) -> None:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= most_files < (needed := math.ceil(concurrency / processes) + _SPARE_FILES):
+        if 0 <= most_files < (needed := 2 * math.ceil(concurrency / processes) + _SPARE_FILES):
             raise failure(
                 Verdict.NODE,
                 f"concurrency {concurrency} needs {needed} open files, and the limit is {most_files}",

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 _LONGEST_LINE = 64 << 20
 _EXCERPT = 16 << 10
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+_QUOTE, _BACKSLASH = b'"\\'
 _ABORTS = ("abort", "error", "unschedulable", "cancel")
 
 
@@ -32,6 +33,8 @@ class Reply:
         self._stray = b""
         self._events = 0
         self._error_follows = False
+        # What surrounded the text of the last plain event. No line holds a newline, so none matches yet.
+        self._head = self._tail = b"\n"
 
     def feed(self, data: bytes, at: float) -> None:
         lines = data.split(b"\n")
@@ -40,7 +43,9 @@ class Reply:
             lines[0] = bytes(self._line) + lines[0]
             self._line.clear()
         for line in lines:
-            if line.startswith(b"data:"):
+            if line.startswith(self._head) and line.endswith(self._tail) and self._is_plain(line):
+                self._count_text(at)
+            elif line.startswith(b"data:"):
                 self._read_data(line[5:], at)
             elif line or self._data:
                 self._read_other(line.strip())
@@ -73,6 +78,28 @@ class Reply:
     def fail(self, error: str) -> None:
         self.error = self.error or error
 
+    def _is_plain(self, line: bytes) -> bool:
+        """Most events differ from the one before in their text alone, and need no parsing."""
+        text = line[len(self._head) : -len(self._tail)]
+        return bool(text) and _QUOTE not in text and _BACKSLASH not in text and not self._data
+
+    def _learn(self, data: bytes, text: object) -> None:
+        # No encoder escapes these characters, so a lone occurrence is the text itself.
+        if isinstance(text, str) and text.isascii() and text.lstrip(" ").isalnum():
+            parts = data.split(b'"%s"' % text.encode())
+            if len(parts) == 2:
+                self._head, self._tail = b'data:%s"' % parts[0], b'"' + parts[1]
+
+    def _count_text(self, at: float) -> None:
+        if self.first is None:
+            self.first = at
+        else:
+            self.gaps_ms.append((at - self._previous) * 1000)
+        self.last = self._previous = at
+        self.chunks += 1
+        if self.chunks > self._most_chunks:
+            self.fail("the stream runs on far beyond `max_tokens`")
+
     def _read_other(self, line: bytes) -> None:
         if not line:
             if self._data.strip():
@@ -80,6 +107,7 @@ class Reply:
             self._data = b""
         elif line.startswith(b"event:"):
             self._error_follows = line[6:].strip() == b"error"
+            self._head = b"\n" if self._error_follows else self._head
         elif not line.startswith(b":") and len(self._stray) < _EXCERPT:
             self._stray += line[:_EXCERPT] + b" "
 
@@ -105,21 +133,18 @@ class Reply:
             if event.get("error") or event.get("object") == "error":
                 self.fail(f"error event: {_excerpt(data)}")
             else:
-                self._read_event(event, at)
+                self._read_event(event, data, at)
         except (AttributeError, TypeError, ValueError, OverflowError):
             self.fail(f"an event is not a completion chunk: {_excerpt(data)}")
 
-    def _read_event(self, event: dict[str, Any], at: float) -> None:
-        for choice in event.get("choices") or ():
-            if choice.get("text") or ((delta := choice.get("delta")) and any(map(delta.get, _TEXT_FIELDS))):
-                if self.first is None:
-                    self.first = at
-                else:
-                    self.gaps_ms.append((at - self._previous) * 1000)
-                self.last = self._previous = at
-                self.chunks += 1
-                if self.chunks > self._most_chunks:
-                    self.fail("the stream runs on far beyond `max_tokens`")
+    def _read_event(self, event: dict[str, Any], data: bytes, at: float) -> None:
+        choices = event.get("choices") or ()
+        for choice in choices:
+            delta = choice.get("delta") or {}
+            if text := choice.get("text") or next(filter(None, map(delta.get, _TEXT_FIELDS)), None):
+                self._count_text(at)
+                if len(choices) == 1 and not event.get("usage"):
+                    self._learn(data, text)
             if reason := choice.get("finish_reason"):
                 if str(reason).startswith(_ABORTS):
                     self.fail(f"the server ended the request with `{reason}`")

@@ -28,7 +28,6 @@ GIVE_UP_AFTER = 32
 _REPORT_SECONDS = 0.1
 _SLICE_SECONDS = 0.0002
 _MOST_BACKLOG = 32 << 20
-_CONNECTS_AT_ONCE = 64
 
 
 class Worker:
@@ -50,7 +49,7 @@ class Worker:
         if isinstance(order, Batch):
             self._load(order)
         elif order == CONNECT and self._server:
-            await self._connect(self._server)
+            self._lanes = await self._server.open(len(self._lanes))
         elif order == GO and self._server:
             await self._go(self._server)
         self._report.done = True
@@ -73,26 +72,13 @@ class Worker:
         gc.collect()
         gc.freeze()
 
-    async def _connect(self, server: Server) -> None:
-        waiting = deque(range(len(self._lanes)))
-
-        async def open_lanes() -> None:
-            # A lane left without a connection tries again when it starts, and reports that failure.
-            with suppress(OSError):
-                while waiting:
-                    lane = waiting.popleft()
-                    self._lanes[lane] = await server.connect()
-
-        await asyncio.gather(*(open_lanes() for _ in range(_CONNECTS_AT_ONCE)))
-
     async def _go(self, server: Server) -> None:
         self._lag = Lag()
         await asyncio.gather(*(self._lane(server, connection) for connection in self._lanes))
         self._report.strain = self._lag.strain()
         while self._backlog.pieces:
             await asyncio.sleep(TICK)
-        if server.witness:
-            await server.witness
+        await server.rest()
 
     async def _lane(self, server: Server, connection: Connection | None) -> None:
         """One of the point's users, who asks again as soon as the reply has ended."""
@@ -114,8 +100,7 @@ class Worker:
             if free is not None:
                 exchange.dispatch_seconds = exchange.sent - free
             free = await ended
-            if not server.keep(connection):
-                connection = None
+            connection = server.after(connection)
         if connection:
             connection.close()
 

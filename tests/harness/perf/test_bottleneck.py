@@ -62,5 +62,5 @@ def test_one_pause_in_a_long_point_is_no_problem(monkeypatch):
     ],
 )
 def test_a_saturated_starved_or_stopped_client_is_a_problem(monkeypatch, stalls, cpu, why):
-    (problem,), _ = judge(monkeypatch, ttft=0.05, e2e=1, requests=4, stalls=stalls, cpu=cpu)
+    (problem,), _ = judge(monkeypatch, ttft=0.05, e2e=2, requests=4, stalls=stalls, cpu=cpu)
     assert why in problem

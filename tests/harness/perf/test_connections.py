@@ -55,6 +55,13 @@ def test_after_a_warmup_each_stream_keeps_one_connection(tmp_path):
     assert perf.metrics["mean_connect_ms"] > 0
 
 
+@pytest.mark.parametrize("script", [with_length, closing_unannounced])
+def test_many_streams_without_a_warmup_lose_no_request(tmp_path, script):
+    with scripted(script) as server:
+        perf = run_point(server.url, tmp_path, streams=20, requests=80)
+    assert (server_problems(perf), perf.requests, len(server.bodies)) == ([], 80, 80)
+
+
 def test_a_server_may_close_idle_connections_while_the_window_opens(tmp_path):
     with scripted(idle_timeout=1) as server:
         perf = run_point(

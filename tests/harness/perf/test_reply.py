@@ -64,6 +64,13 @@ def test_the_first_token_is_the_first_text_not_the_role(field):
     assert (reply.error, reply.first, reply.last) == (None, 2, 3)
 
 
+@given(st.lists(st.sampled_from(["", " a", "b", "text", '"', "\\", 'a", "x": "', "é"]) | st.text(max_size=2)))
+def test_events_that_look_alike_are_each_read_for_what_they_hold(texts):
+    reply = read(token(), *map(token, texts), token(finish="length"), usage(1, 2))
+    assert (reply.error, reply.finish_reason) == (None, "length")
+    assert reply.chunks == 2 + sum(map(bool, texts))
+
+
 def test_a_line_of_a_mebibyte_is_one_chunk():
     stream = token("é" * (1 << 19), "length") + usage(1, 2)
     reply = read(*(stream[at : at + 4097] for at in range(0, len(stream), 4097)))
