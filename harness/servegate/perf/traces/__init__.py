@@ -1,0 +1,1 @@
+"""Agent trace replay, driven through AgentX."""

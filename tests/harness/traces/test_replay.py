@@ -1,0 +1,124 @@
+"""The real AgentX against the stand-in. It is installed into the default cache on first use."""
+
+import json
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from servegate.backends.registry import backend_for
+from servegate.catalog.cell import Cell, Model
+from servegate.catalog.perf import Traces
+from servegate.catalog.site import Site
+from servegate.node.gpus import NoGpus
+from servegate.perf.traces import tap
+from servegate.perf.traces.replay import Replay
+from servegate.record.verdict import FaultError
+from servegate.runtimes.process import process_env
+from servegate.server.endpoint import Endpoint
+from servegate.server.supervisor import Supervisor
+
+from support.data import shared_data
+from support.standin import serve
+from support.supervised import SIGNATURES, quiet
+from support.traces import write_traces
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cell_of(**fields):
+    return Cell(**{"id": "m-c", "model": Model(name="m", repo="m"), "backend": "vllm"} | fields)
+
+
+def replay_of(folder, traces, cell, *, duration=15, tokenizer=TOKENIZER):
+    spec = Traces(traces=str(traces), duration=duration)
+    return Replay(
+        spec, 2, cell=cell, site=Site(), seed=42, folder=folder, name="t", gpus=2, tokenizer=tokenizer
+    )
+
+
+@contextmanager
+def replaying(folder, traces, *, duration=15, stall=60, key=None, **settings):
+    """Gives a function that runs the replay, and its watch."""
+    cell = cell_of(timeouts={"stall": stall})
+    replay = replay_of(folder, traces, cell, duration=duration)
+    replay.prepare(quiet)
+    with serve(model="m", api_key=key, **settings) as server:
+        endpoint = Endpoint(server.url, "m", api_key=key)
+        supervisor = Supervisor(
+            cell,
+            backend_for(cell),
+            endpoint,
+            [],
+            folder=folder,
+            signatures=SIGNATURES,
+            gpus=[],
+            source=NoGpus(),
+        )
+        try:
+            supervisor.await_ready(quiet)
+            with supervisor.watch(quiet) as watch:
+                yield (lambda: replay.run(supervisor.endpoint, watch)), watch
+        finally:
+            supervisor.close()
+    me = str(psutil.Process().pid)
+    assert [process for process in psutil.process_iter() if process_env(process).get(tap.PARENT) == me] == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [({"backend": "transformers"}, "ignore_eos"), ({"args": {"--max-model-len": 512}}, "no trace fits")],
+)
+def test_a_replay_that_cannot_work_is_refused_before_anything_is_installed(tmp_path, fields, message):
+    with pytest.raises(FaultError, match=message):
+        replay_of(tmp_path, write_traces(tmp_path / "traces"), cell_of(**fields)).prepare(quiet)
+
+
+@pytest.mark.engines
+def test_real_traces_replay_through_think_time_longer_than_the_stall_limit(tmp_path):
+    with replaying(tmp_path, shared_data("traces", "weka"), stall=6, key="sk-hush", context=30000) as (
+        run,
+        _,
+    ):
+        perf = run()
+    assert (perf.problems, perf.comparable, perf.client["dropped_traces"]) == ([], False, 2)
+    summary = json.loads((tmp_path / "perf/t-c2/profile_export_aiperf.json").read_text())
+    assert perf.requests == summary["request_count"]["avg"]
+    assert perf.metrics["mean_tpot_ms"] == pytest.approx(summary["inter_token_latency"]["avg"])
+    assert perf.metrics["output_tok_s"] == pytest.approx(summary["output_token_throughput"]["avg"], rel=0.01)
+    assert not any(b"sk-hush" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
+
+
+@pytest.mark.engines
+def test_the_measured_hit_rate_lies_near_the_theoretical_one(tmp_path):
+    with replaying(tmp_path, write_traces(tmp_path / "traces")) as (run, watch):
+        perf = run()
+    counters = watch.activity().counters
+    assert (perf.problems, perf.metrics["error_rate"]) == ([], 0)
+    assert counters.output_tokens == perf.output_tokens
+    assert counters.hit_rate == pytest.approx(perf.metrics["theoretical_hit_rate"], abs=0.1)
+
+
+@pytest.mark.engines
+def test_a_failed_warmup_is_no_pass(tmp_path):
+    with replaying(tmp_path, write_traces(tmp_path / "traces"), fault="http_500", fault_after=1) as (run, _):
+        assert "warm-up requests failed" in run().problems[0]
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("stall", [4, 50], ids=["while agentx waits", "after it has given up"])
+def test_a_frozen_engine_is_hung(tmp_path, stall):
+    traces = write_traces(tmp_path / "traces")
+    with (
+        replaying(tmp_path, traces, duration=10, stall=stall, fault="freeze", fault_after=28) as (run, _),
+        pytest.raises(FaultError) as raised,
+    ):
+        run()
+    assert raised.value.fault.verdict == "hung"
+
+
+@pytest.mark.engines
+def test_a_tokenizer_that_cannot_be_loaded_is_found_before_the_server_starts(tmp_path):
+    replay = replay_of(tmp_path, write_traces(tmp_path / "traces"), cell_of(), tokenizer=str(tmp_path))
+    with pytest.raises(FaultError, match="cannot load the tokenizer"):
+        replay.prepare(quiet)
