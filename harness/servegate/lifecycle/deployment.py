@@ -156,7 +156,8 @@ class Deployment:
             programs=supplies.programs,
             labels=self._tag.labels,
         )
-        if image and lease.gpus:
+        # A kept server would go on writing to a cache that we no longer hold.
+        if image and lease.gpus and not self._options.keep:
             setup = replace(setup, jit_cache=self._held.enter_context(jit_cache(site, image.id)))
         if self._options.profile:
             (profiles := self._recorder.folder.resolve() / PROFILES).mkdir(exist_ok=True)

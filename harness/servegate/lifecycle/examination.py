@@ -1,5 +1,6 @@
 """Every preflight check at once, for `servegate doctor`. It leases nothing and pulls nothing."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -14,7 +15,7 @@ from servegate.lifecycle.planning import plan
 from servegate.lifecycle.preflight import image_of, offline_faults, require_sound
 from servegate.lifecycle.supplies import checkpoints, size_gb
 from servegate.node import preflight, weights
-from servegate.node.gpus import GpuSource
+from servegate.node.gpus import GpuSource, granted
 from servegate.node.leases import locks_folder
 from servegate.node.preflight import Finding
 from servegate.record.verdict import Fault, FaultError
@@ -28,7 +29,7 @@ def node_findings(options: Options, source: GpuSource) -> Iterator[Finding]:
     if options.runtime != "process":
         yield _tried("daemon", _daemon)
     yield from preflight.host_findings(None, source, site, results=options.results, allocation=None)
-    yield from preflight.vram_findings(source.gpus(), source, None)
+    yield from preflight.vram_findings(granted(source.gpus(), os.environ), source, None)
     yield _tried("locks", lambda: str(locks_folder(site)))
     left = orphans(find_servers())
     text = "left by dead runs: " + (", ".join(found.tag.cell for found in left) or "none")

@@ -34,7 +34,7 @@ class Interrupts:
 
     @contextmanager
     def allowed(self, allowed: bool = True) -> Iterator[None]:
-        """Within this, a signal raises KeyboardInterrupt. Elsewhere it is only noted, until a second Ctrl-C."""
+        """Here a signal raises KeyboardInterrupt. Elsewhere it is only noted, until a second Ctrl-C."""
         outer, self._allowed = self._allowed, allowed
         try:
             if allowed and self.signal:

@@ -34,7 +34,7 @@ class Options:
 
     @classmethod
     def for_serving(cls, args: Namespace) -> Self:
-        """From the flags of `add_place_flags`. Paths are fixed now, as a test may change the working folder."""
+        """From the flags of `add_place_flags`. Paths are fixed now, as a test may change folder."""
         results = args.cell_results.expanduser().absolute()
         data = args.cell_data.expanduser().absolute() if args.cell_data else None
         return cls(load_site(), results=results, data=data, runtime=args.cell_runtime)

@@ -42,7 +42,7 @@ def require_room(cell: Cell, cases: Sequence[Case]) -> None:
         if context and needed > context:
             raise failure(
                 Verdict.CONFIG,
-                f"{case.kind}.{case.name} needs {needed} tokens or more, and the cell's context holds {context}",
+                f"{case.kind}.{case.name} needs {needed} tokens or more, and the context holds {context}",
                 advice="Shorten it, or raise the context length in the cell's args.",
             )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from servegate.catalog.dump import definition
-from servegate.catalog.entry import Entry
+from servegate.catalog.load import Entry
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.secrets import redact, secret_values
 from servegate.record.result import Attempt, Outcome, Provenance, Result

@@ -11,6 +11,7 @@ from servegate.errors import InputError
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.recorder import Recorder
 from servegate.record.result import Outcome, Provenance, Result
+from servegate.runtimes.overlay import build_args
 
 SCRIPT = "repro.sh"
 BASELINE = "baseline"
@@ -37,7 +38,7 @@ def write_script(setup: Setup, used: Provenance, folder: Path) -> None:
         lines += [f"#   {each.repo!r} at {each.revision}" for each in setup.weights]
     image = used.image_digest if setup.image else None
     if image and used.overlay and setup.cell.overlay:
-        values = {**setup.cell.overlay.args, "BASE": image}
+        values = build_args(setup.cell.overlay, image)
         build = ["docker", "build", "--network=host", *(f"--build-arg={k}={v}" for k, v in values.items())]
         image = used.overlay.tag
         lines.append(f'{shlex.join([*build, "-t", image])} "$(dirname "$0")/overlay"')

@@ -124,7 +124,7 @@ class CellRun:
             self._stop(keep=keep and not self._interrupts.signal)
         finally:
             if known and result.outcomes and all(o.verdict is Verdict.PASSED for o in result.outcomes):
-                text = f"The known failure ({known.verdict}: {known.signature}) did not occur. Remove it if it stays away."
+                text = f"The known failure ({known.verdict}: {known.signature}) no longer occurs."
                 self._status.say(text)
                 self.recorder.note(text)
             self.recorder.close()

@@ -1,4 +1,4 @@
-"""Explains the trap in `--cell-data DIR`: pytest takes DIR for a test path, and looks for its config there."""
+"""Explains the trap in `--cell-data DIR`: pytest takes DIR for a test path, and seeks its config there."""
 
 from itertools import pairwise
 from pathlib import Path

@@ -65,7 +65,7 @@ def registry_digest(reference: str) -> str:
     """The digest that the reference has now, asked with the user's own Docker login."""
     with daemon(f"look up {reference}") as client:
         try:
-            return str(client.api.inspect_distribution(reference)["Descriptor"]["digest"])
+            return str(client.images.get_registry_data(reference).id)
         except APIError as error:
             raise failure(
                 Verdict.CONFIG,
@@ -77,7 +77,7 @@ def registry_digest(reference: str) -> str:
 
 def _inspect(client: docker.DockerClient, reference: str) -> Image | None:
     try:
-        attrs = client.api.inspect_image(reference)
+        attrs = client.images.get(reference).attrs
     except NotFound:
         return None
     except APIError as error:

@@ -34,7 +34,7 @@ def dockerfile_of(cell: Cell, overlay: Overlay) -> Path:
 
 
 def stage(cell: Cell, overlay: Overlay, base: Image, folder: Path) -> OverlayRecord:
-    """Copy all that the build reads into `folder`/overlay, which is its context and stays with the results."""
+    """Copy all that the build reads into `folder`/overlay: its context, which stays with the results."""
     sources = {name: _source(cell, name, given) for name, given in overlay.inputs.items()}
     context = folder / FOLDER
     context.mkdir(parents=True, exist_ok=True)
@@ -79,7 +79,7 @@ def build(
             for event in client.api.build(
                 str(folder / FOLDER),
                 tag=record.tag,
-                buildargs={**overlay.args, "BASE": base.id},
+                buildargs=build_args(overlay, base.id),
                 network_mode="host",
                 rm=True,
                 forcerm=True,
@@ -93,6 +93,11 @@ def build(
         if image := find_image(record.tag):
             return image
         raise _build_error("the build ended without an image", list(tail))
+
+
+def build_args(overlay: Overlay, base: str) -> dict[str, str]:
+    declared = {f"{name.upper()}_SHA256": each.sha256 for name, each in overlay.inputs.items() if each.sha256}
+    return {**declared, **overlay.args, "BASE": base}
 
 
 def _build_error(reason: str, tail: list[str]) -> FaultError:

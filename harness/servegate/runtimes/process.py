@@ -56,7 +56,7 @@ class ProcessInstance:
                 Verdict.CONFIG,
                 f"cannot run {argv[0]!r}",
                 evidence=str(error),
-                advice="Install the engine on this machine, correct the cell's `command`, or use a container.",
+                advice="Install the engine here, correct the cell's `command`, or use a container.",
             ) from None
         assert self._process.stdout
         with self._process.stdout as output:

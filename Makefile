@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The demo adds a slice of gsm8k where this folder, the cache or the hub has it.
+DATA ?= $(if $(wildcard ../shared/data/gsm8k),../shared/data)
+
+.PHONY: setup demo lint test test-engines lock
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml requirements.lock
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "servegate needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c requirements.lock uv
+	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements.lock
+	$(BIN)/uv pip install -q --python $(BIN)/python --no-deps --no-build-isolation -e .
+	touch $@
+
+demo: setup
+	$(BIN)/pytest -m smoke $(DATA:%=--cell-data=%)
+	$(BIN)/servegate report results --format html -o results/report.html
+	@echo "See results/report.html, results/junit.xml and results/smollm2-transformers/"
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: setup
+	$(BIN)/pytest tests/harness -m "not engines" -n 3 --dist loadfile $(ARGS)
+
+test-engines: setup
+	$(BIN)/pytest tests/harness -m engines $(ARGS)
+
+lock: setup
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev -o requirements.lock

@@ -1,0 +1,74 @@
+"""Pin each image tag to its digest, and each model's branch to its revision, in the files themselves.
+
+Comments and layout are kept. A tag that has moved is pinned anew; a revision that is a commit stays.
+Private registries are asked with your own `docker login`.
+
+  servegate pin my_cells/
+  servegate pin my_cells/ --check
+"""
+
+import argparse
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+from servegate import bundled
+from servegate.backends.registry import backend_for
+from servegate.catalog.edit import Spot, rewrite, spots
+from servegate.catalog.load import catalog_files, load_catalog
+from servegate.errors import InputError
+from servegate.node.weights import resolve_revision
+from servegate.record.verdict import FaultError
+from servegate.runtimes.images import registry_digest, repository
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
+    parser.add_argument("--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same")
+    parser.add_argument("--check", action="store_true", help="change nothing; exit 1 if anything would change")
+
+
+def run(args: argparse.Namespace) -> int:
+    paths = [*args.paths, *args.cell_catalog]
+    if not paths and not (args.check or Path.cwd().is_relative_to(bundled.ROOT)):
+        raise InputError("name the catalog files or folders to pin")
+    paths = paths or [bundled.CELLS]
+    cells = [entry.cell for entry in load_catalog(paths).entries.values() if entry.cell]
+    fetched = {cell.model.repo for cell in cells if backend_for(cell).checkpoints(cell)}
+    unresolved = changed = 0
+    for file in catalog_files(paths):
+        changes = {}
+        for spot in spots(file):
+            try:
+                new = _pinned_image(spot.value or "") if spot.kind == "image" else _pinned_revision(spot, fetched)
+            except FaultError as error:
+                print(f"{file}:{spot.line}: {error}: {error.fault.evidence}", file=sys.stderr)
+                unresolved += 1
+                continue
+            if new and new != spot.value:
+                changes[spot] = new
+                state = "has moved" if "@" in (spot.value or "") else "is not pinned" if args.check else "pinned"
+                print(f"{file}:{spot.line}: {spot.owner}: {spot.kind} {state}: {spot.value or 'main'} -> {new}")
+        if not args.check:
+            rewrite(file, changes)
+        changed += len(changes)
+    print(f"{changed} {'to change' if args.check else 'changed'}, {unresolved} could not be resolved")
+    return 1 if unresolved or (changed and args.check) else 0
+
+
+@cache
+def _pinned_image(reference: str) -> str:
+    tag, at, _ = reference.partition("@")
+    # An id, or a digest with no tag, has nothing that could move.
+    if reference.startswith("sha256:") or (at and tag == repository(tag)):
+        return reference
+    return f"{tag}@{registry_digest(tag)}"
+
+
+def _pinned_revision(spot: Spot, fetched: set[str]) -> str | None:
+    if not spot.repo or spot.repo not in fetched or Path(spot.repo).expanduser().is_dir():
+        return None
+    if re.fullmatch(r"[0-9a-f]{40}", spot.value or ""):
+        return None
+    return resolve_revision(spot.repo, spot.value or "main")
