@@ -122,10 +122,13 @@ def test_no_snapshot_outlives_its_cell():
 def test_a_gpu_cell_has_a_source_a_quick_check_and_flags_that_its_engine_takes(cell_id):
     cell = cell_of(cell_id)
     assert cell.source
-    assert cell.quick_check
-    argv = placed(cell).argv
+    launch = placed(cell)
+    assert cell.quick_check == (launch.forced_acceptance is None)  # forced answers are noise
+    argv = launch.argv
     flags = parse(cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]))
     assert flags["served_model_name"] == cell.model.repo
+    for sidecar in launch.sidecars:
+        assert parse(sidecar.argv[0], list(sidecar.argv[2:]))["host"] == "127.0.0.1"
 
 
 def test_kimi_k3_names_the_four_serving_cells():
