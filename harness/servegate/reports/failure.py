@@ -17,7 +17,7 @@ WHOSE = {
     Verdict.NODE: "the machine, not the engine or the cell",
     Verdict.CONFIG: "the cell's definition or the command line",
     Verdict.FLAKY: "the engine: it failed, then passed on a retry",
-    Verdict.CANCELLED: "nobody's that servegate can name: the test did not reach its end",
+    Verdict.CANCELLED: "whatever stopped the run: the test never reached its end",
     Verdict.INTERNAL: "servegate: this is a bug",
 }
 TAIL_LINES = 12

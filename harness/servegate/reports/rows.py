@@ -118,7 +118,7 @@ def rows_from_junit(path: Path) -> list[Row]:
         raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
     if root.tag not in ("testsuites", "testsuite"):
         raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
-    return [row for case in root.iter("testcase") if (row := _from_testcase(case))]
+    return complete(row for case in root.iter("testcase") if (row := _from_testcase(case)))
 
 
 def _from_testcase(case: ElementTree.Element) -> Row | None:

@@ -15,10 +15,8 @@ from servegate.reports.status import by_cell, failure_rates, tally
 from servegate.reports.text import counted, inert, printable
 
 _PERF = (
-    ("total_tok_s", "{} total tok/s"),
-    ("output_tok_s", "{} output tok/s"),
-    ("mean_ttft_ms", "TTFT {} ms"),
-    ("mean_tpot_ms", "TPOT {} ms"),
+    {"total_tok_s": "{} total tok/s", "output_tok_s": "{} output tok/s"},
+    {"mean_ttft_ms": "mean TTFT {} ms", "mean_tpot_ms": "mean TPOT {} ms"},
 )
 
 
@@ -54,8 +52,9 @@ def _lines(row: Row, before: Row | None) -> Iterator[str]:
         yield "as above" if repeated else printable(row["cause"], 300)
     if row["score"]:
         yield f"score {phrases.shown(row, 'score')}: {phrases.extent(row)}"
-    if figures := [form.format(phrases.shown(row, name)) for name, form in _PERF if row[name]]:
-        yield ", ".join(figures)
+    for line in _PERF:
+        if figures := [form.format(phrases.shown(row, name)) for name, form in line.items() if row[name]]:
+            yield ", ".join(figures)
     gates = [*phrases.score_gates(row), *phrases.perf_gates(row)] if measured else []
     if details := [*(gates if row.verdict is Verdict.PASSED else ()), *phrases.extras(row)]:
         yield "; ".join(details)

@@ -1,0 +1,94 @@
+"""Make a summary, a junit file, a page or an export from junit files and results folders."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from servegate.errors import InputError
+from servegate.reports.annotations import annotations
+from servegate.reports.inferencex import to_json
+from servegate.reports.inputs import Inputs, gather, read_planned
+from servegate.reports.junit import to_xml
+from servegate.reports.mad import to_csv
+from servegate.reports.markdown import summary
+from servegate.reports.points import points
+from servegate.reports.rows import complete
+from servegate.reports.status import exit_status
+from servegate.reports.text import counted, inert, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        type=Path,
+        metavar="INPUT",
+        help="a junit file, a results folder, or a folder that holds either",
+    )
+    parser.add_argument(
+        "--format", choices=("markdown", "junit", "html", "mad", "inferencex"), default="markdown"
+    )
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of standard output")
+    parser.add_argument(
+        "--planned",
+        type=Path,
+        metavar="FILE",
+        help="the output of `servegate plan --format json` or `github`; its cells with no result are red",
+    )
+    parser.add_argument("--annotate", action="store_true", help="also print failures as GitHub annotations")
+    parser.add_argument("--exit-code", action="store_true", help="exit as pytest would have for this run")
+
+
+def run(args: argparse.Namespace) -> int:
+    planned = read_planned(args.planned) if args.planned else []
+    inputs = Inputs()
+    if args.inputs or not args.planned:
+        inputs = gather(args.inputs, planned=planned, earlier=args.format == "html", output=args.output)
+    for problem in inputs.problems:
+        _warn(problem)
+    inputs.rows = complete(inputs.rows, planned)
+    _write(_render(inputs, args.format), args.output)
+    if args.annotate:
+        # The runner reads both streams, and standard output may be going into the report's file.
+        for line in annotations(inputs.rows):
+            print(line, file=sys.stdout if args.output else sys.stderr)
+    return exit_status(inputs.rows) if args.exit_code else 0
+
+
+def _render(inputs: Inputs, form: str) -> str:
+    if form == "markdown":
+        return summary(inputs.rows)
+    if form == "junit":
+        return to_xml(inputs.rows)
+    if form == "html":
+        # Here, so that the text formats do not wait for jinja2.
+        from servegate.reports.page.document import page
+
+        return page(inputs)
+    if not inputs.runs:
+        raise InputError(
+            f"--format {form} needs result.json, which junit does not hold; give results folders"
+        )
+    results = [each.result for each in inputs.runs]
+    exported = list(points(results))
+    ran = sum(outcome.kind == "perf" for result in results for outcome in result.outcomes)
+    if ran > len(exported):
+        _warn(f"left out {counted(ran - len(exported), 'perf point')} with no measurement to trust")
+    return to_csv(exported) if form == "mad" else to_json(exported)
+
+
+def _write(text: str, path: Path | None) -> None:
+    """As UTF-8, whatever the locale. Not by renaming: the path may be /dev/stdout or a step's summary."""
+    if path is None:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give -o a file that can be written") from None
+
+
+def _warn(text: str) -> None:
+    print(inert(f"servegate: {printable(text, 1000)}"), file=sys.stderr)

@@ -1,0 +1,163 @@
+"""Finds a report's junit files and results, and merges them so that no test counts twice."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from servegate.errors import InputError
+from servegate.record.result import Result
+from servegate.record.store import ATTEMPTS, RESULT, find_results, read_result
+from servegate.record.verdict import Verdict
+from servegate.reports.rows import Row, rows_from_junit, rows_of
+
+
+@dataclass(frozen=True)
+class Run:
+    result: Result
+    folder: Path
+
+
+@dataclass
+class Inputs:
+    rows: list[Row] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    earlier: list[Run] = field(default_factory=list)
+    """From attempts/. They have no rows: a run that was replaced does not decide today's verdict."""
+    problems: list[str] = field(default_factory=list)
+
+
+def gather(
+    paths: Sequence[Path], *, planned: Sequence[str] = (), earlier: bool = False, output: Path | None = None
+) -> Inputs:
+    """What cannot be read is a red row, or an InputError where there is nothing else to report."""
+    inputs = Inputs()
+    sources: list[list[Row]] = []
+    unread: list[Row] = []
+
+    def damaged(name: str, error: InputError) -> None:
+        inputs.problems.append(str(error))
+        unread.append(Row.red_for(name, "", Verdict.INVALID, f"cannot be read: {error}"))
+
+    folders: dict[Path, Path] = {}
+    files: dict[Path, Path] = {}
+    for path in paths:
+        try:
+            own_folders, own_files = _search(path, output)
+        except InputError as error:
+            if planned:
+                # The cells that should have been there are red already.
+                inputs.problems.append(str(error))
+            else:
+                damaged(str(path), error)
+            continue
+        folders |= {each.resolve(): each for each in own_folders}
+        files |= {each.resolve(): each for each in own_files}
+    for folder in folders.values():
+        try:
+            inputs.runs.append(run := Run(read_result(folder), folder))
+            sources.append(rows_of(run.result, folder))
+        except InputError as error:
+            damaged(folder.resolve().name, error)
+    for file in files.values():
+        try:
+            sources.append(rows_from_junit(file))
+        except InputError as error:
+            damaged(str(file), error)
+    if not sources and not planned:
+        raise InputError(inputs.problems[0] if inputs.problems else "give a junit file or a results folder")
+    inputs.rows = [*_merged(sources), *unread]
+    inputs.runs = _distinct(inputs.runs)
+    if earlier:
+        _add_earlier(inputs, folders.values())
+    return inputs
+
+
+def read_planned(path: Path) -> list[str]:
+    """The cell ids in the output of `servegate plan`, as `json` or as `github`."""
+    fix = "give the output of `servegate plan --format json` or `--format github`"
+    try:
+        plan = json.loads(path.read_bytes())
+        entries, key = (plan["include"], "cell") if isinstance(plan, dict) else (plan, "id")
+        cells = [entry[key] for entry in entries]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; {fix}") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise InputError(f"{path}: not a plan; {fix}") from None
+    if not all(isinstance(cell, str) for cell in cells):
+        raise InputError(f"{path}: a cell's id is not text; {fix}")
+    return cells
+
+
+def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
+    """The cells' folders and the junit files."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file or folder; give a junit file or a results folder")
+    if not path.is_dir():
+        return ([path.parent], []) if path.name == RESULT else ([], [path])
+    try:
+        folders = find_results([path])
+    except InputError:
+        folders = []
+    files = [
+        file
+        for file in sorted(path.rglob("*.xml"))
+        if not {ATTEMPTS, "overlay"} & set(file.relative_to(path).parts)
+        and not (output and file.resolve() == output.resolve())
+        and _meant_as_junit(file)
+    ]
+    if not (folders or files):
+        raise InputError(f"{path}: holds no {RESULT} and no junit file; give the folder that a run wrote to")
+    return folders, files
+
+
+def _meant_as_junit(file: Path) -> bool:
+    try:
+        with file.open("rb") as stream:
+            return "junit" in file.name or b"<testsuite" in stream.read(4096)
+    except OSError:
+        return not file.is_dir()
+
+
+def _merged(sources: Iterable[list[Row]]) -> list[Row]:
+    """One run's test may be in several sources. Another run of that test is another row."""
+    merged: dict[object, Row] = {}
+    cancelled: set[tuple[str, str]] = set()
+    for rows in sources:
+        seen: Counter[tuple[str, ...]] = Counter()
+        for row in rows:
+            if not row["started"]:
+                # A killed worker's test, which its result also shows as cancelled, has no run to name.
+                if row.verdict is not Verdict.CANCELLED or (row.cell, row.test) not in cancelled:
+                    merged[len(merged)] = row
+                continue
+            seen[test := (row.cell, row.test, row["node"], row["started"])] += 1
+            known = merged.setdefault((test, seen[test]), row)
+            if row.red and not known.red:
+                merged[test, seen[test]] = row
+            if row.verdict is Verdict.CANCELLED:
+                cancelled.add((row.cell, row.test))
+    return list(merged.values())
+
+
+def _distinct(runs: Iterable[Run]) -> list[Run]:
+    """Without the copies that two artifacts of one job hold."""
+    return list({_identity(run): run for run in runs}.values())
+
+
+def _identity(run: Run) -> object:
+    return run.result.cell, run.result.used.host, run.result.started, run.result.finished
+
+
+def _add_earlier(inputs: Inputs, folders: Iterable[Path]) -> None:
+    runs = []
+    for folder in folders:
+        for file in sorted((folder / ATTEMPTS).rglob(RESULT)):
+            try:
+                if "overlay" not in file.relative_to(folder).parts:
+                    runs.append(Run(read_result(file.parent), file.parent))
+            except InputError as error:
+                inputs.problems.append(str(error))
+    current = set(map(_identity, inputs.runs))
+    inputs.earlier = [run for run in _distinct(runs) if _identity(run) not in current]
