@@ -14,6 +14,7 @@ from servegate.catalog.builder import build
 from servegate.catalog.checks import VARIABLE, Findings
 from servegate.catalog.longhand import longhand
 from servegate.catalog.problem import FieldPath, Place, Problem
+from servegate.catalog.slurm import SlurmFacts
 from servegate.catalog.spec import Spec
 from servegate.catalog.text import read_text
 from servegate.catalog.tree import List, Map, Node, Scalar, place_of
@@ -41,17 +42,6 @@ class NodeFacts(Spec):
     """Seconds that a kept server stays up."""
     share_during_perf: bool = False
     """Let other cells work on the node while performance is measured."""
-
-
-class SlurmFacts(Spec):
-    account: str | None = None
-    partition: str | None = None
-    qos: str | None = None
-    nodelist: str | None = None
-    exclude: str | None = None
-    sbatch: tuple[str, ...] = ()
-    """More arguments for `sbatch`."""
-    max_parallel: PositiveInt = 4
 
 
 class Site(Spec):
@@ -139,7 +129,7 @@ def _findings(site: Site) -> Findings:
 
 def _resolved(path: Path, folder: Path) -> Path:
     try:
-        return Path(os.path.normpath(folder / path.expanduser()))
+        return Path(os.path.normpath(folder / Path(os.path.expandvars(path)).expanduser()))
     except RuntimeError:
         raise InputError(f"{path}: there is no such user's home folder") from None
 

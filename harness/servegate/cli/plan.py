@@ -4,48 +4,119 @@ It needs no GPU, daemon or network. With no selection it shows the whole catalog
 
   servegate plan -m kimi_k3
   servegate plan --cell=kimi_k3-atom --format commands
+  servegate plan --changed-since origin/main --cell-canary --format github
 """
 
 import argparse
+import glob
 import json
+import shlex
 import sys
 from collections.abc import Sequence
 
+from servegate.catalog.markexpr import positive_names
+from servegate.catalog.names import BACKENDS, KINDS
 from servegate.catalog.site import load_site
 from servegate.cli import NOTHING_SELECTED, cells
+from servegate.errors import InputError
 from servegate.lifecycle import flags
+from servegate.lifecycle.changes import changed
 from servegate.lifecycle.planning import Plan, plan
-from servegate.lifecycle.selection import problems_of
+from servegate.lifecycle.selection import Chosen, catalog_for, problems_of
 from servegate.node.gpus import detect
 from servegate.reports.plan import overview
+from servegate.reports.text import inert, printable
+from servegate.slurm.request import Request, requests
 
 _COMMANDS_SHOWN = 8
 """For more cells than this, the table stands alone."""
+_MATRIX_JOBS = 256
+"""GitHub's limit."""
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of `run` too, so that one selection serves plan, run and submit."""
     cells.add_flags(parser)
     flags.add_place_flags(parser.add_argument)
+    flags.add_run_flags(parser.add_argument)
     parser.add_argument(
-        "--format", choices=("table", "commands", "json"), default="table", help="default: table"
+        "--changed-since",
+        metavar="REF",
+        help="only the cells whose definition or overlay differs from git's REF",
     )
 
 
-def run(args: argparse.Namespace) -> int:
-    chosen = cells.selected(args, everything=True)
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+    parser.add_argument(
+        "--format", choices=("table", "commands", "json", "github"), default="table", help="default: table"
+    )
+
+
+def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
+    """None where nothing is selected, and empty where none of the selected cells has changed."""
+    if args.changed_since is not None:
+        _name_the_catalog(args)
+    chosen = cells.selected(args, everything=everything)
     if not chosen:
+        return None
+    if args.cell_test:
+        chosen = [(entry, [case for case in cases if case.test in args.cell_test]) for entry, cases in chosen]
+    if args.changed_since is not None and not (chosen := changed(chosen, args, args.changed_since)):
+        _remark(f"no selected cell has changed since {args.changed_since}")
+    return chosen
+
+
+def _name_the_catalog(args: argparse.Namespace) -> None:
+    """Where no cell is named, all are, so that -m only filters. Agentic cells stay opt-in."""
+    names = positive_names(args.markexpr)
+    if not args.cell and names <= {*KINDS, *BACKENDS}:
+        entries = catalog_for(args).entries.values()
+        args.cell = [glob.escape(entry.id) for entry in entries if not entry.agentic or "agentic" in names]
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.format == "github" and not args.markexpr:
+        _name_the_catalog(args)
+    chosen = selected(args, everything=True)
+    if chosen is None:
         return NOTHING_SELECTED
     site = load_site()
+    for entry, _ in chosen:
+        for problem in problems_of(entry):
+            _remark(f"{entry.id}: {problem}")
+    asked = requests(chosen, args, site)
+    if args.format == "github":
+        print(_matrix(asked))
+        return 0
+    by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     source = detect(site)
-    plans = []
-    for entry, cases in chosen:
-        problems = problems_of(entry)
-        for problem in problems:
-            print(f"servegate: {entry.id}: {problem}", file=sys.stderr)
-        if entry.cell and not problems:
-            plans.append(plan(entry.cell, cases, site, source, args.cell_runtime))
-    print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
+    plans = [
+        plan(entry.cell, cases, site, source, args.cell_runtime)
+        for entry, cases in (by_id[each.cell] for each in asked)
+        if entry.cell and not problems_of(entry)
+    ]
+    if plans or args.format == "json":
+        print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
+    if asked and asked[0].canary:
+        _remark(f"the canary is {asked[0].cell}")
     return 0 if len(plans) == len(chosen) else 1
+
+
+def _remark(text: str) -> None:
+    print(inert(f"servegate: {printable(text, 2000)}"), file=sys.stderr)
+
+
+def _matrix(asked: Sequence[Request]) -> str:
+    """A broken cell stays in, so that its own job goes red and the others run."""
+    if len(asked) > _MATRIX_JOBS:
+        raise InputError(
+            f"{len(asked)} cells are selected, and a GitHub matrix holds {_MATRIX_JOBS}; "
+            "narrow the selection, or give it all to one `servegate submit`"
+        )
+    include = [each.model_dump(exclude={"stop_seconds"}) | {"args": shlex.join(each.args)} for each in asked]
+    # Escaped, it is the same JSON and no command to the runner that logs it.
+    return json.dumps({"include": include}).replace("##[", "#\\u0023[")
 
 
 def _table(plans: Sequence[Plan]) -> str:

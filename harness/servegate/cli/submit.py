@@ -1,0 +1,161 @@
+"""Run each selected cell as a Slurm job, and end with one junit file, one summary and pytest's status.
+
+  servegate submit -m kimi_k3 --cell-strict
+  servegate submit --changed-since origin/main --cell-canary
+
+The compute nodes must see servegate, this folder and the results folder at the same paths.
+A signal cancels the jobs. If this command is killed, the same command reattaches to them.
+Account, partition and the like come from [slurm] in servegate.toml.
+"""
+
+import argparse
+import os
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from servegate.cli import INTERRUPTED, NOTHING_SELECTED, plan
+from servegate.errors import InputError
+from servegate.lifecycle.interrupts import Interrupts
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.repro import shown
+from servegate.lifecycle.selection import Chosen
+from servegate.record.store import write_atomically
+from servegate.record.verdict import Verdict, failure
+from servegate.reports.annotations import annotations
+from servegate.reports.junit import to_xml
+from servegate.reports.markdown import append_summary
+from servegate.reports.rows import Row
+from servegate.reports.status import exit_status, incidents
+from servegate.reports.terminal import table
+from servegate.reports.text import counted, inert, printable
+from servegate.slurm import submission, tasks
+from servegate.slurm.cluster import ENDED, Cluster, SlurmError
+from servegate.slurm.errands import Errands
+from servegate.slurm.state import FOLDER, State
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    plan.add_flags(parser)
+    add = parser.add_argument
+    add("-x", "--exitfirst", action="store_true", help="cancel the other cells once one is red")
+    add("--junitxml", metavar="FILE", type=Path, help="default: junit.xml in the results folder")
+    add("--no-probe", action="store_true", help="do not first check, with a short job, what a node sees")
+    add("--cancel", action="store_true", help="cancel the jobs that a killed submit left, and gather them")
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.cell_url or args.cell_keep:
+        raise InputError("--cell-url and --cell-keep make no sense in a job; use `servegate run`")
+    options, interrupts = Options.for_testing(args), Interrupts()
+    if args.cancel:
+        return _cancel(args, options, interrupts)
+    chosen = plan.selected(args, everything=False)
+    if chosen == []:
+        return 0
+    chosen = [(entry, cases) for entry, cases in chosen or () if cases]
+    if not chosen:
+        _say("no test is selected")
+        return NOTHING_SELECTED
+    cluster = Cluster(options.site)
+    with _folder_taken(options.results), interrupts.handled():
+        with interrupts.allowed():
+            state = _state(chosen, args, options, cluster)
+        jobs = submission.Submission(state, cluster, options.site, options.results, _say)
+        jobs.drive(interrupts, exit_first=args.exitfirst)
+        rows = _gather(jobs, args, options)
+        _tell(rows)
+    return INTERRUPTED if interrupts.signal else exit_status(rows)
+
+
+def _cancel(args: argparse.Namespace, options: Options, interrupts: Interrupts) -> int:
+    if State.load(options.results):
+        with _folder_taken(options.results), interrupts.handled():
+            if state := State.load(options.results):
+                jobs = submission.Submission(
+                    state, Cluster(options.site), options.site, options.results, _say
+                )
+                jobs.call_off(submission.INTERRUPTED)
+                jobs.drive(interrupts)
+                _gather(jobs, args, options)
+                return 0
+    print(f"no unfinished submission in {shown(options.results)}")
+    return 0
+
+
+def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: Cluster) -> State:
+    state, earlier = tasks.new_state(chosen, args, options), State.load(options.results)
+    if earlier and earlier.key == state.key:
+        _say(f"reattaching to {counted(len(earlier.active), 'job')} of an earlier submit")
+        return earlier
+    if earlier and (live := _live_jobs(earlier, cluster)):
+        raise InputError(
+            f"{shown(options.results)} belongs to other cells or flags, whose jobs still run "
+            f"({', '.join(live)}); repeat that command to reattach, stop them with --cancel, "
+            "or give another --cell-results=DIR"
+        )
+    if not args.no_probe and any(entry.cell for entry, _ in chosen):
+        Errands(cluster, options.site, options.results / FOLDER, _say).probe(
+            f"servegate-probe-{state.token}",
+            list(tasks.needed_paths(chosen, args, options)),
+            # Some sites refuse a job without a GPU.
+            gpus=int(all(task.request.gpus for task in state.tasks)),
+        )
+    _junit(args, options).unlink(missing_ok=True)
+    tasks.begin(state, chosen, options.results)
+    return state
+
+
+def _live_jobs(state: State, cluster: Cluster) -> list[str]:
+    try:
+        listings = cluster.listings([job.name for _, job in state.active]) if state.active else {}
+    except SlurmError as error:
+        raise failure(Verdict.NODE, "Slurm does not answer", evidence=str(error)) from None
+    return [listing.id for listing in listings.values() if listing.state not in ENDED]
+
+
+@contextmanager
+def _folder_taken(results: Path) -> Iterator[None]:
+    lock = FileLock(results / FOLDER / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another submit is using {shown(results)}; stop it, or give another --cell-results=DIR"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _junit(args: argparse.Namespace, options: Options) -> Path:
+    return Path(args.junitxml or options.results / "junit.xml")
+
+
+def _gather(jobs: submission.Submission, args: argparse.Namespace, options: Options) -> list[Row]:
+    rows = jobs.rows()
+    write_atomically(_junit(args, options), to_xml(rows))
+    jobs.state.finished = True
+    jobs.state.save(options.results)
+    return rows
+
+
+def _tell(rows: Sequence[Row]) -> None:
+    if path := os.environ.get("GITHUB_STEP_SUMMARY"):
+        append_summary(Path(path), rows)
+    for first, *_ in incidents(row for row in rows if row.red and row.verdict is not Verdict.CANCELLED):
+        print(f"\n{inert(first.detail)}")
+    print(f"\n{table(rows, shutil.get_terminal_size().columns)}")
+    for line in annotations(rows) if os.environ.get("GITHUB_ACTIONS") == "true" else ():
+        print(line)
+
+
+def _say(text: str) -> None:
+    # A terminal that has gone must not keep the jobs from being cancelled.
+    with suppress(OSError):
+        print(inert(f"{time.strftime('%H:%M:%S')} {printable(text)}"), flush=True)

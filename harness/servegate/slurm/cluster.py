@@ -1,0 +1,134 @@
+"""Slurm's client programs. Nothing here needs accounting."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from servegate.catalog.site import Site
+from servegate.errors import InputError
+
+ENDED = frozenset(
+    (
+        *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
+        *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "REVOKED"),
+    )
+)
+_CALL_SECONDS = 120
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
+"""A user's own defaults for these programs would hide our jobs from us."""
+
+
+class SlurmError(Exception):
+    """A program refused, or did not answer."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One line of `squeue`."""
+
+    id: str
+    state: str
+    node: str
+    reason: str
+
+
+class Cluster:
+    def __init__(self, site: Site) -> None:
+        self.facts = site.slurm
+        self._site_file = site.file
+        for program in ("sbatch", "squeue", "scancel"):
+            if not shutil.which(program):
+                raise InputError(
+                    f"{program} is not on PATH; submit from a Slurm host, or use `servegate run`"
+                )
+
+    def queue(
+        self, name: str, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = ()
+    ) -> str:
+        """Gives the job's id. The site's own arguments come last, where they win."""
+        facts = self.facts
+        named = {
+            "account": facts.account,
+            "partition": facts.partition,
+            "qos": facts.qos,
+            "exclude": ",".join(filter(None, (facts.exclude, *self._unlisted, *avoid))),
+            "gres": f"{facts.gres}:{gpus}" if facts.gres and gpus else None,
+        }
+        output = _call(
+            *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--export=ALL", *wants),
+            *(f"--{flag}={value}" for flag, value in named.items() if value),
+            *facts.sbatch,
+            # Slurm's own retry would hide the first attempt, and could choose the same node.
+            *("--no-requeue", f"--job-name={name}", f"--output={_literal(script.with_suffix('.log'))}"),
+            str(script),
+        )
+        job = (output.split() or [""])[-1].partition(";")[0]
+        if not job.isdecimal():
+            raise SlurmError(f"sbatch gave no job id, but {output.strip()[:200]!r}")
+        return job
+
+    def listings(self, names: Sequence[str]) -> dict[str, Listing]:
+        """By name, which is known before `sbatch` answers. Slurm forgets a job minutes after its end."""
+        wanted = ("--all", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%r")
+        lines = (line.strip().split("|", 4) for line in _call("squeue", "--noheader", *wanted).splitlines())
+        return {fields[0]: Listing(*fields[1:]) for fields in lines if len(fields) == 5}
+
+    def ask_to_stop(self, job: str) -> None:
+        """Only the script gets the signal, and Slurm's KillWait does not begin to run."""
+        _call("scancel", "--batch", "--signal=TERM", job)
+
+    def cancel(self, job: str) -> None:
+        _call("scancel", job)
+
+    def has_node_besides(self, avoid: Sequence[str]) -> bool:
+        return bool(self._nodes - {*self._unlisted, *_hostnames(self.facts.exclude), *avoid})
+
+    @cached_property
+    def _nodes(self) -> set[str]:
+        partition = [f"--partition={self.facts.partition}"] if self.facts.partition else []
+        return set(_call("sinfo", "--noheader", "--all", "--Node", "--format=%N", *partition).split())
+
+    @cached_property
+    def _unlisted(self) -> list[str]:
+        """Older releases take `--nodelist` to mean all of those nodes, so the others are excluded."""
+        if not self.facts.nodelist:
+            return []
+        listed = _hostnames(self.facts.nodelist)
+        if unknown := sorted(listed - self._nodes):
+            raise InputError(f"{self._site_file}: slurm.nodelist: sinfo does not list {', '.join(unknown)}")
+        return sorted(self._nodes - listed)
+
+
+def _hostnames(hosts: str | None) -> set[str]:
+    return set(_call("scontrol", "show", "hostnames", hosts).split()) if hosts else set()
+
+
+def _literal(path: Path) -> str:
+    return str(path).replace("%", "%%")
+
+
+def _call(*argv: str) -> str:
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
+    try:
+        # In a session of its own, so that Ctrl-C cannot cut `sbatch` off before it has named its job.
+        done = subprocess.run(
+            argv,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=_CALL_SECONDS,
+            start_new_session=True,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"{argv[0]} did not answer within {_CALL_SECONDS} s") from None
+    except OSError as error:
+        raise SlurmError(f"{argv[0]}: {error.strerror}") from None
+    if done.returncode:
+        raise SlurmError(" ".join(done.stderr.split())[:500] or f"{argv[0]} exited with {done.returncode}")
+    return done.stdout

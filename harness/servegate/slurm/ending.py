@@ -1,0 +1,86 @@
+"""Whose fault it is that a job left a test unfinished, and the result that says so."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from servegate.errors import InputError
+from servegate.lifecycle.repro import shown
+from servegate.record.result import Result
+from servegate.record.store import ATTEMPTS, RESULT, read_result, write_atomically
+from servegate.record.verdict import Fault, Verdict
+from servegate.slurm.script import CANCEL, TIME_LIMIT, Script
+from servegate.slurm.state import Job, Task
+
+LOST = ("NODE_FAIL", "BOOT_FAIL")
+_TAIL = 12
+_USAGE_ERROR, _NO_TESTS, _CANNOT_EXECUTE = 4, 5, 126
+
+
+def ending(job: Job, script: Script) -> Fault:
+    """`job.state` is Slurm's last word on it, and empty where Slurm has forgotten it."""
+    notes, name, log = script.notes(), f"Slurm job {job.id}", shown(script.log)
+    if job.called_off:
+        return job.called_off
+    if job.state in LOST:
+        advice = "See `scontrol show node` for the reason."
+        return Fault(verdict=Verdict.NODE, cause=f"{name} lost its node ({job.state})", advice=advice)
+    if job.state == "PREEMPTED":
+        advice = "Use a QoS or partition that is not preempted."
+        return Fault(verdict=Verdict.NODE, cause=f"{name} was preempted", advice=advice)
+    if job.state in ("TIMEOUT", "DEADLINE") or notes.stopped == TIME_LIMIT:
+        advice = "The limit grows with the cell's timeouts.start, up to slurm.max_minutes in servegate.toml."
+        return Fault(verdict=Verdict.CANCELLED, cause=f"{name} reached its time limit", advice=advice)
+    if job.state == "CANCELLED" or notes.stopped == CANCEL:
+        return Fault(verdict=Verdict.CANCELLED, cause=f"{name} was cancelled")
+    verdict, advice = Verdict.NODE, f"Read {log}."
+    if job.state == "OUT_OF_MEMORY":
+        verdict, what = Verdict.CONFIG, "ran out of memory"
+        advice = "Ask for more with --mem, under slurm.sbatch in servegate.toml."
+    elif not notes.job:
+        what, advice = "never ran its script", "Check that its node sees the working and results folders."
+    elif notes.status is None:
+        what = "vanished before its end"
+    else:
+        what = f"ended early, with status {notes.status}"
+        if notes.status in (_USAGE_ERROR, _NO_TESTS):
+            verdict = Verdict.CONFIG
+        elif notes.status < _CANNOT_EXECUTE and (script.junit.exists() or notes.status != 1):
+            verdict = Verdict.INTERNAL
+    tail = [line[:300] for line in script.output()[-_TAIL:]]
+    return Fault(
+        verdict=verdict, cause=f"{name} {what}", evidence="".join(tail[-1:]), advice=advice, log_tail=tail
+    )
+
+
+def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, failed: bool = False) -> Result:
+    """Store a result in which every planned test has a verdict. `failed`: pytest's status was not 0."""
+    try:
+        result = read_result(folder)
+    except InputError:
+        result = task.blank.model_copy(deep=True)
+        result.used.host, result.used.slurm_job = (job.node, job.id or None) if job else ("", None)
+    done = {outcome.test for outcome in result.outcomes}
+    result.outcomes += [blank.model_copy() for blank in task.blank.outcomes if blank.test not in done]
+    # pytest knows that it was interrupted, and only we know why.
+    for outcome in result.outcomes:
+        if outcome.verdict is Verdict.CANCELLED:
+            outcome.verdict, outcome.fault = fault.verdict, fault
+    if not any(outcome.verdict.red for outcome in result.outcomes) and (failed or not result.finished):
+        result.shutdown = result.shutdown or fault
+    result.finished = result.finished or datetime.now(UTC)
+    result.attempts[:0] = [attempt for attempt in task.attempts if attempt not in result.attempts]
+    write_atomically(folder / RESULT, result.model_dump_json(indent=1) + "\n")
+    return result
+
+
+def set_aside(folder: Path) -> str | None:
+    """Make room, so that all that the folder holds later is the next job's. Gives the place used."""
+    earlier = [path for path in folder.glob("*") if path.name != ATTEMPTS]
+    if not earlier:
+        return None
+    taken = [int(path.name) for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()]
+    target = folder / ATTEMPTS / str(max(taken, default=0) + 1)
+    target.mkdir(parents=True)
+    for path in earlier:
+        path.rename(target / path.name)
+    return str(target.relative_to(folder))

@@ -1,0 +1,101 @@
+"""What one cell asks for when it runs as a job of its own, in Slurm or in a CI matrix."""
+
+import glob
+import math
+from argparse import Namespace
+from collections.abc import Sequence
+from pathlib import Path
+
+from servegate.catalog.cell import Cell
+from servegate.catalog.load import Entry
+from servegate.catalog.overrides import Override
+from servegate.catalog.site import Site
+from servegate.lifecycle.cases import Case, cases_of
+from servegate.lifecycle.planning import cost, duration
+from servegate.lifecycle.selection import Chosen, problems_of
+from servegate.record.base import Record
+
+# Round guesses, which docs/ci.md states. The watchdog finds hangs, so a limit errs on the long side.
+_SUPPLY_SECONDS = 3600
+_DOWNLOAD_GB_S = 0.2
+_MARGIN = 3
+_BROKEN_MINUTES = 10
+
+_VALUES = ("image", "runtime", "data", "url", "baselines", "retries", "repeat")
+_DEFAULTS = {"retries": 0, "repeat": 1}
+
+
+class Request(Record):
+    cell: str
+    args: list[str]
+    """For `servegate run`: this cell alone, with the selection's filters and flags."""
+    gpus: int = 0
+    minutes: int = _BROKEN_MINUTES
+    exclusive: bool = False
+    stop_seconds: int = 0
+    """How long a graceful stop may take."""
+    canary: bool = False
+
+
+def requests(chosen: Chosen, args: Namespace, site: Site) -> list[Request]:
+    """With `--cell-canary`, the cheapest first and the broken last, where they hold up no other."""
+    if not args.cell_canary:
+        return [_request(entry, cases, args, site) for entry, cases in chosen]
+    ordered = sorted(chosen, key=lambda each: _cost(*each))
+    made = [_request(entry, cases, args, site) for entry, cases in ordered]
+    if made and math.isfinite(_cost(*ordered[0])):
+        made[0].canary = True
+    return made
+
+
+def _cost(entry: Entry, cases: Sequence[Case]) -> float:
+    return cost(entry.cell, cases) if entry.cell and not problems_of(entry) else math.inf
+
+
+def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -> Request:
+    cell, words = entry.cell, _words(entry, cases, args)
+    if cell is None:
+        return Request(cell=entry.id, args=words)
+    timed = any(case.kind == "perf" for case in cases) and not site.node.share_during_perf
+    # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
+    offloads = cell.offload is not None and cell.offload.tier != "none"
+    return Request(
+        cell=entry.id,
+        args=words,
+        gpus=cell.gpus.count,
+        minutes=_minutes(cell, cases, starts=args.cell_repeat * (1 + args.cell_retries)),
+        exclusive=timed or offloads,
+        stop_seconds=math.ceil(cell.timeouts.stop + cell.timeouts.release),
+    )
+
+
+def _minutes(cell: Cell, cases: Sequence[Case], *, starts: int) -> int:
+    limits = cell.timeouts
+    supplies = _SUPPLY_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
+    tests = duration(cell, cases) - duration(cell, [])
+    run = limits.start + _MARGIN * tests + limits.stall + limits.stop + limits.release
+    return math.ceil((supplies + starts * run) / 60)
+
+
+def _words(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:
+    words = [f"--cell={glob.escape(entry.id)}"]
+    # Passed on as it is, -m would name the model's other cells too.
+    if list(cases) != cases_of(entry.cell):
+        words += [f"--cell-test={case.test}" for case in cases]
+    words += [f"--cell-catalog={_relative(path)}" for path in args.cell_catalog]
+    words += [f"--cell-set={text}" for text in args.cell_set if _applies(text, entry)]
+    for name in _VALUES:
+        if (value := getattr(args, f"cell_{name}")) != _DEFAULTS.get(name):
+            words.append(f"--cell-{name}={_relative(value) if isinstance(value, Path) else value}")
+    return words + [f"--cell-{name}" for name in ("strict", "profile") if getattr(args, f"cell_{name}")]
+
+
+def _applies(text: str, entry: Entry) -> bool:
+    """A run refuses a `--cell-set` that changes none of its cells."""
+    key = Override.parse(text).key
+    return entry.cell is None or any(f"{each}.".startswith(f"{key}.") for each in entry.overridden)
+
+
+def _relative(path: Path) -> Path:
+    """A matrix is planned in one runner's workspace and run in another's."""
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

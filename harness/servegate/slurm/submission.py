@@ -1,0 +1,251 @@
+"""Keeps a few jobs queued until every cell has a verdict. Where and when they run is up to Slurm."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from servegate.catalog.site import Site
+from servegate.errors import InputError
+from servegate.lifecycle.interrupts import Interrupts
+from servegate.record.result import Attempt, Result
+from servegate.record.store import read_result
+from servegate.record.verdict import Fault, Verdict, failure
+from servegate.reports.rows import Row, rows_from_junit, rows_of
+from servegate.reports.status import tally
+from servegate.slurm.cluster import ENDED, Cluster, Listing, SlurmError
+from servegate.slurm.ending import LOST, ending, set_aside, settle
+from servegate.slurm.errands import FILE_POLLS, Errands
+from servegate.slurm.script import WARNING_SIGNAL, Script
+from servegate.slurm.state import FOLDER, Job, State, Task
+
+INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the submission was interrupted")
+
+_UNREACHABLE = ("unable to contact", "timed out", "did not answer")
+_SLACK_SECONDS = 60
+_SILENT_POLLS = 60
+"""Without an answer from the controller, or with a job that will not end, before we give up."""
+
+
+@dataclass
+class _Watch:
+    """What need not outlive this process."""
+
+    shown: str = ""
+    stopping: float | None = None
+    late: int = 0
+    stuck: int = 0
+
+
+class Submission:
+    def __init__(
+        self, state: State, cluster: Cluster, site: Site, results: Path, say: Callable[[str], None]
+    ) -> None:
+        self.state = state
+        self._cluster = cluster
+        self._site = site
+        self._results = results
+        self._say = say
+        self._errands = Errands(cluster, site, results / FOLDER, say)
+        self._watches: dict[str, _Watch] = {}
+        self._cleaning: list[Script] = []
+        self._called_off: Fault | None = None
+        self._silent = 0
+
+    def drive(self, interrupts: Interrupts, *, exit_first: bool = False) -> None:
+        while True:
+            if interrupts.signal:
+                self.call_off(INTERRUPTED)
+            self._observe()
+            parallel = self._gate(exit_first)
+            for task in self.state.tasks:
+                ready = not (task.done or task.job or interrupts.signal)
+                if ready and len(self.state.active) < parallel:
+                    self._queue(task)
+            if all(task.done for task in self.state.tasks):
+                break
+            noted, until = interrupts.signal, time.monotonic() + self._site.slurm.poll
+            while interrupts.signal == noted and time.monotonic() < until:
+                time.sleep(0.05)
+        for script in self._cleaning:
+            with suppress(KeyboardInterrupt), interrupts.allowed():
+                self._errands.await_clean(script)
+
+    def call_off(self, why: Fault) -> None:
+        self._called_off = self._called_off or why
+        for task in self.state.tasks:
+            if task.job:
+                task.job.called_off = task.job.called_off or self._called_off
+            elif not task.done:
+                self._finish(task, settle(task, self._folder(task), self._called_off))
+        self.state.save(self._results)
+
+    def rows(self) -> list[Row]:
+        return [row for task in self.state.tasks for row in self._rows(task)]
+
+    def _rows(self, task: Task) -> list[Row]:
+        result = read_result(self._folder(task))
+        # With --cell-repeat, the result is of the last run only.
+        earlier: list[Row] = []
+        if task.last:
+            with suppress(InputError):
+                runs = rows_from_junit(self._script(task.last).junit)
+                earlier = [row for row in runs if row["started"] not in ("", result.started.isoformat())]
+        return [*earlier, *rows_of(result, self._folder(task))]
+
+    def _gate(self, exit_first: bool) -> int:
+        """How many jobs there may be, after what the ended ones mean for the others."""
+        tasks, most = self.state.tasks, self._site.slurm.max_parallel
+        if self._called_off:
+            return 0
+        if exit_first and (red := next((task for task in tasks if task.red), None)):
+            self.call_off(
+                Fault(verdict=Verdict.CANCELLED, cause=f"{red.request.cell} was red, and -x is set")
+            )
+            return 0
+        if not tasks[0].request.canary:
+            return most
+        # A canary that was skipped has shown nothing, so the next cell takes its place.
+        canary = next((task for task in tasks if set(task.verdicts) != {Verdict.SKIPPED}), None)
+        if canary and canary.red:
+            self.call_off(Fault(verdict=Verdict.CANCELLED, cause=f"the canary {canary.request.cell} was red"))
+            return 0
+        return most if canary is None or canary.done else 1
+
+    def _queue(self, task: Task) -> None:
+        request, facts = task.request, self._site.slurm
+        name = f"servegate-{request.cell}-{self.state.token}-{len(task.avoid) + 1}"
+        script = self._script(name)
+        script.write_run([*request.args, f"--cell-results={self._results}"], self._site)
+        minutes = min(request.minutes, facts.max_minutes or request.minutes)
+        warning = min(request.stop_seconds + _SLACK_SECONDS, minutes * 60 // 4, 65535)
+        wants = [f"--time={minutes}", f"--signal=B:{WARNING_SIGNAL}@{warning}"]
+        wants += ["--exclusive"] if request.exclusive or not facts.gres else []
+        task.job = job = Job(name=name, queued=time.time())
+        self.state.save(self._results)
+        try:
+            job.id = self._cluster.queue(name, script.path, wants, gpus=request.gpus, avoid=task.avoid)
+        except SlurmError as error:
+            # One that timed out may be queued all the same; the next poll tells.
+            job.refusal = str(error)
+        self.state.save(self._results)
+
+    def _observe(self) -> None:
+        if not (active := self.state.active):
+            return
+        try:
+            listings = self._cluster.listings([job.name for _, job in active])
+        except SlurmError as error:
+            self._bear_silence(error)
+            return
+        self._silent = 0
+        for task, job in active:
+            self._follow(task, job, listings.get(job.name))
+        self.state.save(self._results)
+
+    def _bear_silence(self, error: SlurmError) -> None:
+        self._silent += 1
+        if self._silent == 1:
+            self._say(f"Slurm does not answer; trying on: {error}")
+        if self._silent >= _SILENT_POLLS:
+            advice = "The jobs may still run. The same command reattaches; `submit --cancel` stops them."
+            raise failure(Verdict.NODE, "Slurm does not answer", evidence=str(error), advice=advice)
+
+    def _follow(self, task: Task, job: Job, listing: Listing | None) -> None:
+        watch, notes = self._watches.setdefault(job.name, _Watch()), self._script(job.name).notes()
+        job.id = listing.id if listing else job.id or notes.job
+        job.node = notes.node or (listing.node if listing else "") or job.node
+        job.state = listing.state if listing else job.state if job.state in ENDED else ""
+        if not job.id:
+            self._never_queued(task, job)
+        elif listing and listing.state not in ENDED and watch.stuck < _SILENT_POLLS:
+            self._steer(task, job, listing, watch)
+        elif notes.status is None and job.state in ("COMPLETED", "FAILED", "") and watch.late < FILE_POLLS:
+            watch.late += 1
+        else:
+            self._conclude(task, job)
+
+    def _steer(self, task: Task, job: Job, listing: Listing, watch: _Watch) -> None:
+        pending = listing.state == "PENDING"
+        place = f" on {job.node}" if job.node else f" ({listing.reason})" if listing.reason != "None" else ""
+        if (line := f"{task.request.cell}: job {job.id} {listing.state.lower()}{place}") != watch.shown:
+            watch.shown = line
+            self._say(line)
+        if pending and not job.called_off and time.time() - job.queued > self._site.slurm.queue_wait:
+            cause = f"Slurm job {job.id} got no node within slurm.queue_wait"
+            job.called_off = Fault(verdict=Verdict.NODE, cause=cause, evidence=listing.reason)
+        overdue = False
+        if job.called_off and listing.state != "COMPLETING":
+            watch.stopping = watch.stopping or time.monotonic()
+            overdue = time.monotonic() - watch.stopping > task.request.stop_seconds + _SLACK_SECONDS
+            graceful = listing.state == "RUNNING" and not overdue
+            # It may have ended meanwhile. If not, the next poll asks again.
+            with suppress(SlurmError):
+                (self._cluster.ask_to_stop if graceful else self._cluster.cancel)(job.id)
+        watch.stuck += overdue or listing.state == "COMPLETING"
+
+    def _never_queued(self, task: Task, job: Job) -> None:
+        """Without a refusal, an earlier submitter died before it called `sbatch`: the cell waits again."""
+        task.job = None
+        fault = job.called_off
+        if job.refusal:
+            # A second job differs from the first only in the nodes that it may have.
+            ours = not task.avoid and not any(sign in job.refusal.lower() for sign in _UNREACHABLE)
+            fault = Fault(
+                verdict=Verdict.CONFIG if ours else Verdict.NODE,
+                cause="Slurm refused the job",
+                evidence=job.refusal,
+                advice="Check the cell's gpus, and [slurm] in servegate.toml, against `sinfo`.",
+            )
+        if fault:
+            self._finish(task, settle(task, self._folder(task), fault))
+
+    def _conclude(self, task: Task, job: Job) -> None:
+        script = self._script(job.name)
+        notes = script.notes()
+        result = settle(task, self._folder(task), ending(job, script), job=job, failed=notes.status != 0)
+        task.job, task.last = None, job.name
+        if notes.node and notes.status is None and job.state not in LOST:
+            gpus = min(task.request.gpus, 1)
+            if cleaning := self._errands.clean(f"{job.name}-clean", notes.node, gpus=gpus):
+                self._cleaning.append(cleaning)
+        if not self._worth_another_node(task, job, result):
+            self._finish(task, result)
+            return
+        failed = [(each.test, each.fault) for each in result.outcomes if each.fault and each.verdict.red]
+        self._say(f"{task.request.cell}: node: {failed[0][1].cause}; trying a node other than {job.node}")
+        folder = set_aside(self._folder(task))
+        task.attempts += [Attempt(test=test, fault=why, host=job.node, folder=folder) for test, why in failed]
+        task.avoid.append(job.node)
+        task.last = ""
+        self.state.save(self._results)
+
+    def _worth_another_node(self, task: Task, job: Job, result: Result) -> bool:
+        """Never where another red verdict stands, which a second try could wash out."""
+        spent = len(task.avoid) >= self._site.slurm.retries
+        if (
+            spent
+            or job.called_off
+            or not job.node
+            or Verdict.NODE not in (o.verdict for o in result.outcomes)
+        ):
+            return False
+        if any(row.verdict.red and row.verdict is not Verdict.NODE for row in self._rows(task)):
+            return False
+        try:
+            return self._cluster.has_node_besides([*task.avoid, job.node])
+        except SlurmError:
+            return True
+
+    def _finish(self, task: Task, result: Result) -> None:
+        task.verdicts = [row.verdict for row in self._rows(task)]
+        self.state.save(self._results)
+        cause = next((each.cause for each in result.outcomes if each.verdict.red), "")
+        self._say(f"{task.request.cell}: {tally(task.verdicts)}{cause and ': '}{cause}")
+
+    def _folder(self, task: Task) -> Path:
+        return self._results / task.request.cell
+
+    def _script(self, name: str) -> Script:
+        return Script(self._results / FOLDER / f"{name}.sh")

@@ -1,0 +1,119 @@
+"""A real Slurm of our own, on loopback, with its configuration and state in one folder."""
+
+import getpass
+import os
+import socket
+import subprocess
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+
+from support.project import until
+
+NODES = ("n1", "n2")
+"""Two daemons on this one machine, so that a job can be tried again elsewhere."""
+GPUS = 2
+
+_CONF = """\
+ClusterName=private
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort={port}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+SlurmUser={user}
+SlurmdUser={user}
+AuthType=auth/none
+CredType=cred/none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+MpiDefault=none
+MailProg=/bin/true
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+GresTypes=gpu
+SlurmdParameters=config_overrides
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+ReturnToService=2
+KillWait={kill_wait}
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+SlurmctldLogFile={folder}/slurmctld.log
+SlurmdLogFile={folder}/slurmd-%n.log
+{nodes}
+PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+"""
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
+
+    def call(self, *argv):
+        done = subprocess.run(argv, env=os.environ | self.env, capture_output=True, text=True, timeout=60)
+        return done.stdout
+
+    def queue(self):
+        """The ids of the jobs that have not ended."""
+        return self.call("squeue", "--noheader", "--format=%i").split()
+
+    def idle(self):
+        return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(NODES)
+
+
+def _free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
+
+
+@contextmanager
+def _daemon(slurm, *argv):
+    quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(
+        ["setpriv", "--pdeathsig=TERM", *argv], env=os.environ | slurm.env, **quiet
+    ) as process:
+        try:
+            yield
+        finally:
+            children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+            process.terminate()
+            try:
+                process.wait(20)
+            finally:
+                process.kill()
+                for child in psutil.wait_procs(children, timeout=5)[1]:
+                    child.kill()
+
+
+@contextmanager
+def private_slurm(folder, *, kill_wait=30):
+    slurm = Slurm(folder)
+    host = socket.gethostname().partition(".")[0]
+    port, *ports = _free_ports(1 + len(NODES))
+    nodes = "\n".join(
+        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4 Gres=gpu:{GPUS}"
+        for name, own in zip(NODES, ports, strict=True)
+    )
+    for name in ("state", *(f"spool-{node}" for node in NODES)):
+        (slurm.folder / name).mkdir(parents=True)
+    settings = {"host": host, "port": port, "user": getpass.getuser(), "kill_wait": kill_wait}
+    (slurm.folder / "slurm.conf").write_text(_CONF.format(folder=slurm.folder, nodes=nodes, **settings))
+    # Slurm wants a device file for each GPU, and only looks whether it is there.
+    for index in range(GPUS):
+        (slurm.folder / f"gpu{index}").symlink_to("/dev/null")
+    (slurm.folder / "gres.conf").write_text(f"Name=gpu File={slurm.folder}/gpu[0-{GPUS - 1}]\n")
+    with ExitStack() as stack:
+        stack.enter_context(_daemon(slurm, "slurmctld", "-D", "-c"))
+        for node in NODES:
+            stack.enter_context(_daemon(slurm, "slurmd", "-D", "-N", node))
+        until(slurm.idle, 60)
+        try:
+            yield slurm
+        finally:
+            if jobs := slurm.queue():
+                slurm.call("scancel", *jobs)
+                until(lambda: not slurm.queue(), kill_wait + 30)
