@@ -3,7 +3,7 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
@@ -13,7 +13,17 @@ from servegate.catalog.cell import Cell
 from servegate.catalog.command_line import as_written, number
 from servegate.catalog.perf import FixedLength
 from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, quoted
-from servegate.catalog.shape import Shape, bare, choose, fields, is_dict, is_spec, is_tuple
+from servegate.catalog.shape import (
+    Shape,
+    bare,
+    choose,
+    fields,
+    is_dict,
+    is_spec,
+    is_tuple,
+    origin,
+    takes_source,
+)
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, place_of
 
@@ -50,6 +60,8 @@ def _adapter(shape: Shape) -> TypeAdapter[Any]:
 class _Builder:
     def __init__(self) -> None:
         self.problems: list[Problem] = []
+        self._sources: list[str] = []
+        """Those written in maps of free names. They join the `source` of the thing around them."""
 
     def refuse(self, place: Place, path: FieldPath, message: str) -> None:
         self.problems.append(Problem.at(place, path, message))
@@ -81,6 +93,7 @@ class _Builder:
 
     def _spec(self, node: Map, spec: type[Spec], path: FieldPath) -> Spec | None:
         before = len(self.problems)
+        outer, self._sources = self._sources, []
         known = fields(spec)
         data: dict[str, Any] = {"task": path[-1]} if spec is AccuracyTask else {}
         refused = set()
@@ -93,6 +106,9 @@ class _Builder:
                 data[key] = self.value(child, known[key], (*path, key))
             if len(self.problems) > count:
                 refused.add(key)
+        if self._sources:
+            data["source"] = "; ".join(filter(None, (data.get("source"), *self._sources)))
+        self._sources = outer
         try:
             built = spec.model_validate(data)
         except ValidationError as error:
@@ -109,6 +125,9 @@ class _Builder:
         for text, child in node.items.items():
             if is_null(child):
                 continue
+            if text == "source" and isinstance(child, Scalar) and takes_source(path):
+                self._sources.append(child.text)
+                continue
             key = self._scalar(Scalar(child.place, text), keys, (*path, text))
             if key is not None and key in built:
                 self.refuse(child.place, (*path, text), "repeated key; keep one")
@@ -122,7 +141,7 @@ class _Builder:
             return None
         if shape is str:
             return text
-        if get_origin(shape) is Literal:
+        if origin(shape) is Literal:
             if text.lower() not in get_args(shape):
                 self.refuse(node.place, path, f"unknown value {quoted(text)}{hint(text, get_args(shape))}")
             return text.lower()
@@ -155,7 +174,9 @@ class _Builder:
         if isinstance(node, Flaw):
             self.refuse(node.place, path, node.message)
         elif not is_null(node):
-            readings = (boolean(node), number(node.text)) if node.plain else ()
+            readings = (
+                (boolean(node), number(re.sub(r"^(-?)\.", r"\g<1>0.", node.text))) if node.plain else ()
+            )
             text: str = self._scalar(node, str, path)
             return next((value for value in readings if value is not None), text)
         return None

@@ -29,11 +29,13 @@ class Model(Spec):
     repo: str
     """A Hugging Face repo or a local folder. It is also the served name."""
     revision: str | None = None
+    """A commit, or a branch, which `servegate pin` turns into one."""
     size_gb: PositiveFloat | None = None
     """The checkpoint's size, for plans made without the hub."""
     hybrid: bool = False
     """Some layers keep a recurrent state instead of a KV cache."""
     precision: dict[str, PrecisionRule] = Field(default_factory=dict)
+    """Named rules that every cell of the model must keep."""
 
 
 class Gpus(Spec):
@@ -48,8 +50,11 @@ class Timeouts(Spec):
     """In seconds."""
 
     start: PositiveFloat = 1800
+    """For the server to become ready."""
     stall: PositiveFloat = 600
+    """Without progress, before the server counts as hung."""
     stop: PositiveFloat = 60
+    """For a graceful stop, before the server is killed."""
     release: PositiveFloat = 120
     """For VRAM to come free after the server has stopped."""
 
@@ -102,6 +107,7 @@ class Cell(Spec):
     line: int | None = Field(default=None, exclude=True)
 
     image: str | None = None
+    """The container image, best with its digest."""
     overlay: Overlay | None = None
     runtime: Literal["docker", "process", "auto"] = "docker"
     """`auto` is a container where the image can be had, and otherwise a process."""
@@ -110,12 +116,15 @@ class Cell(Spec):
     command: tuple[str, ...] = ()
     """The custom backend's argv. `{port}`, `{host}` and `{model}` are filled in."""
     tags: tuple[str, ...] = ()
+    """More markers. Naming one in `-m` selects the cell."""
     note: str | None = None
     gpus: Gpus = Gpus()
     memory_gb: PositiveFloat | None = None
     """A cap on the container's host memory."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    """The engine's flags: `true` is the bare flag, a list is several values, and a map is JSON."""
     env: dict[str, str] = Field(default_factory=dict)
+    """The server's variables, each as it is written."""
     timeouts: Timeouts = Timeouts()
 
     accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 
 from pydantic import JsonValue
 
@@ -19,7 +20,8 @@ _SECRET = re.compile(
     r"(^|_)(api_?keys?|(secret|access|private|license)_key|password|passwd|secret"
     r"|(hf|hub|auth|access|api|bearer|session|secret|github|gh|gitlab|slack|modelscope)_token)$|^token$"
 )
-_SECRET_ADVICE = (
+_TOKEN = re.compile(r"(?<!_PER)(?<!_EOS)(?<!_BOS)(?<!_PAD)_TOKEN$")
+SECRET_ADVICE = (
     "looks like a secret, and a cell is stored with its results; "
     "export it, and list the variable's name under `secrets` in servegate.toml"
 )
@@ -38,9 +40,10 @@ _FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
 def findings(cell: Cell) -> Findings:
     if cell.backend == "custom" and not cell.command:
         yield ("command",), 'the custom backend needs one, as in [python3, server.py, --port, "{port}"]'
-    for path, text in ((("model", "repo"), cell.model.repo), (("image",), cell.image)):
-        if text is not None and not text.strip():
-            yield path, "is empty"
+    if not cell.model.repo.strip():
+        yield ("model", "repo"), "is empty"
+    if cell.image is not None and len(cell.image.split()) != 1:
+        yield ("image",), "must be one image reference, without spaces"
     for number, tag in enumerate(cell.tags):
         if fault := marker_fault(tag):
             yield ("tags", str(number)), fault
@@ -68,7 +71,11 @@ def missing_image(cell: Cell) -> str | None:
     return None
 
 
-def looks_secret(name: str) -> bool:
+def looks_secret(name: str, value: object = None) -> bool:
+    if value is True or value == "":
+        return False
+    if _TOKEN.search(name) and not re.fullmatch(r"(?i)\d{1,9}|true|false|on|off", str(value)):
+        return True
     return bool(_SECRET.search(name.lower().replace("-", "_").strip("_")))
 
 
@@ -97,15 +104,14 @@ def _secrets(cell: Cell) -> Findings:
         places["overlay", "args"] = cell.overlay.args
     for path, values in places.items():
         for name, value in values.items():
-            if looks_secret(name) and value is not True and value != "":
-                yield (*path, name), _SECRET_ADVICE
-    for number, word in enumerate(cell.command):
-        name, _, value = word.partition("=")
-        followed = word.startswith("--") and not "".join(cell.command[number + 1 :][:1] or "-").startswith(
-            "-"
-        )
-        if looks_secret(name) and (value or followed):
-            yield ("command", str(number)), f"{name} {_SECRET_ADVICE}"
+            if looks_secret(name, value):
+                yield (*path, name), SECRET_ADVICE
+    for number, (word, following) in enumerate(pairwise((*cell.command, ""))):
+        name, equals, given = word.partition("=")
+        if word.startswith("--") and not equals and not following.startswith("-"):
+            given = following
+        if looks_secret(name, given):
+            yield ("command", str(number)), f"{name} {SECRET_ADVICE}"
 
 
 def _accuracy(cell: Cell) -> Findings:

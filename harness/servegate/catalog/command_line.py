@@ -1,6 +1,7 @@
 """Reads a command line that was pasted from a recipe."""
 
 import json
+import math
 import re
 import shlex
 from collections.abc import Iterator
@@ -13,21 +14,25 @@ from servegate.catalog.tree import same_key
 from servegate.errors import InputError
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,29})(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-_LAUNCHER = re.compile(r"(\S*/)?(vllm|sglang|transformers|python[\d.]*)")
-_QUOTED = r"""'[^']*'|"(?:[^"\\]|\\.)*\""""
-# YAML folds the lines of an unquoted value, which turns a backslash-newline into a backslash-space.
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_LAUNCHER = re.compile(r"\s*(\S*/)?(vllm|sglang|transformers|python[\d.]*(\s+-u)?(\s+-m)?)(?!\S)")
+_FIRST_FLAG = re.compile(r"(?<!\S)--?[A-Za-z]|\Z")
+_VARIABLE = re.compile(r"(?<!\\)\$[\w({]")
 _PIECE = re.compile(
-    rf"{_QUOTED}|(?P<joint>(?<!\S)\\(?:\s|$)|\\\r?\n)|\\.|(?P<comment>(?<!\S)#[^\n]*)"
-    r"|(?P<shell>[|;&<>`]|\$[\w({])",
+    r"""'[^']*'|(?P<double>"(?:[^"\\]|\\.)*")"""
+    # YAML folds the lines of an unquoted value, which turns a backslash-newline into a backslash-space.
+    r"|(?P<gap>(?<!\S)\\(?:\s|$)|\\\r?\n|\xa0|(?<!\S)#[^\n]*)|\\."
+    r"|(?P<shell>[|;&<>`]|\$[\w({])|(?P<typeset>(?<!\S)[\u2013\u2014]|[\u2018\u2019\u201c\u201d])",
     re.DOTALL,
 )
 
 
 def number(text: str) -> int | float | None:
     """The number that the text is in JSON, if it is one."""
-    value: int | float | None = json.loads(text) if _NUMBER.fullmatch(text) else None
-    return value
+    if not _NUMBER.fullmatch(text):
+        return None
+    value: int | float = json.loads(text)
+    return value if math.isfinite(value) else None
 
 
 def as_written(text: str) -> JsonValue:
@@ -36,16 +41,20 @@ def as_written(text: str) -> JsonValue:
     return value if value is not None and str(value) == text else text
 
 
-def split_words(text: str) -> list[str]:
-    def plain(piece: re.Match[str]) -> str:
-        if piece["shell"]:
-            raise InputError(
-                f"{quoted(piece[0])} needs a shell, and none is run; write the value, or quote it"
-            )
-        return "" if piece["joint"] or piece["comment"] else piece[0]
+def _plain(piece: re.Match[str]) -> str:
+    if piece["shell"] or _VARIABLE.search(piece["double"] or ""):
+        sign = piece["shell"] or "$"
+        raise InputError(
+            f"'{sign[0]}' needs a shell, and none is run; write the value, or put it in single quotes"
+        )
+    if piece["typeset"]:
+        raise InputError(f"{piece[0]} is a typographic dash or quote; write a plain one")
+    return " " if piece["gap"] else piece[0]
 
+
+def split_words(text: str) -> list[str]:
     try:
-        return shlex.split(_PIECE.sub(plain, text))
+        return shlex.split(_PIECE.sub(_plain, text))
     except ValueError:
         raise InputError("the command line has a quote that is never closed") from None
 
@@ -54,7 +63,7 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
     """Flags as `args` holds them. A leading `vllm serve MODEL` or `python -m MODULE` is dropped."""
     flags: dict[str, JsonValue] = {}
     seen: dict[str, str] = {}
-    for flag, words in _groups(_without_launcher(split_words(text))):
+    for flag, words in _groups(split_words(_without_launcher(text))):
         values = [_value(word) for word in words]
         value = values if len(values) > 1 else values[0] if values else True
         flag = seen.setdefault(same_key(flag), flag)
@@ -63,18 +72,17 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
     return flags
 
 
-def _without_launcher(words: list[str]) -> list[str]:
-    if not words or _FLAG.match(words[0]):
-        return words
-    if re.match(r"\w+=", words[0]):
-        raise InputError(f"{words[0].partition('=')[0]} is a variable; move it to env")
-    if not _LAUNCHER.fullmatch(words[0]):
-        raise InputError(f"expected a flag such as --max-num-seqs, not {quoted(words[0])}")
-    start = words.index("-m") + 1 if "-m" in words[:3] else 1
-    return next((words[n:] for n in range(start, len(words)) if _FLAG.match(words[n])), [])
+def _without_launcher(text: str) -> str:
+    launcher = _LAUNCHER.match(text)
+    flags = launcher and _FIRST_FLAG.search(text, launcher.end())
+    return text[flags.start() :] if flags else text
 
 
 def _groups(words: list[str]) -> Iterator[tuple[str, list[str]]]:
+    if words and not _FLAG.match(words[0]):
+        name, equals, _ = words[0].partition("=")
+        advice = "; variables go in env" if equals else ""
+        raise InputError(f"expected a flag such as --max-num-seqs, not {quoted(name)}{advice}")
     starts = [n for n, word in enumerate(words) if _FLAG.match(word)]
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         flag, equals, value = words[start].partition("=")

@@ -12,6 +12,7 @@ from servegate.catalog.salvage import read_documents
 from servegate.catalog.tree import Flaw, Map, Node, children, is_null, text_of, without
 
 SCHEMA = 1
+_SHOWN = 10
 _TOP_LEVEL = ("schema", "source", "model", "cells")
 
 
@@ -48,6 +49,8 @@ def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
         document = _document(root, file, bundled)
         cells = children(children(root).get("cells"))
         for key, node in cells.items():
+            if key == "source" and text_of(node):
+                continue
             definitions.append(_definition(document, key, node))
             document.cells.setdefault(key.lower(), definitions[-1])
         if document.problems and all(cell.abstract for cell in document.cells.values()):
@@ -59,9 +62,11 @@ def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
 def _document(root: Node, file: Path, bundled: bool) -> Document:
     top = children(root)
     model = longhand(top["model"], Model) if "model" in top else None
+    if isinstance(model, Map) and "source" in top:
+        model = Map(model.place, {"source": top["source"]} | model.items)
     name = text_of(children(model).get("name"))
     safe = name if name and not marker_fault(name) else tidy(name or file.stem)
-    problems = [Problem.at(*finding) for finding in _findings(root)]
+    problems = [Problem.at(*finding) for finding in _findings(root)[:_SHOWN]]
     if name and (fault := marker_fault(name)):
         problems.append(Problem.at(children(model)["name"].place, ("model", "name"), fault))
     return Document(file, bundled, safe, model, problems)

@@ -53,11 +53,14 @@ def _body(cell: Cell) -> dict[str, Any]:
     return {"backend": cell.backend} | body
 
 
-def _compact(value: Any) -> Any:
+def _compact(value: Any, verbatim: bool = False) -> Any:
+    """Lists go on one line, and our own whole numbers lose their `.0`."""
+    if isinstance(value, float) and value.is_integer() and not verbatim:
+        return int(value)
     if isinstance(value, dict):
-        return {key: _compact(item) for key, item in value.items()}
+        return {key: _compact(item, verbatim or key in ("args", "gen_kwargs")) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = CommentedSeq(map(_compact, value))
+        items = CommentedSeq(_compact(item, verbatim) for item in value)
         items.fa.set_flow_style()
         return items
     return value

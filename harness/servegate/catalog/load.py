@@ -93,7 +93,7 @@ def catalog_files(paths: Sequence[Path]) -> list[Path]:
                 close = nearest(path.name, beside)
                 advice = f"; did you mean {path.with_name(close)}?" if close else ""
                 raise InputError(f"catalog {given}: no such file or folder{advice}")
-            files += sorted(filter(_is_catalog, path.rglob("*"))) if path.is_dir() else [path]
+            files += _within(path) if path.is_dir() else [path]
         except (OSError, RuntimeError) as error:
             raise InputError(f"catalog {given}: {error}") from None
     # A pipe, as from <(servegate import ...), has no real path.
@@ -114,9 +114,14 @@ def require_applied(sets: Sequence[str], entries: Sequence[Entry]) -> None:
         raise InputError(printable(f"{OPTION} {override.key}: no selected cell has {missing}{advice}"))
 
 
-def _is_catalog(file: Path) -> bool:
-    """Hidden files are editors' locks and macOS's resource forks."""
-    return file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".") and file.is_file()
+def _within(folder: Path) -> list[Path]:
+    """Hidden names are left out: they are editors' locks, macOS's resource forks and other tools' folders."""
+    found = (
+        file for file in folder.rglob("*") if file.suffix.lower() in (".yaml", ".yml") and file.is_file()
+    )
+    return sorted(
+        file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts)
+    )
 
 
 def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -> Iterator[Entry]:
@@ -135,17 +140,15 @@ def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -
             except InputError as error:
                 problem = Problem.at(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
                 merged = Merged(merged.body, (*merged.problems, problem))
-            spent[file] += max(len(variants), 1) * (_CELL_VALUES + size(_whole(definition, merged.body)))
+            spent[file] += max(len(variants), 1) * (
+                limits.CELL_VALUES + size(_whole(definition, merged.body))
+            )
         if spent[file] > limits.VALUES:
             message = f"the file's cells expand past the limit of {limits.VALUES:,} values; split it"
             merged, variants = Merged(merged.body, (Problem.at(definition.body.place, (), message),)), []
         for suffix, values in variants or [("", {})]:
             body = for_each.fill(merged.body, values)
             yield _entry(definition, suffix, body, merged.problems, overrides)
-
-
-_CELL_VALUES = 50
-"""What a cell costs however little it says."""
 
 
 def _whole(definition: Definition, body: Map) -> Map:
@@ -175,7 +178,10 @@ def _entry(
     if not problems:
         cell, problems = build(Cell, Map(place, tree.items | {"id": Scalar(place, cell_id, plain=False)}))
     if cell:
-        problems = [Problem.at(place_of(tree, path), path, text) for path, text in checks.findings(cell)]
+        for path, text in checks.findings(cell):
+            where = place_of(tree, path)
+            cause = f" (with {OPTION} {', '.join(overridden)})" if overridden and where != OPTION else ""
+            problems.append(Problem.at(where, path, text + cause))
         cell = None if problems else cell.model_copy(update={"file": document.file, "line": place.line})
 
     backend = text_of(tree.items.get("backend")).lower()

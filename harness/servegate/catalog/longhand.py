@@ -29,20 +29,27 @@ def longhand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
         items = {k: longhand(v, known[k], k) if k in known else v for k, v in node.items.items()}
         return Map(node.place, items)
     if isinstance(node, Map) and is_dict(shape):
-        return Map(node.place, {k: _entry(v, get_args(shape)[1], name) for k, v in node.items.items()})
-    return node
+        return Map(node.place, {k: _entry(k, v, get_args(shape)[1], name) for k, v in node.items.items()})
+    return _misfit(node, shape)
+
+
+def _misfit(node: Node, shape: Shape) -> Node:
+    """Marked now, as a map that was merged over it later would hide the mistake."""
+    return Flaw(node.place, "expected a map of key: value") if is_spec(shape) or is_dict(shape) else node
 
 
 def _is_blank(node: Node) -> bool:
     return isinstance(node, Scalar) and node.plain and not node.text
 
 
-def _entry(node: Node, shape: Shape, parent: str) -> Node:
+def _entry(key: str, node: Node, shape: Shape, parent: str) -> Node:
     """YAML reads `--flag:` and `gsm8k:` as null, which would drop what the writer meant to add."""
     if _is_blank(node):
         wanted = {"args": "true for a bare flag", "accuracy": "{} for the defaults"}.get(parent, "one")
         return Flaw(node.place, f"has no value; write {wanted}, or null to remove it")
-    return longhand(node, shape)
+    return (
+        node if key == "source" and isinstance(node, Scalar) and parent != "inputs" else longhand(node, shape)
+    )
 
 
 def _folded(node: Node, name: str) -> Node:
@@ -65,7 +72,7 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
         return List(node.place, (_folded(node, name),))
     if is_spec(shape) and shape in SHORTHANDS:
         return Map(node.place, {SHORTHANDS[shape]: node})
-    return _folded(node, name)
+    return _misfit(_folded(node, name), shape)
 
 
 def _node(value: JsonValue, place: Place) -> Node:

@@ -6,8 +6,10 @@ from typing import get_args
 
 from pydantic import JsonValue
 
-from servegate.catalog.builder import DIRECTIVES
+from servegate.catalog import limits
+from servegate.catalog.builder import DIRECTIVES, boolean
 from servegate.catalog.cell import Cell
+from servegate.catalog.checks import SECRET_ADVICE, looks_secret
 from servegate.catalog.longhand import longhand
 from servegate.catalog.parser import Parser
 from servegate.catalog.problem import FieldPath, Place, hint, printable
@@ -30,25 +32,30 @@ class Override:
     def parse(cls, text: str) -> "Override":
         key, equals, value = text.partition("=")
         key = key.strip()
-        if not equals or "" in key.split("."):
+        if not equals or "" in key.split(".") or key.count(".") > limits.NESTING:
             raise InputError(f"{OPTION} takes KEY=VALUE, as in accuracy.gsm8k.limit=50")
         try:
             path, shapes = _resolve(key.split("."))
-            return cls(key, path, _value(value, shapes, path))
+            override = cls(key, path, _value(value, shapes, path))
+            override._refuse_secrets()
         except InputError as error:
-            reason = error.problem.message if isinstance(error, UnreadableError) else error
-            raise InputError(printable(f"{OPTION} {key}: {reason}")) from None
+            raise InputError(printable(f"{OPTION} {key}: {error}")) from None
+        return override
+
+    def _refuse_secrets(self) -> None:
+        """At once, since the option itself goes into the commands that a result keeps."""
+        change = children(_nested(self.path, self.value))
+        for name, node in (children(change.get("env")) | children(change.get("args"))).items():
+            if not is_null(node) and looks_secret(name, boolean(node) or text_of(node) or None):
+                raise InputError(f"{name} {SECRET_ADVICE}")
 
     def apply(self, cell: Map) -> tuple[Map, tuple[str, ...]]:
         """The changed cell, and the dotted keys that were set: none where it does not apply."""
         path = self._path_in(cell)
         if not self._applies(cell, path):
             return cell, ()
-        change = self.value
-        for key in reversed(path):
-            change = Map(OPTION, {key: change})
-        keys = tuple(dict.fromkeys((self.key, *_leaves(self.key, self.value))))
-        cell = merge(cell, Map(OPTION, children(longhand(change))))
+        keys = tuple(_leaves(self.key, self.value))
+        cell = merge(cell, _nested(path, self.value))
         for key in keys:
             if key.startswith("perf.") and key.endswith(".concurrency"):
                 cell = _drop_leftover_limits(cell, key.split(".")[1])
@@ -80,6 +87,12 @@ class Override:
             node = _child(node, key)
         # Removing a flag or a task that is not there is more likely a typo than a wish.
         return not (named and node is None and is_null(self.value))
+
+
+def _nested(path: FieldPath, value: Node) -> Map:
+    for key in reversed(path):
+        value = Map(OPTION, {key: value})
+    return Map(OPTION, children(longhand(value)))
 
 
 def _required(spec: Shape) -> set[str]:
@@ -117,7 +130,10 @@ def _value(text: str, shapes: list[Shape], path: FieldPath) -> Node:
     # Anything else is one plain value, in which '#', ': ' and '*' are only characters.
     if not given.startswith(tuple(opens)):
         return Scalar(OPTION, given, plain=bool(given))
-    value = Parser(OPTION.file).documents(given)[0]
+    try:
+        value = Parser(OPTION.file).documents(given)[0]
+    except UnreadableError as error:
+        raise InputError(error.problem.message) from None
     if path == ("model",) and "name" in children(value):
         raise InputError("only a catalog file can set the model's name")
     return value
@@ -134,14 +150,16 @@ def _drop_leftover_limits(cell: Map, name: str) -> Map:
     workload = children(children(cell.items.get("perf")).get(name))
     listed = workload.get("concurrency")
     points = [text_of(item) for item in listed.items] if isinstance(listed, List) else ["1"]
+    null = Scalar(OPTION, "null")
     for side in ("at_least", "at_most"):
         for metric, limit in children(workload.get(side)).items():
             leftover = [
-                k for k, value in children(limit).items() if k not in points and value.place != OPTION
+                k
+                for k, value in children(limit).items()
+                if k.isdecimal() and k not in points and value.place != OPTION
             ]
-            for point in leftover:
-                change: Node = Scalar(OPTION, "null")
-                for key in (point, metric, side, name, "perf"):
-                    change = Map(OPTION, {key: change})
-                cell = merge(cell, Map(OPTION, children(change)))
+            if leftover:
+                nulls = Map(OPTION, dict.fromkeys(leftover, null))
+                emptied = len(leftover) == len(children(limit))
+                cell = merge(cell, _nested(("perf", name, side, metric), null if emptied else nulls))
     return cell

@@ -10,7 +10,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from servegate.catalog import limits
-from servegate.catalog.problem import Place, Problem, hint, quoted
+from servegate.catalog.problem import Place, Problem, quoted
 from servegate.catalog.text import UnreadableError
 from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, same_key
 
@@ -87,7 +87,7 @@ class Parser:
         elif isinstance(event, events.SequenceStartEvent):
             node = List(place, tuple(self._node(item, depth + 1) for item in self._until_end()))
         else:
-            node = self._map(place, depth + 1)
+            node = self._map(place, depth + 1, bool(event.flow_style))
         if event.tag and event.tag not in _STRING_TAGS:
             node = Flaw(place, "YAML tags are not supported; quote text that starts with '!'")
         if event.anchor:
@@ -101,14 +101,12 @@ class Parser:
 
     def _alias(self, name: str, depth: int, place: Place) -> Node:
         if name not in self._anchors:
-            return Flaw(
-                place, f"no anchor {quoted(name)} is complete above this line{hint(name, self._anchors)}"
-            )
+            return Flaw(place, f"no anchor {quoted(name)} is complete above this line")
         node, values, height = self._anchors[name]
         self._count(values, depth + height, place)
         return node
 
-    def _map(self, place: Place, depth: int) -> Node:
+    def _map(self, place: Place, depth: int, flow: bool) -> Node:
         items: dict[str, Node] = {}
         merged: dict[str, Node] = {}
         spelled: dict[str, str] = {}
@@ -128,7 +126,7 @@ class Parser:
             else:
                 items[name] = replace(value, place=key.place)
         kept = {name: item for name, item in merged.items() if same_key(name) not in spelled}
-        node = Map(place, kept | items)
+        node = Map(place, kept | items, flow)
         return Flaw(flaw.place, flaw.message, node) if flaw else node
 
 

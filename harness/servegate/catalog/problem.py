@@ -30,7 +30,8 @@ class Problem:
 
     @classmethod
     def at(cls, place: Place, path: FieldPath, message: str) -> "Problem":
-        return cls(place.file, place.line, ".".join(path), message)
+        # NAME=value, written as a key, could hold a secret.
+        return cls(place.file, place.line, ".".join(key.partition("=")[0] for key in path), message)
 
     def __str__(self) -> str:
         parts = (str(Place(self.file, self.line)), self.field, self.message)

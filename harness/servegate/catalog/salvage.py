@@ -56,7 +56,7 @@ def _document(parser: Parser, lines: list[str], first: int, problem: Problem) ->
     place = Place(problem.file, first)
     head = next((n for n, line in enumerate(lines) if _CELLS.match(line)), len(lines))
     end = next((n for n in range(head + 1, len(lines)) if _TOP_LEVEL.match(lines[n])), len(lines))
-    keys = {n: key for n in range(head + 1, end) if (key := _KEY.match(lines[n]))}
+    keys = {n: match for n in range(head + 1, end) if (match := _KEY.match(lines[n]))}
     indent = next((key[1] for key in keys.values()), "")
     starts = [n for n, key in keys.items() if key[1] == indent]
 

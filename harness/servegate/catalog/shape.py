@@ -6,6 +6,7 @@ from typing import Annotated, Any, TypeGuard, Union, get_args, get_origin
 
 from servegate.catalog.cell import Gpus, Offload, Overlay, OverlayInput
 from servegate.catalog.perf import FixedLength, Traces
+from servegate.catalog.problem import FieldPath
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import Map, Node, children, is_null
 
@@ -21,20 +22,24 @@ SHORTHANDS: dict[type[Spec], str] = {
 """The field that a lone value stands for."""
 
 
+def origin(shape: Shape) -> object:
+    return get_origin(shape)
+
+
 def is_spec(shape: Shape) -> TypeGuard[type[Spec]]:
     return isinstance(shape, type) and issubclass(shape, Spec)
 
 
 def is_dict(shape: Shape) -> bool:
-    return get_origin(shape) is dict
+    return origin(shape) is dict
 
 
 def is_tuple(shape: Shape) -> bool:
-    return get_origin(shape) is tuple
+    return origin(shape) is tuple
 
 
 def bare(shape: Shape) -> Shape:
-    return get_args(shape)[0] if get_origin(shape) is Annotated else shape
+    return get_args(shape)[0] if origin(shape) is Annotated else shape
 
 
 @cache
@@ -44,7 +49,7 @@ def fields(spec: type[Spec]) -> dict[str, Shape]:
 
 
 def alternatives(shape: Shape) -> list[Shape]:
-    members = get_args(shape) if get_origin(shape) in (Union, UnionType) else (shape,)
+    members = get_args(shape) if origin(shape) in (Union, UnionType) else (shape,)
     return [member for member in members if member is not NoneType]
 
 
@@ -55,3 +60,8 @@ def choose(shape: Shape, node: Node) -> Shape:
         return FixedLength if is_null(children(node).get("traces")) else Traces
     fitting = (one for one in members if (is_spec(one) or is_dict(one)) == isinstance(node, Map))
     return next(fitting, members[0])
+
+
+def takes_source(path: FieldPath) -> bool:
+    """Whether `source`, in the map of free names at this path, is a note and not one of the names."""
+    return path[0] != "overlay" and path[-1] != "gen_kwargs"

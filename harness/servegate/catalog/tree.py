@@ -31,6 +31,8 @@ class List:
 class Map:
     place: Place
     items: dict[str, "Node"] = field(default_factory=dict)
+    flow: bool = False
+    """Written in braces."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,7 +97,7 @@ def same_key(key: str) -> str:
 
 
 def merge(base: Map, over: Map) -> Map:
-    """Maps merge, all else replaces, and null removes."""
+    """Maps merge, all else replaces, and null removes. Merging into a Flaw leaves the Flaw."""
     items = dict(base.items)
     spelled = {same_key(key): key for key in items}
     for key, value in over.items.items():
@@ -106,7 +108,7 @@ def merge(base: Map, over: Map) -> Map:
             items.pop(old, None)
         elif isinstance(value, Map) and isinstance(below := items.get(old), Map):
             items[old] = merge(below, value)
-        else:
+        elif not (isinstance(value, Map) and isinstance(items.get(old), Flaw)):
             items[old] = value
     # An option that changes one field does not become the place of all around it.
     return replace(over if over.place.line else base, items=items)

@@ -1,0 +1,132 @@
+"""Changes an image or a revision in a catalog file, and leaves every other byte as it was."""
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from servegate.catalog.parser import Parser
+from servegate.catalog.problem import Place
+from servegate.catalog.text import UnreadableError, read_text
+from servegate.catalog.tree import Map, Scalar, children, text_of
+from servegate.errors import InputError
+
+_PLAIN = re.compile(r"(?![-+.\deE_]+$|0[xo]|(?i:null|true|false|yes|no|on|off)$)\w([\w./@:+-]*\w)?")
+"""Text that every YAML reader takes as text."""
+
+
+@dataclass(frozen=True)
+class Spot:
+    """A place where a file names an image, or names or could name a model's revision."""
+
+    kind: Literal["image", "revision"]
+    owner: str
+    """The cell's id for an image, and the model's name for a revision."""
+    value: str | None
+    """None where the model has no revision."""
+    repo: str | None
+    """The model's, for a revision."""
+    file: Path
+    line: int
+    scalar: Scalar = field(repr=False)
+    """The value, or the `repo` after which a revision goes."""
+    lead: str | None = field(default=None, repr=False)
+    """What goes before a revision that is added."""
+
+
+def spots(file: Path) -> list[Spot]:
+    """In file order. A value that aliases repeat is listed once."""
+    return _spots(file, read_text(file))
+
+
+def rewrite(file: Path, changes: Mapping[Spot, str]) -> None:
+    """Give these spots of the file their new values: all of them, or none."""
+    text = read_text(file)
+    before = _spots(file, text)
+    if not changes.keys() <= set(before):
+        raise InputError(f"{Place(file)}: changed while it was being pinned; run the command again")
+    edited = text
+    for start, end, new in sorted({_edit(text, *change) for change in changes.items()}, reverse=True):
+        edited = edited[:start] + new + edited[end:]
+    if edited == text:
+        return
+
+    raw = file.read_bytes()
+    encoding = json.detect_encoding(raw)
+    try:
+        exact = [spot.value for spot in _spots(file, edited)] == [
+            changes.get(one, one.value) for one in before
+        ]
+    except UnreadableError:
+        exact = False
+    if not exact or text.encode(encoding) != raw:
+        wanted = ", ".join(f"{spot.kind}: {value} (line {spot.line})" for spot, value in changes.items())
+        raise InputError(f"{Place(file)}: cannot be edited safely; write these by hand: {wanted}")
+    _replace(file.resolve(), edited.encode(encoding))
+
+
+def _spots(file: Path, text: str) -> list[Spot]:
+    found: dict[object, Spot] = {}
+    for root in Parser(file).documents(text):
+        model = children(root).get("model")
+        name = text_of(children(model).get("name")).lower()
+        for spot in _revision(file, text, name, model) if isinstance(model, Map) else ():
+            found.setdefault((spot.scalar.span, spot.repo), spot)
+        for key, cell in children(children(root).get("cells")).items():
+            image = children(cell).get("image")
+            # One with braces is a for_each pattern, which stands for several images.
+            if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
+                spot = Spot(
+                    "image", f"{name}-{key.lower()}", image.text, None, file, image.place.line or 1, image
+                )
+                found.setdefault(image.span, spot)
+    return list(found.values())
+
+
+def _revision(file: Path, text: str, name: str, model: Map) -> Iterator[Spot]:
+    repo, revision = model.items.get("repo"), model.items.get("revision")
+    if not isinstance(repo, Scalar) or not text_of(repo):
+        return
+    if isinstance(revision, Scalar):
+        yield Spot(
+            "revision", name, text_of(revision) or None, repo.text, file, revision.place.line or 1, revision
+        )
+    elif revision is None:
+        line = repo.place.line or 1
+        written = re.split(r"\r\n|\r|\n", text)[line - 1]
+        newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
+        lead = ", " if model.flow else newline + " " * (len(written) - len(written.lstrip()))
+        yield Spot("revision", name, None, repo.text, file, line, repo, lead)
+
+
+def _edit(text: str, spot: Spot, value: str) -> tuple[int, int, str]:
+    start, end = spot.scalar.span
+    safe = value if _PLAIN.fullmatch(value) else json.dumps(value)
+    if spot.lead:
+        if spot.lead != ", ":
+            last = start + len(text[start:end].rstrip())
+            end = last + len(re.split(r"[\r\n]", text[last:], maxsplit=1)[0])
+        return end, end, f"{spot.lead}revision: {safe}"
+    if start == end:
+        start = text.rindex(":", 0, start + 1) + 1
+        return start, start, f" {safe}"
+    # The span also holds the value's anchor and quotes, which stay.
+    inner = text.rfind(spot.scalar.text, start, end)
+    if inner < 0:
+        return start, end, safe
+    return inner, inner + len(spot.scalar.text), safe if spot.scalar.plain else value
+
+
+def _replace(file: Path, content: bytes) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=file.parent, prefix=".pin-") as folder:
+            new = Path(folder) / file.name
+            new.write_bytes(content)
+            shutil.copymode(file, new)
+            new.replace(file)
+    except OSError as error:
+        raise InputError(f"{Place(file)}: cannot be written: {error.strerror}") from None

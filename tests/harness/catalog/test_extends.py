@@ -1,0 +1,109 @@
+import pytest
+
+
+def test_maps_merge_lists_replace_and_null_removes_along_a_chain(cells):
+    cell = cells("""
+        c: {extends: b, gpus: 4, accuracy: {gsm8k: {limit: 5}}}
+        b: {extends: a, tags: [y], args: {--gone: null, --json: {k: 2}}, perf: null}
+        a:
+          backend: vllm
+          tags: [x]
+          gpus: {count: 8, arch: gfx950}
+          args: --gone --json '{"j":1,"k":1}'
+          accuracy: {gsm8k: {shots: 5}}
+          perf: {p: {input: 1, output: 1}}
+    """)["c"].cell
+    assert (cell.tags, cell.args, cell.perf) == (("y",), {"--json": {"j": 1, "k": 2}}, {})
+    assert (cell.gpus.count, cell.gpus.arch) == (4, ("gfx950",))
+    assert (cell.accuracy["gsm8k"].shots, cell.accuracy["gsm8k"].limit) == (5, 5)
+
+
+def test_dashes_and_underscores_spell_one_flag(cells):
+    loaded = cells("""
+        a: {backend: atom, args: {--kv_cache_dtype: fp8, --a-b: 1}}
+        b: {extends: a, args: {--kv-cache-dtype: bf16, --a_b: null}}
+    """)
+    assert loaded["b"].cell.args == {"--kv_cache_dtype": "bf16"}
+
+
+def test_an_abstract_base_is_no_cell_and_its_children_are(cells):
+    loaded = cells("base: {abstract: true, gpus: 2}\na: {extends: base, backend: vllm}")
+    assert list(loaded) == ["a"]
+    assert loaded["a"].cell.gpus.count == 2
+
+
+def test_a_cycle_is_one_line_on_each_cell_in_it(cells):
+    loaded = cells("a: {extends: b}\nb: {extends: a}\nc: {extends: c}\nok: {backend: vllm}")
+    for key in "ab":
+        assert list(map(str, loaded[key].problems)) == [
+            "c.yaml:4: extends: goes in a circle: m-a -> m-b -> m-a"
+        ]
+    assert "m-c -> m-c" in str(loaded["c"].problems[0])
+    assert loaded["ok"].cell
+
+
+def test_an_unknown_base_gets_a_suggestion(cells):
+    [problem] = cells("vllm: {backend: vllm}\nb: {extends: vlm}")["b"].problems
+    assert str(problem) == "c.yaml:4: extends: no cell 'vlm'; did you mean 'vllm'?"
+
+
+@pytest.mark.parametrize("fields", ["args: [--a]", "args: {--a: 1}, args: {--b: 1}", "args: oops"])
+def test_a_mistake_in_a_base_is_not_hidden_by_merging_over_it(cells, fields):
+    loaded = cells(f"a: {{abstract: true, backend: vllm, {fields}}}\nb: {{extends: a, args: {{--c: 1}}}}")
+    assert [(problem.line, problem.field) for problem in loaded["b"].problems] == [(3, "args")]
+
+
+def test_for_each_makes_a_cell_for_each_value(cells):
+    loaded = cells("""
+        a:
+          backend: sglang
+          for_each: {c: [8, 100]}
+          command: [serve, "{port}"]
+          args:
+            --running: "{c}"
+            --graph: "{min(2*c, 128)}"
+            --json: {size: "{c // 4}"}
+            --text: '{"c": {c}} ${c}'
+          env: {N: "n{c+1}"}
+          perf: {p: {input: 1, output: 1, concurrency: ["{c}"], at_least: {total_tok_s: {"{c}": "{1.5*c}"}}}}
+    """)
+    assert list(loaded) == ["a_c8", "a_c100"]
+    cell = loaded["a_c8"].cell
+    assert cell.args == {"--running": 8, "--graph": 16, "--json": {"size": 2}, "--text": '{"c": 8} ${c}'}
+    assert (cell.env, cell.command) == ({"N": "n9"}, ("serve", "{port}"))
+    assert (cell.perf["p"].concurrency, cell.perf["p"].at_least) == ((8,), {"total_tok_s": {8: 12}})
+    assert loaded["a_c100"].cell.args["--graph"] == 128
+
+
+def test_for_each_is_inherited_and_one_of_its_cells_can_be_extended(cells):
+    loaded = cells("""
+        a: {backend: vllm, for_each: {c: [1, 2]}, args: "--n {c}"}
+        b: {extends: a, for_each: {c: [3], kv: [fp8]}}
+        one: {extends: m-a_c2}
+    """)
+    assert {key: one.cell.args["--n"] for key, one in loaded.items()} == {
+        "a_c1": 1,
+        "a_c2": 2,
+        "b_c3_kvfp8": 3,
+        "one": 2,
+    }
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ("for_each: [1, 2]", "expected a map"),
+        ("for_each: {c: [1, 1]}", "distinct"),
+        ("for_each: {c: []}", "needs a list"),
+        ("for_each: {port: [1]}", "cannot name a value"),
+        ("for_each: {c: [1]}, args: {--a: {c}}", 'write "{c}"'),
+        ('for_each: {c: [1]}, args: {--a: "{c/0}"}', "division by zero"),
+        ('for_each: {c: [1]}, args: {--a: "{c**99}"}', "takes only"),
+        ('for_each: {c: [1]}, args: {--a: "{exit(c)}"}', "takes only"),
+        ('for_each: {c: [1]}, args: {--a: "{c*d}"}', "'d' is not in for_each"),
+    ],
+)
+def test_a_bad_for_each_breaks_its_cell(cells, fields, message):
+    [entry] = cells(f"a: {{backend: vllm, {fields}}}").values()
+    [problem] = entry.problems
+    assert message in problem.message
