@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from servegate.catalog.cell import Cell
-    from servegate.plugin.server import Server
+    from servegate.plugin.live_server import Server
     from servegate.record.result import Outcome, Result
     from servegate.record.verdict import Verdict
 
@@ -15,7 +15,7 @@ _HOMES = {
     "Cell": "catalog.cell",
     "Outcome": "record.result",
     "Result": "record.result",
-    "Server": "plugin.server",
+    "Server": "plugin.live_server",
     "Verdict": "record.verdict",
 }
 

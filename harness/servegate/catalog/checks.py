@@ -64,13 +64,6 @@ def findings(cell: Cell) -> Findings:
             yield ("overlay", "inputs", name), fault
 
 
-def missing_image(cell: Cell) -> str | None:
-    """Left to the run, as `--cell-image`, `--cell-runtime` and `--cell-url` each make up for it."""
-    if cell.runtime == "docker" and not cell.image and not cell.overlay:
-        return "the docker runtime needs an image; set image, or runtime: process"
-    return None
-
-
 def looks_secret(name: str, value: object = None) -> bool:
     if value is True or value == "":
         return False

@@ -80,9 +80,7 @@ def _conclude(images: list[str], states: list[State | None]) -> int:
     elif good is None:
         print(f"bisect: the oldest image that runs, {images[bad]}, is already bad; add older ones")
     elif bad - good > 1:
-        print(
-            f"bisect: the first bad image is one of {', '.join(images[good + 1 : bad + 1])}"
-        )
+        print(f"bisect: the first bad image is one of {', '.join(images[good + 1 : bad + 1])}")
     else:
         print(f"bisect: the first bad image is {images[bad]}, and the last good one {images[good]}")
     return 1 if good is None or bad is None else 0

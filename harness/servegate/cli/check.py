@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     load_signatures(load_site())
-    args.cell_catalog += args.paths
+    args.cell_catalog = [*args.cell_catalog, *args.paths]
     catalog = catalog_for(args)
     entries = [entry for entry, _ in choose(catalog, args, everything=True)]
     if not entries:

@@ -25,8 +25,12 @@ from servegate.runtimes.images import registry_digest, repository
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
-    parser.add_argument("--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same")
-    parser.add_argument("--check", action="store_true", help="change nothing; exit 1 if anything would change")
+    parser.add_argument(
+        "--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same"
+    )
+    parser.add_argument(
+        "--check", action="store_true", help="change nothing; exit 1 if anything would change"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -41,15 +45,23 @@ def run(args: argparse.Namespace) -> int:
         changes = {}
         for spot in spots(file):
             try:
-                new = _pinned_image(spot.value or "") if spot.kind == "image" else _pinned_revision(spot, fetched)
+                new = (
+                    _pinned_image(spot.value or "")
+                    if spot.kind == "image"
+                    else _pinned_revision(spot, fetched)
+                )
             except FaultError as error:
                 print(f"{file}:{spot.line}: {error}: {error.fault.evidence}", file=sys.stderr)
                 unresolved += 1
                 continue
             if new and new != spot.value:
                 changes[spot] = new
-                state = "has moved" if "@" in (spot.value or "") else "is not pinned" if args.check else "pinned"
-                print(f"{file}:{spot.line}: {spot.owner}: {spot.kind} {state}: {spot.value or 'main'} -> {new}")
+                state = (
+                    "has moved" if "@" in (spot.value or "") else "is not pinned" if args.check else "pinned"
+                )
+                print(
+                    f"{file}:{spot.line}: {spot.owner}: {spot.kind} {state}: {spot.value or 'main'} -> {new}"
+                )
         if not args.check:
             rewrite(file, changes)
         changed += len(changes)

@@ -240,5 +240,6 @@ class Bench:
     def _offload(self, _case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         with supervisor.watch(self._status.progress) as watch:
             # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
-            outcome.offload = prove_offload(supervisor, watch, random.getrandbits(64))
+            seed, forced = random.getrandbits(64), bool(self._recorder.result.used.forced_acceptance)
+            outcome.offload = prove_offload(supervisor, watch, seed, forced=forced)
         outcome.judgement = judge_offload(outcome.offload)

@@ -41,7 +41,7 @@ def cases_of(cell: Cell | None) -> list[Case]:
         return [Case("accuracy", "accuracy"), Case("perf", "perf")]
     offloads = cell.offload is not None and cell.offload.tier != "none"
     return [
-        *(Case("accuracy", name) for name in cell.accuracy),
+        *(Case("accuracy", name, agentic=cell.agentic) for name in cell.accuracy),
         *([Case("offload", "offload", agentic=cell.agentic)] if offloads else []),
         *(
             Case("perf", name, concurrency, agentic=isinstance(workload, Traces))

@@ -29,6 +29,8 @@ class Options:
     seed: int = 42
     drafts: Mapping[str, str | None] = field(default_factory=dict)
     """The revisions of draft models, when an earlier run is repeated."""
+    commits: Mapping[str, str] = field(default_factory=dict)
+    """Where its overlay's inputs came from, which their copies no longer tell."""
     overridden: tuple[str, ...] = ()
     """The keys that were overridden in that run."""
 
@@ -56,7 +58,10 @@ class Options:
             return options
         used = read_result(args.cell_again).used
         seed = options.seed if used.seed is None else used.seed
-        return replace(options, seed=seed, drafts=used.drafts, overridden=tuple(used.overridden))
+        commits = used.overlay.commits if used.overlay else {}
+        return replace(
+            options, seed=seed, drafts=used.drafts, commits=commits, overridden=tuple(used.overridden)
+        )
 
 
 def _baselines(given: Path | None) -> Path:

@@ -8,11 +8,10 @@ from pathlib import Path
 from servegate.backends.launch import PORTS
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
-from servegate.catalog.perf import Traces
+from servegate.catalog.perf import Range, Traces
 from servegate.catalog.site import Site
 from servegate.lifecycle.cases import Case
 from servegate.lifecycle.commands import Setup
-from servegate.lifecycle.preflight import longest
 from servegate.node import weights
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.preflight import candidates
@@ -93,5 +92,9 @@ def _seconds(cell: Cell, case: Case) -> float:
         return load.duration + min(load.duration, _TRACE_WARMUP_SECONDS)
     warmup = case.concurrency if load.warmup is None else load.warmup
     requests = (load.requests or 10 * case.concurrency) + warmup
-    decode = math.ceil(requests / case.concurrency) * longest(load.output) * _SECONDS_PER_TOKEN
-    return decode + requests * longest(load.input) / _PREFILL_TOK_S
+    decode = math.ceil(requests / case.concurrency) * _longest(load.output) * _SECONDS_PER_TOKEN
+    return decode + requests * _longest(load.input) / _PREFILL_TOK_S
+
+
+def _longest(length: int | Range) -> int:
+    return length.max if isinstance(length, Range) else length

@@ -1,13 +1,11 @@
 """The checks that need neither a GPU lease nor a download."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
-from servegate.catalog.perf import FixedLength, Range, Traces
-from servegate.lifecycle.cases import Case, cases_of
+from servegate.catalog.perf import Traces
 from servegate.lifecycle.selection import problems_of
 from servegate.node.preflight import Finding
 from servegate.record.verdict import Fault, FaultError, Verdict, failure
@@ -29,33 +27,11 @@ def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell
     return entry.cell
 
 
-def require_room(cell: Cell, cases: Sequence[Case]) -> None:
-    """Each test's requests must fit the context that the cell's own flags set."""
-    context = backend_for(cell).requested(cell).context_length
-    for case in cases if context else ():
-        if case.kind == "accuracy":
-            needed = cell.accuracy[case.name].max_tokens + 1
-        elif case.kind == "perf" and isinstance(workload := cell.perf[case.name], FixedLength):
-            needed = longest(workload.input) + longest(workload.output)
-        else:
-            continue
-        if context and needed > context:
-            raise failure(
-                Verdict.CONFIG,
-                f"{case.kind}.{case.name} needs {needed} tokens or more, and the context holds {context}",
-                advice="Shorten it, or raise the context length in the cell's args.",
-            )
-
-
-def longest(length: int | Range) -> int:
-    return length.max if isinstance(length, Range) else length
-
-
 def offline_faults(cell: Cell) -> list[Fault]:
     """What a run would refuse on any node, beyond the catalog's own checks."""
     from servegate.perf.traces.corpus import inspect
 
-    checks: list[Callable[[], object]] = [partial(require_room, cell, cases_of(cell))]
+    checks: list[Callable[[], object]] = []
     if cell.runtime == "docker":
         checks.append(partial(image_of, cell))
     if cell.overlay:

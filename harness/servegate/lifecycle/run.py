@@ -15,7 +15,7 @@ from servegate.lifecycle.deployment import Deployment
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.prefetch import Prefetch
-from servegate.lifecycle.preflight import require, require_room, require_sound
+from servegate.lifecycle.preflight import require, require_sound
 from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.repro import command
 from servegate.lifecycle.status import Display, Status
@@ -168,7 +168,6 @@ class CellRun:
                 if not options.url:
                     self._source = detect(options.site)
                     require([preflight.fit(cell, self._source, options.site)])
-                    require_room(cell, self._cases)
                     require(self._host_findings(cell))
                 bench.check_inputs()
         except BaseException:
@@ -199,7 +198,8 @@ class CellRun:
                 self._prefetch.start()
 
             supervisor = self._deployment.start(self._supplies, meanwhile)
-        if cell.quick_check:
+        # Under a forced acceptance length the answers mean nothing.
+        if cell.quick_check and not self.recorder.result.used.forced_acceptance:
             with self._status.phase("check"), supervisor.watch(self._status.progress) as watch:
                 try:
                     quick_check(supervisor.endpoint, backend_for(cell).requested(cell), watch)

@@ -104,6 +104,7 @@ class Supplier:
         if cell.overlay:
             with self._working("build"):
                 self._used.overlay = record = overlay.stage(cell, cell.overlay, image, folder)
+                record.commits |= self._options.commits
                 cache, progress = self._options.site.cache, self._status.progress
                 image = overlay.build(record, cell.overlay, image, folder, cache=cache, progress=progress)
         self._used.image_env = without_secret_names(image.env)

@@ -6,7 +6,7 @@ from collections.abc import Generator
 import pytest
 
 from servegate import bundled
-from servegate.catalog.markexpr import positive_names
+from servegate.catalog.markexpr import signed_names
 from servegate.lifecycle import flags
 from servegate.plugin.fixtures import (
     PARAMETER,
@@ -22,7 +22,7 @@ from servegate.plugin.rootdir import require_config
 __all__ = ["_servegate_cell", "accuracy_task", "cell", "offload_proof", "perf_point", "server"]
 
 NAME = "servegate-cells"
-_HINTS = pytest.StashKey[list[str]]()
+_WANTED_CELLS = pytest.StashKey[bool]()
 _MARKERS = {
     "accuracy": "an accuracy task of a cell",
     "perf": "a perf point of a cell",
@@ -57,8 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _in_catalog(markexpr: str) -> bool:
-    """Whether -m may name a shipped cell, told without the cost of parsing the catalog."""
-    names = positive_names(markexpr) - _MARKERS.keys()
+    """Whether -m speaks of a shipped model or tag, told without the cost of parsing the catalog."""
+    names = {name for name, _ in signed_names(markexpr)} - _MARKERS.keys()
     texts = (file.read_text(encoding="utf-8") for file in bundled.CELLS.glob("*.yaml"))
     lines = (line for text in texts for line in re.findall(r"\b(?:name|tags):.*", text))
     return bool(names) and any(names.intersection(re.findall(r"\w+", line)) for line in lines)
@@ -73,31 +73,34 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_modifyitems(
-    config: pytest.Config, items: list[pytest.Item]
-) -> Generator[None, None, None]:
-    idle = {item for item in items if _parameters(item).get(PARAMETER, True) is None}
-    items[:] = [item for item in items if item not in idle]
-    yield
-    if idle and not items:
-        config.stash[_HINTS] = _hints(config)
+def pytest_pycollect_makeitem(collector: pytest.Collector) -> Generator[None, object, object]:
+    made = yield
+    if not isinstance(made, list) or not any(map(_has_no_cell, made)):
+        return made
+    collector.config.stash[_WANTED_CELLS] = True
+    return [item for item in made if not _has_no_cell(item)]
 
 
-def _parameters(item: pytest.Item) -> dict[str, object]:
-    return dict(item.callspec.params) if hasattr(item, "callspec") else {}
+def _has_no_cell(item: object) -> bool:
+    return hasattr(item, "callspec") and item.callspec.params.get(PARAMETER, True) is None
 
 
-def _hints(config: pytest.Config) -> list[str]:
+def pytest_terminal_summary(
+    terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
+) -> None:
+    named = config.pluginmanager.has_plugin(NAME)
+    if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and (named or _WANTED_CELLS in config.stash):
+        for hint in _hints(config, named=named):
+            terminalreporter.line(f"servegate: {hint}", yellow=True)
+
+
+def _hints(config: pytest.Config, *, named: bool) -> list[str]:
+    from servegate.catalog.load import load_catalog
     from servegate.catalog.selection import suggestions
-    from servegate.lifecycle.selection import catalog_for
 
-    if hints := suggestions(catalog_for(config.option), config.option.markexpr):
+    catalog = load_catalog(config.option.cell_catalog)
+    if hints := [*suggestions(catalog, config.option.markexpr), *map(str, catalog.problems)]:
         return hints
-    if config.pluginmanager.has_plugin(NAME):
-        return ["cells are named, but none of their tests is left after -m and -k"]
+    if named:
+        return ["cells are named, but none of their tests is left; `servegate run` has the shipped tests"]
     return ["no cell is named; try -m smoke, or see them all with `servegate plan`"]
-
-
-def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter, config: pytest.Config) -> None:
-    for hint in config.stash.get(_HINTS, []):
-        terminalreporter.line(f"servegate: {hint}", yellow=True)

@@ -14,7 +14,7 @@ from servegate.lifecycle.options import Options
 from servegate.lifecycle.run import CellRun
 from servegate.lifecycle.status import Display
 from servegate.plugin import collection, workers
-from servegate.plugin.server import Server
+from servegate.plugin.live_server import Server
 from servegate.plugin.slot import case_of, slot_of
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict

@@ -9,7 +9,7 @@ import pytest
 
 if TYPE_CHECKING:
     from servegate.catalog.cell import Cell
-    from servegate.plugin.server import Server
+    from servegate.plugin.live_server import Server
     from servegate.plugin.slot import Slot
     from servegate.record.result import Outcome
 

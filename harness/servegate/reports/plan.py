@@ -27,6 +27,8 @@ def _lines(plan: Plan) -> Iterator[str]:
     gpus = f"{cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}" if cell.gpus.count else "no GPU"
     yield f"{cell.id}: {cell.backend}, {gpus}, roughly {_duration(plan.seconds)}"
     yield f"  markers  {' '.join(cell.markers)}"
+    if cell.note:
+        yield f"  note     {' '.join(cell.note.split())}"
     pinned = cell.model.revision or not plan.setup.weights
     yield f"  model    {cell.model.repo} {cell.model.revision or ''}".rstrip() + (
         "" if pinned else " (unpinned)"

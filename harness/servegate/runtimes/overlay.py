@@ -117,7 +117,8 @@ def _build_error(reason: str, tail: list[str]) -> FaultError:
 def _source(cell: Cell, name: str, given: OverlayInput) -> Path:
     advice = f"Give it with --cell-set overlay.inputs.{name}.path=PATH."
     if not given.path:
-        raise failure(Verdict.CONFIG, f"overlay.inputs.{name}: you have to supply this input", advice=advice)
+        cause = f"overlay.inputs.{name}: you have to supply this input"
+        raise failure(Verdict.CONFIG, cause, advice=f"{advice} {cell.note or ''}".strip())
     if (path := cell.locate(given.path)).exists():
         return path
     for root in (*([cell.file.parent] if cell.file else []), Path.cwd()):

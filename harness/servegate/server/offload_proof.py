@@ -15,8 +15,8 @@ from servegate.server.endpoint import Endpoint, Watch
 from servegate.server.reply import Reply, RequestError, excerpt
 
 _PROMPTS = 4
-# Several of the largest blocks and chunks that tiers store.
-_PROMPT_TOKENS = 8192
+# ATOM loads nothing under 8192 tokens back, and checkpoints some models' state only that often.
+_PROMPT_TOKENS = 20000
 _FILLER_TOKENS = 32768
 _ANSWER_TOKENS = 8
 _SAMPLE_WORDS = 64
@@ -53,9 +53,10 @@ class _Prompt:
         return self.code in answer if recalled else answer in self.answers
 
 
-def prove_offload(supervisor: Server, watch: Watch, seed: int) -> OffloadProof:
+def prove_offload(supervisor: Server, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
+    """`forced`: the acceptance length is forced, so that only an answer's first token is the model's."""
     try:
-        return _Trial(supervisor, watch, seed).run()
+        return _Trial(supervisor, watch, seed, 1 if forced else _ANSWER_TOKENS).run()
     except RequestError as error:
         watch.check()
         evidence = excerpt(error.evidence, supervisor.endpoint)
@@ -65,7 +66,8 @@ def prove_offload(supervisor: Server, watch: Watch, seed: int) -> OffloadProof:
 
 
 class _Trial:
-    def __init__(self, server: Server, watch: Watch, seed: int) -> None:
+    def __init__(self, server: Server, watch: Watch, seed: int, answer_tokens: int) -> None:
+        self._answer_tokens = answer_tokens
         self._server = server
         self._endpoint = server.endpoint
         self._watch = watch
@@ -111,7 +113,7 @@ class _Trial:
             f"{self._words(4)}. {note * 2}\n{self._filler(_PROMPT_TOKENS)}.\nAs said above, the door code is"
         )
         # Twice: some tiers store only what was used again, and a cache hit may word its answer differently.
-        replies = [self._ask(text, _ANSWER_TOKENS) for _ in range(2)]
+        replies = [self._ask(text, self._answer_tokens) for _ in range(2)]
         return _Prompt(text, code, self._prompt_tokens(replies[0]), [reply.text for reply in replies])
 
     def _flush(self) -> bool:
@@ -132,7 +134,7 @@ class _Trial:
     def _ask_again(self, prompts: list[_Prompt]) -> OffloadProof:
         self._watch.progress("offload proof: asking again")
         before = self._settled_counters()
-        held = sum(prompt.held(self._ask(prompt.text, _ANSWER_TOKENS).text) for prompt in prompts)
+        held = sum(prompt.held(self._ask(prompt.text, self._answer_tokens).text) for prompt in prompts)
         growth = self._settled_counters().since(before)
         proof = OffloadProof(
             prompts=len(prompts), pushed_tokens=self._pushed, host_hits=growth.offload_hits, answers_held=held

@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from servegate import bundled
-from servegate.catalog.checks import missing_image
 from servegate.catalog.load import load_catalog
 from servegate.catalog.perf import FixedLength, Range, Traces
 from servegate.errors import InputError

@@ -21,13 +21,18 @@ def matrix(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("matrix"))
     cell = project.container
     project.write(
-        exit_start=cell(perf=TWO_POINTS, standin={"fault": "exit_start", "fault_line": "torch.OutOfMemoryError: HIP out of memory"}),
+        exit_start=cell(
+            perf=TWO_POINTS,
+            standin={"fault": "exit_start", "fault_line": "torch.OutOfMemoryError: HIP out of memory"},
+        ),
         never_ready=cell(standin={"fault": "never_ready"}, timeouts={"start": 3}),
         unknown_flag=cell(args={"--no-such-flag": 1}),
         wrong_model=cell(standin={"fault": "wrong_model"}),
         no_program=cell(backend="custom", command=["no-such-program", "{port}"]),
         no_image=cell(image="127.0.0.1:1/absent:v1"),
-        in_accuracy=cell(accuracy={"sums": SUMS}, standin={"fault": "crash", "fault_after": 8, "fault_line": GPU_FAULT}),
+        in_accuracy=cell(
+            accuracy={"sums": SUMS}, standin={"fault": "crash", "fault_after": 8, "fault_line": GPU_FAULT}
+        ),
         in_perf=cell(perf=TWO_POINTS, standin={"fault": "crash", "fault_after": 3}),
         freeze=cell(perf=TWO_POINTS, standin={"fault": "freeze", "fault_after": 3}, timeouts={"stall": 3}),
         error_event=cell(standin={"fault": "error_event", "fault_after": 3}),
@@ -37,10 +42,12 @@ def matrix(tmp_path_factory):
             standin={"fault": "crash", "fault_after": 3, "fault_line": GPU_FAULT},
             known_failure={"verdict": "crashed", "signature": "Memory access fault"},
         ),
-        not_the_known=cell(args={"--no-such-flag": 1}, known_failure={"verdict": "crashed", "signature": "x"}),
+        not_the_known=cell(
+            args={"--no-such-flag": 1}, known_failure={"verdict": "crashed", "signature": "x"}
+        ),
         mended=cell(known_failure={"verdict": "crashed", "signature": "Memory access fault"}),
         healthy=cell(),
-    )  # fmt: skip
+    )
     return project, project.run()
 
 
@@ -98,7 +105,9 @@ def test_the_matrix_leaves_nothing(matrix):
 def test_a_dirty_gpu_is_the_nodes_fault_and_its_holder_is_named(node):
     node.tree.set_holder(5, os.getpid(), 100 * GIB)
     cell = {"args": {"--gpu-memory-utilization": 0.88}, "timeouts": {"release": 1}}
-    node.write(whole=node.container(gpus={"count": 8}, **cell), half=node.container(gpus={"count": 7}, **cell))
+    node.write(
+        whole=node.container(gpus={"count": 8}, **cell), half=node.container(gpus={"count": 7}, **cell)
+    )
     run = node.run()
     assert (run.verdicts("whole"), run.verdicts("half")) == (["node"], ["passed"])
     assert f"pid {os.getpid()}" in run.of("whole")[0].text
@@ -154,7 +163,9 @@ def test_a_full_disk_is_found_before_the_start(project, small_disk):
 def test_a_disk_that_fills_midway_is_the_nodes_fault(project, small_disk):
     disk = small_disk("600m")
     project.write(a=project.container(standin={"start_s": 3, "fault": "flood", "fault_after": 3}))
-    process = project.start("run", *project.selection(), f"--cell-results={disk}", "--junitxml=results/junit.xml")
+    process = project.start(
+        "run", *project.selection(), f"--cell-results={disk}", "--junitxml=results/junit.xml"
+    )
     until(lambda: (disk / project.id("a") / "server.log").exists())
     subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler", "bs=1M"], capture_output=True)
     assert project.finish(process).verdicts("a") == ["node"]
@@ -164,7 +175,9 @@ def test_a_disk_that_fills_midway_is_the_nodes_fault(project, small_disk):
 @pytest.mark.engines
 def test_a_gigabyte_of_binary_log_leaves_memory_flat_and_junit_valid(project):
     def peak_of(megabytes):
-        project.write(a=project.container(standin={"fault": "flood", "fault_after": 3, "flood_mb": megabytes}))
+        project.write(
+            a=project.container(standin={"fault": "flood", "fault_after": 3, "flood_mb": megabytes})
+        )
         process, peak = project.start("run", *project.selection()), 0
         watched = psutil.Process(process.pid)
         while process.poll() is None:
@@ -184,7 +197,10 @@ def test_a_gigabyte_of_binary_log_leaves_memory_flat_and_junit_valid(project):
 
 def _measuring(project, *flags):
     """A run that is in the middle of its first cell's first point."""
-    project.write(a=project.container(perf=ENDLESS, standin={"itl_ms": 20}), b=project.container(perf=ENDLESS, standin={"itl_ms": 20}))
+    project.write(
+        a=project.container(perf=ENDLESS, standin={"itl_ms": 20}),
+        b=project.container(perf=ENDLESS, standin={"itl_ms": 20}),
+    )
     process = project.start("run", *project.selection(), *flags)
     until(lambda: "Starting server on" in project.log("a") + project.log("b"))
     return process

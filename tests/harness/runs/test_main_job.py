@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.data import shared_data
-from support.project import POINT, SUMS, Project
+from support.project import POINT, SUMS, THEN_SERVE, Project
 from support.standin import serve
 
 COMMON = {"cell", "verdict", "gate", "image", "repro"}
@@ -17,7 +17,11 @@ PERF = {"concurrency", "requests", "failed_requests", "output_tok_s", "total_tok
 def job(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("job"), site='secrets = ["MY_KEY"]')
     sweep = POINT | {"concurrency": [1, 4], "at_most": {"mean_ttft_ms": 60000}}
-    talker = ["sh", "-c", 'echo "key is $MY_KEY"; exec vllm serve /tmp --host 127.0.0.1 --port {port} --served-model-name {model}']
+    talker = [
+        "sh",
+        "-c",
+        'echo "key is $MY_KEY"' + THEN_SERVE,
+    ]
     project.write(
         good=project.container(accuracy={"sums": SUMS}, perf={"short": sweep}),
         broken=project.container(arg={"--x": 1}),
@@ -35,7 +39,10 @@ def job(tmp_path_factory):
 
 def test_each_verdict_has_its_kind_of_junit_result(job):
     _, run = job
-    seen = {key: [(c["verdict"], c.status) for c in run.of(key)] for key in ("good", "worse", "cut", "slow", "large")}
+    seen = {
+        key: [(c["verdict"], c.status) for c in run.of(key)]
+        for key in ("good", "worse", "cut", "slow", "large")
+    }
     assert seen == {
         "good": [("passed", "passed")] * 3,
         "worse": [("regressed", "failure")],
@@ -62,7 +69,12 @@ def test_junit_has_the_promised_properties(job):
     _, run = job
     accuracy, first, second = run.of("good")
     assert all(case.properties.keys() >= COMMON for case in run.cases)
-    assert (float(accuracy["score"]), accuracy["questions"], accuracy["truncated"], accuracy["empty"]) == (1, "20", "0", "0")
+    assert (float(accuracy["score"]), accuracy["questions"], accuracy["truncated"], accuracy["empty"]) == (
+        1,
+        "20",
+        "0",
+        "0",
+    )
     assert first.properties.keys() >= PERF
     assert (first["concurrency"], second["concurrency"], second["gate"]) == ("1", "4", "threshold")
 
@@ -75,7 +87,11 @@ def test_one_server_serves_both_test_folders(job):
 
 def test_the_result_holds_what_was_really_used(job):
     result = job[0].result("good")
-    assert (result["schema"], result["used"]["revision"], result["used"]["runtime"]) == (1, "a" * 40, "docker")
+    assert (result["schema"], result["used"]["revision"], result["used"]["runtime"]) == (
+        1,
+        "a" * 40,
+        "docker",
+    )
     assert result["used"]["image_digest"].startswith("sha256:")
     assert result["used"]["argv"][:3] == ["vllm", "serve", str(job[0].weights)]
     assert {"start", "accuracy", "perf", "stop"} <= result["phases"].keys()
@@ -124,7 +140,7 @@ def test_missing_data_is_found_before_the_server_starts(project):
 
 def test_a_workload_that_outgrows_the_context_is_found_before_the_server_starts(project):
     project.write(a=project.container(args={"--max-model-len": 16}))
-    assert "the context holds 16" in project.run().cases[0].text
+    assert "40 tokens do not fit --max-model-len 16" in project.run().cases[0].text
     assert project.log("a") == ""
 
 
@@ -141,7 +157,10 @@ def test_an_earlier_run_moves_to_attempts(project):
     for _ in range(3):
         project.run()
     folder = project.results / project.id("a")
-    started = [json.loads((each / "result.json").read_text())["started"] for each in (folder / "attempts/1", folder / "attempts/2", folder)]
+    started = [
+        json.loads((each / "result.json").read_text())["started"]
+        for each in (folder / "attempts/1", folder / "attempts/2", folder)
+    ]
     assert started == sorted(set(started))
 
 

@@ -37,7 +37,7 @@ def _present(tag):
 
 @cache
 def base_image():
-    """Debian with Python. It trusts the host's certificates, so that builds reach the same package indexes."""
+    """Debian with Python. It trusts the host's certificates, so that builds reach its package indexes."""
     _need("docker")
     if subprocess.run(["docker", "info"], capture_output=True).returncode:
         pytest.skip("needs a Docker daemon")
@@ -58,7 +58,9 @@ def base_image():
 def _build(tag, dockerfile, context):
     if not _present(tag):
         base = f"--build-arg=BASE={base_image()}"
-        docker("build", "--network=host", "--force-rm", base, "-t", tag, "-f", dockerfile, context, timeout=1800)
+        docker(
+            "build", "--network=host", "--force-rm", base, "-t", tag, "-f", dockerfile, context, timeout=1800
+        )
     return tag
 
 

@@ -17,6 +17,8 @@ from support.standin import STANDIN, read_lines, settings_env
 
 SERVEGATE = (sys.executable, "-m", "servegate")
 POINT = {"input": 32, "output": 8, "concurrency": [2], "requests": 4, "warmup": 0}
+THEN_SERVE = "; exec vllm serve /tmp --host 127.0.0.1 --port {port} --served-model-name {model}"
+"""Ends a custom cell's shell command."""
 SUMS = {"task": "servegate_arithmetic", "max_tokens": 16, "limit": 20, "threshold": 0.9}
 
 
@@ -82,7 +84,11 @@ class Project:
             f'[node]\nroot = "node"\nlocks = "locks"\nports = [{first}, {first + 999}]\n{node}\n'
         )
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-        self.env |= {"SERVEGATE_SITE": str(self.root / "servegate.toml"), "HF_HUB_OFFLINE": "1", "COLUMNS": "120"}
+        self.env |= {
+            "SERVEGATE_SITE": str(self.root / "servegate.toml"),
+            "HF_HUB_OFFLINE": "1",
+            "COLUMNS": "120",
+        }
 
     def checkpoint(self, repo, revision="a" * 40):
         """An empty checkpoint, laid out as the Hugging Face cache has it."""
@@ -98,12 +104,18 @@ class Project:
     def process(self, *, accuracy=None, perf=None, standin=None, **fields):
         """A cell whose server is the stand-in, as a process. By default it has one perf point."""
         command = [sys.executable, str(STANDIN), "--dialect", "vllm", "--port", "{port}"]
-        cell = {"backend": "custom", "runtime": "process", "command": [*command, "--served-model-name", "{model}"]}
+        cell = {
+            "backend": "custom",
+            "runtime": "process",
+            "command": [*command, "--served-model-name", "{model}"],
+        }
         return self._cell(cell, accuracy, perf, {"starts": self.starts_file, **(standin or {})}, fields)
 
     def container(self, *, accuracy=None, perf=None, standin=None, **fields):
         """The same in a container, started by the engine's own command."""
-        return self._cell({"backend": "vllm", "image": standin_image()}, accuracy, perf, standin or {}, fields)
+        return self._cell(
+            {"backend": "vllm", "image": standin_image()}, accuracy, perf, standin or {}, fields
+        )
 
     def _cell(self, cell, accuracy, perf, standin, fields):
         perf = {"short": POINT} if perf is None else perf
@@ -165,18 +177,26 @@ class Project:
         return [event for event in read_lines(self.starts_file) if event["event"] == "start"]
 
     def containers(self, prefix=None):
-        listed = docker("ps", "-a", "--filter=label=servegate.cell", '--format={{.ID}} {{.Label "servegate.cell"}}')
+        listed = docker(
+            "ps", "-a", "--filter=label=servegate.cell", '--format={{.ID}} {{.Label "servegate.cell"}}'
+        )
         return [line.split()[0] for line in listed.splitlines() if f" {prefix or self.model}" in line]
 
     def processes(self):
         """All that run with this project's site file."""
         everyone = psutil.process_iter(["environ", "cmdline"])
         site = self.env["SERVEGATE_SITE"]
-        return [each.info["cmdline"] for each in everyone if (each.info["environ"] or {}).get("SERVEGATE_SITE") == site]
+        return [
+            each.info["cmdline"]
+            for each in everyone
+            if (each.info["environ"] or {}).get("SERVEGATE_SITE") == site
+        ]
 
     def held_locks(self):
         inodes = {f":{path.stat().st_ino} " for path in (self.root / "locks").rglob("*")}
-        return [line for line in Path("/proc/locks").read_text().splitlines() if any(i in line for i in inodes)]
+        return [
+            line for line in Path("/proc/locks").read_text().splitlines() if any(i in line for i in inodes)
+        ]
 
     def assert_clean(self, *, containers=True):
         until(lambda: not self.processes(), 20)

@@ -41,7 +41,6 @@ def simple(cell: Cell, placement: Placement, command: Command) -> None:
         budget_gb=budget / GB,
         allocated_gb=size * ranks(cell) / GB,
         setting=f"cpu_bytes_to_use_per_rank={size}",
-        pinned=True,
     )
 
 
@@ -58,5 +57,4 @@ def native(cell: Cell, placement: Placement, command: Command) -> None:
         budget_gb=budget / GB,
         allocated_gb=size * engines * GIB / GB,
         setting=f"--kv-offloading-size {size}",
-        pinned=True,
     )

@@ -83,5 +83,4 @@ def in_process(cell: Cell, placement: Placement, command: Command) -> None:
         budget_gb=budget / GB,
         allocated_gb=size * ranks(cell) * GIB / GB,
         setting=f"LMCACHE_MAX_LOCAL_CPU_SIZE={size}",
-        pinned=True,
     )

@@ -1,0 +1,121 @@
+"""Retries, repeats, `repro`, and servers that are kept."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import requests
+
+from support.project import POINT, Project, until
+
+TWO_POINTS = {"short": POINT | {"concurrency": [1, 2]}}
+
+
+def test_only_faults_that_may_not_recur_are_retried(project):
+    once = {"fault": "crash", "fault_after": 3, "fault_once": project.root / "once"}
+    project.write(
+        once=project.process(perf=TWO_POINTS, standin=once),
+        always=project.process(standin={"fault": "exit_start"}),
+        certain=project.process(
+            standin={
+                "fault": "exit_start",
+                "fault_line": "mla_gluon[bh16bn128] requires batch_size=1, got 128",
+            }
+        ),
+        slow=project.process(perf={"short": POINT | {"at_least": {"output_tok_s": 1e9}}}),
+    )
+    run = project.run("--cell-retries=2")
+    cells = ("once", "always", "certain", "slow")
+    assert [run.verdicts(cell) for cell in cells] == [
+        ["flaky", "passed"],
+        ["crashed"],
+        ["crashed"],
+        ["regressed"],
+    ]
+    assert [len(project.result(cell)["attempts"]) for cell in cells] == [1, 2, 0, 0]
+    assert (run.status, run.of("once")[0].status) == (1, "error")
+    first_try = project.results / project.id("once") / "attempts" / "1"
+    assert json.loads((first_try / "result.json").read_text())["outcomes"][0]["verdict"] == "crashed"
+    assert (first_try / "server.log").stat().st_size
+    project.assert_clean(containers=False)
+
+
+def test_repeats_give_a_failure_rate(project):
+    project.write(a=project.process(standin={"fault": "exit_start", "fault_once": project.root / "once"}))
+    run = project.run("--cell-repeat=3")
+    assert run.verdicts("a") == ["crashed", "passed", "passed"]
+    assert "1 of 3" in run.output
+
+
+def test_lf_reruns_only_the_failed_cells(project):
+    once = {"fault": "exit_start", "fault_once": project.root / "once"}
+    project.write(fine=project.process(), once=project.process(standin=once))
+    assert project.run().status == 1
+    run = project.run("--lf")
+    assert (run.status, run.verdicts("fine"), run.verdicts("once")) == (0, [], ["passed"])
+
+
+def test_repro_needs_only_the_artifacts(tmp_path):
+    there, here = Project(tmp_path / "there"), Project(tmp_path / "here")
+    there.write(a=there.container(perf=TWO_POINTS))
+    there.run("--cell-set", "args.--max-num-seqs=7")
+    before = there.result("a")
+    artifacts = shutil.move(there.results / there.id("a"), here.root / "downloaded artifacts")
+    shutil.rmtree(there.root)
+    # The branch has moved on since.
+    here.checkpoint("acme/tiny", "b" * 40)
+    here.model = there.model
+    run = here.servegate("repro", artifacts, "--test=short-c2")
+    after = here.result("a")
+    assert (run.status, [case["concurrency"] for case in run.cases]) == (0, ["2"])
+    for field in ("image_digest", "revision", "env", "seed", "overridden"):
+        assert after["used"][field] == before["used"][field]
+    assert after["used"]["argv"][-2:] == ["--max-num-seqs", "7"]
+    assert here.servegate("repro", artifacts, "--test=short-c3").status == 4
+
+
+def test_the_printed_command_and_the_script_both_reproduce_a_failure(project):
+    line = "boom `touch pwned` $(touch pwned) 'x'"
+    project.write(a=project.container(standin={"fault": "exit_start", "fault_line": line}))
+    command = project.run().cases[0]["repro"].split()
+    project.catalog.unlink()
+    assert project.servegate(*command[1:]).verdicts("a") == ["crashed"]
+    script = project.results / project.id("a") / "repro.sh"
+    done = subprocess.run([script], cwd=project.root, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, line in done.stdout + done.stderr) == (1, True)
+    assert not (project.root / "pwned").exists()
+
+
+def _answers(url):
+    try:
+        return requests.get(f"{url}/health", timeout=5).ok
+    except requests.ConnectionError:
+        return False
+
+
+@pytest.mark.parametrize("runtime", ["container", "process"])
+def test_a_served_cell_stays_up_and_holds_its_gpus_until_it_is_dismissed(tmp_path, runtime):
+    node = Project(tmp_path, gpus=8, node="lease_wait = 1")
+    node.write(a=getattr(node, runtime)(gpus={"count": 8}), b=node.process(gpus={"count": 1}))
+    served = node.servegate("serve", node.id("a"), f"--cell-catalog={node.catalog}")
+    url = served.output.split()[-1]
+    try:
+        assert (served.status, _answers(url)) == (0, True)
+        assert node.servegate("clean").status == 0
+        (blocked,) = node.servegate("run", *node.selection("b")).cases
+        assert (blocked["verdict"], node.id("a") in blocked.text, _answers(url)) == ("node", True, True)
+    finally:
+        node.servegate("clean", "--kept")
+    assert not _answers(url)
+    assert node.servegate("run", *node.selection("b")).status == 0
+    node.assert_clean()
+
+
+def test_a_kept_server_goes_when_its_lease_expires(tmp_path):
+    project = Project(tmp_path, node="keep = 6")
+    project.write(a=project.container())
+    run = project.run("--cell-keep")
+    assert (run.status, len(project.containers())) == (0, 1)
+    until(lambda: not project.containers())
+    project.assert_clean()

@@ -1,0 +1,80 @@
+"""The shipped GPU cells' real commands, in containers, against the strict stand-in of each dialect."""
+
+import pytest
+
+from servegate.backends.registry import backend_for
+from servegate.catalog.load import load_catalog
+
+from support.data import shared_data
+from support.gpu_tree import GIB
+from support.images import standin_image
+from support.project import POINT, Project
+
+CELLS = [entry.cell for entry in load_catalog().entries.values() if entry.cell.gpus.count]
+
+
+@pytest.fixture
+def stocked(tmp_path):
+    """A simulated node with 3 TB of DRAM and an empty checkpoint for every model."""
+    project = Project(tmp_path, gpus=8)
+    project.tree.set_dram(3000 * GIB, 3000 * GIB)
+    for cell in CELLS:
+        for checkpoint in backend_for(cell).checkpoints(cell):
+            project.checkpoint(checkpoint.repo, checkpoint.revision or "a" * 40)
+    return project
+
+
+def test_the_kimi_k3_cells_pass_in_all_three_dialects(stocked):
+    run = stocked.servegate(
+        "run",
+        "-m",
+        "kimi_k3",
+        f"--cell-data={shared_data()}",
+        f"--cell-set=image={standin_image()}",
+        "--cell-set=accuracy.gsm8k=null",
+        "--cell-set=accuracy.gsm8k_chat.limit=4",
+        "--cell-set=accuracy.gsm8k_chat.threshold=0",
+        "--cell-set=perf.8k1k.concurrency=[8]",
+        "--cell-set=perf.8k1k.requests=8",
+    )
+    assert (run.status, [case["verdict"] for case in run.cases]) == (0, ["passed"] * 8)
+    assert stocked.containers("kimi_k3") == []
+
+
+@pytest.mark.engines
+def test_every_shipped_cell_starts_and_serves(stocked):
+    changes = {
+        "image": standin_image(),
+        "overlay": "null",
+        "accuracy": "null",
+        "perf": "null",
+        "perf.short": POINT,
+        "env.STANDIN_METRICS": 1,
+        "known_failure": "null",
+        # The tiers' real pools would not fit this machine's /dev/shm.
+        "offload.dram_share": "null",
+        "offload.gb": 16,
+    }
+    flags = [f"--cell-set={key}={value}" for key, value in changes.items()]
+    run = stocked.servegate(
+        "run", *(f"--cell={cell.id}" for cell in CELLS), *flags, "-k", "short", timeout=1200
+    )
+    assert {case["cell"]: case["verdict"] for case in run.cases} == {cell.id: "passed" for cell in CELLS}
+
+
+@pytest.mark.parametrize(
+    ("backend", "tier"), [("vllm", "lmcache"), ("sglang", "hicache"), ("atom", "lmcache")]
+)
+def test_an_offload_tier_is_proved_and_a_disconnected_one_fails(stocked, backend, tier):
+    def cell(**standin):
+        offload = {"tier": tier, "gb": 4}
+        settings = {"metrics": 1, "pool": 32768, **standin}
+        return stocked.container(
+            backend=backend, gpus={"count": 2}, offload=offload, perf={}, standin=settings
+        )
+
+    stocked.write(on=cell(), off=cell(tier="off"))
+    run = stocked.run()
+    assert (run.verdicts("on"), run.verdicts("off")) == (["passed"], ["regressed"])
+    assert stocked.result("on")["used"]["offload"]["tier"] == tier
+    stocked.assert_clean()
