@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import incidents, tests_of
+from servegate.reports.status import incidents, names_of
 from servegate.reports.text import inert
 
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
@@ -18,7 +18,7 @@ def annotations(rows: Sequence[Row]) -> list[str]:
 
 def _annotation(group: list[Row]) -> str:
     row = group[0]
-    title = f"{row.cell} {tests_of(group)}".strip() + f": {row.verdict}"
+    title = f"{row.cell} {names_of(group)}".strip() + f": {row.verdict}"
     lines = (row["cause"] or row.verdict, row["evidence"], row["advice"], phrases.place(row), row["repro"])
     message = inert("\n".join(filter(None, lines)))
     return f"::error title={inert(title).translate(_PROPERTY)}::{message.translate(_MESSAGE)}"

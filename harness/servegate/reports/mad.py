@@ -10,11 +10,12 @@ from servegate.reports.properties import marks
 from servegate.reports.text import inert, printable
 
 COLUMNS = (
-    # MAD's vLLM header,
-    "hf_pipeline_tag,model,benchmark,tp,inp,out,dtype,num_prompts,max_concurrency,bs,cmd,performance,metric,unit,"
-    # what its SGLang and ATOM headers add, and ours: madengine keeps the columns that it does not know.
-    "variant,kv_cache_dtype,backend,verdict,marks,forced_acceptance"
-).split(",")
+    *("hf_pipeline_tag", "model", "benchmark", "tp", "inp", "out", "dtype", "num_prompts", "max_concurrency"),
+    *("bs", "cmd", "performance", "metric", "unit"),
+    *("variant", "kv_cache_dtype"),
+    *("backend", "verdict", "marks", "forced_acceptance"),
+)
+"""MAD's vLLM header, what its SGLang and ATOM headers add, and ours, which madengine passes through."""
 METRICS = {
     "total_tok_s": ("throughput_tot", "tok/sec"),
     "output_tok_s": ("throughput_gen", "tok/sec"),
@@ -40,7 +41,7 @@ def to_csv(points: Iterable[Point]) -> str:
 
 def _labels(point: Point) -> dict[str, object]:
     result, perf = point.result, point.perf
-    server = [*(f"{name}={shlex.quote(value)}" for name, value in result.used.env.items())]
+    server = [f"{name}={shlex.quote(value)}" for name, value in result.used.env.items()]
     server.append(shlex.join(result.used.argv))
     return {
         "model": point.repo.rstrip("/").rpartition("/")[2],

@@ -9,7 +9,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.failure import WHOSE
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import by_cell, exit_status, failure_rates, incidents, tally, tests_of
+from servegate.reports.status import by_cell, exit_status, failure_rates, headline, incidents, names_of, tally
 from servegate.reports.text import counted, inert, markdown
 
 GITHUB_LIMIT = 1024 * 1024
@@ -36,7 +36,7 @@ class _Section:
 
 
 def summary(rows: Sequence[Row], *, planned: Sequence[str] = (), limit: int = LIMIT) -> str:
-    """At most `limit` bytes. Every failure gets a line before any gets its details, and those before a table."""
+    """At most `limit` bytes, which go first to a line for each failure, then to details, then to tables."""
     rows = complete(rows, planned)
     failures = incidents(row for row in rows if row.red)
     text = _headline(rows) + ("### Failures\n\n" if failures else "")
@@ -68,20 +68,13 @@ def append_summary(path: Path, rows: Sequence[Row], *, planned: Sequence[str] = 
 
 
 def _headline(rows: list[Row]) -> str:
-    cells = by_cell(rows)
-    red = sum(any(row.red for row in own) for own in cells.values())
-    if red:
-        state = f"❌ servegate: {red} of {counted(len(cells), 'cell')} red"
-    elif exit_status(rows):
-        state = "❌ servegate: nothing was measured"
-    else:
-        state = f"✅ servegate: {counted(len(cells), 'cell')}, none red"
+    state = f"{'❌' if exit_status(rows) else '✅'} servegate: {headline(rows)}"
     return f"## {state}\n\n{tally(row.verdict for row in rows) or 'No test has a result.'}\n\n"
 
 
 def _brief(group: list[Row]) -> str:
     row = group[0]
-    name = f"**{markdown(row.cell, 100)}** {markdown(tests_of(group), 150)}".rstrip()
+    name = f"**{markdown(row.cell, 100)}** {markdown(names_of(group), 150)}".rstrip()
     return f"❌ {name}: **{row.verdict}**: {markdown(row['cause'], 300)}\n\n"
 
 
@@ -140,14 +133,14 @@ def _verdict(row: Row) -> str:
 def _other(group: list[Row]) -> str:
     row = group[0]
     cause = f": {markdown(row['cause'], 300)}" if row["cause"] else ""
-    return f"- {_name(row.cell, tests_of(group))}: {row.verdict}{cause}"
+    return f"- {_name(row.cell, names_of(group))}: {row.verdict}{cause}"
 
 
 def _notes(rows: list[Row]) -> Iterator[str]:
     for cell, own in by_cell(rows).items():
         yield from (f"- {_name(cell, '')}: {markdown(text)}" for text in phrases.cell_remarks(own))
         for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
-            tests = tests_of([row for row in own if text in phrases.own_remarks(row)])
+            tests = names_of([row for row in own if text in phrases.own_remarks(row)])
             yield f"- {_name(cell, tests)}: {markdown(text)}"
 
 

@@ -1,9 +1,15 @@
 """A row's figures in words, shared by the terminal and the summary."""
 
+from collections.abc import Iterator
+
 from servegate.catalog.perf import METRICS
 from servegate.reports.rows import Row
 from servegate.reports.text import number
 
+_PERF = (
+    {"total_tok_s": "{} total tok/s", "output_tok_s": "{} output tok/s"},
+    {"mean_ttft_ms": "mean TTFT {} ms", "mean_tpot_ms": "mean TPOT {} ms"},
+)
 _EXTRAS = (
     ("acceptance_length", "acceptance length {:.2f}"),
     ("theoretical_hit_rate", "theoretical hit rate {:.1%}"),
@@ -19,7 +25,15 @@ def shown(row: Row, name: str) -> str:
 
 def extent(row: Row) -> str:
     """What a score rests on."""
-    return f"{shown(row, 'questions')} questions, {shown(row, 'truncated')} truncated, {shown(row, 'empty')} empty"
+    return ", ".join(f"{shown(row, name)} {name}" for name in ("questions", "truncated", "empty"))
+
+
+def measurements(row: Row) -> Iterator[str]:
+    if row["score"]:
+        yield f"score {shown(row, 'score')}: {extent(row)}"
+    for line in _PERF:
+        if figures := [form.format(shown(row, name)) for name, form in line.items() if row[name]]:
+            yield ", ".join(figures)
 
 
 def score_gates(row: Row) -> list[str]:

@@ -13,7 +13,6 @@ from servegate.reports.text import printable
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
 MOST_ITEMS = 12
-FORCED = "forced acceptance"
 
 
 def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> list[tuple[str, str]]:
@@ -49,7 +48,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
             if each.test == outcome.test
         ],
         "notes": [*(judgement.notes if judgement else ()), *(outcome.perf.notes if outcome.perf else ())],
-        "cell_notes": result.notes,
+        "cell_notes": [*result.notes, str(result.definition.get("note") or "")],
     }
     facts = {name: printable(text, 2000 if name == "repro" else 1000) for name, text in texts.items()}
     facts |= {name: _listed(items) for name, items in lists.items()}
@@ -84,7 +83,7 @@ def marks(result: Result, outcome: Outcome) -> list[str]:
         return []
     cut = f"accuracy.{outcome.name}.limit" in used.overridden
     applies = {
-        FORCED: used.forced_acceptance is not None,
+        "forced acceptance": used.forced_acceptance is not None,
         "ungated": outcome.verdict is Verdict.PASSED and outcome.gate == "none",
         "inconclusive": outcome.gate == "inconclusive",
         "shortened": accuracy and cut and accuracy.planned < accuracy.total,
@@ -112,9 +111,7 @@ def _expectations(judgement: Judgement) -> Mapping[str, float | None]:
         metric = printable(check.metric, 60)
         if check.reference is not None:
             found |= {f"{metric}_baseline": check.reference, f"{metric}_edge": check.limit}
-        elif check.limit is not None and found.get(f"{metric}_limit") is None:
-            found[f"{metric}_limit"] = check.limit
-        elif check.limit is not None and check.verdict.red:
+        elif check.limit is not None and (check.verdict.red or f"{metric}_limit" not in found):
             # Of a floor and a ceiling on one metric, the one that was missed.
             found[f"{metric}_limit"] = check.limit
     if paired := judgement.paired:

@@ -5,12 +5,22 @@ from collections.abc import Iterable, Sequence
 
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import Row
+from servegate.reports.text import counted
+
+MOST_NAMES = 6
 
 
 def exit_status(rows: Sequence[Row]) -> int:
     """0 when something was measured and nothing is red."""
     measured = any(row.verdict is not Verdict.SKIPPED for row in rows)
     return 0 if measured and not any(row.red for row in rows) else 1
+
+
+def headline(rows: Sequence[Row]) -> str:
+    cells = counted(len(by_cell(rows)), "cell")
+    if red := {row.cell for row in rows if row.red}:
+        return f"{len(red)} of {cells} red"
+    return "nothing was measured" if exit_status(rows) else f"{cells}, none red"
 
 
 def tally(verdicts: Iterable[Verdict]) -> str:
@@ -48,6 +58,7 @@ def incidents(rows: Iterable[Row]) -> list[list[Row]]:
     return list(groups.values())
 
 
-def tests_of(rows: Sequence[Row], most: int = 6) -> str:
+def names_of(rows: Sequence[Row]) -> str:
     tests = [test for test in dict.fromkeys(row.test for row in rows) if test]
-    return ", ".join(tests[:most]) + (f" and {len(tests) - most} more" if len(tests) > most else "")
+    more = len(tests) - MOST_NAMES
+    return ", ".join(tests[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

@@ -14,11 +14,6 @@ from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally
 from servegate.reports.text import counted, inert, printable
 
-_PERF = (
-    {"total_tok_s": "{} total tok/s", "output_tok_s": "{} output tok/s"},
-    {"mean_ttft_ms": "mean TTFT {} ms", "mean_tpot_ms": "mean TPOT {} ms"},
-)
-
 
 def table(rows: Sequence[Row], width: int = 80) -> str:
     rows = complete(rows)
@@ -50,11 +45,7 @@ def _lines(row: Row, before: Row | None) -> Iterator[str]:
     if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
         repeated = before and before["cause"] == row["cause"]
         yield "as above" if repeated else printable(row["cause"], 300)
-    if row["score"]:
-        yield f"score {phrases.shown(row, 'score')}: {phrases.extent(row)}"
-    for line in _PERF:
-        if figures := [form.format(phrases.shown(row, name)) for name, form in line.items() if row[name]]:
-            yield ", ".join(figures)
+    yield from phrases.measurements(row)
     gates = [*phrases.score_gates(row), *phrases.perf_gates(row)] if measured else []
     if details := [*(gates if row.verdict is Verdict.PASSED else ()), *phrases.extras(row)]:
         yield "; ".join(details)

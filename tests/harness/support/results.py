@@ -163,3 +163,36 @@ def write(root, stored, *parts):
     folder = root.joinpath(stored.cell, *parts)
     write_atomically(folder / RESULT, stored.model_dump_json())
     return folder
+
+
+def sweep(root):
+    """A week of one model on three backends, with a bad node, and a second model. Gives `root`."""
+
+    def healthy(speed):
+        floors = {1: 200, 8: 1200, 32: 3200}
+        points = [
+            point(c, speed=speed, floor=floor, baseline=True, samples=60) for c, floor in floors.items()
+        ]
+        return [scored(0.95 + speed / 200), *points]
+
+    for day in range(6):
+        ran = (
+            [failed(why=fault(Verdict.NODE, "GPU 3 holds 41 GB"))] if day % 3 == 1 else healthy(1 - day / 50)
+        )
+        used = {"host": f"node-{day % 3 + 1}"}
+        write(root, result(*ran, day=day, used=used), "attempts", str(day + 1))
+    crash = failed("8k1k-c32", kind="perf", name="8k1k", concurrency=32, activity=activity(25))
+    forced = [point(concurrency, speed=1.7) for concurrency in (1, 8, 32)]
+    unfit = failed(why=fault(Verdict.SKIPPED, "needs 8 x gfx950, found no GPU"))
+    for stored in (
+        result(*healthy(1), day=6, notes=["The weights came from the shared folder."]),
+        result(*healthy(1.2)[:3], crash, cell="kimi_k3-sglang", backend="sglang", day=6),
+        result(
+            *forced, cell="kimi_k3-sglang_dspark", backend="sglang", day=6, used={"forced_acceptance": 2.5}
+        ),
+        result(scored(0.9, paired=flipped()), *healthy(0.8)[1:], cell="kimi_k3-atom", backend="atom", day=6),
+        result(*healthy(2), cell="small-offload", day=6, definition={"offload": {"tier": "lmcache"}}),
+        result(unfit, cell="small-atom", backend="atom", day=6, phases={}),
+    ):
+        write(root, stored)
+    return root

@@ -1,0 +1,125 @@
+"""Groups a report's inputs by cell and by node, for the page."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from servegate.record.result import Result
+from servegate.record.verdict import Verdict
+from servegate.reports.inputs import Inputs, Run
+from servegate.reports.rows import Row, outcomes_of, rows_of
+from servegate.reports.status import tally
+from servegate.reports.text import printable
+
+_GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE: "△"}
+
+
+@dataclass
+class CellView:
+    id: str
+    rows: list[Row] = field(default_factory=list)
+    """Of the latest run, and of runs that only junit tells of."""
+    runs: list[Run] = field(default_factory=list)
+    """Oldest first."""
+    latest: Run | None = None
+
+    @property
+    def model(self) -> str:
+        return self._fact("model") or self.id.partition("-")[0][:60]
+
+    @property
+    def backend(self) -> str:
+        return self._fact("backend") or "unknown"
+
+    @property
+    def key(self) -> str:
+        return self.id.removeprefix(f"{self.model}-")
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst([row.verdict for row in self.rows])
+
+    @property
+    def marks(self) -> list[str]:
+        return list(dict.fromkeys(mark for row in self.rows for mark in row.items("marks")))
+
+    @property
+    def red_runs(self) -> int:
+        return sum(verdict_of(run.result).red for run in self.runs)
+
+    def _fact(self, name: str) -> str:
+        return next((row[name] for row in self.rows if row[name]), "")
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    verdicts: list[Verdict]
+    """One for each run of a cell."""
+
+    @property
+    def red(self) -> int:
+        return sum(verdict.red for verdict in self.verdicts)
+
+    @property
+    def share(self) -> float:
+        return self.red / len(self.verdicts)
+
+    @property
+    def tally(self) -> str:
+        return tally(self.verdicts)
+
+
+def cells_of(inputs: Inputs) -> list[CellView]:
+    cells: dict[str, CellView] = {}
+
+    def cell(name: str) -> CellView:
+        return cells.setdefault(name, CellView(name))
+
+    stored = set()
+    for run in sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result)):
+        cell(printable(run.result.cell)).runs.append(run)
+        stored.add((printable(run.result.cell), run.result.started.isoformat()))
+    for run in sorted(inputs.runs, key=lambda run: began(run.result)):
+        cell(printable(run.result.cell)).latest = run
+    for view in cells.values():
+        view.rows = rows_of(view.latest.result, view.latest.folder) if view.latest else []
+    for row in inputs.rows:
+        if (row.cell, row["started"]) not in stored:
+            cell(row.cell).rows.append(row)
+    return sorted((view for view in cells.values() if view.rows), key=lambda view: view.id)
+
+
+def nodes_of(cells: Iterable[CellView]) -> list[Node]:
+    """The reddest first. A skipped cell says nothing of its node."""
+    hosts = defaultdict(list)
+    for cell in cells:
+        for run in cell.runs:
+            if (verdict := verdict_of(run.result)) is not Verdict.SKIPPED:
+                hosts[printable(run.result.used.host, 100) or "unknown"].append(verdict)
+    nodes = [Node(name, verdicts) for name, verdicts in hosts.items()]
+    return sorted(nodes, key=lambda node: (-node.share, -node.red, node.name))
+
+
+def verdict_of(result: Result) -> Verdict:
+    shutdown = [result.shutdown.verdict] if result.shutdown else []
+    return worst([*(outcome.verdict for outcome in outcomes_of(result)), *shutdown])
+
+
+def worst(verdicts: Sequence[Verdict]) -> Verdict:
+    """The commonest red verdict; `cancelled` only follows from another, where there is one."""
+    counts = Counter(verdict for verdict in verdicts if verdict.red and verdict is not Verdict.CANCELLED)
+    if counts:
+        return counts.most_common(1)[0][0]
+    order = (Verdict.CANCELLED, Verdict.KNOWN_FAILURE, Verdict.PASSED)
+    return next((verdict for verdict in order if verdict in verdicts), Verdict.SKIPPED)
+
+
+def glyph(verdict: Verdict) -> str:
+    return _GLYPHS.get(verdict, "✕")
+
+
+def began(result: Result) -> datetime:
+    started = result.started
+    return started.astimezone(UTC) if started.tzinfo else started.replace(tzinfo=UTC)

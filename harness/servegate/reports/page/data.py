@@ -1,0 +1,227 @@
+"""What the page's script draws, as JSON that fits a budget."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from servegate.catalog.perf import METRICS
+from servegate.record.result import Outcome
+from servegate.record.verdict import Fault, Verdict
+from servegate.reports import phrases
+from servegate.reports.failure import WHOSE
+from servegate.reports.inputs import Run
+from servegate.reports.page.cells import CellView, began, glyph, verdict_of
+from servegate.reports.points import tier, trusted
+from servegate.reports.properties import figures, marks
+from servegate.reports.rows import Row
+from servegate.reports.status import failure_rates, incidents, names_of
+from servegate.reports.text import ending, printable
+
+BUDGET = 4_300_000
+"""Bytes. With the charting library and the grid, the page stays under 10 MB."""
+_SERIES = {"kv_use": 100, "running": 1, "waiting": 1, "hit_rate": 100, "power_w": 1}
+"""Each is stored as a whole number, in these many parts."""
+_CHARTED = ("user_tok_s", "total_tok_s_gpu", "total_tok_s", "median_ttft_ms", "median_tpot_ms")
+_Z = 1.959964
+
+
+@dataclass(frozen=True)
+class Detail:
+    samples: int
+    flips: int
+    characters: int
+    log_lines: int
+    runs: int
+
+
+_DETAILS = (
+    Detail(samples=120, flips=20, characters=600, log_lines=40, runs=200),
+    Detail(samples=40, flips=6, characters=300, log_lines=20, runs=60),
+    Detail(samples=16, flips=3, characters=160, log_lines=10, runs=30),
+    Detail(samples=8, flips=1, characters=100, log_lines=5, runs=10),
+    Detail(samples=0, flips=0, characters=0, log_lines=2, runs=3),
+)
+
+
+def to_json(cells: Sequence[CellView]) -> tuple[str, Detail | None]:
+    """With the detail that was kept, if some had to go. The text is safe inside a script element."""
+    for detail in _DETAILS:
+        parts, size = [], 0
+        for cell in cells:
+            text = json.dumps(_cell(cell, detail), separators=(",", ":"), ensure_ascii=False)
+            parts.append(text.replace("<", "\\u003c").replace("##[", "##\\u005b"))
+            size += len(parts[-1].encode())
+            if size > BUDGET and detail is not _DETAILS[-1]:
+                break
+        else:
+            break
+    return f"[{','.join(parts)}]", None if detail is _DETAILS[0] else detail
+
+
+def wilson(score: float, questions: int) -> tuple[float, float]:
+    """The 95% interval of a share, which stays within 0 and 1 on few questions."""
+    spread = _Z**2 / questions
+    reach = _Z * math.sqrt((score * (1 - score) + spread / 4) / questions)
+    return (score + spread / 2 - reach) / (1 + spread), (score + spread / 2 + reach) / (1 + spread)
+
+
+def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
+    result = cell.latest.result if cell.latest else None
+    outcomes = result.outcomes if result else []
+    faults = {printable(each.cause, 1000): each for outcome in outcomes if (each := outcome.fault)}
+    if result and result.shutdown:
+        faults[printable(result.shutdown.cause, 1000)] = result.shutdown
+    rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(cell.rows).items()]
+    data: dict[str, Any] = {
+        "id": cell.id,
+        "key": cell.key,
+        "model": cell.model,
+        "backend": cell.backend,
+        "verdict": _verdict(cell.verdict),
+        "image": cell.rows[0]["image"],
+        "place": phrases.place(cell.rows[0]),
+        "failures": [
+            _failure(group, faults.get(group[0]["cause"]), detail)
+            for group in incidents(row for row in cell.rows if row.red)
+        ],
+        "tests": [_test(row) for row in cell.rows],
+        "notes": [*rates, *phrases.cell_remarks(cell.rows)],
+        "scores": [_score(row) for row in cell.rows if row.figure("score") is not None],
+        "history": [_past(run) for run in cell.runs[-detail.runs :]] if len(cell.runs) > 1 else [],
+    }
+    if result:
+        gpus = result.used.gpus
+        data["gpus"] = printable(f"{len(gpus)} x {gpus[0].model}") if gpus else ""
+        data["tier"] = printable(tier(result))
+        data["phases"] = {printable(name): _short(seconds) for name, seconds in result.phases.items()}
+        measured = [each for each in outcomes if each.perf and trusted(each)]
+        data["points"] = [_point(each) | {"marks": marks(result, each)} for each in measured]
+        data["timelines"] = [line for each in outcomes if (line := _timeline(each, detail.samples))]
+        data["flips"] = [flips for each in outcomes if (flips := _flips(each, detail))]
+    return {name: value for name, value in data.items() if value}
+
+
+def _verdict(verdict: Verdict) -> str:
+    return f"{glyph(verdict)} {verdict}"
+
+
+def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str, Any]:
+    row = group[0]
+    tail = fault.log_tail[-detail.log_lines :] if fault else []
+    return {
+        "tests": names_of(group),
+        "verdict": _verdict(row.verdict),
+        "whose": WHOSE.get(row.verdict, ""),
+        **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro")},
+        "log": "\n".join(printable(line, 240) for line in tail),
+    }
+
+
+def _test(row: Row) -> list[Any]:
+    gates = [*phrases.score_gates(row), *phrases.perf_gates(row), *phrases.extras(row)]
+    measured = [*phrases.measurements(row), *(["; ".join(gates)] if gates else [])]
+    # A red test's cause is shown once, above the table.
+    cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
+    return [
+        row.test,
+        _verdict(row.verdict),
+        [*cause, *measured, *phrases.own_remarks(row)],
+        row.items("marks"),
+    ]
+
+
+def _score(row: Row) -> dict[str, Any]:
+    score, questions = row.figure("score") or 0, row.figure("questions") or 0
+    return {
+        "test": row.test,
+        "verdict": _verdict(row.verdict),
+        "score": _short(score),
+        "interval": list(map(_short, wilson(score, int(questions))))
+        if 0 <= score <= 1 <= questions
+        else None,
+        "limit": _short(row.figure("score_limit")),
+        "baseline": _short(row.figure("score_baseline")),
+        "extent": phrases.extent(row),
+        "marks": row.items("marks"),
+    }
+
+
+def _point(outcome: Outcome) -> dict[str, Any]:
+    """Each metric is its value, then the threshold, the baseline and the band's edge, where it has them."""
+    found, metrics = figures(outcome), {}
+    for name in METRICS:
+        gates = [_short(found.get(f"{name}_{part}")) for part in ("limit", "baseline", "edge")]
+        if name in found and any(gate is not None for gate in gates):
+            metrics[name] = [_short(found[name]), *gates]
+        elif name in found and name in _CHARTED:
+            metrics[name] = [_short(found[name])]
+    return {
+        "load": printable(outcome.name or outcome.test),
+        "concurrency": found["concurrency"],
+        "verdict": _verdict(outcome.verdict),
+        "metrics": metrics,
+    }
+
+
+def _timeline(outcome: Outcome, samples: int) -> dict[str, Any] | None:
+    line = outcome.activity.timeline if outcome.activity else None
+    if line is None or not line.seconds or not samples or not (outcome.kind == "perf" or outcome.fault):
+        return None
+    last = len(line.seconds) - 1
+    # The last sample is always kept: it may be the moment of a crash.
+    kept = sorted({round(at * last / (samples - 1)) for at in range(samples)})
+    series = {
+        name: [round(value * scale) if (value := _short(values[at])) is not None else None for at in kept]
+        for name, scale in _SERIES.items()
+        if len(values := line.series.get(name, [])) > last
+    }
+    ended = outcome.fault.verdict if outcome.fault and not outcome.perf else None
+    seconds = [_short(line.seconds[at], 3) for at in kept]
+    timeline = {"test": printable(outcome.test), "seconds": seconds, "series": series, "ended": ended}
+    return timeline if series else None
+
+
+def _flips(outcome: Outcome, detail: Detail) -> dict[str, Any] | None:
+    paired = outcome.judgement.paired if outcome.judgement else None
+    if paired is None or not (paired.lost or paired.gained):
+        return None
+    most = detail.characters
+    questions = [
+        [
+            flip.index,
+            flip.lost,
+            printable(flip.question, most),
+            *(ending(text, most) for text in (flip.target, flip.before, flip.after)),
+        ]
+        for flip in paired.flips[: detail.flips]
+    ]
+    return {"test": printable(outcome.test), "lost": paired.lost, "gained": paired.gained, "shown": questions}
+
+
+def _past(run: Run) -> list[Any]:
+    result, scores, rates = run.result, {}, {}
+    for outcome in filter(trusted, result.outcomes):
+        # Such a figure is of another kind than its neighbours, so it gets a line of its own.
+        apart = [
+            mark
+            for mark in marks(result, outcome)
+            if mark not in ("ungated", "inconclusive", "unpinned image")
+        ]
+        name = printable(" ".join([outcome.test, *(f"[{mark}]" for mark in apart)]))
+        if outcome.accuracy:
+            scores[name] = _short(outcome.accuracy.score)
+        elif outcome.perf:
+            rates[name] = _short(outcome.perf.metrics.get("output_tok_s"))
+    image = printable(result.used.image_digest or result.used.image or "")
+    label = f"{image.partition('@')[0][-40:]} {image.partition('sha256:')[2][:8]}".strip()
+    when = f"{began(result):%Y-%m-%d %H:%M:%S}"
+    return [when, printable(result.used.host, 60), _verdict(verdict_of(result)), label, scores, rates]
+
+
+def _short(value: float | None, digits: int = 5) -> float | None:
+    if value is None or not math.isfinite(value):
+        return None
+    rounded = float(f"{value:.{digits}g}")
+    return int(rounded) if rounded.is_integer() else rounded
