@@ -145,6 +145,4 @@ def test_a_users_cell_replaces_and_extends_a_bundled_one_and_no_other(shipped, t
 
 
 def test_a_missing_image_is_left_to_the_run(cell):
-    assert "needs an image" in missing_image(cell())
-    assert missing_image(cell("image: i")) is None
-    assert missing_image(cell("runtime: process")) is None
+    assert cell().image is None
