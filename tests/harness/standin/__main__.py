@@ -30,6 +30,7 @@ filler that depends on the prompt alone. Each setting is a variable, STANDIN_<NA
     RECORD           a file that gets each generation request's body, one JSON a line
     STARTS           a file that gets a JSON line at each start and stop:
                      event, time, pid, port, model, gpus
+    CLOCK            a file that gets the time of each event: ready, request, reply, stop
     PARENT           a pid; it exits once that is no longer its parent
     FAULT            one of the faults below
     FAULT_AFTER      generation requests served well before it strikes (0); probes count

@@ -8,7 +8,7 @@ from collections import Counter
 
 from standin import faults
 from standin.cache import PrefixCache
-from standin.journal import append
+from standin.journal import append, clock
 from standin.model import Model
 from standin.request import RefusalError, Request
 from standin.response import Response
@@ -33,6 +33,7 @@ class Engine:
         try:
             body = json.loads(exchange.body)
             append(self.settings.record, body)
+            clock(self.settings, "request")
             request = Request(body, self.config, chat=chat)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise RefusalError(400, f"Malformed request: {error!r}") from error
@@ -47,6 +48,7 @@ class Engine:
             self.counts.update(held)
             try:
                 await self._run(exchange, request, fault, time.monotonic() if queued else arrived)
+                clock(self.settings, "reply")
             finally:
                 self.counts.subtract(held)
 

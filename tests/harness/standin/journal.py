@@ -37,3 +37,7 @@ def _visible_gpus():
         if os.environ.get(name):
             return os.environ[name].split(",")
     return sorted(node.name for node in Path("/dev/dri").glob("renderD*"))
+
+
+def clock(settings, event):
+    append(settings.clock, {"event": event, "time": time.time()})

@@ -10,7 +10,7 @@ from pathlib import Path
 from standin import faults, flags
 from standin.config import Config
 from standin.engine import Engine
-from standin.journal import Journal, log
+from standin.journal import Journal, clock, log
 from standin.routes import Routes
 from standin.settings import from_environment
 from standin.wire import HOST, listen
@@ -52,7 +52,7 @@ def _by_dialect(argv, settings):
 
 async def _engine(config, settings):
     journal = Journal(settings.starts, port=config.port, model=config.name)
-    _obey_signals(journal, stubborn=settings.fault == "ignore_sigterm")
+    _obey_signals(settings, journal, stubborn=settings.fault == "ignore_sigterm")
     engine = Engine(config, settings, journal)
     handle = Routes(engine).handle
     log(f"Loading {config.weights} (a stand-in for {config.dialect})")
@@ -67,6 +67,7 @@ async def _engine(config, settings):
     for line in _start_lines(config):
         log(line)
     engine.ready = True
+    clock(settings, "ready")
     if config.dialect != "sglang":
         await listen(config.port, handle)
     await _idle(settings, journal, float("inf"))
@@ -81,7 +82,7 @@ async def _lmcache(options, settings):
 
     port = options.get("http_port", 8080)
     journal = Journal(settings.starts, port=port, model="lmcache")
-    _obey_signals(journal, stubborn=False)
+    _obey_signals(settings, journal, stubborn=False)
     await listen(options.get("port", 5555), _internal)
     await listen(port, handle)
     log(f"LMCache server is running with {options.get('l1_size_gb')} GB")
@@ -100,8 +101,9 @@ async def _connect_to_sidecar(config):
         writer.close()
 
 
-def _obey_signals(journal, *, stubborn):
+def _obey_signals(settings, journal, *, stubborn):
     def stop():
+        clock(settings, "stop")
         log("Ignoring the signal" if stubborn else "Shutting down")
         if not stubborn:
             journal.exit(0)

@@ -28,6 +28,7 @@ class Settings:
     api_key: str = ""
     record: str = ""
     starts: str = ""
+    clock: str = ""
     parent: int = 0
     fault: str = ""
     fault_after: int = 0

@@ -1,0 +1,99 @@
+"""The manual stays true: its links lead somewhere, its YAML loads and its commands run.
+
+An `sh` block is run. A `console` block needs a GPU node or a registry, so only its options are checked.
+"""
+
+import re
+import shlex
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from servegate.catalog.load import load_catalog
+from servegate.catalog.site import load_site
+from servegate.cli import COMMANDS, main
+from servegate.lifecycle import flags
+from servegate.lifecycle.selection import problems_of
+from support.data import CHECKOUT
+from support.project import Project
+
+PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [text for language, text in found if language in languages]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in PAGES[0].read_text()] == []
+
+
+@each_page
+def test_catalogs_and_site_files_load(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVEGATE_SITE", str(tmp_path / "servegate.toml"))
+    for text in blocks(page, "toml"):
+        (tmp_path / "servegate.toml").write_text(text)
+        assert load_site().model_fields_set >= tomllib.loads(text).keys()
+    for text in blocks(page, "yaml"):
+        first = next(YAML().load_all(text))
+        if "model" in first and "cells" in first:
+            (file := tmp_path / "cells.yaml").write_text(text)
+            entries = [entry for entry in load_catalog([file]).entries.values() if entry.file == file]
+            assert entries
+            assert [str(problem) for entry in entries for problem in problems_of(entry)] == []
+
+
+@each_page
+def test_commands_use_options_that_exist(page, capsys):
+    passed_on = {"-m", "-k", "-n", "-x", "--lf", "--pyargs", "--junitxml"}
+    for add in (flags.add_selection_flags, flags.add_place_flags, flags.add_run_flags):
+        add(lambda name, **_: passed_on.add(name))
+    text = "\n".join(blocks(page, "console", "sh", "")).replace("\\\n", "")
+    for line in re.findall(r"^(?:\$ )?((?:servegate|pytest) .*)", text, re.MULTILINE):
+        program, *words = shlex.split(re.split(r" [|>] ", line)[0], comments=True)
+        known = set(passed_on) if program == "pytest" or words[0] in ("run", "repro", "bisect") else set()
+        if program == "servegate":
+            assert words[0] in COMMANDS, line
+            with pytest.raises(SystemExit):
+                main([*words[: 2 if words[0] == "baseline" else 1], "--help"])
+            known |= set(re.findall(r"--?[\w-]+", capsys.readouterr().out))
+        assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known, line
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+def test_commands_that_need_no_gpu_run(page, tmp_path):
+    project = Project(tmp_path)
+    for name, text in re.findall(r"as `([\w.]+)`.*?```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+        (tmp_path / name).write_text(text)
+    env = project.env | {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}"}
+    for script in blocks(page, "sh"):
+        done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert done.returncode == 0, f"{script}\n{done.stderr}"
+
+
+def test_the_five_line_test_passes_against_a_server(tmp_path):
+    project = Project(tmp_path)
+    project.write(a=project.process())
+    (tmp_path / "test_mine.py").write_text(*blocks(CHECKOUT / "docs" / "adding-a-cell.md", "python"))
+    run = project.finish(project.start(*project.selection(), program=(sys.executable, "-m", "pytest")))
+    assert (run.status, run.verdicts("a")) == (0, ["passed"])
