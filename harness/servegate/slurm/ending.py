@@ -65,7 +65,10 @@ def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, fa
     for outcome in result.outcomes:
         if outcome.verdict is Verdict.CANCELLED:
             outcome.verdict, outcome.fault = fault.verdict, fault
-    if not any(outcome.verdict.red for outcome in result.outcomes) and (failed or not result.finished):
+    verdicts = {outcome.verdict for outcome in result.outcomes}
+    # pytest also fails where it measured nothing.
+    unexplained = failed and verdicts != {Verdict.SKIPPED}
+    if not any(verdict.red for verdict in verdicts) and (unexplained or not result.finished):
         result.shutdown = result.shutdown or fault
     result.finished = result.finished or datetime.now(UTC)
     result.attempts[:0] = [attempt for attempt in task.attempts if attempt not in result.attempts]

@@ -1,9 +1,11 @@
-"""A real Slurm of our own, on loopback, with its configuration and state in one folder."""
+"""A Slurm of our own, all in one folder: a real one on loopback, or a scripted one."""
 
 import getpass
+import json
 import os
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -61,6 +63,16 @@ class Slurm:
 
     def idle(self):
         return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(NODES)
+
+
+def script_slurm(folder, fates):
+    """Puts the programs of scripted_slurm.py in `folder`. `fates` is by cell key."""
+    source = Path(__file__).with_name("scripted_slurm.py").read_text()
+    folder.mkdir(exist_ok=True)
+    for name in ("sbatch", "squeue", "scancel", "sinfo", "scontrol"):
+        (folder / name).write_text(f"#!{sys.executable} -IS\n{source}")
+        (folder / name).chmod(0o755)
+    (folder / "fates.json").write_text(json.dumps({f"-{key}-": each for key, each in fates.items()}))
 
 
 def _free_ports(count):

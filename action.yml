@@ -1,0 +1,158 @@
+name: servegate
+description: Runs cells here or through Slurm, always cleans up, and ends with one summary.
+
+inputs:
+  command:
+    description: >-
+      `run` on this runner; `submit` to Slurm; `plan` a matrix; or `report` on what has been
+      downloaded into servegate-results/.
+    default: run
+  args:
+    description: The selection and any --cell flags. Quotes group words, and nothing is expanded.
+    default: ""
+  extra-args:
+    description: Options for `run` or `submit` alone, such as -x or -n 4.
+    default: ""
+  planned:
+    description: For `report`, the matrix that was planned. Its cells with no result are red.
+    default: ""
+  summary:
+    description: Whether to write the job summary and annotations. Use false where a later job merges them.
+    default: "true"
+  artifact:
+    description: The name under which the results are uploaded. Empty uploads nothing.
+    default: servegate-results
+  python:
+    description: Python 3.11 or later, with which servegate is installed into the workspace.
+    default: python3
+  venv:
+    description: An environment that already has servegate. Then nothing is installed.
+    default: ""
+
+outputs:
+  matrix:
+    description: 'For fromJSON: {"include": [{"cell", "args", "gpus", "minutes", "exclusive", "canary"}]}.'
+    value: ${{ steps.plan.outputs.matrix }}
+
+# Inputs may hold a pull request's text, so they reach a shell through `env` alone.
+runs:
+  using: composite
+  steps:
+    - name: Install servegate
+      id: install
+      shell: bash
+      env:
+        COMMAND: ${{ inputs.command }}
+        PYTHON: ${{ inputs.python }}
+        VENV: ${{ inputs.venv }}
+      run: |
+        case "$COMMAND" in
+          run | submit | plan | report) ;;
+          *) echo "::error::command: give run, submit, plan or report"; exit 4 ;;
+        esac
+        if [ -z "$VENV" ]; then
+          # In the workspace, which Slurm's nodes must see anyway.
+          VENV="$GITHUB_WORKSPACE/.servegate-venv"
+          lock="$GITHUB_ACTION_PATH/requirements.lock"
+          "$PYTHON" -m venv --clear "$VENV"
+          "$VENV/bin/pip" install -q -c "$lock" uv
+          # Editable, so that --changed-since can read the shipped cells' history.
+          "$VENV/bin/uv" pip install -q --python "$VENV/bin/python" -c "$lock" -e "$GITHUB_ACTION_PATH"
+        fi
+        "$VENV/bin/servegate" --version
+        echo "bin=$VENV/bin" >> "$GITHUB_OUTPUT"
+        echo "scratch=$(mktemp -d "$RUNNER_TEMP/servegate.XXXXXX")" >> "$GITHUB_OUTPUT"
+
+    - name: Plan
+      id: plan
+      shell: bash
+      env:
+        BIN: ${{ steps.install.outputs.bin }}
+        SCRATCH: ${{ steps.install.outputs.scratch }}
+        COMMAND: ${{ inputs.command }}
+        ARGS: ${{ inputs.args }}
+        EXTRA_ARGS: ${{ inputs.extra-args }}
+        PLANNED: ${{ inputs.planned }}
+      run: |
+        if [ "$COMMAND" = report ]; then
+          printf '%s' "$PLANNED" > "$SCRATCH/planned.json"
+          exit
+        fi
+        if [ "$COMMAND" != plan ]; then
+          # A self-hosted runner keeps the last job's results, and after a crash its Slurm jobs too.
+          "$BIN/servegate" submit --cancel --cell-results=servegate-results > /dev/null
+          rm -rf servegate-results
+        fi
+        split='
+        import os, shlex, sys
+        try:
+            sys.stdout.write("".join(word + "\0" for word in shlex.split(os.environ[sys.argv[1]])))
+        except ValueError as error:
+            sys.exit(f"::error::{sys.argv[1].lower()}: {error}")
+        '
+        "$BIN/python" -I -c "$split" ARGS > "$SCRATCH/args"
+        "$BIN/python" -I -c "$split" EXTRA_ARGS > "$SCRATCH/extra-args"
+        mapfile -d '' args < "$SCRATCH/args"
+        # `run` and `submit` have no limit on cells, and tell for themselves what is wrong with a selection.
+        "$BIN/servegate" plan "${args[@]}" --format=github > "$SCRATCH/planned.json" || [ "$COMMAND" != plan ]
+        echo "matrix=$(cat "$SCRATCH/planned.json")" >> "$GITHUB_OUTPUT"
+
+    - name: Run the cells
+      id: cells
+      if: inputs.command == 'run' || inputs.command == 'submit'
+      shell: bash
+      env:
+        BIN: ${{ steps.install.outputs.bin }}
+        SCRATCH: ${{ steps.install.outputs.scratch }}
+        COMMAND: ${{ inputs.command }}
+      run: |
+        mapfile -d '' args < <(cat "$SCRATCH/args" "$SCRATCH/extra-args")
+        # The summary comes from a later step, which also runs after a cancellation.
+        unset GITHUB_STEP_SUMMARY GITHUB_ACTIONS
+        # With exec, the runner's signals reach servegate itself.
+        exec "$BIN/servegate" "$COMMAND" "${args[@]}" --cell-results=servegate-results
+
+    - name: Clean up
+      if: always() && steps.install.outcome == 'success' && (inputs.command == 'run' || inputs.command == 'submit')
+      shell: bash
+      env:
+        BIN: ${{ steps.install.outputs.bin }}
+        COMMAND: ${{ inputs.command }}
+      run: |
+        if [ "$COMMAND" = submit ]; then
+          "$BIN/servegate" submit --cancel --cell-results=servegate-results
+        else
+          "$BIN/servegate" clean
+        fi
+
+    - name: Report
+      id: report
+      if: always() && steps.plan.outcome == 'success' && inputs.command != 'plan'
+      shell: bash
+      env:
+        BIN: ${{ steps.install.outputs.bin }}
+        SCRATCH: ${{ steps.install.outputs.scratch }}
+        SUMMARY: ${{ inputs.summary }}
+      run: |
+        if [ "$(cat "$SCRATCH/planned.json")" = '{"include": []}' ]; then
+          echo "No selected cell has changed." >> "$GITHUB_STEP_SUMMARY"
+          exit
+        fi
+        report=("$BIN/servegate" report servegate-results)
+        [ ! -s "$SCRATCH/planned.json" ] || report+=("--planned=$SCRATCH/planned.json")
+        if [ "$SUMMARY" = true ]; then
+          "${report[@]}" --annotate >> "$GITHUB_STEP_SUMMARY"
+        fi
+        "${report[@]}" --format=html -o servegate-results/report.html
+        "${report[@]}" --format=junit -o "$SCRATCH/junit.xml" --exit-code || status=$?
+        mv "$SCRATCH/junit.xml" servegate-results/junit.xml
+        exit "${status:-0}"
+
+    - name: Upload the results
+      if: always() && steps.report.outcome != 'skipped' && inputs.artifact != ''
+      uses: actions/upload-artifact@v4
+      with:
+        name: ${{ inputs.artifact }}
+        path: servegate-results
+        if-no-files-found: ignore
+        overwrite: true

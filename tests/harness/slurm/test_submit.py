@@ -1,0 +1,214 @@
+"""`servegate submit`, on a scripted cluster."""
+
+import json
+import signal
+
+import pytest
+
+from support.project import POINT, SUMS, until
+
+
+def test_a_job_asks_for_what_its_cell_and_the_site_say(cluster):
+    site = 'account = "a b"\npartition = "p"\nqos = "q"\nnodelist = "n2,n3"\nexclude = "n2"\n'
+    site += 'gres = "gpu:mi355x"\nsbatch = ["--comment=$(x)"]\nmax_minutes = 500'
+    project = cluster(site, timed=["CANCELLED"], scored=["CANCELLED"])
+    project.write(
+        timed=project.process(gpus={"count": 8}, timeouts={"start": 90000}),
+        scored=project.process(perf={}, accuracy={"sums": SUMS}),
+    )
+    project.submit()
+    timed, scored = (job["options"] for job in project.jobs())
+    wanted = {"--account": "a b", "--partition": "p", "--qos": "q", "--exclude": "n2,n1", "--comment": "$(x)"}
+    assert wanted.items() <= timed.items() & scored.items()
+    assert (timed["--gres"], timed["--time"], timed["--signal"]) == ("gpu:mi355x:8", "500", "B:USR1@200")
+    assert "--exclusive" in timed
+    assert not {"--gres", "--exclusive"} & scored.keys()
+    assert 60 < int(scored["--time"]) < 500
+
+
+def test_jobs_get_the_filters_and_flags_and_leave_the_summary_to_the_submitter(cluster):
+    project = cluster("max_parallel = 1")
+    two = {"short": POINT | {"concurrency": [1, 2]}}
+    project.write(one=project.process(perf=two), two=project.process(perf={"other": POINT}))
+    (project.bin / "forgetful").touch()
+    summary = project.root / "summary.md"
+    env = {"GITHUB_STEP_SUMMARY": str(summary), "HF_TOKEN": "hf_very_secret"}
+    run = project.submit("-k", "c2", "--cell-set=perf.short.requests=6", "--cell-repeat=2", env=env)
+    assert run.status == 0
+    assert [(case["test"], case["requests"]) for case in run.cases] == [
+        *[("short-c2", "6")] * 2,
+        *[("other-c2", "4")] * 2,
+    ]
+    assert [job["beside"] for job in project.jobs()] == [0, 0]
+    assert summary.read_text().count("servegate: ") == 1
+    assert not any(b"hf_very_secret" in f.read_bytes() for f in project.results.rglob("*") if f.is_file())
+
+
+def test_a_lost_node_is_avoided_by_that_cell_alone_and_the_attempt_shows(cluster):
+    project = cluster("max_parallel = 1", unlucky=["NODE_FAIL"], later=["CANCELLED"])
+    project.write(unlucky=project.process(), later=project.process())
+    run = project.submit()
+    assert [job["node"] for job in project.jobs()] == ["n1", "n2", "n1"]
+    (case,) = run.of("unlucky")
+    assert (case["verdict"], case["node"], case["slurm_job"]) == ("passed", "n2", "101")
+    assert case["attempts"] == "node on n1: Slurm job 100 lost its node (NODE_FAIL)"
+    first = project.results / project.id("unlucky") / project.result("unlucky")["attempts"][0]["folder"]
+    assert json.loads((first / "result.json").read_text())["outcomes"][0]["verdict"] == "node"
+
+
+def test_every_way_to_end_without_a_result_has_a_verdict(cluster):
+    ends = {
+        "lost": (["NODE_FAIL", "BOOT_FAIL"], "node", "lost its node"),
+        "preempted": (["PREEMPTED", "PREEMPTED"], "node", "was preempted"),
+        "late": (["TIMEOUT"], "cancelled", "reached its time limit"),
+        "greedy": (["OUT_OF_MEMORY"], "config", "ran out of memory"),
+        "unstarted": (["FAILED", "FAILED"], "node", "never ran its script"),
+        "refused": (["refuse"], "config", "Invalid account"),
+        "waiting": (["PENDING"], "node", "slurm.queue_wait"),
+        "broken": ([], "config", "no_such_key"),
+    }
+    project = cluster("queue_wait = 0.2", **{key: fates for key, (fates, _, _) in ends.items()})
+    project.write(**{key: project.process() for key in ends} | {"broken": project.process(no_such_key=1)})
+    stale = project.results / project.id("late") / "result.json"
+    stale.parent.mkdir(parents=True)
+    stale.write_text("from an earlier run")
+    run = project.submit()
+    assert run.status == 1
+    for key, (fates, verdict, says) in ends.items():
+        assert set(run.verdicts(key)) == {verdict}, key
+        assert says in run.of(key)[0].text, key
+        assert len(project.jobs(key)) == len(fates) - fates.count("refuse"), key
+    assert (stale.parent / "attempts/1/result.json").read_text() == "from an earlier run"
+
+
+def test_no_retry_is_queued_when_no_other_node_is_allowed(cluster):
+    project = cluster('nodelist = "n3"', one=["NODE_FAIL"])
+    project.write(one=project.process())
+    assert project.submit().verdicts("one") == ["node"]
+    assert [job["node"] for job in project.jobs()] == ["n3"]
+
+
+def test_a_job_that_sbatch_queued_without_saying_so_is_followed(cluster):
+    project = cluster(one=["mute"])
+    project.write(one=project.process())
+    assert project.submit().verdicts("one") == ["passed"]
+    assert len(project.jobs()) == 1
+
+
+def test_a_red_canary_keeps_the_other_cells_out_of_the_queue(cluster):
+    project = cluster(cheap=["TIMEOUT"])
+    project.write(dear=project.process(gpus={"count": 8}), cheap=project.process())
+    run = project.submit("--cell-canary")
+    assert run.status == 1
+    assert len(project.jobs()) == 1
+    assert run.of("dear")[0]["cause"] == f"the canary {project.id('cheap')} was red"
+
+
+def test_a_green_canary_lets_the_others_go_together(cluster):
+    project = cluster("queue_wait = 1", c=["PENDING"], d=["PENDING"])
+    dear = project.process(gpus={"count": 8})
+    project.write(c=dear, d=dear, green=project.process())
+    project.submit("--cell-canary")
+    assert [(job["word"], job["beside"]) for job in project.jobs()] == [(None, 0), ("-c-", 0), ("-d-", 1)]
+
+
+def test_a_skipped_canary_hands_over_to_the_next_cheapest(cluster):
+    project = cluster(two=["TIMEOUT"])
+    counts = {"eight": 8, "two": 2, "one": 1}
+    project.write(**{key: project.process(gpus={"count": count}) for key, count in counts.items()})
+    run = project.submit("--cell-canary")
+    assert run.verdicts("one") == ["skipped"]
+    assert run.of("eight")[0]["cause"] == f"the canary {project.id('two')} was red"
+
+
+def test_exitfirst_cancels_the_queued_and_the_waiting(cluster):
+    project = cluster("max_parallel = 2", red=["TIMEOUT"], queued=["PENDING"])
+    project.write(red=project.process(), queued=project.process(), waiting=project.process())
+    run = project.submit("-x")
+    assert run.status == 1
+    assert [job["fate"] for job in project.jobs()] == ["TIMEOUT", "CANCELLED"]
+    assert all("-x is set" in run.of(key)[0]["cause"] for key in ("queued", "waiting"))
+
+
+def test_a_signal_stops_every_job_and_its_server(cluster):
+    project = cluster(queued=["PENDING"])
+    project.write(running=project.process(standin={"fault": "never_ready"}), queued=project.process())
+    process = project.begin()
+    until(project.starts)
+    process.send_signal(signal.SIGTERM)
+    run = project.finish(process)
+    assert run.status == 2
+    assert [case["cause"] for case in run.cases] == ["the submission was interrupted"] * 2
+    assert project.jobs("queued")[0]["fate"] == "CANCELLED"
+    project.assert_clean(containers=False)
+
+
+def test_the_same_command_reattaches_and_queues_nothing_twice(cluster):
+    project = cluster("max_parallel = 1", second=["CANCELLED"])
+    project.write(first=project.process(), second=project.process())
+    process = project.begin()
+    until(project.jobs)
+    process.kill()
+    process.communicate()
+    run = project.submit()
+    assert "reattaching to 1 job" in run.output
+    assert (run.verdicts("first"), run.verdicts("second")) == (["passed"], ["cancelled"])
+    assert len(project.jobs()) == 2
+
+
+def test_a_folder_with_live_jobs_is_refused_to_others_until_they_are_cancelled(cluster):
+    project = cluster(one=["PENDING"])
+    project.write(one=project.process())
+    process = project.begin()
+    until(project.jobs)
+    second = project.submit()
+    process.kill()
+    process.communicate()
+    other = project.submit("--cell-strict")
+    assert (second.status, other.status) == (4, 4)
+    assert "another submit is using" in second.output
+    assert "whose jobs still run (100)" in other.output
+    cancel = project.servegate("submit", "--cancel")
+    assert (cancel.status, cancel.verdicts("one")) == (0, ["cancelled"])
+    assert [job["fate"] for job in project.jobs()] == ["CANCELLED"]
+
+
+def test_a_silent_controller_is_given_up_on_with_the_way_back(cluster):
+    project = cluster(one=["TIMEOUT"])
+    project.write(one=project.process())
+    (project.bin / "silent").touch()
+    run = project.submit()
+    assert run.status == 1
+    assert "The same command reattaches" in run.output
+
+
+@pytest.mark.parametrize(
+    ("slurm", "probe", "says"),
+    [
+        ('python = "/no/such/python"', "run", "does not see this release of servegate"),
+        ("", "FAILED", "or the results folder"),
+        ("", "refuse", "Invalid account"),
+        ('nodelist = "n9"', "run", "slurm.nodelist: sinfo does not list n9"),
+    ],
+)
+def test_the_probe_stops_a_submission_that_no_node_could_run(cluster, slurm, probe, says):
+    project = cluster(slurm, probe=[probe])
+    project.write(one=project.process())
+    run = project.servegate("submit", *project.selection())
+    assert run.status == 4
+    assert says in run.output
+    assert project.jobs("one") == []
+
+
+def test_a_secret_in_an_option_never_reaches_a_script(cluster):
+    project = cluster()
+    project.write(one=project.process())
+    run = project.submit("--cell-set=note=hf_very_secret", env={"HF_TOKEN": "hf_very_secret"})
+    assert run.status == 4
+    assert project.jobs() == []
+
+
+def test_naming_no_cell_queues_nothing(cluster):
+    project = cluster()
+    assert project.servegate("submit").status == 5
+    assert project.jobs() == []

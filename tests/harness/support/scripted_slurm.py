@@ -1,0 +1,87 @@
+"""Stands in for sbatch, squeue, scancel, sinfo and scontrol, by the name under which it is called.
+
+`fates.json` maps a word in a job's name to what becomes of its first, second, ... job: `run` (the
+default), `refuse`, `mute` (it runs, but sbatch reports a timeout), or the state that squeue shows.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+HOME = Path(sys.argv[0]).parent
+NODES = ("n1", "n2", "n3")
+OPTIONS = dict(word.partition("=")[::2] for word in sys.argv[1:] if word.startswith("--"))
+
+
+def jobs():
+    return [json.loads(path.read_text()) for path in sorted(HOME.glob("job-*.json"))]
+
+
+def store(job):
+    (HOME / "new").write_text(json.dumps(job))
+    (HOME / "new").replace(HOME / f"job-{job['id']}.json")
+
+
+def state(job):
+    if not job["pid"]:
+        return job["fate"]
+    try:
+        running = Path(f"/proc/{job['pid']}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        running = False
+    return "RUNNING" if running else "COMPLETED"
+
+
+def sbatch():
+    name, fates = OPTIONS["--job-name"], json.loads((HOME / "fates.json").read_text())
+    word = next((word for word in fates if word in name), None)
+    earlier = sum(job["word"] == word for job in jobs())
+    fate = (fates.get(word, [])[earlier:] or ["run"])[0]
+    if fate == "refuse":
+        sys.exit("sbatch: error: Batch job submission failed: Invalid account")
+    node = next(node for node in NODES if node not in OPTIONS.get("--exclude", "").split(","))
+    job = {"id": str(100 + len(jobs())), "name": name, "word": word, "fate": fate, "pid": None}
+    job |= {"node": "" if fate == "PENDING" else node, "options": OPTIONS}
+    job["beside"] = sum(state(other) in ("RUNNING", "PENDING") for other in jobs())
+    if fate in ("run", "mute"):
+        env = os.environ | {"SLURM_JOB_ID": job["id"], "SLURMD_NODENAME": node}
+        with Path(OPTIONS["--output"].replace("%%", "%")).open("w") as log:
+            argv = ["bash", sys.argv[-1]]
+            job["pid"] = subprocess.Popen(argv, env=env, stdout=log, stderr=log, start_new_session=True).pid
+    store(job)
+    if fate == "mute":
+        sys.exit("sbatch: error: Batch job submission failed: Socket timed out on send/recv operation")
+    print(f"{job['id']};cluster")
+
+
+def squeue():
+    if (HOME / "silent").exists():
+        sys.exit("slurm_load_jobs error: Unable to contact slurm controller (connect failure)")
+    for job in jobs():
+        now = state(job)
+        forgotten = now == "COMPLETED" and (HOME / "forgetful").exists()
+        if job["name"] in OPTIONS["--name"].split(",") and not forgotten:
+            print(job["name"], job["id"], now, job["node"], "None" if job["node"] else "Resources", sep="|")
+
+
+def scancel():
+    job = next(job for job in jobs() if job["id"] == sys.argv[-1])
+    if not job["pid"]:
+        store(job | {"fate": "CANCELLED"})
+    elif state(job) == "RUNNING":
+        os.kill(job["pid"], signal.SIGTERM)
+
+
+def sinfo():
+    print(*NODES, sep="\n")
+
+
+def scontrol():
+    print(*sys.argv[-1].split(","), sep="\n")
+
+
+if __name__ == "__main__":
+    globals()[Path(sys.argv[0]).name]()
