@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from servegate.record.result import Result
 from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
-from servegate.reports.rows import Row, outcomes_of, rows_of
+from servegate.reports.rows import Row, outcomes_of
 from servegate.reports.status import tally
 from servegate.reports.text import printable
 
@@ -48,6 +48,12 @@ class CellView:
     def red_runs(self) -> int:
         return sum(verdict_of(run.result).red for run in self.runs)
 
+    def replaced(self, row: Row) -> bool:
+        """A later run has taken this row's place, and the trends show it."""
+        if self.latest is None or row["started"] == self.latest.result.started.isoformat():
+            return False
+        return any(row["started"] == run.result.started.isoformat() for run in self.runs)
+
     def _fact(self, name: str) -> str:
         return next((row[name] for row in self.rows if row[name]), "")
 
@@ -77,23 +83,19 @@ def cells_of(inputs: Inputs) -> list[CellView]:
     def cell(name: str) -> CellView:
         return cells.setdefault(name, CellView(name))
 
-    stored = set()
     for run in sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result)):
         cell(printable(run.result.cell)).runs.append(run)
-        stored.add((printable(run.result.cell), run.result.started.isoformat()))
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
         cell(printable(run.result.cell)).latest = run
-    for view in cells.values():
-        view.rows = rows_of(view.latest.result, view.latest.folder) if view.latest else []
     for row in inputs.rows:
-        if (row.cell, row["started"]) not in stored:
-            cell(row.cell).rows.append(row)
+        if not (view := cell(row.cell)).replaced(row):
+            view.rows.append(row)
     return sorted((view for view in cells.values() if view.rows), key=lambda view: view.id)
 
 
 def nodes_of(cells: Iterable[CellView]) -> list[Node]:
     """The reddest first. A skipped cell says nothing of its node."""
-    hosts = defaultdict(list)
+    hosts: dict[str, list[Verdict]] = defaultdict(list)
     for cell in cells:
         for run in cell.runs:
             if (verdict := verdict_of(run.result)) is not Verdict.SKIPPED:

@@ -126,7 +126,7 @@ const timelineChart = (timeline, names, top) => (theme) => {
     }],
   };
   const y = top ? { range: [0, top * 1.04] } : { rangemode: "tozero" };
-  const rest = { showlegend: names.length > 1, hovermode: "x unified", ...crash };
+  const rest = { showlegend: names.length > 1, hovermode: "x unified", margin: { l: 8, r: 12, t: 30, b: 8 }, ...crash };
   return [traces, frame(theme, { ticksuffix: " s", range: [0, (end || 1) * 1.03], nticks: 5 }, y, rest)];
 };
 
@@ -195,5 +195,8 @@ const trendChart = (runs, kind) => (theme) => {
   const crosses = failures(theme, red.map((run) => run.when), red.map(() => 0.05), "red run");
   traces.push(...crosses.map((trace) => ({ ...trace, yaxis: "y2" })));
   const rest = { showlegend: true, yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true } };
-  return [traces, frame(theme, { type: "date", nticks: 6 }, kind === "rates" ? { rangemode: "tozero" } : {}, rest)];
+  // Two points either way, so that one changed answer does not look like a cliff.
+  const values = runs.flatMap((run) => Object.values(run[kind]));
+  const y = kind === "rates" ? { rangemode: "tozero" } : { range: [Math.min(...values) - 0.02, Math.max(...values) + 0.02] };
+  return [traces, frame(theme, { type: "date", nticks: 6 }, y, rest)];
 };

@@ -121,7 +121,7 @@ def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str,
 
 def _test(row: Row) -> list[Any]:
     gates = [*phrases.score_gates(row), *phrases.perf_gates(row), *phrases.extras(row)]
-    measured = [*phrases.measurements(row), *(["; ".join(gates)] if gates else [])]
+    measured = ["; ".join(parts) for parts in (list(phrases.measurements(row)), gates) if parts]
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
     return [

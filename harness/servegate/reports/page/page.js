@@ -104,7 +104,8 @@ function openCell(chip) {
     element("th", name), element("td", verdict(state)), element("td", lines.map((line) => element("p", line)), badges(marks))));
   panel.replaceChildren(
     element("h3", cell.id),
-    element("p.quiet", [cell.place, cell.gpus, cell.image].filter(Boolean).join(" · ")),
+    element("p.quiet", [cell.place, cell.gpus].filter(Boolean).join(" · ")),
+    element("p.quiet", element("code", cell.image)),
     ...(cell.failures ?? []).map(failure),
     element("table.tests", element("tbody", tests)),
     element("ul", (cell.notes ?? []).map((note) => element("li", note))));
@@ -123,7 +124,7 @@ function throughput() {
   const charts = grouped(curves, ({ cell, load, metric }) => JSON.stringify([cell.model, load, metric]))
     .flatMap(([, group]) => chunks(group, SYMBOLS.length));
   const card = (group) => element("div.card",
-    element("h3", `${group[0].cell.model}, ${group[0].load}`), chart(throughputChart(group, group[0].metric), 380));
+    element("h3", `${group[0].cell.model}, ${group[0].load}`), chart(throughputChart(group, group[0].metric), 330 + 16 * group.length));
   fill("throughput", charts, () => paged(charts, 4, card, "div.row.wide"));
 }
 
@@ -148,7 +149,7 @@ function timelines(cell) {
     element("h3", `${timeline.test} `, timeline.ended && verdict(`✕ ${timeline.ended}`)),
     element("div.row", kinds.map(([caption, all, top]) => {
       const names = all.filter((name) => timeline.series[name]);
-      return names.length ? chart(timelineChart(timeline, names, top), 160, caption) : null;
+      return names.length ? chart(timelineChart(timeline, names, top), 175, caption) : null;
     }))));
 }
 
@@ -180,7 +181,7 @@ function rows(id, items, figure, height) {
 throughput();
 perCell("latency", "points", gates);
 perCell("timelines", "timelines", timelines);
-rows("scores", redFirst(cells.flatMap((cell) => (cell.scores ?? []).map((score) => ({ ...score, cell })))), scoreChart, 50);
+rows("scores", redFirst(cells.flatMap((cell) => (cell.scores ?? []).map((score) => ({ ...score, cell })))), scoreChart, innerWidth < 600 ? 66 : 48);
 perCell("flips", "flips", flips);
 rows("time", cells.filter((cell) => cell.phases).sort((a, b) => phaseSeconds(b) - phaseSeconds(a)), timeChart, 30);
 perCell("trends", "history", trends);

@@ -1,0 +1,136 @@
+import json
+
+import pytest
+from scipy.stats import binomtest
+
+from servegate.cli import main
+from servegate.reports.junit import to_xml
+from servegate.reports.page.data import wilson
+from servegate.reports.rows import rows_of
+from servegate.reports.text import printable
+
+from support.browser import MISSING, chromium
+from support.results import HOSTILE, failed, flipped, hostile, point, result, scored, sweep, write
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if MISSING:
+        pytest.skip(MISSING)
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def week(tmp_path_factory):
+    return page_of(sweep(tmp_path_factory.mktemp("week")))
+
+
+def page_of(folder, *words):
+    assert main(["report", str(folder), "--format=html", "-o", str(folder / "report.html"), *words]) == 0
+    return folder / "report.html"
+
+
+def traces(browser, section, field="name"):
+    charts = f"[...document.querySelectorAll('#{section} .chart')]"
+    return browser.value(f"{charts}.map(chart => chart.data.map(trace => trace.{field}))")
+
+
+def test_the_page_shows_a_run_with_no_error_and_no_request(browser, week):
+    browser.open(week)
+    browser.click('[title="kimi_k3-sglang"]')
+    browser.show_all()
+    for part in (
+        "crashed",
+        "a GPU memory access fault",
+        "INFO step 39",
+        "servegate repro results/kimi_k3-sglang",
+    ):
+        assert part in browser.text("#cell")
+    assert traces(browser, "throughput") == [
+        ["atom", "sglang", "sglang_dspark [forced acceptance] [ungated]", "vllm"],
+        ["offload (vllm, lmcache)"],
+    ]
+    assert ["baseline's band", "measured"] in traces(browser, "latency")
+    assert ["threshold", "measured"] in traces(browser, "latency")
+    assert traces(browser, "timelines")[:4] == [["kv_use"], ["running", "waiting"], ["hit_rate"], ["power_w"]]
+    assert browser.value("document.querySelector('#timelines .chart').layout.shapes[0].x0") == 24
+    assert traces(browser, "scores") == [["score", "threshold", "baseline"]]
+    assert "So 9 are left" in browser.text("#flips")
+    assert "So 8." in browser.text("#flips")
+    assert traces(browser, "time") == [["pull", "download", "start", "accuracy", "perf", "stop"]]
+    assert traces(browser, "trends", "x.length")[0] == [7, 2]
+    assert browser.text("#nodes tbody tr").split() == ["node-2", "2", "of", "2", "2", "node"]
+    assert len(set(traces(browser, "throughput", "marker.symbol")[0])) == 4
+    assert browser.errors() == []
+    assert browser.requests() == [week.as_uri()]
+
+
+def test_the_page_fits_a_phone_and_its_charts_follow_the_theme(browser, week):
+    browser.open(week, width=390, height=1800)
+    ink = "document.querySelector('.chart').layout?.font.color"
+    browser.until(ink)
+    light = browser.value(ink)
+    browser.theme(dark=True)
+    browser.until(f"{ink} != '{light}'")
+    assert browser.value("document.documentElement.scrollWidth") == 390
+    assert browser.errors() == []
+
+
+def test_markup_stays_text(browser, tmp_path):
+    stored = hostile()
+    stored.outcomes[1].name = '<a href="x">load</a>'
+    stored.outcomes[0].test = stored.planned[0] = '</script><a href="x">task</a><!--'
+    write(tmp_path, stored)
+    write(tmp_path, stored.model_copy(update={"finished": None}), "attempts", "1")
+    browser.open(page := page_of(tmp_path))
+    browser.show_all()
+    for selector in ("#cell .failure:last-of-type", "#cell .log", "#cell ul", "#flips pre"):
+        assert printable(HOSTILE)[:200] in browser.text(selector)
+    assert '<a href="x">task</a>' in browser.value("document.querySelector('#scores .chart').textContent")
+    assert browser.value("[window.hacked, document.querySelectorAll('main :is(a, img, script)').length]") == [
+        None,
+        0,
+    ]
+    assert browser.errors() == []
+    assert browser.requests() == [page.as_uri()]
+    source = page.read_text(encoding="utf-8")
+    assert "default-src 'none'" in source
+    assert "##[" not in source
+    assert not any(line.lstrip().startswith("::") for line in source.splitlines())
+
+
+def test_cells_without_a_result_are_in_the_grid(browser, tmp_path):
+    (tmp_path / "junit.xml").write_text(to_xml(rows_of(result(scored(), point(2, verdict="invalid")))))
+    (tmp_path / "plan.json").write_text(json.dumps([{"id": "kimi_k3-atom"}]))
+    browser.open(page_of(tmp_path, "--planned", str(tmp_path / "plan.json")))
+    assert "✕ invalid" in browser.text('[title="kimi_k3-vllm"]')
+    browser.click('[title="kimi_k3-atom"]')
+    assert "planned, but left no result" in browser.text("#cell")
+    assert browser.errors() == []
+
+
+def test_500_cells_stay_under_10_mb_and_draw_only_what_is_near(browser, tmp_path):
+    paired = flipped(*["words " * 100] * 3)
+    outcomes = [
+        scored(0.9, paired=paired),
+        failed("chat"),
+        *(point(c, baseline=True, samples=120) for c in (1, 8, 32)),
+    ]
+    for at in range(500):
+        write(tmp_path, result(*outcomes, cell=f"m{at // 5}-c{at % 5}"))
+    page = page_of(tmp_path)
+    assert page.stat().st_size < 10_000_000
+    browser.open(page)
+    browser.click('[title="m99-c4"]')
+    assert "m99-c4" in browser.text("#cell h3")
+    assert browser.value("document.querySelectorAll('.chip').length") == 500
+    assert browser.value("document.querySelectorAll('.js-plotly-plot').length") <= 4
+    assert "Thinned" in browser.text("footer")
+    assert browser.errors() == []
+
+
+@pytest.mark.parametrize(("right", "questions"), [(0, 20), (20, 20), (1258, 1319)])
+def test_a_scores_interval_is_wilsons(right, questions):
+    expected = binomtest(right, questions).proportion_ci(method="wilson")
+    assert wilson(right / questions, questions) == pytest.approx(tuple(expected), abs=1e-6)
