@@ -1,27 +1,40 @@
 """The harness's own requests to a server, as against those that it measures."""
 
-import os
 import socket
+from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 from pydantic import JsonValue
+from requests.adapters import HTTPAdapter
 
 from servegate.server.endpoint import Endpoint
+from servegate.server.trust import tls_context
+
+
+class _Trusting(HTTPAdapter):
+    def init_poolmanager(self, *args: Any, **settings: Any) -> None:
+        super().init_poolmanager(*args, **settings, ssl_context=tls_context())
+
+
+def session(url: str) -> requests.Session:
+    """A site's proxy or .netrc must not come between the harness and its server."""
+    direct = requests.Session()
+    direct.trust_env = False
+    if url.lower().startswith("https:"):
+        direct.mount("https://", _Trusting())
+    return direct
 
 
 def request(endpoint: Endpoint, route: str, timeout: float, body: JsonValue = None) -> requests.Response:
     """A GET, or a POST where there is a body."""
-    with requests.Session() as session:
-        # A site's proxy or .netrc must not come between the harness and its server.
-        session.trust_env = False
-        return session.request(
+    with session(endpoint.url) as direct:
+        return direct.request(
             "GET" if body is None else "POST",
             endpoint.url + route,
             json=body,
             headers=endpoint.headers,
             timeout=(min(timeout, 5), timeout),
-            verify=os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True,
         )
 
 

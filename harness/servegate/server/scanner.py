@@ -14,6 +14,8 @@ from servegate.server.signatures import Signature, Signatures
 _CHUNK = 1 << 18
 _CONTEXT = 1024
 """Bytes on either side of a match that count as its line. No signature is longer."""
+_LOOK_ALIKES = 20
+"""After this many of one text in a chunk only the chunk's end is read, or a flood would stall the scan."""
 
 
 @dataclass(frozen=True)
@@ -110,13 +112,15 @@ class Scanner:
                 if (wanted := text.encode()) not in candidates:
                     continue
                 at = max(0, self._position - start - len(wanted) + 1, self._floor - start)
+                rejected = 0
                 while (at := chunk.find(wanted, at, stop - start)) >= 0:
                     begin, end = _line_around(chunk, at)
                     line = log.printable(chunk[begin:end].decode(errors="replace"))
                     if self.signatures.accuses(line, text):
                         self._note(Hit(signature, log.clip(line, text), start + begin, now))
                         break
-                    at = end
+                    rejected += 1
+                    at = end if rejected < _LOOK_ALIKES else max(end, stop - start - _CONTEXT)
 
     def _note(self, hit: Hit) -> None:
         same = [other for other in (*self.hits, hit) if other.signature is hit.signature]

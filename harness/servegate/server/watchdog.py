@@ -176,7 +176,8 @@ class Watchdog:
         if pulse.counted > pulse.latest:
             running, waiting = pulse.counters.running or 0, pulse.counters.waiting or 0
             evidence = f"its counters stood still, with {running:g} requests running and {waiting:g} waiting"
-        advice = "See hang/ for its state at the time. If one step can take this long, raise timeouts.stall."
+        unseen = "one step" if pulse.counted > pulse.latest else "a prefill"
+        advice = f"See hang/ for its state at the time. If {unseen} can take this long, raise timeouts.stall."
         if engine:
             return engine.hang(cause, evidence, advice, after=self._log_at_progress[1])
         return Fault(verdict=Verdict.HUNG, cause=cause, evidence=evidence, advice=advice)

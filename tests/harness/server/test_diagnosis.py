@@ -74,6 +74,11 @@ def test_a_look_alike_is_not_blamed(engine, line):
     assert died(engine, f"{line}\nbye\n").signature is None
 
 
+def test_a_cause_is_found_at_the_end_of_a_flood_of_its_look_alikes(engine):
+    fault = died(engine, "WARNING skipping a tactic: HIP out of memory\n" * 100_000 + "HIP out of memory\n")
+    assert fault.evidence == "HIP out of memory"
+
+
 def test_a_wrapper_gives_the_exception_that_it_introduces(engine):
     prefix = "(EngineCore pid=7) ERROR 07-30 10:00:00 [core.py:15] "
     lines = [

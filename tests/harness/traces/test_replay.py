@@ -76,7 +76,7 @@ def test_a_replay_that_cannot_work_is_refused_before_anything_is_installed(tmp_p
 
 @pytest.mark.engines
 def test_real_traces_replay_through_think_time_longer_than_the_stall_limit(tmp_path):
-    with replaying(tmp_path, shared_data("traces", "weka"), stall=6, key="sk-hush", context=30000) as (
+    with replaying(tmp_path, shared_data("traces", "weka"), stall=6, key="sk-hush", context=60000) as (
         run,
         _,
     ):
@@ -85,7 +85,7 @@ def test_real_traces_replay_through_think_time_longer_than_the_stall_limit(tmp_p
     summary = json.loads((tmp_path / "perf/t-c2/profile_export_aiperf.json").read_text())
     assert perf.requests == summary["request_count"]["avg"]
     assert perf.metrics["mean_tpot_ms"] == pytest.approx(summary["inter_token_latency"]["avg"])
-    assert perf.metrics["output_tok_s"] == pytest.approx(summary["output_token_throughput"]["avg"], rel=0.01)
+    assert perf.output_tokens == summary["output_sequence_length"]["sum"]
     assert not any(b"sk-hush" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
 

@@ -104,7 +104,7 @@ class AgentX:
                 raise failure(
                     Verdict.CONFIG,
                     "".join(log.tail(process.log, 1)) or f"AgentX exited with code {ended.code}",
-                    advice="Check the workload's `tokenizer` and `traces`, and this node's access to the hub.",
+                    advice="Check the workload's `tokenizer` and `traces`, and the access to the hub.",
                 )
 
     @contextmanager

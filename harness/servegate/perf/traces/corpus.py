@@ -64,7 +64,8 @@ class TraceFigures:
         share = f" ({self.hit_blocks / self.total_blocks:.1%})" if self.total_blocks else ""
         return (
             f"{len(self.traces)} trace{'s' if len(self.traces) > 1 else ''}, {self.requests} requests, "
-            f"peak context {self.peak_context}, possible hits {self.hit_blocks} / {self.total_blocks} blocks{share}"
+            f"peak context {self.peak_context}, "
+            f"possible hits {self.hit_blocks} / {self.total_blocks} blocks{share}"
         )
 
 

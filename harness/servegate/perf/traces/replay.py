@@ -14,6 +14,7 @@ from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.perf import Traces
 from servegate.catalog.site import Site
+from servegate.node import weights
 from servegate.perf.metrics import metrics, peak_concurrency, seconds
 from servegate.perf.row import Row
 from servegate.perf.traces import agentx, corpus, soundness, tap
@@ -61,23 +62,36 @@ class Replay:
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """All that needs no server: check the traces, install AgentX, and load the tokenizer."""
+        self._set_up(progress)
+        self._fetch(progress)
+
+    def _set_up(self, progress: Callable[[str], None]) -> None:
         backend = backend_for(self._cell)
         if "ignore_eos" in backend.dialect.unsupported:
             cause = f"a trace replay needs `ignore_eos`, which the {self._cell.backend} backend refuses"
             raise failure(Verdict.CONFIG, cause, advice="Use a fixed-length workload, or another backend.")
         self._figures = corpus.inspect(self._spec, self._cell)
         self._check_fit(backend.requested(self._cell).context_length)
-        tool = AgentX(self._site, progress)
+        for checkpoint in backend.checkpoints(self._cell):
+            # The node's own copy is the pinned revision, and needs no hub.
+            if checkpoint.repo == self._tokenizer and (found := weights.find(checkpoint, self._site)):
+                self._tokenizer = str(found.path)
+        self._agentx = AgentX(self._site, progress)
+
+    def _fetch(self, progress: Callable[[str], None]) -> None:
+        tool = self._agentx
+        assert tool
         named = None if self._figures else self._spec.traces
         if (tool.cache, self._tokenizer, named) not in _fetched:
             progress(f"loading the tokenizer{f' and {named}' if named else ''}")
             tool.fetch(self._tokenizer, named)
             _fetched.add((tool.cache, self._tokenizer, named))
-        self._agentx = tool
 
     def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
         if self._agentx is None:
-            _meanwhile(watch, lambda: self.prepare(watch.progress), ours=True)
+            _meanwhile(watch, lambda: self._set_up(watch.progress), ours=True)
+        if not Path(self._tokenizer).is_dir():
+            _meanwhile(watch, lambda: self._fetch(watch.progress), ours=True)
         assert self._agentx
         self._check_fit(endpoint.context_length)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -117,7 +131,7 @@ class Replay:
         if self._figures and context_length:
             smallest = min(trace.peak_context for trace in self._figures.traces)
             if smallest > context_length:
-                cause = f"no trace fits: the smallest needs {smallest} tokens, and the context holds {context_length}"
+                cause = f"no trace fits a context of {context_length} tokens: the smallest needs {smallest}"
                 raise failure(
                     Verdict.CONFIG, cause, advice="Raise the context length, or use shorter traces."
                 )

@@ -25,12 +25,14 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
     failed = [row for row in rows if row.error is not None]
     if len(failed) > _ERROR_SHARE * len(rows):
         found.append(
-            f"{len(failed)} of {len(rows)} requests failed, over {_ERROR_SHARE:.0%}; the first: {failed[0].error}"
+            f"{len(failed)} of {len(rows)} requests failed, over {_ERROR_SHARE:.0%}; "
+            f"the first: {failed[0].error}"
         )
     overflows_seen, ended = traffic.profiled.overflows, traffic.profiled.ended
     if overflows_seen > _OVERFLOW_SHARE * ended:
         found.append(
-            f"{overflows_seen} of {ended} requests overflowed the server's context, over {_OVERFLOW_SHARE:.0%}; "
+            f"{overflows_seen} of {ended} requests overflowed the server's context, "
+            f"over {_OVERFLOW_SHARE:.0%}; "
             "raise its context length, or use the model's own tokenizer"
         )
     if not rows:
@@ -39,7 +41,8 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
         found.append(f"the replies dried up {last:.0f} s into the {duration:g} s window")
     if records.short > _ERROR_SHARE * len(rows):
         found.append(
-            f"{records.short} of {len(rows)} replies were shorter than asked; the server must honour `ignore_eos`"
+            f"{records.short} of {len(rows)} replies were shorter than asked; "
+            "the server must honour `ignore_eos`"
         )
     if records.damaged:
         found.append(f"{records.damaged} of AgentX's records cannot be read")
