@@ -21,6 +21,7 @@ const hover = (lines) => lines.filter(Boolean).map(plain).join("<br>");
 const isRed = (verdict) => verdict.startsWith("✕");
 const marked = (name, marks) => [name, ...marks.map((mark) => `[${mark}]`)].join(" ");
 const clipped = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
+const marksOf = (points) => [...new Set(points.flatMap((point) => point.marks))];
 const byConcurrency = (points) => [...points].sort((a, b) => a.concurrency - b.concurrency);
 
 function currentTheme(width) {
@@ -66,9 +67,8 @@ const throughputChart = (curves, metric) => (theme) => {
   const traces = curves.map(({ cell, points }, at) => {
     const tier = cell.tier === "none" ? "" : cell.tier;
     const parts = [cell.key.includes(cell.backend) ? "" : cell.backend, tier].filter(Boolean).join(", ");
-    const marks = [...new Set(points.flatMap((point) => point.marks))];
     return curve(theme, at, {
-      name: plain(marked(parts ? `${cell.key} (${parts})` : cell.key, marks)),
+      name: plain(marked(parts ? `${cell.key} (${parts})` : cell.key, marksOf(points))),
       x: points.map(x), y: points.map(y), mode: "lines+markers+text", cliponaxis: false,
       text: points.map((point) => point.concurrency), textposition: "top right", textfont: { size: 10 },
       hoverinfo: "text",
@@ -81,7 +81,7 @@ const throughputChart = (curves, metric) => (theme) => {
   const red = curves.flatMap(({ points }) => points.filter((point) => isRed(point.verdict)));
   traces.push(...failures(theme, red.map(x), red.map(y), "red point"));
   const title = metric === "total_tok_s" ? "total tok/s (no GPU)" : "total tok/s per GPU";
-  return [traces, frame(theme, { title: "tok/s per user" }, { title, rangemode: "tozero" }, { showlegend: true })];
+  return [traces, frame(theme, { title: "tok/s per user", rangemode: "tozero" }, { title, rangemode: "tozero" }, { showlegend: true })];
 };
 
 const gateChart = (points, metric) => (theme) => {

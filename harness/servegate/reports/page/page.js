@@ -124,7 +124,10 @@ function throughput() {
   const charts = grouped(curves, ({ cell, load, metric }) => JSON.stringify([cell.model, load, metric]))
     .flatMap(([, group]) => chunks(group, SYMBOLS.length));
   const card = (group) => element("div.card",
-    element("h3", `${group[0].cell.model}, ${group[0].load}`), chart(throughputChart(group, group[0].metric), 330 + 16 * group.length));
+    element("h3", `${group[0].cell.model}, ${group[0].load}`),
+    chart(throughputChart(group, group[0].metric), 330 + 16 * group.length),
+    group.filter(({ points }) => marksOf(points).length)
+      .map(({ cell, points }) => element("p.marks", `${cell.key} `, badges(marksOf(points)))));
   fill("throughput", charts, () => paged(charts, 4, card, "div.row.wide"));
 }
 
@@ -134,7 +137,7 @@ function gates(cell) {
     const shown = ([name, values]) => name.endsWith("_ms") || values.length > 1;
     const metrics = new Set(points.flatMap((point) => Object.entries(point.metrics).filter(shown).map(([name]) => name)));
     return element("div.card",
-      element("h3", `${load} `, badges([...new Set(points.flatMap((point) => point.marks))])),
+      element("h3", `${load} `, badges(marksOf(points))),
       element("div.row", [...metrics].map((metric) => chart(gateChart(points, metric), 250, metric))));
   });
 }
