@@ -54,9 +54,8 @@ def ending(job: Job, script: Script) -> Fault:
 
 def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, failed: bool = False) -> Result:
     """Store a result in which every planned test has a verdict. `failed`: pytest's status was not 0."""
-    try:
-        result = read_result(folder)
-    except InputError:
+    result = _left_by(job, folder) if job else None
+    if result is None:
         result = task.blank.model_copy(deep=True)
         result.used.host, result.used.slurm_job = (job.node, job.id or None) if job else ("", None)
     done = {outcome.test for outcome in result.outcomes}
@@ -74,6 +73,15 @@ def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, fa
     result.attempts[:0] = [attempt for attempt in task.attempts if attempt not in result.attempts]
     write_atomically(folder / RESULT, result.model_dump_json(indent=1) + "\n")
     return result
+
+
+def _left_by(job: Job, folder: Path) -> Result | None:
+    """An earlier job, on a node that only seemed lost, may have written here too."""
+    try:
+        result = read_result(folder)
+    except InputError:
+        return None
+    return result if result.used.slurm_job == job.id else None
 
 
 def set_aside(folder: Path) -> str | None:

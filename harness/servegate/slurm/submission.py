@@ -1,5 +1,6 @@
 """Keeps a few jobs queued until every cell has a verdict. Where and when they run is up to Slurm."""
 
+import math
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,9 +24,13 @@ from servegate.slurm.state import FOLDER, Job, State, Task
 INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the submission was interrupted")
 
 _UNREACHABLE = ("unable to contact", "timed out", "did not answer")
+_MAY_STILL_WRITE = ("COMPLETED", "FAILED", "NODE_FAIL", "")
+"""Files arrive late, and the job of a node that was only marked down is still stopping."""
 _SLACK_SECONDS = 60
 _SILENT_POLLS = 60
-"""Without an answer from the controller, or with a job that will not end, before we give up."""
+"""Without an answer from the controller, before we give up."""
+_STUCK_SECONDS = 900
+"""For a job that Slurm is ending, which it cannot do while a process hangs in the GPU's driver."""
 
 
 @dataclass
@@ -35,7 +40,7 @@ class _Watch:
     shown: str = ""
     stopping: float | None = None
     late: int = 0
-    stuck: int = 0
+    give_up: float = math.inf
 
 
 class Submission:
@@ -82,10 +87,9 @@ class Submission:
         self.state.save(self._results)
 
     def rows(self) -> list[Row]:
-        return [row for task in self.state.tasks for row in self._rows(task)]
+        return [row for task in self.state.tasks for row in self._rows(task, read_result(self._folder(task)))]
 
-    def _rows(self, task: Task) -> list[Row]:
-        result = read_result(self._folder(task))
+    def _rows(self, task: Task, result: Result) -> list[Row]:
         # With --cell-repeat, the result is of the last run only.
         earlier: list[Row] = []
         if task.last:
@@ -157,11 +161,12 @@ class Submission:
         job.id = listing.id if listing else job.id or notes.job
         job.node = notes.node or (listing.node if listing else "") or job.node
         job.state = listing.state if listing else job.state if job.state in ENDED else ""
-        if not job.id:
+        # Slurm lists some of the jobs that it refused, as failed.
+        if not job.id or (job.refusal and job.state in ENDED and not job.node):
             self._never_queued(task, job)
-        elif listing and listing.state not in ENDED and watch.stuck < _SILENT_POLLS:
+        elif listing and listing.state not in ENDED and time.monotonic() < watch.give_up:
             self._steer(task, job, listing, watch)
-        elif notes.status is None and job.state in ("COMPLETED", "FAILED", "") and watch.late < FILE_POLLS:
+        elif notes.status is None and job.state in _MAY_STILL_WRITE and watch.late < FILE_POLLS:
             watch.late += 1
         else:
             self._conclude(task, job)
@@ -183,7 +188,8 @@ class Submission:
             # It may have ended meanwhile. If not, the next poll asks again.
             with suppress(SlurmError):
                 (self._cluster.ask_to_stop if graceful else self._cluster.cancel)(job.id)
-        watch.stuck += overdue or listing.state == "COMPLETING"
+        if overdue or listing.state == "COMPLETING":
+            watch.give_up = min(watch.give_up, time.monotonic() + _STUCK_SECONDS)
 
     def _never_queued(self, task: Task, job: Job) -> None:
         """Without a refusal, an earlier submitter died before it called `sbatch`: the cell waits again."""
@@ -231,7 +237,7 @@ class Submission:
             or Verdict.NODE not in (o.verdict for o in result.outcomes)
         ):
             return False
-        if any(row.verdict.red and row.verdict is not Verdict.NODE for row in self._rows(task)):
+        if any(row.verdict.red and row.verdict is not Verdict.NODE for row in self._rows(task, result)):
             return False
         try:
             return self._cluster.has_node_besides([*task.avoid, job.node])
@@ -239,7 +245,7 @@ class Submission:
             return True
 
     def _finish(self, task: Task, result: Result) -> None:
-        task.verdicts = [row.verdict for row in self._rows(task)]
+        task.verdicts = [row.verdict for row in self._rows(task, result)]
         self.state.save(self._results)
         cause = next((each.cause for each in result.outcomes if each.verdict.red), "")
         self._say(f"{task.request.cell}: {tally(task.verdicts)}{cause and ': '}{cause}")

@@ -12,7 +12,6 @@ from support.slurm import private_slurm
 
 CELLS = os.environ.get("SERVEGATE_TEST_CELLS", "container")
 """`process` runs these tests without a Docker daemon."""
-KILL_WAIT = 5
 ENDLESS = {"short": POINT, "long": POINT | {"output": 200000}}
 HOSTILE = "<script>alert(1)</script> | `x` ::error::forged =cmd()"
 
@@ -24,8 +23,14 @@ pytestmark = [
 
 
 @pytest.fixture
-def slurm(tmp_path_factory):
-    with private_slurm(tmp_path_factory.mktemp("slurm"), kill_wait=KILL_WAIT) as running:
+def kill_wait():
+    """Slurm's default."""
+    return 30
+
+
+@pytest.fixture
+def slurm(tmp_path_factory, kill_wait):
+    with private_slurm(tmp_path_factory.mktemp("slurm"), kill_wait=kill_wait) as running:
         yield running
 
 
@@ -75,6 +80,7 @@ def test_four_cells_end_in_one_junit_file_one_summary_and_nothing_left(project, 
         ("cancelled", "error"),
     ]
     assert run.of("cancelled")[1]["cause"] == f"Slurm job {job} was cancelled"
+    assert "removes what was left" not in run.output
     assert len({case["slurm_job"] for case in run.cases}) == 4
     assert list(project.results.rglob("*.xml")) == [project.results / "junit.xml"]
     text = summary.read_text()
@@ -84,6 +90,7 @@ def test_four_cells_end_in_one_junit_file_one_summary_and_nothing_left(project, 
     assert_nothing_left(project, slurm)
 
 
+@pytest.mark.parametrize("kill_wait", [3])
 def test_a_server_that_outlasts_kill_wait_is_removed_by_a_job_of_its_own(project, slurm):
     project.write(stubborn=project.cell(perf=ENDLESS, standin={"fault": "ignore_sigterm"}))
     process = project.start("submit", *project.selection(), "--no-probe")

@@ -102,7 +102,7 @@ def _daemon(slurm, *argv):
 
 
 @contextmanager
-def private_slurm(folder, *, kill_wait=30):
+def private_slurm(folder, *, kill_wait):
     slurm = Slurm(folder)
     host = socket.gethostname().partition(".")[0]
     port, *ports = _free_ports(1 + len(NODES))
