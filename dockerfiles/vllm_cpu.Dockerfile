@@ -20,3 +20,4 @@ RUN micromamba create -q -y -r /tmp/mamba -p /opt/vllm -c conda-forge \
     && mkdir $site/vllm-0.32.0+cpu.dist-info \
     && printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > $site/vllm-0.32.0+cpu.dist-info/METADATA \
     && rm -rf /tmp/* /opt/vllm/include
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends libnuma1 && rm -rf /var/lib/apt/lists/*
