@@ -24,7 +24,7 @@ _RATE = "--spec-decode-acceptance-rate"
 class Atom(Engine):
     # Its metrics are a snapshot that is refreshed every five seconds.
     dialect = Dialect(token_ids=False, counter_lag=6)
-    aliases: ClassVar[Mapping[str, str]] = dict.fromkeys(
+    aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | dict.fromkeys(
         ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
     )
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}

@@ -1,6 +1,7 @@
 """Any OpenAI-compatible server, started by the cell's own command."""
 
 import re
+from functools import partial
 
 from pydantic import JsonValue
 
@@ -18,8 +19,10 @@ _VLLM = Vllm()
 class Custom(Backend):
     def command(self, cell: Cell, placement: Placement) -> Command:
         values = {"port": str(placement.ports[0]), "host": HOST, "model": cell.model.repo}
-        head = (re.sub(r"\{(port|host|model)\}", lambda name: values[name[1]], word) for word in cell.command)
-        command = Command(tuple(head), Flags(cell.args), dict(cell.env))
+        filled = partial(re.sub, r"\{(port|host|model)\}", lambda name: values[name[1]])
+        args = {key: filled(value) if isinstance(value, str) else value for key, value in cell.args.items()}
+        env = {name: filled(value) for name, value in cell.env.items()}
+        command = Command(tuple(map(filled, cell.command)), Flags(args), env)
         if cell.offload and cell.offload.tier != "none":
             message = "the harness cannot add a tier to a custom command; use the engine's own backend"
             command.refuse("tier_backend", ("offload", "tier"), message)

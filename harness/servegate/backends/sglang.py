@@ -25,6 +25,7 @@ _RECORDED = ("attention_backend", "chunked_prefill_size", "dp_size", "dtype", "q
 class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
     aliases: ClassVar[Mapping[str, str]] = {
+        **engine.PARALLEL_ALIASES,
         "--model": "--model-path",
         "-tp": "--tp-size",
         "--tp": "--tp-size",

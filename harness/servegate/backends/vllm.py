@@ -25,6 +25,7 @@ _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 class Vllm(Engine):
     dialect = Dialect(flush="/reset_prefix_cache")
     aliases: ClassVar[Mapping[str, str]] = {
+        **engine.PARALLEL_ALIASES,
         "-tp": "--tensor-parallel-size",
         "--tp": "--tensor-parallel-size",
         "--tp-size": "--tensor-parallel-size",

@@ -34,6 +34,12 @@ DIRECTIVES = ("extends", "abstract", "for_each")
 
 _BOOLEANS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_FORMS = {
+    r"[\d.]+ ?%": "write a fraction from 0 to 1, as in 0.93",
+    r"\d+(,\d+)+": "write a decimal point, and no separator for thousands",
+    r"[\d.]+ ?(s|m|min|h)": "times are in seconds, without a unit",
+    r"[\d.]+[kK]": "write it out, as in 8192",
+}
 
 
 def build(spec: type[S], node: Node, path: FieldPath = ()) -> tuple[S | None, list[Problem]]:
@@ -71,7 +77,7 @@ class _Builder:
         if isinstance(node, Flaw):
             self.refuse(node.place, path, node.message)
         elif shape is JsonValue:
-            return self._flag(node, path) if path[-2] == "args" else self._json(node, path)
+            return self._flag(node, path) if path[-2] in ("args", "if_given") else self._json(node, path)
         elif is_spec(shape) or is_dict(shape):
             if isinstance(node, Map):
                 return self._spec(node, shape, path) if is_spec(shape) else self._dict(node, shape, path)
@@ -150,8 +156,7 @@ class _Builder:
         except ValidationError as error:
             detail = error.errors()[0]
             wanted = f"expected {_WANTED[bare(shape)]}" if "parsing" in detail["type"] else _plain(detail)
-            advice = "; a list is written [1, 8]" if "," in text and "concurrency" in path else ""
-            self.refuse(node.place, path, f"{wanted}, not {quoted(text)}{advice}")
+            self.refuse(node.place, path, f"{wanted}, not {quoted(text)}{_advice(text, path)}")
             return None
 
     def _flag(self, node: Node, path: FieldPath) -> JsonValue:
@@ -180,6 +185,13 @@ class _Builder:
             text: str = self._scalar(node, str, path)
             return next((value for value in readings if value is not None), text)
         return None
+
+
+def _advice(text: str, path: FieldPath) -> str:
+    """For a number that is written as people write it."""
+    if "concurrency" in path and re.fullmatch(r"\d+([, ]+\d+)+", text):
+        return f"; write [{', '.join(re.split('[, ]+', text))}]"
+    return next((f"; {advice}" for form, advice in _FORMS.items() if re.fullmatch(form, text)), "")
 
 
 def _plain(detail: ErrorDetails) -> str:

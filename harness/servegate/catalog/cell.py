@@ -18,7 +18,9 @@ class PrecisionRule(Spec):
     env: dict[str, str] = Field(default_factory=dict)
     """What the final environment must hold, the image's own variables included."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
-    """What these flags must be, where they are given."""
+    """Flags that must be given, with these values."""
+    if_given: dict[str, JsonValue] = Field(default_factory=dict)
+    """What these flags must be, where the engine's default will also do."""
     without: tuple[str, ...] = ()
     """Flags that must not be given."""
 

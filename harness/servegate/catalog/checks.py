@@ -7,14 +7,15 @@ from itertools import pairwise
 
 from pydantic import JsonValue
 
-from servegate.catalog.cell import Cell
+from servegate.catalog.cell import Cell, Gpus
 from servegate.catalog.names import folder_fault, marker_fault
 from servegate.catalog.perf import METRICS, FixedLength, Range, Workload
-from servegate.catalog.problem import FieldPath, hint
+from servegate.catalog.problem import FieldPath, hint, quoted
 
 Findings = Iterator[tuple[FieldPath, str]]
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 _SECRET = re.compile(
     r"(^|_)(api_?keys?|(secret|access|private|license)_key|password|passwd|secret"
@@ -34,12 +35,15 @@ _HARNESS_FIELDS = {
     "max_completion_tokens": "set the task's own max_tokens",
     "max_gen_toks": "set the task's own max_tokens",
 }
+_ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
 _FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
 
 
 def findings(cell: Cell) -> Findings:
     if cell.backend == "custom" and not cell.command:
         yield ("command",), 'the custom backend needs one, as in [python3, server.py, --port, "{port}"]'
+    if cell.backend != "custom" and cell.command:
+        yield ("command",), f"is only for the custom backend; {cell.backend}'s flags go in args"
     if not cell.model.repo.strip():
         yield ("model", "repo"), "is empty"
     if cell.image is not None and len(cell.image.split()) != 1:
@@ -47,6 +51,7 @@ def findings(cell: Cell) -> Findings:
     for number, tag in enumerate(cell.tags):
         if fault := marker_fault(tag):
             yield ("tags", str(number)), fault
+    yield from _gpus(cell.gpus)
     yield from _args(cell.args)
     yield from _env(cell.env)
     yield from _secrets(cell)
@@ -70,6 +75,22 @@ def looks_secret(name: str, value: object = None) -> bool:
     if _TOKEN.search(name) and not re.fullmatch(r"(?i)\d{1,9}|true|false|on|off", str(value)):
         return True
     return bool(_SECRET.search(name.lower().replace("-", "_").strip("_")))
+
+
+def arch_of(text: str) -> str | None:
+    """The architecture of the GPU that the text names, such as MI355X."""
+    return next((arch for gpu, arch in _ARCHS.items() if gpu in text.lower()), None)
+
+
+def _gpus(gpus: Gpus) -> Findings:
+    if gpus.arch and "count" not in gpus.model_fields_set:
+        yield ("gpus", "count"), "is required with arch, or the server would get no GPU"
+    for number, name in enumerate(gpus.arch):
+        if arch := arch_of(name):
+            yield (
+                ("gpus", "arch", str(number)),
+                f"{quoted(name)} is a product; write its architecture, {arch}",
+            )
 
 
 def _args(args: Mapping[str, JsonValue]) -> Findings:

@@ -16,6 +16,8 @@ from servegate.errors import InputError
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LAUNCHER = re.compile(r"\s*(\S*/)?(vllm|sglang|transformers|python[\d.]*(\s+-u)?(\s+-m)?)(?!\S)")
+_REPO = re.compile(r"[\w.-]+/[\w.-]+")
+"""Unlike `$MODEL` or a folder on the recipe's machine, a hub's repo says for sure which model is meant."""
 _FIRST_FLAG = re.compile(r"(?<!\S)--?[A-Za-z]|\Z")
 _VARIABLE = re.compile(r"(?<!\\)\$[\w({]")
 _PIECE = re.compile(
@@ -72,6 +74,16 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
     return flags
 
 
+def launched(text: str) -> tuple[str | None, str | None]:
+    """The backend and the model that the words before the first flag name, where they do."""
+    head = text.removesuffix(_without_launcher(text))
+    words = [word.strip("'\"") for word in head.split() if word != "\\"]
+    named = (re.match(r"(?:\S*/)?(vllm|sglang|atom|transformers)(\.|$)", word) for word in words[:4])
+    backend = next((found[1] for found in named if found), None)
+    model = words[2] if words[2:] and words[1] == "serve" and _REPO.fullmatch(words[2]) else None
+    return backend, model
+
+
 def _without_launcher(text: str) -> str:
     launcher = _LAUNCHER.match(text)
     flags = launcher and _FIRST_FLAG.search(text, launcher.end())
@@ -86,7 +98,9 @@ def _groups(words: list[str]) -> Iterator[tuple[str, list[str]]]:
     starts = [n for n, word in enumerate(words) if _FLAG.match(word)]
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         flag, equals, value = words[start].partition("=")
-        yield flag, ([value] if equals else []) + words[start + 1 : end]
+        if equals and end > start + 1:
+            raise InputError(f"the word after {flag}=... belongs to no flag; remove it, or the =")
+        yield flag, [value] if equals else words[start + 1 : end]
 
 
 def _value(word: str) -> JsonValue:

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from servegate.catalog.builder import boolean
-from servegate.catalog.cell import Model
+from servegate.catalog.builder import boolean, written_keys
+from servegate.catalog.cell import Cell, Model
+from servegate.catalog.command_line import launched
 from servegate.catalog.longhand import longhand
 from servegate.catalog.names import marker_fault, name_fault, tidy
 from servegate.catalog.problem import FieldPath, Place, Problem, hint, quoted
@@ -37,6 +38,8 @@ class Definition:
     abstract: bool = False
     problems: list[Problem] = field(default_factory=list)
     """They also break the cells that extend it."""
+    launches: str | None = None
+    """The backend that its pasted `args` start."""
 
     @property
     def id(self) -> str:
@@ -44,12 +47,16 @@ class Definition:
 
 
 def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
-    definitions = []
+    definitions: list[Definition] = []
     for root in read_documents(file):
         document = _document(root, file, bundled)
         cells = children(children(root).get("cells"))
         for key, node in cells.items():
             if key == "source" and text_of(node):
+                continue
+            if document.cells and _is_stray_field(key, node):
+                message = f"stands among the cells; indent it under {definitions[-1].key}"
+                definitions[-1].problems.append(Problem.at(node.place, (key,), message))
                 continue
             definitions.append(_definition(document, key, node))
             document.cells.setdefault(key.lower(), definitions[-1])
@@ -57,6 +64,11 @@ def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
             # Something must be there for `-m` to select, or the mistake would pass as "nothing selected".
             definitions.append(Definition(document, "unreadable", Map(root.place)))
     return definitions
+
+
+def _is_stray_field(key: str, node: Node) -> bool:
+    """Taken for a cell, it would leave the cell above to run without it."""
+    return key in written_keys(Cell) and not children(node).keys() & {"backend", "extends", "abstract"}
 
 
 def _document(root: Node, file: Path, bundled: bool) -> Document:
@@ -95,9 +107,15 @@ def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:
 
 
 def _definition(document: Document, key: str, node: Node) -> Definition:
+    backend, repo = launched(text_of(children(node).get("args")))
     node = longhand(node)
     body = Map(node.place, children(node))
     problems = []
+    own = text_of(children(document.model).get("repo"))
+    # By the last part, as the cell's may be a local copy.
+    if repo and own and Path(repo).name.lower() not in own.lower().replace("--", "/").split("/"):
+        message = f"the command serves {repo}, but model.repo is {own}; change one of them"
+        problems.append(Problem.at(body.items["args"].place, ("args",), message))
     if fault := name_fault(key.lower()):
         problems.append(Problem.at(node.place, ("cells",), fault))
     if not isinstance(node, Map):
@@ -120,4 +138,5 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
         body.items.get("extends"),
         bool(boolean(abstract)),
         problems,
+        backend,
     )

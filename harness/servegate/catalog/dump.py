@@ -50,6 +50,8 @@ def _body(cell: Cell) -> dict[str, Any]:
     for key, task in body.get("accuracy", {}).items():
         if task["task"] == key:
             del task["task"]
+    if cell.gpus.arch:
+        body["gpus"] = {"count": cell.gpus.count} | body["gpus"]
     return {"backend": cell.backend} | body
 
 

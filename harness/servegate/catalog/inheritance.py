@@ -1,22 +1,27 @@
 """Follows `extends`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
 
 from servegate.catalog import for_each, limits
 from servegate.catalog.definition import Definition
+from servegate.catalog.names import BACKENDS
 from servegate.catalog.problem import Problem, hint, quoted
-from servegate.catalog.tree import Flaw, Map, Scalar, is_null, merge
+from servegate.catalog.tree import Flaw, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
 
 _HINTS = 20
 """Each hint looks at every cell, so a file full of bad names would otherwise take quadratic time."""
+_COMPARED = 100
+_NAMED = ("args", "env", "accuracy", "perf")
 
 
 @dataclass(frozen=True)
 class Merged:
     body: Map
+    model: Node | None
     problems: tuple[Problem, ...]
     """If there are any, the body is only good for its markers."""
     depth: int = 0
@@ -36,14 +41,19 @@ class Inheritance:
         return self._merged[cell]
 
     def _merge(self, cell: Definition, chain: tuple[Definition, ...]) -> Merged:
+        model = cell.document.model
         if cell.extends is None or is_null(cell.extends):
-            return Merged(cell.body, tuple(cell.problems))
+            return Merged(cell.body, model, (*cell.problems, *_other_engine(cell, cell.body)))
         try:
             base = self._base(cell, chain)
         except InputError as error:
             problem = Problem.at(cell.extends.place, ("extends",), str(error))
-            return Merged(cell.body, (*cell.problems, problem))
-        return Merged(merge(base.body, cell.body), (*base.problems, *cell.problems), base.depth + 1)
+            return Merged(cell.body, model, (*cell.problems, problem))
+        body = merge(base.body, cell.body)
+        found = (*_other_engine(cell, body), *_missed_removals(cell.body, base.body))
+        return Merged(
+            body, _model(base.model, model), (*base.problems, *cell.problems, *found), base.depth + 1
+        )
 
     def _base(self, cell: Definition, chain: tuple[Definition, ...]) -> Merged:
         if not isinstance(cell.extends, Scalar):
@@ -69,7 +79,7 @@ class Inheritance:
         if not suffix:
             return base
         values = dict(for_each.variants(base.body)).get(suffix)
-        return Merged(for_each.fill(base.body, values), base.problems, base.depth) if values else None
+        return replace(base, body=for_each.fill(base.body, values)) if values else None
 
     def _find(self, name: str, cell: Definition) -> Definition | None:
         """A bundled cell sees only bundled ones. A cell that names its own id means the one it replaces."""
@@ -79,3 +89,31 @@ class Inheritance:
             one for one in self._by_id.get(name, ()) if one.document.bundled or not cell.document.bundled
         ]
         return next((one for one in reversed(visible) if one is not cell), cell if visible else None)
+
+
+def _model(base: Node | None, own: Node | None) -> Node | None:
+    """What is known of a checkpoint, such as its revision and its rules, goes with its repo."""
+    if base is own or not (isinstance(base, Map) and isinstance(own, Map)):
+        return own
+    same = text_of(base.items.get("repo")) == text_of(own.items.get("repo"))
+    return merge(base, own) if same else own
+
+
+def _other_engine(cell: Definition, body: Map) -> Iterator[Problem]:
+    backend = text_of(body.items.get("backend")).lower()
+    if cell.launches and backend in BACKENDS and backend not in ("custom", cell.launches):
+        message = f"the command starts {cell.launches}, but backend is {backend}; change one of them"
+        yield Problem.at(cell.body.items["args"].place, ("args",), message)
+
+
+def _missed_removals(own: Map, base: Map) -> Iterator[Problem]:
+    """A misspelt `null` would silently leave in what it was meant to remove."""
+    for section in _NAMED:
+        given = {same_key(key): node for key, node in children(own.items.get(section)).items()}
+        inherited = {same_key(key): key for key in children(base.items.get(section))}
+        kept = [key for key in inherited if key not in given][:_COMPARED]
+        missed = [key for key, node in given.items() if is_null(node) and key not in inherited]
+        for key in missed[:_HINTS]:
+            for close in get_close_matches(key[: limits.NAME_LENGTH], kept, n=1, cutoff=0.9):
+                message = f"null removes nothing here; did you mean '{inherited[close]}'?"
+                yield Problem.at(given[key].place, (section, key), message)

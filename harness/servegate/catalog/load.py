@@ -13,6 +13,7 @@ from servegate.catalog.definition import Definition, read_definitions
 from servegate.catalog.inheritance import Inheritance, Merged
 from servegate.catalog.names import BACKENDS, marker_fault, name_fault
 from servegate.catalog.overrides import OPTION, Override
+from servegate.catalog.paths import rebased
 from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, printable
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
@@ -131,7 +132,7 @@ def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -
         if definition.abstract:
             continue
         file = definition.document.file
-        merged = Merged(definition.body, ())
+        merged = Merged(definition.body, definition.document.model, ())
         variants: list[tuple[str, for_each.Values]] = []
         if spent[file] <= limits.VALUES:
             merged = inheritance.merged(definition)
@@ -139,36 +140,27 @@ def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -
                 variants = list(for_each.variants(merged.body))
             except InputError as error:
                 problem = Problem.at(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
-                merged = Merged(merged.body, (*merged.problems, problem))
-            spent[file] += max(len(variants), 1) * (
-                limits.CELL_VALUES + size(_whole(definition, merged.body))
-            )
+                merged = replace(merged, problems=(*merged.problems, problem))
+            spent[file] += max(len(variants), 1) * (limits.CELL_VALUES + size(_whole(definition, merged)))
         if spent[file] > limits.VALUES:
             message = f"the file's cells expand past the limit of {limits.VALUES:,} values; split it"
-            merged, variants = Merged(merged.body, (Problem.at(definition.body.place, (), message),)), []
+            merged, variants = replace(merged, problems=(Problem.at(definition.body.place, (), message),)), []
         for suffix, values in variants or [("", {})]:
-            body = for_each.fill(merged.body, values)
-            yield _entry(definition, suffix, body, merged.problems, overrides)
+            body = rebased(for_each.fill(merged.body, values), file.parent)
+            yield _entry(definition, suffix, replace(merged, body=body), overrides)
 
 
-def _whole(definition: Definition, body: Map) -> Map:
-    model = definition.document.model
-    return Map(definition.body.place, body.items | ({"model": model} if model else {}))
+def _whole(definition: Definition, merged: Merged) -> Map:
+    return Map(definition.body.place, merged.body.items | ({"model": merged.model} if merged.model else {}))
 
 
-def _entry(
-    definition: Definition,
-    suffix: str,
-    body: Map,
-    inherited: Sequence[Problem],
-    overrides: Sequence[Override],
-) -> Entry:
+def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Sequence[Override]) -> Entry:
     document, place = definition.document, definition.body.place
-    problems = [*document.problems, *inherited]
+    problems = [*document.problems, *merged.problems]
     if fault := name_fault(definition.key + suffix):
         problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {fault}"))
     cell_id = f"{document.name}-{(definition.key + suffix)[: limits.NAME_LENGTH]}"
-    tree = _whole(definition, body)
+    tree = _whole(definition, merged)
     overridden: list[str] = []
     for override in overrides:
         tree, keys = override.apply(tree)

@@ -14,6 +14,12 @@ from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
 
 _CASELESS = ("arch", "tags", "name")
+_EXAMPLES = {
+    "args": "{--max-num-seqs: 128}, or a command line",
+    "env": "{NAME: value}",
+    "accuracy": "{gsm8k: {threshold: 0.9}}",
+    "model": "{name: mine, repo: org/model}",
+}
 
 
 def longhand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
@@ -30,12 +36,15 @@ def longhand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
         return Map(node.place, items)
     if isinstance(node, Map) and is_dict(shape):
         return Map(node.place, {k: _entry(k, v, get_args(shape)[1], name) for k, v in node.items.items()})
-    return _misfit(node, shape)
+    return _misfit(node, shape, name)
 
 
-def _misfit(node: Node, shape: Shape) -> Node:
+def _misfit(node: Node, shape: Shape, name: str) -> Node:
     """Marked now, as a map that was merged over it later would hide the mistake."""
-    return Flaw(node.place, "expected a map of key: value") if is_spec(shape) or is_dict(shape) else node
+    if not (is_spec(shape) or is_dict(shape)):
+        return node
+    example = f", as in {_EXAMPLES[name]}" if name in _EXAMPLES else ""
+    return Flaw(node.place, f"expected a map of key: value{example}")
 
 
 def _is_blank(node: Node) -> bool:
@@ -44,6 +53,8 @@ def _is_blank(node: Node) -> bool:
 
 def _entry(key: str, node: Node, shape: Shape, parent: str) -> Node:
     """YAML reads `--flag:` and `gsm8k:` as null, which would drop what the writer meant to add."""
+    if _is_blank(node) and key[:1].isdigit() and parent in ("args", "env"):
+        return Flaw(node.place, "a comma ends a value between braces; put the value in quotes")
     if _is_blank(node):
         wanted = {"args": "true for a bare flag", "accuracy": "{} for the defaults"}.get(parent, "one")
         return Flaw(node.place, f"has no value; write {wanted}, or null to remove it")
@@ -72,7 +83,7 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
         return List(node.place, (_folded(node, name),))
     if is_spec(shape) and shape in SHORTHANDS:
         return Map(node.place, {SHORTHANDS[shape]: node})
-    return _misfit(_folded(node, name), shape)
+    return _misfit(_folded(node, name), shape, name)
 
 
 def _node(value: JsonValue, place: Place) -> Node:

@@ -1,6 +1,7 @@
 """The names that become markers, cell ids and folders."""
 
 import re
+import unicodedata
 from typing import get_args
 
 from servegate.catalog import limits
@@ -15,7 +16,8 @@ RESERVED = frozenset((*BACKENDS, *KINDS, *_PYTEST, "xdist_group", "tryfirst", "t
 
 def tidy(name: str) -> str:
     """The nearest valid name."""
-    return re.sub(r"[^a-z0-9_]+", "_", name.lower())[: limits.NAME_LENGTH].strip("_") or "unnamed"
+    bare = "".join(char for char in unicodedata.normalize("NFKD", name) if not unicodedata.combining(char))
+    return re.sub(r"[^a-z0-9_]+", "_", bare.lower())[: limits.NAME_LENGTH].strip("_") or "unnamed"
 
 
 def name_fault(name: str) -> str | None:

@@ -58,11 +58,13 @@ class Parser:
             line, message = error.problem_mark.line, str(error.problem)
             if text[error.problem_mark.index :].startswith("\t"):
                 message = "a tab; YAML takes only spaces here"
+            elif "\xa0" in "".join(text.split("\n")[max(line - 1, 0) : line + 1]):
+                message = "a no-break space on this line or the one above; write plain spaces"
             elif error.context_mark and "block" not in str(error.context):
                 message = f"{message}, {error.context} that starts on this line"
                 line = error.context_mark.line
             elif "block" in message or "mapping values" in message:
-                message += "; check the indentation, and quote text that holds ': '"
+                message += "; check the indentation, and quote text that holds ': ', or put it below a |"
         return Problem.at(self._place(line), (), f"not valid YAML: {message}")
 
     def _count(self, values: int, depth: int, place: Place) -> None:
@@ -101,7 +103,7 @@ class Parser:
 
     def _alias(self, name: str, depth: int, place: Place) -> Node:
         if name not in self._anchors:
-            return Flaw(place, f"no anchor {quoted(name)} is complete above this line")
+            return Flaw(place, f"no anchor {quoted(name)} is complete above this line; quote a leading *")
         node, values, height = self._anchors[name]
         self._count(values, depth + height, place)
         return node

@@ -1,7 +1,7 @@
 """Reads a catalog file so that a syntax error breaks as few cells as it can."""
 
 import re
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from servegate.catalog.parser import BadSyntaxError, Parser, repeated
@@ -12,7 +12,7 @@ from servegate.catalog.tree import Flaw, Map, Node, Scalar, children
 _DOCUMENT = re.compile(r"---(\s|$)")
 _CELLS = re.compile(r"cells:\s*(#.*)?$")
 _TOP_LEVEL = re.compile(r"\w+:")
-_KEY = re.compile(r"( +)[\"']?([\w.-]+)[\"']?:")
+_KEY = re.compile(r"( +|\t)[\"']?([\w.-]+)[\"']?:")
 _MODEL_NAME = re.compile(r"^model:[^\n]*?(?:\n[\s#][^\n]*?){0,50}?\bname:[ \t]*[\"']?([\w-]+)", re.MULTILINE)
 _SELECTS = re.compile(r"\s+(backend|tags|extends|abstract):")
 
@@ -57,8 +57,8 @@ def _document(parser: Parser, lines: list[str], first: int, problem: Problem) ->
     head = next((n for n, line in enumerate(lines) if _CELLS.match(line)), len(lines))
     end = next((n for n in range(head + 1, len(lines)) if _TOP_LEVEL.match(lines[n])), len(lines))
     keys = {n: match for n in range(head + 1, end) if (match := _KEY.match(lines[n]))}
-    indent = next((key[1] for key in keys.values()), "")
-    starts = [n for n, key in keys.items() if key[1] == indent]
+    indent = next((key[1] for key in keys.values() if key[1] != "\t"), "")
+    starts = [n for n, key in keys.items() if key[1] == indent or (key[1] == "\t" and _is_cell(lines, n))]
 
     around = lines[: starts[0]] + [""] * (end - starts[0]) + lines[end:] if starts else lines
     try:
@@ -81,6 +81,12 @@ def _document(parser: Parser, lines: list[str], first: int, problem: Problem) ->
             cells[key] = repeated(cells[key], here) if key in cells else cell
     document = Map(place, items | {"cells": Map(place, cells)})
     return document if contained and found else _flaw(problem, document)
+
+
+def _is_cell(lines: list[str], number: int) -> bool:
+    """After one tab stands either a cell's key or one of its fields."""
+    below = (lines[n] for n in range(number + 1, len(lines)))
+    return any(map(_SELECTS.match, takewhile(lambda line: line.startswith(("\t\t", "\t ")), below)))
 
 
 def _markers(parser: Parser, lines: list[str], place: Place) -> Map:

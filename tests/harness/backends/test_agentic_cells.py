@@ -303,11 +303,7 @@ def test_only_points_with_a_published_figure_are_gated_at_70_percent_of_it():
     floors = {cell.id: load.at_least for cell in AGENTIC if (load := cell.perf["agentx"]).at_least}
     published = {1: 1482, 2: 1620, 8: 4883, 16: 9049, 48: 20308}
     assert floors == {
-        "kimi_k3-agentic_vllm_fp8": {"total_tok_s_gpu": {8: 696 * 7 // 10}},
-        **{
-            f"deepseek_v4_pro-agentic_atom_c{c}": {"total_tok_s_gpu": n * 7 // 10}
-            for c, n in published.items()
-        },
+        f"deepseek_v4_pro-agentic_atom_c{c}": {"total_tok_s_gpu": n * 7 // 10} for c, n in published.items()
     }
 
 

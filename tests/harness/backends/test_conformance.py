@@ -253,3 +253,9 @@ def test_transformers_gets_an_exact_length_through_its_generation_config():
     dialect = BACKENDS["transformers"].dialect
     assert dialect.exact_length(7) == {"generation_config": '{"min_new_tokens": 7}'}
     assert "ignore_eos" in dialect.unsupported
+
+
+def test_a_custom_cells_args_and_env_are_filled_in_like_its_command():
+    cell = make_cell("custom", command=["serve"], args={"--port": "{port}"}, env={"URL": "{host}:{port}"})
+    launch = launch_of(cell)
+    assert (launch.argv, launch.env) == (("serve", "--port", "9000"), {"URL": "127.0.0.1:9000"})

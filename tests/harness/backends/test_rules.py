@@ -11,6 +11,7 @@ from support.launches import broken, make_cell
 
 K3 = {"repo": "moonshotai/Kimi-K3", "hybrid": True}
 AGENTS = {"agents": {"traces": "corpus"}}
+CORPUS = "semianalysis_cc_traces_weka_062126"
 K3_AGENTS = {
     "model": K3,
     "image": "vllm/vllm-openai-rocm:kimi-k3",
@@ -35,6 +36,29 @@ CASES = [
     ),
     ("string_boolean", {"args": {"--c": '{"lazy": "False"}'}}, {"args": {"--c": '{"lazy": false}'}}),
     ("string_boolean", {"args": {"--enable-x": "false"}}, {"args": {"--enable-x": True}}),
+    ("string_boolean", {"args": {"--enforce-eager": "no"}}, {"args": {"--level": "no"}}),
+    ("string_boolean", {"args": {"--c": {"lazy_offload": "off"}}}, {"args": {"--c": {"mode": "off"}}}),
+    (
+        "string_boolean",
+        {"accuracy": {"a": {"task": "gsm8k", "gen_kwargs": {"template": {"enable_thinking": "no"}}}}},
+        {"accuracy": {"a": {"task": "gsm8k", "gen_kwargs": {"template": {"enable_thinking": False}}}}},
+    ),
+    ("flag_value", {"args": {"--sizes": "1 2 4"}}, {"args": {"--sizes": [1, 2, 4]}}),
+    ("flag_value", {"args": {"--c": '{"mode": 3'}}, {"args": {"--c": '{"mode": 3}'}}),
+    ("flag_value", {"args": {"--n": "{c}"}}, {"args": {"--chat-template": "{{ messages }}"}}),
+    ("flag_value", {"args": {"--gpu-memory-utilization": 88}}, {"args": {"--gpu-memory-utilization": 1}}),
+    ("visible_devices", {"env": {"HIP_VISIBLE_DEVICES": "4,5"}}, {"gpus": 0}),
+    (
+        "corpus_context",
+        {"args": {"--max-model-len": 262144}, "perf": {"a": {"traces": CORPUS}}},
+        {"perf": {"a": {"traces": f"{CORPUS}_256k"}}},
+    ),
+    ("tensor_parallel", {"args": {"-dp": 2}}, {"gpus": {"count": 8, "tensor_parallel": 4}}),
+    (
+        "tensor_parallel",
+        {"backend": "sglang", "args": {"--dp-size": 8}},
+        {"args": {"--dp-size": 8, "--enable-dp-attention": True}},
+    ),
     ("tensor_parallel", {"gpus": {"count": 4, "tensor_parallel": 8}}, {"gpus": 8}),
     ("context_length", {"args": {"--max-model-len": 0}}, {"args": {"--max-model-len": -1}}),
     (
@@ -154,7 +178,7 @@ CASES = [
 BF16 = {
     "reason": "Collectives stay in BF16.",
     "env": {"QUICK_REDUCE": "NONE"},
-    "args": {"--mamba-ssm-dtype": "float32"},
+    "if_given": {"--mamba-ssm-dtype": "float32"},
     "without": ["--quantization"],
 }
 
@@ -217,6 +241,18 @@ def test_a_precision_rule_sees_the_images_environment_under_the_cells():
     assert broken(precise(), {"QUICK_REDUCE": "NONE"}) == []
     assert broken(precise(env={"QUICK_REDUCE": "NONE"}), {"QUICK_REDUCE": "INT8"}) == []
     assert broken(precise(env={"QUICK_REDUCE": "INT4"})) == ["bf16"]
+
+
+def test_a_precision_rule_notices_that_its_flag_was_removed():
+    model = {"precision": {"fp8": {"reason": "KV is FP8", "args": {"--kv-cache-dtype": "fp8"}}}}
+    (violation,) = violations(make_cell(model=model))
+    assert "--kv-cache-dtype is not given; set it to fp8" in violation.message
+    assert broken(make_cell(model=model, args={"--kv_cache_dtype": "fp8"})) == []
+
+
+def test_a_models_rules_hold_for_a_local_copy_in_any_letter_case():
+    cell = make_cell(model=K3 | {"repo": "/models/kimi-k3/"}, offload=LMCACHE)
+    assert {"kimi_k3_lmcache", "lmcache_chunk"} <= set(broken(cell))
 
 
 def test_a_missing_variable_breaks_a_precision_rule_once_no_image_can_supply_it():

@@ -153,7 +153,7 @@ def test_a_cell_can_tune_a_connector():
             {"args": {TRANSFER: {"kv_connector_extra_config": {"cpu_bytes_to_use_per_rank": 1}}}},
         ),
         ("vllm", "vllm-simple", {"args": {TRANSFER: {"kv_connector_extra_config": {"cpu_bytes_to_use": 1}}}}),
-        ("vllm", "vllm-simple", {"args": {TRANSFER: "{not json"}}),
+        ("vllm", "vllm-simple", {"args": {TRANSFER: "not json"}}),
         ("vllm", "vllm-native", {"args": {"--kv_offloading_size": 1}}),
         ("vllm", "lmcache", {"args": {TRANSFER: {"kv_connector_extra_config": {"lmcache.mp.port": 5555}}}}),
         ("atom", "lmcache", {"args": {TRANSFER: {"kv_connector": "LMCacheMPConnector"}}}),

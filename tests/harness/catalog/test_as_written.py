@@ -113,9 +113,60 @@ def test_backslashes_survive_yamls_folding(cell):
         ("--a > log", "needs a shell"),
         ("--a 1 \u2014b", "typographic"),
         ("--a-b 1 --a_b 2", "given twice"),
+        ("vllm serve --a=1 org/m", "belongs to no flag"),
         ("X=1 vllm serve m", "variables go in env"),
     ],
 )
 def test_a_command_line_that_would_be_misread_is_refused(line, message):
     with pytest.raises(InputError, match=message):
         parse_flags(line)
+
+
+@pytest.mark.parametrize("head", ["vllm serve org/m", "vllm serve $MODEL", "vllm serve /data/weights"])
+def test_a_pasted_launcher_that_may_mean_this_cell_is_dropped(cell, head):
+    assert cell(f"args: {head} --a 1").args == {"--a": 1}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ("args: vllm serve org/other --a 1", "args: the command serves org/other, but model.repo is org/m"),
+        ("args: python3 -m sglang.launch_server --a 1", "the command starts sglang, but backend is vllm"),
+        ("command: [serve]", "command: is only for the custom backend"),
+        ("gpus: {arch: gfx950}", "gpus.count: is required with arch"),
+        ("gpus: {count: 8, arch: MI355X}", "write its architecture, gfx950"),
+        ("accuracy: {gsm8k: {threshold: 93%}}", "write a fraction from 0 to 1"),
+        ("accuracy: {gsm8k: {threshold: '0,93'}}", "write a decimal point"),
+        ("timeouts: {start: 2h}", "times are in seconds"),
+        ("perf: {p: {input: 8k, output: 1}}", "write it out"),
+        ("perf: {p: {input: 8, output: 1, concurrency: 1 8 32}}", "write [1, 8, 32]"),
+        ("env: {A: 0,1}", "a comma ends a value between braces"),
+        ("tags: Café", "write 'cafe'"),
+        ("env: [A=1]", "as in {NAME: value}"),
+    ],
+)
+def test_a_common_slip_is_refused_with_its_cause(problem, fields, message):
+    assert problem(fields).startswith("c.yaml:5: ")
+    assert message in problem(fields)
+
+
+def test_a_field_that_slipped_out_of_its_cell_breaks_that_cell(cells):
+    loaded = cells("a:\n  backend: vllm\nenv: {A: 1}\nperf:\n  backend: vllm")
+    assert [str(one) for one in loaded["a"].problems] == [
+        "c.yaml:5: env: stands among the cells; indent it under a"
+    ]
+    assert [key for key, entry in loaded.items() if entry.cell] == ["perf"]
+
+
+def test_a_cell_indented_with_tabs_breaks_alone(load):
+    entries = load(f"{FILE}\tb:\n\t\tbackend: vllm\n  c: {{backend: vllm}}\n".encode()).entries
+    assert {key: bool(entry.cell) for key, entry in entries.items()} == {
+        "m-a": True,
+        "m-b": False,
+        "m-c": True,
+    }
+    assert "c.yaml:11: cells.b: not valid YAML: a tab" in str(entries["m-b"].problems[0])
+
+
+def test_a_no_break_space_is_named_as_the_cause(problem):
+    assert "a no-break space" in problem("note:\xa0text\nimage: a")

@@ -34,3 +34,8 @@ def test_any_flag_and_variable_survives_yaml(load, cell, flag, variable):
 def test_a_definition_from_a_later_release_is_one_line(cell):
     with pytest.raises(InputError, match=r"cannot be read by this servegate: novelty: [^\n]*$"):
         from_definition(definition(cell()) | {"novelty": 1})
+
+
+def test_an_architecture_with_no_gpus_survives_the_round_trip(cell, load):
+    written = cell("gpus: {count: 0, arch: gfx950}")
+    assert load(to_yaml([written])).entries["m-a"].cell.gpus == written.gpus

@@ -1,5 +1,7 @@
 import pytest
 
+from servegate.catalog.load import load_catalog
+
 
 def test_maps_merge_lists_replace_and_null_removes_along_a_chain(cells):
     cell = cells("""
@@ -56,7 +58,7 @@ def test_a_mistake_in_a_base_is_not_hidden_by_merging_over_it(cells, fields):
 def test_for_each_makes_a_cell_for_each_value(cells):
     loaded = cells("""
         a:
-          backend: sglang
+          backend: custom
           for_each: {c: [8, 100]}
           command: [serve, "{port}"]
           args:
@@ -107,3 +109,52 @@ def test_a_bad_for_each_breaks_its_cell(cells, fields, message):
     [entry] = cells(f"a: {{backend: vllm, {fields}}}").values()
     [problem] = entry.problems
     assert message in problem.message
+
+
+def test_a_misspelt_removal_is_refused(cells):
+    loaded = cells("""
+        a: {backend: vllm, args: {--kv-cache-dtype: fp8}}
+        b: {extends: a, args: {--kv-cach-dtype: null}}
+        c: {extends: a, args: {--kv_cache_dtype: null, --never-there: null}}
+    """)
+    [problem] = loaded["b"].problems
+    assert str(problem).endswith("null removes nothing here; did you mean '--kv-cache-dtype'?")
+    assert loaded["c"].cell.args == {}
+
+
+def test_a_checkpoints_facts_are_inherited_with_its_repo_alone(load):
+    entries = load("""
+        model: {name: a, repo: org/m, revision: abc, hybrid: true, precision: {p: {reason: why}}}
+        cells: {x: {backend: vllm}}
+        ---
+        model: {name: same, repo: org/m, hybrid: false}
+        cells: {x: {extends: a-x}}
+        ---
+        model: {name: other, repo: org/other}
+        cells: {x: {extends: a-x}}
+    """).entries
+    same, other = entries["same-x"].cell.model, entries["other-x"].cell.model
+    assert (same.name, same.revision, same.hybrid, list(same.precision)) == ("same", "abc", False, ["p"])
+    assert (other.revision, other.hybrid, other.precision) == (None, False, {})
+
+
+def test_an_inherited_path_stays_beside_the_file_that_holds_it(tmp_path):
+    base, child = tmp_path / "base", tmp_path / "child"
+    for path in (base / "traces", base / "gsm8k", child / "traces"):
+        path.mkdir(parents=True)
+    (base / "Dockerfile").touch()
+    (base / "aiter.whl").touch()
+    (base / "b.yaml").write_text(
+        "model: {name: b, repo: r}\ncells:\n  x:\n    backend: vllm\n"
+        "    overlay: {dockerfile: Dockerfile, inputs: {wheel: '*.whl'}}\n"
+        "    accuracy: {a: {task: gsm8k}}\n    perf: {p: {traces: traces}}\n"
+    )
+    (child / "c.yaml").write_text(
+        "model: {name: c, repo: r}\ncells:\n  x: {extends: b-x, perf: {own: {traces: traces}}}\n"
+    )
+    cell = load_catalog([base, child], bundled=False).entries["c-x"].cell
+    assert cell.locate(cell.perf["p"].traces) == base / "traces"
+    assert cell.locate(cell.perf["own"].traces) == child / "traces"
+    assert cell.locate(cell.overlay.dockerfile) == base / "Dockerfile"
+    assert cell.overlay.inputs["wheel"].path == "../base/*.whl"
+    assert cell.accuracy["a"].task == "gsm8k"

@@ -34,7 +34,8 @@ def test_an_entry_knows_its_markers_and_its_place(entry, tmp_path):
 
 
 def test_shorthands_mean_their_long_forms(cell):
-    short = cell("""
+    short = cell(
+        """
         gpus: 8
         tags: t
         offload: none
@@ -42,8 +43,11 @@ def test_shorthands_mean_their_long_forms(cell):
         command: python3 'my server.py' --port {port}
         accuracy: {gsm8k: {stop: END}}
         perf: {p: {input: 8, output: 8, concurrency: 4}}
-    """)
-    assert short == cell("""
+    """,
+        "backend=custom",
+    )
+    assert short == cell(
+        """
         gpus: {count: 8}
         tags: [t]
         offload: {tier: none}
@@ -51,7 +55,9 @@ def test_shorthands_mean_their_long_forms(cell):
         command: [python3, my server.py, --port, "{port}"]
         accuracy: {gsm8k: {task: gsm8k, stop: [END]}}
         perf: {p: {input: 8, output: 8, concurrency: [4]}}
-    """)
+    """,
+        "backend=custom",
+    )
     assert cell("overlay: lmcache").overlay.dockerfile == "lmcache"
 
 

@@ -75,7 +75,7 @@ def test_the_custom_backend_needs_a_command(cells):
     ],
 )
 def test_a_secret_is_refused_and_not_repeated(problem, fields):
-    message = problem(fields)
+    message = problem(fields, *(["backend=custom"] if fields.startswith("command") else []))
     assert "`secrets` in servegate.toml" in message
     assert "hunter2" not in message
 

@@ -108,3 +108,7 @@ def test_bad_input_gives_one_line(imported, source, message):
         imported("mad", source, "vllm")
     assert message in str(raised.value)
     assert "\n" not in str(raised.value)
+
+
+def test_a_benchmarks_name_may_be_in_any_letter_case(imported):
+    assert list(imported("mad", [entry(benchmark="Serving")], "vllm").cells[0].perf) == ["128_64"]

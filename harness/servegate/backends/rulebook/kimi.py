@@ -1,7 +1,7 @@
 """Rules from the bring-up of Kimi-K3 and K3.1 (InferenceX PRs 2403 and 4808)."""
 
 from servegate.backends.flags import number
-from servegate.backends.rulebook.rule import Breaches, Rule, Subject
+from servegate.backends.rulebook.rule import Breaches, Rule, Subject, is_model
 
 KIMI_K3 = ("Kimi-K3",)
 KIMI_K3_IMAGES = (
@@ -16,7 +16,7 @@ _RPC_SECONDS = 1200
 
 def block_size(subject: Subject) -> int | None:
     """The block that the engine will use, where that is known. For Kimi-K3, vLLM ignores the flag."""
-    if subject.cell.backend == "vllm" and subject.cell.model.repo.rstrip("/").endswith(KIMI_K3):
+    if subject.cell.backend == "vllm" and is_model(subject.cell, KIMI_K3):
         return 1536 if _fp8(subject) else 768
     return subject.requested.block_size
 

@@ -23,9 +23,10 @@ def _check(rule: PrecisionRule, subject: Subject) -> Breaches:
         elif found is not None and found != wanted:
             setter = "the cell" if name in subject.command.env else "the image"
             yield ("env", name), f"{setter} sets {name} to {found}; set it to {wanted} in `env`"
-    for flag, value in rule.args.items():
-        if flag in flags and not same(flags.get(flag), value):
-            yield flags.field(flag), f"{flag} is {flags.text(flag)}; set it to {' '.join(words(value))}"
+    for flag, value in (rule.if_given | rule.args).items():
+        if (flag in flags or flag in rule.args) and not same(flags.get(flag), value):
+            given = flags.text(flag) if flag in flags else "not given"
+            yield flags.field(flag), f"{flag} is {given}; set it to {' '.join(words(value)) or 'true'}"
     for flag in rule.without:
         if flag in flags:
             yield flags.field(flag), f"{flag} is not allowed; remove it"

@@ -79,10 +79,14 @@ class Rule:
     def covers(self, cell: Cell) -> bool:
         return (
             (not self.backends or cell.backend in self.backends)
-            and _matches(cell.model.repo.rstrip("/").rpartition("/")[2], self.models)
+            and is_model(cell, self.models)
             and _matches((cell.image or "").removeprefix("docker.io/"), self.images)
         )
 
 
+def is_model(cell: Cell, patterns: tuple[str, ...]) -> bool:
+    return _matches(cell.model.repo.rstrip("/").rpartition("/")[2], patterns)
+
+
 def _matches(text: str, patterns: tuple[str, ...]) -> bool:
-    return not patterns or any(fnmatchcase(text, pattern) for pattern in patterns)
+    return not patterns or any(fnmatchcase(text.lower(), pattern.lower()) for pattern in patterns)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from servegate.catalog.cell import Speculation, Timeouts
+from servegate.catalog.checks import arch_of
 from servegate.catalog.importers import lm_eval_command
 from servegate.catalog.importers.document import read_document, reading
 from servegate.catalog.importers.intake import Intake
@@ -20,7 +21,6 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 
 _PLUGIN = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "atom.plugin.sglang.models"}
 _DEFAULTS_SWITCH = "SGLANG_DEFAULT_SERVER_ARGS"
-_ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def _add(row: Row, file: Path, intake: Intake) -> None:
         _arch(row, note),
         source=source,
         note=row.baseline_note,
-        tags=("atom_ci", tidy(f"atom_{row.test_level}")) if row.test_level else ("atom_ci",),
+        tags=("atom_ci", tidy(f"atom_{tidy(row.test_level)}")) if row.test_level else ("atom_ci",),
         timeouts=LANES[intake.engine].timeouts,
         accuracy=_accuracy(row, source, note),
         speculation=None if rate is None else Speculation(min_rate=rate, source=source),
@@ -195,8 +195,7 @@ def _stock_task(row: Row, note: Note) -> Task:
 
 
 def _arch(row: Row, note: Note) -> tuple[str, ...]:
-    named = f"{row.runner} {row.model_name}".lower()
-    if arch := next((arch for gpu, arch in _ARCHS.items() if gpu in named), None):
+    if arch := arch_of(f"{row.runner} {row.model_name}"):
         return (arch,)
     if row.runner:
         note(f"runner {row.runner} names no GPU, so any architecture is allowed; set gpus.arch")

@@ -2,7 +2,16 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveInt,
+    StringConstraints,
+)
 
 
 def _words(value: Any) -> Any:
@@ -30,7 +39,7 @@ class Tuning(BaseModel):
 class Entry(Tuning):
     """The accuracy defaults are those of scripts/atom/run_atom.py."""
 
-    benchmark: str = "serving"
+    benchmark: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] = "serving"
     variant: str = ""
     tp: Sweep = Field(min_length=1)
     dtype: str | None = None

@@ -8,7 +8,7 @@ from typing import Literal
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Gpus
-from servegate.catalog.checks import VARIABLE, looks_secret
+from servegate.catalog.checks import VARIABLE, VISIBILITY, looks_secret
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.catalog.tree import same_key
 from servegate.errors import InputError
@@ -24,7 +24,6 @@ _ALIASES = {
     **dict.fromkeys(("-pp", "--pp-size"), _PIPELINE),
 }
 _OURS = ("--model", "--model-path", "--served-model-name", "--host", "--port", "--server-port")
-_VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _ENGINES_OF = {
     **dict.fromkeys(("--mem-fraction-static", "--disable-radix-cache", "--context-length"), ("sglang",)),
     **dict.fromkeys(("--gpu-memory-utilization", "--max-model-len", "--block-size"), ("vllm", "atom")),
@@ -66,7 +65,7 @@ class Server:
         for name, value in variables.items():
             if not VARIABLE.fullmatch(name):
                 raise InputError("a variable's name may hold only letters, digits and _; write NAME=value")
-            if name in _VISIBILITY:
+            if name in VISIBILITY:
                 self._note(f"{name} is left out; servegate leases the GPUs")
             elif looks_secret(name):
                 self._note(f"{name} is left out; export it, and list it under `secrets` in servegate.toml")
