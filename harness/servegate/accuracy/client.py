@@ -1,21 +1,17 @@
 """Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
 
 import asyncio
-import os
-import ssl
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import aiohttp
-import requests.utils
 from pydantic import JsonValue
 
 from servegate.accuracy.messages import Job
 from servegate.record.verdict import FaultError, Verdict, failure
-from servegate.server.completions import is_loopback
 from servegate.server.endpoint import Endpoint
 from servegate.server.reply import KEY_ADVICE, Reply, ReplyReader, RequestError, excerpt, route, streamed
+from servegate.server.trust import tls_context
 
 Body = dict[str, JsonValue]
 
@@ -48,13 +44,12 @@ class Client:
             raise group.exceptions[0] from None
 
     async def _ask_all(self, bodies: Sequence[Body]) -> None:
-        url = self._endpoint.url
+        tls = tls_context() if self._endpoint.url.lower().startswith("https:") else True
         # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=_trust(url))
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls)
         session = aiohttp.ClientSession(
             connector=connector,
             headers=self._endpoint.headers,
-            proxy=_proxy(url),
             timeout=aiohttp.ClientTimeout(),
         )
         waiting = enumerate(bodies)
@@ -111,25 +106,3 @@ class Client:
             advice = f"Check that the server takes {setting}.api and {setting}.gen_kwargs."
         cause = f"the server refused question {index}: {error}"
         return failure(Verdict.CONFIG, cause, evidence=evidence, advice=advice)
-
-
-def _trust(url: str) -> ssl.SSLContext | bool:
-    """The authorities that the control requests trust too."""
-    if not url.startswith("https:"):
-        return True
-    context = ssl.create_default_context()
-    bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
-    bundle = bundle or requests.utils.DEFAULT_CA_BUNDLE_PATH
-    if Path(bundle).is_dir():
-        context.load_verify_locations(capath=bundle)
-    else:
-        context.load_verify_locations(cafile=bundle)
-    return context
-
-
-def _proxy(url: str) -> str | None:
-    return (
-        None
-        if is_loopback(url)
-        else requests.utils.select_proxy(url, requests.utils.get_environ_proxies(url))
-    )

@@ -5,7 +5,6 @@ import os
 import queue
 import signal
 import subprocess
-import sys
 import threading
 from pathlib import Path
 from typing import IO
@@ -13,7 +12,7 @@ from typing import IO
 from pydantic import BaseModel
 
 from servegate.accuracy.messages import Report
-from servegate.record.verdict import Fault, Verdict
+from servegate.server import client_process
 
 _ENVIRONMENT = {
     "TQDM_DISABLE": "1",
@@ -24,7 +23,6 @@ _ENVIRONMENT = {
     # Its only arithmetic is a mean, and starting a thread for each of a GPU node's cores is slow.
     "OPENBLAS_NUM_THREADS": "1",
 }
-_EXIT_SECONDS = 5
 
 
 class WorkerProcess:
@@ -33,11 +31,11 @@ class WorkerProcess:
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         with log.open("wb") as errors:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "servegate.accuracy.worker"],
+                client_process.argv("servegate.accuracy.worker"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=os.environ | _ENVIRONMENT,
+                env=client_process.environment() | _ENVIRONMENT,
                 start_new_session=True,
             )
         assert self._process.stdin
@@ -55,7 +53,11 @@ class WorkerProcess:
             line = self._lines.get(timeout=timeout)
         except queue.Empty:
             return None
-        return Report(fault=self._death()) if line is None else Report.model_validate_json(line)
+        if line is None:
+            return Report(
+                fault=client_process.death(self._process, "lm-eval's process", self._log.read_bytes)
+            )
+        return Report.model_validate_json(line)
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -64,7 +66,7 @@ class WorkerProcess:
         with contextlib.suppress(BrokenPipeError):
             self._orders.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
+            self._process.wait(client_process.EXIT_SECONDS)
 
     def _read(self, reports: IO[bytes]) -> None:
         with reports:
@@ -72,16 +74,3 @@ class WorkerProcess:
                 if line.endswith(b"\n"):
                     self._lines.put(line)
         self._lines.put(None)
-
-    def _death(self) -> Fault:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_EXIT_SECONDS)
-        status = self._process.returncode
-        if status in (-signal.SIGKILL, -signal.SIGTERM):
-            cause = f"lm-eval's process was killed by {signal.Signals(-status).name}"
-            return Fault(
-                verdict=Verdict.NODE, cause=cause, advice="The node may be out of memory: see dmesg."
-            )
-        tail = self._log.read_text(errors="replace").strip().splitlines()[-1:]
-        cause = f"lm-eval's process ended with status {status}"
-        return Fault(verdict=Verdict.INTERNAL, cause=cause, evidence="".join(tail))

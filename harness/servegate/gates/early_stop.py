@@ -10,6 +10,8 @@ FEWEST_ANSWERS = 30
 NARROW_MISS = 0.05
 """A run this near its threshold finishes, so that its score is the full score."""
 DOUBT = 1e-6
+UNSORTED = ("gsm8k", "servegate_arithmetic")
+"""Tasks whose first questions are a fair sample. Others may be sorted by subject or difficulty."""
 
 
 def hopeless(spec: AccuracyTask, answers: Sequence[Answer], planned: int) -> bool:
@@ -22,6 +24,8 @@ def hopeless(spec: AccuracyTask, answers: Sequence[Answer], planned: int) -> boo
     def lost(right: int) -> bool:
         if right + planned - count < bar * planned:
             return True
+        if not spec.task.startswith(UNSORTED):
+            return False
         # Short answers come back first, so those in flight are no fair sample: take them all as right.
         flying = min(spec.concurrency, planned - count)
         return _log_chance(right + flying, count + flying, bar) < math.log(DOUBT)

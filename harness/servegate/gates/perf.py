@@ -14,6 +14,7 @@ from servegate.record.verdict import Verdict
 
 SHARED_TOKENS = {"completions": 4, "chat": 128}
 """What unrelated prompts may still have in common: a BOS token, or the opening of a chat template."""
+READ_ROWS = "Read their errors in the per-request rows, and the server's log."
 LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
 
 
@@ -58,10 +59,10 @@ def _check_validity(ruling: Ruling, spec: Workload, perf: Perf, counters: Counte
         ruling.add(Check(metric=metric, gate="none", verdict=Verdict.INVALID, text=text, value=value), advice)
 
     for problem in perf.problems:
-        refuse("validity", problem, "")
+        refuse("validity", problem, READ_ROWS if perf.failed_requests else "")
     if perf.failed_requests and not perf.agentic:
         text = f"{perf.failed_requests} of {perf.requests} requests failed"
-        refuse("failed_requests", text, "Read their errors in the per-request rows.", perf.failed_requests)
+        refuse("failed_requests", text, READ_ROWS, perf.failed_requests)
     if perf.requests == 0:
         refuse("requests", "no request was measured", "Read the server's log.")
     elif isinstance(spec, FixedLength) and not spec.shared_prefix and counters.prefix_hits:

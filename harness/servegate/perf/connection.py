@@ -1,12 +1,9 @@
 """The hot path: an HTTP connection that stamps the bytes it receives and leaves them for later."""
 
 import asyncio
-import os
-import ssl
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from time import monotonic
 from typing import cast
 from urllib.parse import quote, urlsplit
@@ -16,6 +13,7 @@ import httptools
 from servegate.perf.messages import Target
 from servegate.perf.prompts import Ask
 from servegate.perf.reply import Reply
+from servegate.server.trust import tls_context
 
 _CONNECT_TIMEOUT = 30
 _CONNECTS_AT_ONCE = 64
@@ -77,6 +75,12 @@ class Connection(asyncio.Protocol):
 
     def abandon(self, exchange: Exchange) -> None:
         if self._exchange is exchange:
+            self.close()
+
+    def conclude(self, exchange: Exchange) -> None:
+        """After `[DONE]`. A reply with neither a length nor chunks would end only if the server hung up."""
+        if self._exchange is exchange and not self._framed:
+            self._end(None)
             self.close()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -144,8 +148,7 @@ class Server:
         url = urlsplit(target.url)
         self._host = url.hostname or ""
         self._port = url.port or (443 if url.scheme == "https" else 80)
-        self._secure = url.scheme == "https"
-        self._tls: ssl.SSLContext | None = None
+        self._tls = tls_context() if url.scheme == "https" else None
         self._backlog = backlog
         self._keeps_alive = False
         self._witness: asyncio.Task[None] | None = None
@@ -169,8 +172,6 @@ class Server:
 
     async def connect(self) -> Connection:
         """Raises `OSError`."""
-        if self._secure and self._tls is None:
-            self._tls = _tls_context()
         began = monotonic()
         async with asyncio.timeout(_CONNECT_TIMEOUT):
             _, connection = await asyncio.get_running_loop().create_connection(
@@ -223,12 +224,3 @@ class Server:
         await asyncio.sleep(_WITNESS_SECONDS / 2)
         self._keeps_alive = connection.open
         connection.close()
-
-
-def _tls_context() -> ssl.SSLContext:
-    """Trusts what OpenSSL does (SSL_CERT_FILE among it) and what `requests` was told to."""
-    context = ssl.create_default_context()
-    if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE"):
-        folder = Path(bundle).is_dir()
-        context.load_verify_locations(cafile=None if folder else bundle, capath=bundle if folder else None)
-    return context

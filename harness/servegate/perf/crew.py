@@ -6,7 +6,6 @@ import resource
 import selectors
 import socket
 import subprocess
-import sys
 import tempfile
 from array import array
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from servegate.perf.messages import CONNECT, GO, Batch, Report, Strain, Target, 
 from servegate.perf.prompts import Ask
 from servegate.perf.row import Row
 from servegate.record.verdict import FaultError, Verdict, failure
+from servegate.server import client_process
 from servegate.server.endpoint import Watch
 
 _STREAMS_PER_PROCESS = 128
@@ -58,16 +58,14 @@ class _Child:
         self.inbox, self.outbox = bytearray(), bytearray()
         self.heard = monotonic()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        # The package may be on the parent's path through pytest's `pythonpath` alone.
-        path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "servegate.perf.worker", str(theirs.fileno())],
+                [*client_process.argv("servegate.perf.worker"), str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},
+                env=client_process.environment(),
             )
 
     def flush(self) -> None:
@@ -80,7 +78,7 @@ class _Child:
         with suppress(ConnectionError):
             data = self.socket.recv(1 << 20)
         if not data:
-            raise self._death()
+            raise FaultError(client_process.death(self._process, "the load client", self._said))
         self.heard = monotonic()
         self.inbox += data
         return [message for message in unpack(self.inbox) if isinstance(message, Report)]
@@ -90,19 +88,11 @@ class _Child:
         self.socket.close()
         self._errors.close()
         with suppress(subprocess.TimeoutExpired):
-            self._process.wait(10)
+            self._process.wait(client_process.EXIT_SECONDS)
 
-    def _death(self) -> FaultError:
-        with suppress(subprocess.TimeoutExpired):
-            if (code := self._process.wait(5)) < 0:
-                return failure(
-                    Verdict.NODE,
-                    f"the load client was killed by signal {-code}",
-                    advice="Check whether the node ran out of memory.",
-                )
+    def _said(self) -> bytes:
         self._errors.seek(0)
-        lines = self._errors.read().decode(errors="replace").splitlines()
-        return failure(Verdict.INTERNAL, "the load client crashed", evidence="\n".join(lines[-12:]))
+        return self._errors.read()
 
 
 class Crew:

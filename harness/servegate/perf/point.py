@@ -125,7 +125,7 @@ class Point:
         rows = _redacted(harvest, endpoint).rows
         strained, notes = validity.bottleneck(rows, harvest.strains)
         problems = [
-            *validity.failures(rows, self._requests),
+            *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
             *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
             *validity.wrong_lengths(rows, None if self._token_ids else scale),
             *validity.too_few(self._requests, self._concurrency),
@@ -138,6 +138,11 @@ class Point:
                 "client": validity.readings(rows, harvest.strains),
             }
         )
+
+    def _hint(self, rows: Sequence[Row]) -> str:
+        """Readiness is shown with a text prompt, so token ids may be all that the server fails on."""
+        refused = self._token_ids and all(row.error and not row.chunks for row in rows)
+        return " (the prompts were token ids; if the server takes only text, set `prompts: text`)" * refused
 
     def _asks(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[Ask]:
         random = Random(f"{self._seed} {phase}")

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from servegate.server.events import announces_error, gave_up, is_error, output
+
 _LONGEST_LINE = 64 << 20
 _EXCERPT = 16 << 10
-_TEXT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
 _QUOTE, _BACKSLASH = b'"\\'
-_ABORTS = ("abort", "error", "unschedulable", "cancel")
 
 
 class Reply:
@@ -25,6 +25,8 @@ class Reply:
         self.finish_reason: str | None = None
         self.usage: tuple[int, int] | None = None
         self.error: str | None = None
+        self.done = False
+        """`[DONE]` has come."""
         # Generous, because a server may stream a token letter by letter.
         self._most_chunks = 16 * max_tokens + 4096
         self._previous = 0.0
@@ -106,7 +108,7 @@ class Reply:
                 self.fail(f"an event is not JSON: {_excerpt(self._data)}")
             self._data = b""
         elif line.startswith(b"event:"):
-            self._error_follows = line[6:].strip() == b"error"
+            self._error_follows = announces_error(line)
             self._head = b"\n" if self._error_follows else self._head
         elif not line.startswith(b":") and len(self._stray) < _EXCERPT:
             self._stray += line[:_EXCERPT] + b" "
@@ -121,6 +123,7 @@ class Reply:
             event = from_json(data)
         except ValueError:
             if data.strip() == b"[DONE]":
+                self.done = True
                 return
             try:
                 # Slower, but takes the halves of characters that a token can be.
@@ -130,7 +133,7 @@ class Reply:
                 return
         self._events += 1
         try:
-            if event.get("error") or event.get("object") == "error":
+            if is_error(event):
                 self.fail(f"error event: {_excerpt(data)}")
             else:
                 self._read_event(event, data, at)
@@ -140,13 +143,12 @@ class Reply:
     def _read_event(self, event: dict[str, Any], data: bytes, at: float) -> None:
         choices = event.get("choices") or ()
         for choice in choices:
-            delta = choice.get("delta") or {}
-            if text := choice.get("text") or next(filter(None, map(delta.get, _TEXT_FIELDS)), None):
+            if text := output(choice):
                 self._count_text(at)
                 if len(choices) == 1 and not event.get("usage"):
                     self._learn(data, text)
             if reason := choice.get("finish_reason"):
-                if str(reason).startswith(_ABORTS):
+                if gave_up(str(reason)):
                     self.fail(f"the server ended the request with `{reason}`")
                 # ATOM follows the true reason with a plain `stop`.
                 if self.finish_reason is None:

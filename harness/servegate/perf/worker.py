@@ -129,6 +129,8 @@ class Worker:
                 exchange.connection.abandon(exchange)
             elif reply.last == at:
                 report.tokens_arrived = True
+            if reply.done and exchange.connection:
+                exchange.connection.conclude(exchange)
         self._digesting = bool(pieces)
         if pieces:
             self._loop.call_soon(self._digest)

@@ -1,17 +1,16 @@
 """The probes' requests, made aside so that the watchdog is heard while they wait."""
 
-import ipaddress
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
-from urllib.parse import urlsplit
 
 import requests
 import urllib3
 from pydantic import JsonValue
 
+from servegate.server import control
 from servegate.server.endpoint import Endpoint, Watch
 from servegate.server.reply import Reply, ReplyReader, RequestError, route, streamed
 
@@ -20,14 +19,6 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.2
 # The watchdog names a hang long before; this only bounds the wait.
 _GENERATION_SECONDS = 3600
-
-
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def complete(endpoint: Endpoint, watch: Watch, body: dict[str, JsonValue]) -> Reply:
@@ -73,17 +64,18 @@ def _aside(
 
     def post() -> None:
         try:
-            with requests.Session() as session:
-                session.trust_env = not is_loopback(endpoint.url)
-                with session.post(
+            with (
+                control.session(endpoint.url) as direct,
+                direct.post(
                     endpoint.url + path,
                     json=body,
                     headers=endpoint.headers,
                     stream=True,
                     timeout=timeout + 1,
                     allow_redirects=False,
-                ) as response:
-                    outcome.set_result(read(response))
+                ) as response,
+            ):
+                outcome.set_result(read(response))
         except (OSError, urllib3.exceptions.HTTPError) as error:
             evidence = f"{type(error).__name__}: {error}"
             outcome.set_exception(RequestError("the connection broke", evidence=evidence))

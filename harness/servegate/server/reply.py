@@ -8,10 +8,10 @@ from pydantic import JsonValue
 
 from servegate.backends.dialect import Dialect
 from servegate.server.endpoint import Endpoint
+from servegate.server.events import announces_error, gave_up, is_error, output
 
 # ATOM's completions carry its scheduler's own words.
 _OUT_OF_TOKENS = ("length", "max_tokens")
-_GAVE_UP = ("abort", "unschedulable", "error")
 _EXCERPT = 400
 
 KEY_ADVICE = "Put the server's key in SERVEGATE_API_KEY, or in the variable that servegate.toml names."
@@ -79,11 +79,12 @@ class ReplyReader:
         self._status = status
         self._reply = Reply()
         self._has_choice = False
+        self._error_follows = False
         self._line = b""
         self._plain: list[bytes] = []
 
     def feed(self, data: bytes) -> bool:
-        """Returns whether the bytes showed the model at work, as keep-alive comments do not."""
+        """Returns whether the bytes showed the model at work, as comments and empty chunks do not."""
         *lines, self._line = (self._line + data).split(b"\n")
         return sum(self._take_line(line) for line in lines) > 0
 
@@ -103,12 +104,16 @@ class ReplyReader:
         return self._reply
 
     def _take_line(self, line: bytes) -> bool:
+        if line.startswith(b"event:"):
+            self._error_follows = announces_error(line)
         if self._status != 200 or not line.startswith(b"data:"):
             if not self._reply.streamed and not line.startswith(b":"):
                 self._plain.append(line)
             return False
         self._reply.streamed = True
         payload = line.removeprefix(b"data:").strip()
+        if self._error_follows and not self.done:
+            raise RequestError("an error under HTTP 200", evidence=_decode(payload))
         self.done |= payload == b"[DONE]"
         if self.done or not payload:
             return False
@@ -117,17 +122,17 @@ class ReplyReader:
     def _take_event(self, payload: bytes) -> bool:
         try:
             event = json.loads(_decode(payload))
-            if event.get("error") or event.get("object") == "error":
+            if is_error(event):
                 raise RequestError("an error under HTTP 200", status=_code(event), evidence=_decode(payload))
             if usage := event.get("usage"):
                 self._reply.prompt_tokens = _count(usage.get("prompt_tokens"))
                 self._reply.completion_tokens = _count(usage.get("completion_tokens"))
-            choices = event.get("choices")
-            if choices:
-                self._take_choice(choices[0])
+            if not (choices := event.get("choices")):
+                return False
+            self._take_choice(choices[0])
+            return bool(output(choices[0]) or choices[0].get("finish_reason"))
         except (ValueError, TypeError, AttributeError, LookupError):
             raise RequestError("the reply is not in OpenAI's format", evidence=_decode(payload)) from None
-        return bool(choices)
 
     def _take_choice(self, choice: dict[str, Any]) -> None:
         self._has_choice = True
@@ -142,7 +147,7 @@ class ReplyReader:
             call.arguments += function.get("arguments") or ""
         # ATOM follows the real reason with a chunk that says `stop`.
         if reply.finish_reason is None and (reason := choice.get("finish_reason")):
-            if reason.startswith(_GAVE_UP):
+            if gave_up(reason):
                 raise RequestError("the server gave the request up", evidence=f"finish_reason: {reason}")
             reply.finish_reason = reason
 

@@ -12,9 +12,9 @@ from servegate.record.activity import Counters
 from support.measured import accuracy, answers
 
 
-def stop(marks, threshold, **fields):
+def stop(marks, threshold, task="gsm8k", **fields):
     """How many answers were taken, and the verdict on them."""
-    spec, rows = AccuracyTask(task="gsm8k", threshold=threshold, **fields), answers(marks)
+    spec, rows = AccuracyTask(task=task, threshold=threshold, **fields), answers(marks)
     count = next((n for n in range(len(rows)) if hopeless(spec, rows[:n], len(rows))), len(rows))
     judgement = judge_accuracy(
         spec,
@@ -45,6 +45,11 @@ def test_a_narrow_miss_finishes():
 
 def test_wrong_answers_that_merely_came_back_first_stop_nothing():
     assert stop("x" * 40 + "." * 360, 0.9, concurrency=256) == (400, "passed")
+
+
+def test_a_task_that_may_open_with_its_hardest_questions_stops_only_when_out_of_reach():
+    assert stop("x" * 100 + "." * 300, 0.7, task="by_subject") == (400, "passed")
+    assert stop("x" * 400, 0.7, task="by_subject") == (141, "regressed")
 
 
 @pytest.mark.parametrize("fields", [{"threshold": None}, {"threshold": 0.9, "early_stop": False}])

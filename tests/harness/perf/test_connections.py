@@ -18,6 +18,10 @@ def until_close(exchange):
     exchange.close_connection = True
 
 
+def never_closing(exchange):
+    exchange.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + b"".join(exchange.events()))
+
+
 def closing_unannounced(exchange):
     exchange.stream()
     exchange.close_connection = True
@@ -32,7 +36,7 @@ def in_two_chunks(exchange):
 
 
 @pytest.mark.parametrize(
-    "script", [with_length, until_close, closing_unannounced, byte_by_byte, in_two_chunks]
+    "script", [with_length, until_close, never_closing, closing_unannounced, byte_by_byte, in_two_chunks]
 )
 def test_every_framing_is_read_and_nothing_is_sent_twice(tmp_path, script):
     with scripted(script) as server:
@@ -129,6 +133,13 @@ def test_an_echoed_key_reaches_no_record(tmp_path, prompts):
     assert perf.failed_requests
     assert "Bearer ***" in perf.problems[0]
     assert "sk-" not in perf.model_dump_json() + (tmp_path / perf.requests_file).read_text()
+
+
+@pytest.mark.parametrize("prompts", ["token_ids", "text"])
+def test_a_server_that_fails_every_prompt_of_token_ids_gets_a_hint(tmp_path, prompts):
+    with scripted(lambda exchange: exchange.whole(b"not a string", 422)) as server:
+        perf = run_point(server.url, tmp_path, prompts=prompts)
+    assert ("`prompts: text`" in perf.problems[0]) == (prompts == "token_ids")
 
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", None])

@@ -1,9 +1,11 @@
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servegate.server.reply import ReplyReader
+from servegate.perf.reply import Reply as TimedReply
+from servegate.server.reply import ReplyReader, RequestError
 
 from support.canned_replies import events
 
@@ -23,8 +25,44 @@ def test_a_stream_reads_the_same_wherever_it_is_cut(texts, newline, size):
     assert read(*(stream[at : at + size] for at in range(0, len(stream), size))).text == "".join(texts)
 
 
-def test_a_keep_alive_comment_is_not_progress():
-    assert not ReplyReader(200).feed(b": ping\n\n")
+@pytest.mark.parametrize(
+    ("choice", "progress"),
+    [
+        ({"text": ""}, False),
+        ({"delta": {"role": "assistant", "content": None}}, False),
+        ({"text": "a"}, True),
+        ({"delta": {"reasoning": "a"}}, True),
+        ({"delta": {"tool_calls": [{"index": 0}]}}, True),
+        ({"text": "", "finish_reason": "stop"}, True),
+    ],
+)
+def test_both_readers_take_only_output_and_its_end_for_progress(choice, progress):
+    stream = b": ping\n\n" + events({"choices": [choice]}, done=False)
+    timed = TimedReply(max_tokens=4)
+    timed.feed(stream, 1)
+    assert ReplyReader(200).feed(stream) == (timed.last == 1) == progress
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        b'event: error\r\ndata: {"message": "overloaded"}\r\n\r\n',
+        events({"object": "error"}, done=False),
+        *(
+            events({"choices": [{"finish_reason": reason}]}, done=False)
+            for reason in ("aborted", "cancelled", "error", "unschedulable: too long")
+        ),
+    ],
+)
+def test_both_readers_refuse_half_an_answer_that_the_server_gave_up(ending):
+    rest = {"choices": [{"finish_reason": "stop"}], "usage": {"prompt_tokens": 1, "completion_tokens": 1}}
+    stream = events({"choices": [{"text": "4"}]}, done=False) + ending + events(rest)
+    timed = TimedReply(max_tokens=4)
+    timed.feed(stream, 1)
+    timed.end(2, 200)
+    assert timed.error
+    with pytest.raises(RequestError):
+        read(stream)
 
 
 def test_half_a_surrogate_pair_is_replaced_and_a_split_pair_is_joined():
