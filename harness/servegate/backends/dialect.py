@@ -10,6 +10,11 @@ def _ignore_eos(_tokens: int) -> dict[str, JsonValue]:
     return {"ignore_eos": True}
 
 
+def show_every_token(_tokens: int) -> dict[str, JsonValue]:
+    """Past its end a model may say only special tokens, and a reply with no text has no first token."""
+    return {"ignore_eos": True, "skip_special_tokens": False}
+
+
 @dataclass(frozen=True)
 class Dialect:
     """The defaults are vLLM's."""

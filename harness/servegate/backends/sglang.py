@@ -8,6 +8,7 @@ from pydantic import JsonValue
 from servegate.backends import engine
 from servegate.backends.backend import Fetch, Requested
 from servegate.backends.command import Command, Forced
+from servegate.backends.dialect import Dialect, show_every_token
 from servegate.backends.engine import Engine, Owned, Tier
 from servegate.backends.flags import Flags, integer, number
 from servegate.backends.launch import Checkpoint, Placement
@@ -24,6 +25,7 @@ _RECORDED = ("attention_backend", "chunked_prefill_size", "dp_size", "dtype", "q
 
 class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
+    dialect = Dialect(exact_length=show_every_token)
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "--model": "--model-path",

@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from servegate.backends import engine
 from servegate.backends.backend import Fetch, Requested
 from servegate.backends.command import Command, Forced
-from servegate.backends.dialect import Dialect
+from servegate.backends.dialect import Dialect, show_every_token
 from servegate.backends.engine import Engine, Owned, Tier
 from servegate.backends.flags import Flags, integer, number
 from servegate.backends.launch import Checkpoint, Placement
@@ -23,7 +23,7 @@ _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 
 
 class Vllm(Engine):
-    dialect = Dialect(flush="/reset_prefix_cache")
+    dialect = Dialect(exact_length=show_every_token, flush="/reset_prefix_cache")
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "-tp": "--tensor-parallel-size",

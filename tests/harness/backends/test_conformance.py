@@ -10,6 +10,8 @@ from servegate.backends.backend import Requested
 from servegate.backends.launch import Checkpoint, Placement
 from servegate.backends.registry import BACKENDS, backend_for
 from servegate.backends.rules import violations
+from servegate.backends.sglang import Sglang
+from servegate.backends.vllm import Vllm
 from servegate.catalog.cell import BackendName
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
@@ -259,3 +261,8 @@ def test_a_custom_cells_args_and_env_are_filled_in_like_its_command():
     cell = make_cell("custom", command=["serve"], args={"--port": "{port}"}, env={"URL": "{host}:{port}"})
     launch = launch_of(cell)
     assert (launch.argv, launch.env) == (("serve", "--port", "9000"), {"URL": "127.0.0.1:9000"})
+
+
+@pytest.mark.parametrize("backend", [Vllm(), Sglang()])
+def test_a_fixed_length_reply_of_special_tokens_still_has_text(backend):
+    assert backend.dialect.exact_length(8) == {"ignore_eos": True, "skip_special_tokens": False}
