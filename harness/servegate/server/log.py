@@ -1,11 +1,14 @@
 """Bounded reads of a server's log, which may be gigabytes of anything."""
 
 import re
+from itertools import islice
 from pathlib import Path
 
 WIDTH = 400
 CHUNK = 1 << 20
 
+_TAIL_BYTES = CHUNK // 2
+_POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats) HTTP/')
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,200}(?:\x07|\x1b\\))")
 
 
@@ -48,8 +51,10 @@ def lines(data: bytes) -> list[str]:
 
 
 def last_lines(log: Path, count: int, *, after: int = 0) -> list[str]:
-    window = (count + 30) * 1024
-    return lines(read(log, max(after, size(log) - window), window))[-count:]
+    """Without the echoes of our own polling, which are all that a hung engine logs."""
+    recent = read(log, max(after, size(log) - _TAIL_BYTES), _TAIL_BYTES).splitlines()
+    shown = (line for raw in reversed(recent) if not _POLLED.search(raw) for line in lines(raw))
+    return list(islice(shown, count))[::-1]
 
 
 def tail(log: Path, count: int = 30) -> list[str]:
