@@ -70,7 +70,7 @@ class Bench:
                 replay = self._load(case)
                 assert not isinstance(replay, Point)
                 replay.prepare(self._status.progress)
-                self._loads.pop(case).close()
+                self._dismiss(case)
 
     def get_ready(self, weights: Sequence[Weights]) -> None:
         """Start the workers that the server's start will hide."""
@@ -91,7 +91,10 @@ class Bench:
     def measure(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         """Fills `outcome` as it goes, so that a crash keeps the timeline that led up to it."""
         take = {"accuracy": self._accuracy, "perf": self._perf, "offload": self._offload}[case.kind]
-        take(case, supervisor, outcome)
+        try:
+            take(case, supervisor, outcome)
+        finally:
+            self._dismiss(case)
         assert outcome.judgement
         outcome.verdict = outcome.judgement.verdict
 
@@ -125,10 +128,13 @@ class Bench:
             outcome.profile = f"{PROFILES}/{case.test}"
 
     def close(self) -> None:
-        for worker in (*self._evaluations.values(), *self._loads.values()):
+        for case in [*self._evaluations, *self._loads]:
+            self._dismiss(case)
+
+    def _dismiss(self, case: Case) -> None:
+        """A worker measures once, so a retry gets a new one."""
+        if worker := self._evaluations.pop(case, None) or self._loads.pop(case, None):
             worker.close()
-        self._evaluations.clear()
-        self._loads.clear()
 
     def _check_task(self, case: Case) -> None:
         spec, options = self._cell.accuracy[case.name], self._options
@@ -143,7 +149,7 @@ class Bench:
             if not spec.optional:
                 raise
             self.left_out[case] = error.fault.model_copy(update={"verdict": Verdict.SKIPPED})
-            self._evaluations.pop(case, None)
+            self._dismiss(case)
             self.done(case)
 
     def _evaluation(self, case: Case) -> Evaluation:
@@ -193,7 +199,6 @@ class Bench:
 
     def _accuracy(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         spec, evaluation = self._cell.accuracy[case.name], self._evaluation(case)
-        del self._evaluations[case]
         with supervisor.watch(self._status.progress) as watch:
             try:
                 accuracy = evaluation.run(supervisor.endpoint, watch, partial(hopeless, spec))
@@ -213,12 +218,10 @@ class Bench:
 
     def _perf(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         load, used = self._load(case), self._recorder.result.used
-        del self._loads[case]
         with supervisor.watch(self._status.progress, telemetry=True) as watch:
             try:
                 perf = load.run(supervisor.endpoint, watch)
             finally:
-                load.close()
                 outcome.activity = activity = watch.activity()
         if activity.counters.hit_rate is not None:
             perf.metrics["hit_rate"] = activity.counters.hit_rate

@@ -46,7 +46,10 @@ class Setup:
 
     @property
     def launch(self) -> Launch:
-        return backend_for(self.cell).launch(self.cell, self.placement)
+        cell = self.cell
+        if cell.command and not self.image:
+            cell = cell.model_copy(update={"command": tuple(_anchored(word, cell) for word in cell.command)})
+        return backend_for(cell).launch(cell, self.placement)
 
     def container(self, argv: Sequence[str], env: Mapping[str, str]) -> ContainerSpec:
         assert self.image
@@ -85,3 +88,11 @@ class Setup:
             first = str(program) if program and program.exists() else argv[0]
             groups = [["env"], *variables, [first, *argv[1:]]]
         return " \\\n  ".join(shlex.join(group) for group in groups if group)
+
+
+def _anchored(word: str, cell: Cell) -> str:
+    """A file's full path, which means the same from any folder. Links stay, as a venv needs them."""
+    if "/" not in word and (not Path(word).suffix or word == cell.command[0]):
+        return word
+    folders = [Path.cwd(), *([cell.file.absolute().parent] if cell.file else [])]
+    return next(filter(os.path.isfile, (str(folder / word) for folder in folders)), word)

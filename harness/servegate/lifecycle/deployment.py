@@ -1,9 +1,10 @@
 """One start of a cell's server: lease, last checks, launch, readiness, and the way back."""
 
 import os
+import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from servegate.backends.launch import HOST, PORTS
@@ -89,31 +90,54 @@ class Deployment:
             url = f"http://{HOST}:{lease.ports[0]}"
             return self._await_ready(Endpoint(url, name, self._backend.dialect), meanwhile)
 
-    def kill(self) -> None:
-        """End a hung server, so that requests that wait on it come back."""
-        for instance in reversed(self._instances):
-            instance.stop(self._cell.timeouts.stop)
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """While a user's test has the server. A hung one is stopped, so that the test's request returns."""
+        supervisor, progress, returned = self.supervisor, self._status.progress, threading.Event()
+        assert supervisor
+
+        def guard() -> None:
+            while not returned.wait(0.5):
+                if supervisor.fault():
+                    self._stop_instances()
+                    break
+
+        with quiet.working(self._options.site, progress), supervisor.watch(progress, timed=False):
+            (thread := threading.Thread(target=guard, daemon=True)).start()
+            try:
+                yield
+            finally:
+                returned.set()
+                thread.join()
 
     def stop(self, *, keep: float | None = None) -> Fault | None:
         """Gives what went wrong on the way, if anything did."""
-        if self.supervisor:
-            self.supervisor.close()
         with self._held, self._status.phase("stop"):
-            if (
-                keep
-                and self._lease
-                and self.supervisor
-                and self._instances
-                and self._instances[-1].exit() is None
-            ):
-                self._lease.hand_over(keeper.start(self._tag.server, keep, self._cell.timeouts.stop))
-                self._status.say(
-                    f"{self.supervisor.endpoint.url} serves {self.supervisor.endpoint.model} for "
-                    f"{keep / 60:g} minutes; `servegate clean --kept` stops it sooner"
-                )
+            if self.supervisor:
+                self.supervisor.close()
+            if keep and self._keep(keep):
                 return None
-            faults = [self._stop_instance(instance) for instance in reversed(self._instances)]
-            return next(filter(None, [*faults, self._await_vram()]), None)
+            stuck, unreleased = self._stop_instances(), self._await_vram()
+            return stuck or unreleased
+
+    def _keep(self, seconds: float) -> bool:
+        """False where there is no running server of ours to keep."""
+        if not (self._lease and self.supervisor and self._instances[-1].exit() is None):
+            return False
+        timeouts, endpoint = self._cell.timeouts, self.supervisor.endpoint
+        terms = keeper.Terms(
+            seconds=seconds,
+            grace=timeouts.stop,
+            release=timeouts.release,
+            root=self._options.site.node.root,
+            vram_before=self._vram_before,
+        )
+        self._lease.hand_over(keeper.start(self._tag.server, terms))
+        self._status.say(
+            f"{endpoint.url} serves {endpoint.model} for {seconds / 60:g} minutes; "
+            "`servegate clean --kept` stops it sooner"
+        )
+        return True
 
     def _take_lease(self, *, docker: bool) -> Lease:
         cell, source, progress = self._cell, self._source, self._status.progress
@@ -122,7 +146,12 @@ class Deployment:
         def clean(gpu: Gpu) -> bool:
             return all(finding.ok for finding in preflight.vram_findings([gpu], source, fraction))
 
-        sweep(progress, containers=docker)
+        def remove_orphans() -> None:
+            # One that will not go is this cell's trouble only if it holds VRAM, which is checked below.
+            with suppress(FaultError):
+                sweep(progress, containers=docker)
+
+        remove_orphans()
         self._lease = lease = leases.acquire(
             self._options.site,
             label=cell.id,
@@ -135,7 +164,7 @@ class Deployment:
         self._held.callback(lease.release)
         # A lock dies with its holder, whose server does not: it may have died while we waited.
         if lease.gpus and not all(map(clean, lease.gpus)):
-            sweep(progress, containers=docker)
+            remove_orphans()
             progress("waiting for VRAM to come free")
             idle = dict.fromkeys((gpu.index for gpu in lease.gpus), 0)
             preflight.await_release(lease.gpus, source, idle, min(cell.timeouts.release, 10))
@@ -173,7 +202,7 @@ class Deployment:
             GpuRecord(index=g.index, arch=g.arch, model=g.model, vram_bytes=g.vram_bytes) for g in setup.gpus
         ]
         self._recorder.save()
-        write_script(setup, used, self._recorder.folder)
+        write_script(setup, self._recorder)
 
     def _launch(self, setup: Setup, name: str, argv: Sequence[str], env: Mapping[str, str]) -> Instance:
         log, secrets = self._recorder.folder / f"{name}.log", self._recorder.secrets
@@ -202,6 +231,10 @@ class Deployment:
         used = self._recorder.result.used
         used.settings, used.changed_settings = supervisor.effective()
         return supervisor
+
+    def _stop_instances(self) -> Fault | None:
+        faults = [self._stop_instance(instance) for instance in reversed(self._instances)]
+        return next(filter(None, faults), None)
 
     def _stop_instance(self, instance: Instance) -> Fault | None:
         grace = self._cell.timeouts.stop

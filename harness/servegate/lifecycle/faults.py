@@ -3,29 +3,32 @@
 import errno
 import traceback
 from contextlib import suppress
-from pathlib import Path
 
 from servegate.catalog.cell import KnownFailure
 from servegate.errors import InputError
+from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.secrets import redact
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, FaultError, Verdict
 
 _NODE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENOMEM, errno.EACCES)
 TRACEBACK = "internal-error.txt"
+INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
 
 
-def fault_of(error: BaseException, folder: Path) -> Fault:
+def fault_of(error: BaseException, recorder: Recorder) -> Fault:
     if isinstance(error, FaultError):
         return error.fault
     if isinstance(error, KeyboardInterrupt):
-        return Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
+        return INTERRUPTED
     if isinstance(error, InputError):
         return Fault(verdict=Verdict.CONFIG, cause=str(error))
     if isinstance(error, OSError) and error.errno in _NODE_ERRNOS:
         advice = "Run `servegate doctor` on this node."
         return Fault(verdict=Verdict.NODE, cause=f"this node failed: {error}", advice=advice)
     with suppress(OSError):
-        (folder / TRACEBACK).write_text("".join(traceback.format_exception(error)), encoding="utf-8")
+        text = redact("".join(traceback.format_exception(error)), recorder.secrets)
+        (recorder.folder / TRACEBACK).write_text(text, encoding="utf-8", errors="replace")
     return Fault(
         verdict=Verdict.INTERNAL,
         cause=f"{type(error).__name__}: {error}".splitlines()[0],

@@ -5,16 +5,32 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
+from pydantic import BaseModel
+
+from servegate.catalog.site import NodeFacts, Site
+from servegate.node.gpus import detect
 from servegate.node.owner import Owner
+from servegate.node.preflight import await_release
 from servegate.runtimes.orphans import KEEPER, Found, find_servers
 
 _POLL_SECONDS = 5
 
 
-def start(server: str, seconds: float, grace: float) -> Owner:
+class Terms(BaseModel):
+    seconds: float
+    grace: float
+    release: float
+    """Seconds for which the lease outlasts the server while its VRAM is still in use."""
+    root: Path
+    vram_before: dict[int, int | None]
+    """Bytes, by the index of each leased GPU."""
+
+
+def start(server: str, terms: Terms) -> Owner:
     process = subprocess.Popen(
-        [sys.executable, "-m", KEEPER, server, str(seconds), str(grace)],
+        [sys.executable, "-m", KEEPER, server, terms.model_dump_json()],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -29,20 +45,24 @@ def start(server: str, seconds: float, grace: float) -> Owner:
     return Owner.of(process.pid)
 
 
-def _keep(server: str, seconds: float, grace: float) -> None:
+def _keep(server: str, terms: Terms) -> None:
     def parts() -> list[Found]:
         return [found for found in find_servers() if found.tag.server == server]
 
     dismissed = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: dismissed.set())
     print("ready", flush=True)
-    deadline = time.monotonic() + seconds
+    deadline = time.monotonic() + terms.seconds
     while (left := deadline - time.monotonic()) > 0 and any(part.running for part in parts()):
         if dismissed.wait(min(left, _POLL_SECONDS)):
             break
     for part in parts():
-        part.stop(grace)
+        part.stop(terms.grace)
+    if terms.vram_before:
+        source = detect(Site(node=NodeFacts(root=terms.root)))
+        gpus = [gpu for gpu in source.gpus() if gpu.index in terms.vram_before]
+        await_release(gpus, source, terms.vram_before, terms.release)
 
 
 if __name__ == "__main__":
-    _keep(sys.argv[1], float(sys.argv[2]), float(sys.argv[3]))
+    _keep(sys.argv[1], Terms.model_validate_json(sys.argv[2]))

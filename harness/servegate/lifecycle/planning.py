@@ -52,10 +52,11 @@ class Plan:
 def plan(
     cell: Cell, cases: Sequence[Case], site: Site, source: GpuSource, runtime: str | None = None
 ) -> Plan:
-    """Where this node's GPUs will not do, the commands name all of /dev/dri."""
+    """Where this node's GPUs will not do, the commands name all of /dev/dri. A missing image is IMAGE."""
     fitting = candidates(cell, source)
-    fits, contained = len(fitting) >= cell.gpus.count, (runtime or cell.runtime) != "process"
-    image = f"{REPOSITORY}:{cell.id}" if cell.overlay else cell.image
+    fits, runtime = len(fitting) >= cell.gpus.count, runtime or cell.runtime
+    contained = runtime == "docker" or (runtime == "auto" and bool(cell.image))
+    image = f"{REPOSITORY}:{cell.id}" if cell.overlay else cell.image or "IMAGE"
     setup = Setup(
         cell,
         site,

@@ -1,7 +1,7 @@
 """Fetches the next cell's image and weights while this cell's server loads and answers questions.
 
-It is a process of its own so that it can be ended at once before a perf measurement. Both kinds of download
-resume. Errors are left for the next cell to meet and explain.
+It is a process of its own so that it can end at once before a perf measurement, this run's or another's.
+Both kinds of download resume. Errors are left for the next cell to meet and explain.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 
 from servegate.backends.registry import backend_for
@@ -48,7 +49,7 @@ class Prefetch:
 
     def _spawn(self, job: str) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -65,10 +66,18 @@ def _fetch(cell: Cell, site: Site, image: str | None) -> None:
         pass
 
     with suppress(FaultError), quiet.working(site, unseen):
+        threading.Thread(target=_give_way, args=(site,), daemon=True).start()
         if image:
             obtain_image(image, unseen)
         for checkpoint in backend_for(cell).checkpoints(cell):
             weights.fetch(checkpoint, site, unseen)
+
+
+def _give_way(site: Site) -> None:
+    """A measurement would wait hours for this download, and every loaded server behind it in the line."""
+    while not quiet.wanted_quiet(site):
+        time.sleep(1)
+    os._exit(1)
 
 
 def _end_with_parent() -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -73,14 +74,19 @@ class Recorder:
                 outcome.verdict, outcome.fault = error.fault.verdict, error.fault
         return outcome
 
-    def retry(self, outcome: Outcome) -> None:
-        """Set aside the logs of a try that failed, with a result of their own."""
+    def retry(self, outcome: Outcome, *, needs: Sequence[str]) -> None:
+        """Set aside the logs of a try that failed, with a result and copies of what its repro `needs`."""
         assert outcome.fault
         if not self._lock.is_locked:
             return
         own = [*self.folder.glob("*.log"), *self.folder.glob("hang"), *self.folder.glob(f"*/{outcome.test}")]
         try:
             target = self._set_aside(own)
+            for path in (self.folder / name for name in needs):
+                if path.is_dir():
+                    shutil.copytree(path, target / path.name, symlinks=True)
+                elif path.exists():
+                    shutil.copy(path, target)
         except OSError as error:
             raise _unwritable(error) from None
         only = {

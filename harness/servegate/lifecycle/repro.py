@@ -10,7 +10,8 @@ from servegate.catalog.perf import Traces
 from servegate.errors import InputError
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.recorder import Recorder
-from servegate.record.result import Outcome, Provenance, Result
+from servegate.lifecycle.secrets import redact
+from servegate.record.result import Outcome, Result
 from servegate.runtimes.overlay import build_args
 
 SCRIPT = "repro.sh"
@@ -30,8 +31,9 @@ def command(recorder: Recorder, outcome: Outcome) -> str:
     return shlex.join(["servegate", "repro", shown(recorder.folder), f"--test={outcome.test}"])
 
 
-def write_script(setup: Setup, used: Provenance, folder: Path) -> None:
+def write_script(setup: Setup, recorder: Recorder) -> None:
     """The server alone, for a machine without servegate."""
+    used, script = recorder.result.used, recorder.folder / SCRIPT
     lines = ["#!/usr/bin/env bash", f"# Starts the server of {setup.cell.id} as servegate did.", "set -eu"]
     if setup.weights:
         lines.append("# On another machine, change the GPUs and the folders of these checkpoints:")
@@ -45,8 +47,8 @@ def write_script(setup: Setup, used: Provenance, folder: Path) -> None:
     if setup.launch.sidecars:
         lines.append("trap 'kill $(jobs -p)' EXIT")
     lines.append(replace(setup, image=image, jit_cache=None, profile_dir=None).shell())
-    (folder / SCRIPT).write_text("\n".join(lines) + "\n", encoding="utf-8")
-    (folder / SCRIPT).chmod(0o755)
+    script.write_text(redact("\n".join(lines), recorder.secrets) + "\n", encoding="utf-8")
+    script.chmod(0o755)
 
 
 def pinned(result: Result, folder: Path) -> Cell:
@@ -72,6 +74,12 @@ def pinned(result: Result, folder: Path) -> Cell:
     }
     if used.runtime in ("docker", "process"):
         changes["runtime"] = used.runtime
+    if used.runtime == "process" and used.argv:
+        # The files that the command found then, unless this is a machine that lacks them.
+        changes["command"] = tuple(
+            ran if ran.endswith(f"/{Path(word)}") and Path(ran).is_file() else word
+            for word, ran in zip(cell.command, used.argv, strict=False)
+        )
     if cell.overlay and used.overlay:
         inputs = {
             name: OverlayInput(path=str(folder / path), sha256=used.overlay.sha256.get(name))

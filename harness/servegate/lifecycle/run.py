@@ -1,9 +1,8 @@
 """One cell's run: one server, shared by all its tests."""
 
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
@@ -17,13 +16,14 @@ from servegate.lifecycle.options import Options
 from servegate.lifecycle.prefetch import Prefetch
 from servegate.lifecycle.preflight import require, require_sound
 from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.repro import command
+from servegate.lifecycle.repro import BASELINE, SCRIPT, command
 from servegate.lifecycle.status import Display, Status
 from servegate.lifecycle.supplies import Supplier, Supplies
 from servegate.node import preflight, quiet
 from servegate.node.gpus import GpuSource, NoGpus, detect
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.runtimes.overlay import FOLDER as OVERLAY
 from servegate.server.quick_check import quick_check
 from servegate.server.supervisor import Supervisor
 
@@ -42,7 +42,7 @@ class CellRun:
         following: Cell | None = None,
     ) -> None:
         self.entry = entry
-        self.recorder = Recorder(entry, options, [case.test for case in cases])
+        self.recorder = Recorder(entry, options, list(dict.fromkeys(case.test for case in cases)))
         self.fault: Fault | None = None
         """What ended the cell. Its remaining tests end at once with the same cause."""
         self._cases = cases
@@ -50,6 +50,8 @@ class CellRun:
         self._interrupts = interrupts
         self._status = Status(entry.id, display, self.recorder.result.phases)
         self._prefetch = Prefetch(following, options)
+        self._known = entry.cell.known_failure if entry.cell else None
+        self._measured: dict[Case, Outcome] = {}
         self._retries = options.retries
         self._first_crash: Fault | None = None
         self._source: GpuSource = NoGpus()
@@ -64,40 +66,20 @@ class CellRun:
             self.recorder.open(self._status.progress)
 
     def measure(self, case: Case) -> Outcome:
-        began = time.monotonic()
-        while self._retry(outcome := self._attempt(case)):
-            pass
-        outcome.seconds = round(time.monotonic() - began, 3)
-        if self._bench:
-            self._bench.done(case)
-        return self.record(outcome)
+        """Once, however many tests ask for it."""
+        if case not in self._measured:
+            began = time.monotonic()
+            outcome = self._with_retries(case)
+            outcome.seconds = round(time.monotonic() - began, 3)
+            if self._bench:
+                self._bench.done(case)
+            self._measured[case] = self.record(outcome)
+        return self._measured[case]
 
-    def serve(self, case: Case) -> Supervisor | Outcome:
-        """The live server for a user's own test, or the recorded reason why there is none."""
-        while self._retry(outcome := self._attempt(case)):
-            pass
+    def serve(self, case: Case, loan: ExitStack | None = None) -> Supervisor | Outcome:
+        """The live server, or the recorded reason why there is none. A test has it until `loan` ends."""
+        outcome = self._with_retries(case, loan)
         return self._supervisor if self._supervisor and not outcome.fault else self.record(outcome)
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """While a user's test has the server. A hung one is stopped, so that the test's request returns."""
-        supervisor, deployment, returned = self._supervisor, self._deployment, threading.Event()
-        assert supervisor
-        assert deployment
-
-        def guard() -> None:
-            while not returned.wait(0.5):
-                if supervisor.fault():
-                    deployment.kill()
-                    break
-
-        progress = self._status.progress
-        with quiet.working(self._options.site, progress), supervisor.watch(progress, timed=False):
-            threading.Thread(target=guard, daemon=True).start()
-            try:
-                yield
-            finally:
-                returned.set()
 
     def server_fault(self, *, suspect: bool) -> Fault | None:
         """`suspect`: requests have failed, so wait a moment to learn whether the server is dying."""
@@ -106,10 +88,9 @@ class CellRun:
         return self.fault
 
     def record(self, outcome: Outcome) -> Outcome:
-        known = self.entry.cell.known_failure if self.entry.cell else None
         if outcome.verdict is Verdict.PASSED and self._first_crash:
             outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(self._first_crash)
-        elif faults.is_known(outcome, known):
+        elif faults.is_known(outcome, self._known):
             outcome.verdict = Verdict.KNOWN_FAILURE
         elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
             outcome.verdict = Verdict.NODE
@@ -118,10 +99,10 @@ class CellRun:
         outcome.repro = outcome.repro or command(self.recorder, outcome)
         return self.recorder.add(outcome)
 
-    def close(self, *, keep: bool = True) -> None:
-        result, known = self.recorder.result, self.entry.cell.known_failure if self.entry.cell else None
+    def close(self) -> None:
+        result, known = self.recorder.result, self._known
         try:
-            self._stop(keep=keep and not self._interrupts.signal)
+            self._stop(keep=not self._interrupts.signal)
         finally:
             if known and result.outcomes and all(o.verdict is Verdict.PASSED for o in result.outcomes):
                 text = f"The known failure ({known.verdict}: {known.signature}) no longer occurs."
@@ -129,7 +110,12 @@ class CellRun:
                 self.recorder.note(text)
             self.recorder.close()
 
-    def _attempt(self, case: Case) -> Outcome:
+    def _with_retries(self, case: Case, loan: ExitStack | None = None) -> Outcome:
+        while self._retry(outcome := self._attempt(case, loan)):
+            pass
+        return outcome
+
+    def _attempt(self, case: Case, loan: ExitStack | None) -> Outcome:
         outcome = case.outcome(Verdict.PASSED)
         starting = True
         try:
@@ -145,9 +131,11 @@ class CellRun:
                 starting = False
                 if case.kind != "custom":
                     self._take(bench, case, supervisor, outcome)
+                elif loan and self._deployment:
+                    loan.enter_context(self._deployment.lent())
             fault = self.server_fault(suspect=True) if outcome.verdict is Verdict.INVALID else None
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - our own bugs get a verdict too
-            fault = faults.fault_of(error, self.recorder.folder)
+            fault = faults.fault_of(error, self.recorder)
             if starting or fault.verdict in (Verdict.CRASHED, Verdict.HUNG, Verdict.CANCELLED):
                 self.fault = fault
             else:
@@ -232,15 +220,14 @@ class CellRun:
                 bench.profile(case, supervisor, outcome)
 
     def _retry(self, outcome: Outcome) -> bool:
-        known = self.entry.cell.known_failure if self.entry.cell else None
-        if not self._retries or not faults.worth_retrying(outcome) or faults.is_known(outcome, known):
+        if not self._retries or not faults.worth_retrying(outcome) or faults.is_known(outcome, self._known):
             return False
         assert outcome.fault
         self._retries -= 1
         self._status.say(f"{outcome.verdict}: {outcome.cause}; trying again")
         self._stop(keep=False)
         try:
-            self.recorder.retry(outcome)
+            self.recorder.retry(outcome, needs=(BASELINE, OVERLAY, SCRIPT))
         except FaultError:
             return False
         if outcome.verdict is not Verdict.NODE:
@@ -259,5 +246,5 @@ class CellRun:
                 try:
                     fault = deployment.stop(keep=self._options.keep if keep else None)
                 except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - a teardown error would double a test
-                    fault = faults.fault_of(error, self.recorder.folder)
+                    fault = faults.fault_of(error, self.recorder)
                 self.recorder.result.shutdown = fault or self.recorder.result.shutdown

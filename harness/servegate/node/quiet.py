@@ -25,6 +25,13 @@ def alone(site: Site, progress: Callable[[str], None]) -> AbstractContextManager
     return _section(site, progress, Ticket(who=signed("a perf measurement"), wants=wants))
 
 
+def wanted_quiet(site: Site) -> bool:
+    """Whether a measurement has the node or waits for it, so that work that can be put off should end."""
+    ticket = Ticket(who=signed("a look at the line"), wants=[])
+    with Place(locks_folder(site), "quiet", ticket, site.node.lease_wait) as place, place.turn() as ahead:
+        return any(_ALONE in other.wants for other in ahead)
+
+
 @contextmanager
 def _section(site: Site, progress: Callable[[str], None], ticket: Ticket) -> Iterator[None]:
     waiting = Waiting(site.node.lease_wait, progress)

@@ -88,7 +88,10 @@ def _has_no_cell(item: object) -> bool:
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
 ) -> None:
-    named = config.pluginmanager.has_plugin(NAME)
+    cells = config.pluginmanager.get_plugin(NAME)
+    if cells and cells.interrupts.signal:
+        return
+    named = cells is not None
     if exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED and (named or _WANTED_CELLS in config.stash):
         for hint in _hints(config, named=named):
             terminalreporter.line(f"servegate: {hint}", yellow=True)

@@ -2,26 +2,32 @@
 
 import os
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import pytest
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
+from servegate.lifecycle.faults import INTERRUPTED
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.run import CellRun
+from servegate.lifecycle.secrets import redact
 from servegate.lifecycle.status import Display
 from servegate.plugin import collection, workers
+from servegate.plugin.fixtures import MEASURING
 from servegate.plugin.live_server import Server
-from servegate.plugin.slot import case_of, slot_of
+from servegate.plugin.slot import UNSERVED, case_of, own_case, slot_of
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.properties import properties
 
 _OUTCOME = pytest.StashKey[Outcome]()
+_LENT = pytest.StashKey[bool]()
+_OWN_TEST = "own_test"
+"""Marks the failure of a user's own test, which keeps pytest's account of it."""
 
 
 class Cells:
@@ -56,16 +62,23 @@ class Cells:
 
     @contextmanager
     def server(self, item: pytest.Item) -> Iterator[Server]:
+        # First, as a measurement waits for the node to be quiet, and may restart the server.
+        if case_of(item).kind != "custom" and (measured := self.measure(item)).fault:
+            self._end(item, measured)
         run = self._run(item)
-        served = run.serve(case_of(item))
-        if isinstance(served, Outcome):
-            self._end(item, served)
-        endpoint = served.endpoint
-        with run.lent():
+        with ExitStack() as loan:
+            served = run.serve(own_case(item), loan)
+            if isinstance(served, Outcome):
+                self._end(item, served)
+            item.stash[_LENT] = True
+            endpoint = served.endpoint
             yield Server(served.cell, endpoint.url, endpoint.model, run.recorder.folder, endpoint.headers)
 
     def measure(self, item: pytest.Item) -> Outcome:
-        item.stash[_OUTCOME] = outcome = self._run(item).measure(case_of(item))
+        case, taken = case_of(item), MEASURING.keys() & getattr(item, "fixturenames", ())
+        if case.kind == "custom" or len(taken) > 1:
+            pytest.fail(f"a test takes one of {', '.join(MEASURING)}, as an argument", pytrace=False)
+        item.stash[_OUTCOME] = outcome = self._run(item).measure(case)
         if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
             self._end(item, outcome)
         return outcome
@@ -98,13 +111,13 @@ class Cells:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if slot_of(item) is None or _OUTCOME in item.stash:
+        if slot_of(item) is None or (_OUTCOME in item.stash and _LENT not in item.stash):
             return (yield)
         try:
             with self.interrupts.allowed():
                 return (yield)
         except KeyboardInterrupt:
-            self._run(item).fault = Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
+            self._run(item).fault = INTERRUPTED
             pytest.fail("interrupted", pytrace=False)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -115,21 +128,16 @@ class Cells:
         if slot_of(item) is None or report.when == "teardown" or (report.when == "setup" and report.passed):
             return report
         run = self._run(item)
-        if _OUTCOME not in item.stash:
-            item.stash[_OUTCOME] = run.record(self._users_outcome(item, report, run))
-        outcome = item.stash[_OUTCOME]
-        if outcome.verdict is Verdict.PASSED and report.failed:
-            # A user's own assertion about a measurement that our gates passed.
-            outcome.verdict, outcome.fault = Verdict.REGRESSED, _assertion(report, Verdict.REGRESSED)
-        elif outcome.verdict.junit == "skipped" and outcome.fault and not report.skipped:
+        item.stash[_OUTCOME] = outcome = _outcome(item, report, run)
+        if outcome.verdict.junit == "skipped" and outcome.fault and not report.skipped:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, _reason(run, outcome))
-        elif outcome.verdict.red and not (outcome.fault and outcome.fault.signature == _ASSERTION):
+        elif outcome.verdict.red and not (outcome.fault and outcome.fault.signature == _OWN_TEST):
             report.outcome = "failed"
             report.longrepr = explain(run.recorder.result, outcome, run.recorder.folder)
             # `xfail` must not swallow a dirty GPU.
             vars(report).pop("wasxfail", None)
             # Unofficial, and pinned by a test: junit calls a failed set-up an error.
-            report.when = "call" if outcome.verdict.junit == "failure" and report.when == "call" else "setup"
+            report.when = "call" if outcome.verdict.junit == "failure" else "setup"
         return report
 
     @pytest.hookimpl(wrapper=True)
@@ -148,6 +156,8 @@ class Cells:
                     result = run.recorder.result
                     result = result if last else result.model_copy(update={"shutdown": None})
                     item.user_properties += properties(result, outcome, run.recorder.folder)
+                    if outcome.kind == "custom" and _LENT not in item.stash:
+                        item.user_properties.append(UNSERVED)
 
     def _run(self, item: pytest.Item) -> CellRun:
         if self._live is None:
@@ -165,9 +175,7 @@ class Cells:
                 interrupts=self.interrupts,
                 following=after.entry.cell if after and not workers.is_worker(self._config) else None,
             )
-            self._live.fault = self._called_off
-            if self.interrupts.signal:
-                self._live.fault = Fault(verdict=Verdict.CANCELLED, cause="the run was interrupted")
+            self._live.fault = INTERRUPTED if self.interrupts.signal else self._called_off
         return self._live
 
     def _close(self) -> None:
@@ -189,30 +197,44 @@ class Cells:
             raise pytest.skip.Exception(_reason(self._run(item), outcome), _use_item_location=True)
         pytest.fail(outcome.cause, pytrace=False)
 
-    def _users_outcome(self, item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Outcome:
-        case = case_of(item)
-        run.open()
-        if report.skipped and not hasattr(report, "wasxfail"):
-            outcome = case.outcome(Verdict.SKIPPED)
-        elif fault := run.server_fault(suspect=not report.passed):
-            outcome = case.outcome(fault.verdict, fault)
-        elif report.failed:
-            verdict = Verdict.REGRESSED if report.when == "call" else Verdict.CONFIG
-            outcome = case.outcome(verdict, _assertion(report, verdict))
-        else:
-            outcome = case.outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
-        outcome.seconds = round(report.duration, 3)
-        return outcome
+
+def _outcome(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Outcome:
+    """What the fixtures gave, unless the test itself went wrong."""
+    given = item.stash.get(_OUTCOME, None)
+    if given and given.verdict is not Verdict.PASSED:
+        return given
+    fault = _fault(item, report, run)
+    if given and not fault:
+        return given
+    case = own_case(item) if given else case_of(item)
+    verdict = fault.verdict if fault else Verdict.PASSED if report.passed else Verdict.SKIPPED
+    own = case.outcome(verdict, fault)
+    own.seconds = round(report.duration, 3)
+    run.open()
+    own = run.record(own)
+    # The measurement stands in the record, as other tests share it.
+    return (
+        given.model_copy(update={"verdict": own.verdict, "fault": own.fault, "repro": own.repro})
+        if given
+        else own
+    )
 
 
-_ASSERTION = "own_test"
-"""Marks the failure of a user's own test, which keeps pytest's account of it."""
-
-
-def _assertion(report: pytest.TestReport, verdict: Verdict) -> Fault:
+def _fault(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Fault | None:
+    if report.skipped and not hasattr(report, "wasxfail"):
+        return None
+    if _LENT in item.stash and (fault := run.server_fault(suspect=not report.passed)):
+        return fault
+    if not report.failed:
+        return None
+    if run.fault is INTERRUPTED:
+        return INTERRUPTED
     crash = getattr(report.longrepr, "reprcrash", None)
-    lines = (crash.message if crash else report.longreprtext).strip().splitlines() or ["failed"]
-    return Fault(verdict=verdict, cause=lines[0][:300], signature=_ASSERTION)
+    text = redact(crash.message if crash else report.longreprtext, run.recorder.secrets)
+    verdict = Verdict.REGRESSED if report.when == "call" else Verdict.CONFIG
+    return Fault(
+        verdict=verdict, cause=(text.strip().splitlines() or ["failed"])[0][:300], signature=_OWN_TEST
+    )
 
 
 def _reason(run: CellRun, outcome: Outcome) -> str:

@@ -26,9 +26,11 @@ def _configure(config: pytest.Config, name: str) -> None:
         return
 
     from servegate.lifecycle.options import Options
+    from servegate.lifecycle.secrets import secret_values
     from servegate.lifecycle.selection import check_fit, choose, require_one
     from servegate.plugin import workers
     from servegate.plugin.cells import Cells
+    from servegate.plugin.discretion import Discretion
     from servegate.plugin.summary import Summary
 
     options = Options.for_testing(option)
@@ -43,7 +45,9 @@ def _configure(config: pytest.Config, name: str) -> None:
     workers.configure(config)
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
+    if secrets := secret_values(options.site):
+        config.pluginmanager.register(Discretion(secrets))
     if not workers.is_worker(config):
-        config.pluginmanager.register(Summary(catalog, entries, options, cells.interrupts))
+        config.pluginmanager.register(Summary(config, catalog, entries, options, cells.interrupts))
         if not (option.collectonly or getattr(option, "xmlpath", True)):
             option.xmlpath = str(options.results / "junit.xml")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,9 @@ from servegate.plugin.fixtures import PARAMETER
 
 if TYPE_CHECKING:
     from servegate.plugin.cells import Cells
+
+UNSERVED = ("served", "false")
+"""The junit property of a user's test that had no server, and so measured nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,4 +40,10 @@ def slot_of(item: pytest.Item | None) -> Slot | None:
 
 def case_of(item: pytest.Item) -> Case:
     slot = slot_of(item)
-    return slot.case if slot and slot.case else Case("custom", item.nodeid)
+    return slot.case if slot and slot.case else own_case(item)
+
+
+def own_case(item: pytest.Item) -> Case:
+    """Named as pytest would take it here. A node id starts at the rootdir, and outside it lacks the file."""
+    file = os.path.relpath(item.path, item.config.invocation_params.dir)
+    return Case("custom", f"{file}::{item.nodeid.partition('::')[2]}")

@@ -28,6 +28,12 @@ def configure(config: pytest.Config) -> None:
         option.maxworkerrestart = "0"
 
 
+def hand_out_no_more(config: pytest.Config) -> None:
+    """After a worker's death xdist would give its cell to another, to start and report a second time."""
+    if session := config.pluginmanager.get_plugin("dsession"):
+        session.triggershutdown()
+
+
 def interrupt(config: pytest.Config) -> None:
     """Pass a signal on. Left to xdist, workers would be killed before their servers have stopped."""
     for worker in psutil.Process().children() if is_controller(config) else ():

@@ -95,11 +95,17 @@ def orphans(servers: list[Found]) -> list[Found]:
 
 
 def sweep(progress: Callable[[str], None], *, containers: bool = True) -> int:
-    """Stops the orphans, and gives their number."""
+    """Stops the orphans, and gives their number. One that will not go raises, after the others have gone."""
     found = orphans(find_servers(containers=containers))
+    stuck = []
     for orphan in found:
         progress(f"removing the {orphan.what} that a dead run of {orphan.tag.cell} left")
-        orphan.stop(_GRACE_SECONDS)
+        try:
+            orphan.stop(_GRACE_SECONDS)
+        except FaultError as error:
+            stuck.append(error)
+    if stuck:
+        raise stuck[0]
     return len(found)
 
 

@@ -88,3 +88,8 @@ def test_doctor_names_who_holds_the_vram_and_starts_nothing(node):
     dirty = node.servegate("doctor", *node.selection())
     assert (dirty.status, f"pid {os.getpid()}" in dirty.output) == (1, True)
     assert not node.results.exists()
+
+
+def test_plan_does_not_show_a_container_without_an_image_as_a_process(project):
+    project.write(a=project.process(runtime="docker"))
+    assert "docker run" in project.servegate("plan", *project.selection(), "--format=commands").output

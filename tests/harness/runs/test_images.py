@@ -84,7 +84,8 @@ def test_pin_follows_a_private_tag_and_a_pinned_cell_does_not(project, registry,
     tags += [tag, f"{address}/engine@{first}"]
     text = (
         f"# Ours.\nmodel: {{name: {project.model}, repo: acme/tiny, revision: {'a' * 40}}}\ncells:\n  a:\n"
-        f"    backend: vllm\n    image: {tag}  # moves every night\n    perf: {json.dumps({'short': POINT})}\n"
+        f"    backend: vllm\n    image: {tag}  # moves every night\n"
+        f"    perf: {json.dumps({'short': POINT})}\n"
     )
     project.catalog.write_text(text)
 

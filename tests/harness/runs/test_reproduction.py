@@ -4,8 +4,12 @@ import json
 import shutil
 import subprocess
 
+import psutil
 import pytest
 import requests
+
+from servegate.node.gpus import GIB
+from servegate.runtimes.orphans import keepers
 
 from support.project import POINT, Project, until
 
@@ -38,6 +42,8 @@ def test_only_faults_that_may_not_recur_are_retried(project):
     first_try = project.results / project.id("once") / "attempts" / "1"
     assert json.loads((first_try / "result.json").read_text())["outcomes"][0]["verdict"] == "crashed"
     assert (first_try / "server.log").stat().st_size
+    assert (first_try / "repro.sh").exists()
+    assert project.servegate("repro", first_try).verdicts("once") == ["passed"]
     project.assert_clean(containers=False)
 
 
@@ -85,6 +91,32 @@ def test_the_printed_command_and_the_script_both_reproduce_a_failure(project):
     done = subprocess.run([script], cwd=project.root, capture_output=True, text=True, timeout=120)
     assert (done.returncode, line in done.stdout + done.stderr) == (1, True)
     assert not (project.root / "pwned").exists()
+
+
+def test_a_command_with_a_relative_path_is_reproduced_from_another_folder(tmp_path):
+    there, here = Project(tmp_path / "there"), Project(tmp_path / "here")
+    cell = there.process()
+    (there.root / "serve.sh").write_text('exec "$@"')
+    there.write(a=cell | {"command": ["sh", "serve.sh", *cell["command"]]})
+    assert there.run().status == 0
+    there.catalog.unlink()
+    assert here.servegate("repro", there.results / there.id("a")).verdicts("a") == ["passed"]
+    assert str(there.root / "serve.sh") in (there.results / there.id("a") / "repro.sh").read_text()
+
+
+def test_a_kept_servers_lease_lasts_until_its_vram_is_free(tmp_path):
+    node = Project(tmp_path, gpus=1, node="lease_wait = 1\nkeep = 600")
+    node.write(a=node.process(gpus={"count": 1}), b=node.process(gpus={"count": 1}))
+    assert node.servegate("serve", node.id("a"), f"--cell-catalog={node.catalog}").status == 0
+    server = psutil.Process(node.starts()[0]["pid"])
+    (keeper,) = [each for each in keepers().values() if str(node.root) in each.cmdline()[-1]]
+    node.tree.set_vram_used(0, 200 * GIB)
+    keeper.terminate()
+    until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    (blocked,) = node.servegate("run", *node.selection("b")).cases
+    node.tree.set_vram_used(0, 0)
+    assert f"the kept server of {node.id('a')}" in blocked.text
+    node.assert_clean(containers=False)
 
 
 def _answers(url):

@@ -7,28 +7,12 @@ import sys
 import pytest
 
 from support.data import CHECKOUT
-from support.project import POINT, Run, read_junit
+from support.project import POINT, read_junit
 
 FIVE_LINES = """
 def test_it_can_add(server):
     assert server.complete("Question: What is 17 + 25?\\nAnswer:", stop=["\\n"]).split()[-1] == "42"
 """
-
-
-@pytest.fixture
-def own(pytester, project, monkeypatch):
-    """Runs plain pytest on a user's own tests."""
-    monkeypatch.setenv("SERVEGATE_SITE", project.env["SERVEGATE_SITE"])
-    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
-
-    def run(*arguments):
-        junit = pytester.path / "junit.xml"
-        done = pytester.runpytest_subprocess(
-            f"--junitxml={junit}", f"--cell-results={project.results}", *arguments
-        )
-        return Run(done.ret, f"{done.stdout}\n{done.stderr}", read_junit(junit) if junit.exists() else [])
-
-    return run
 
 
 def in_checkout(project, *arguments):

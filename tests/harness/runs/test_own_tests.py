@@ -1,0 +1,118 @@
+"""A user's own tests, beside and on top of the measurements."""
+
+import pytest
+
+from support.project import POINT, SUMS, Project
+from support.standin import read_lines
+
+KEY = "sk-0123456789abcdef"
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A run that waits for itself gives up soon."""
+    return Project(tmp_path, node="lease_wait = 20")
+
+
+@pytest.mark.parametrize("fixtures", ["server, perf_point", "perf_point, server"])
+def test_a_test_may_take_the_server_and_a_measurement(pytester, own, project, fixtures):
+    project.write(a=project.process())
+    pytester.makepyfile(f"def test_both({fixtures}): assert perf_point.perf and server.complete('Hi')")
+    run = own(*project.selection())
+    assert (run.status, run.verdicts("a"), len(project.starts())) == (0, ["passed"], 1)
+    assert [outcome["test"] for outcome in project.result("a")["outcomes"]] == ["short-c2"]
+    project.assert_clean(containers=False)
+
+
+def test_tests_of_one_point_share_its_measurement_but_not_their_verdicts(pytester, own, project):
+    record = project.root / "requests.jsonl"
+    project.write(a=project.process(perf={"short": POINT | {"requests": 20}}, standin={"record": record}))
+    pytester.makepyfile("""
+        def test_strict(perf_point):
+            assert perf_point.perf.requests > 1000
+
+        def test_lenient(perf_point):
+            assert perf_point.verdict == "passed"
+    """)
+    strict, lenient = own(*project.selection()).cases
+    assert [(c["verdict"], c.status) for c in (strict, lenient)] == [
+        ("regressed", "failure"),
+        ("passed", "passed"),
+    ]
+    assert strict["output_tok_s"] == lenient["output_tok_s"]
+    assert "test_strict" in strict["repro"]
+    assert len(read_lines(record)) < 40
+    assert [outcome["verdict"] for outcome in project.result("a")["outcomes"]] == ["passed", "regressed"]
+
+
+def test_a_measurement_that_no_test_was_collected_for_is_refused(pytester, own, project):
+    project.write(a=project.process(accuracy={"sums": SUMS}))
+    pytester.makepyfile("""
+        def test_two(accuracy_task, perf_point): pass
+        def test_late(cell, request): request.getfixturevalue("perf_point")
+    """)
+    run = own(*project.selection())
+    assert (run.status, project.starts()) == (1, [])
+    assert ["a test takes one of" in case.text for case in run.cases] == [True] * 3
+
+
+def test_a_broken_fixture_after_a_measurement_is_no_regression(pytester, own, project):
+    project.write(a=project.process())
+    pytester.makepyfile("""
+        import pytest
+
+        @pytest.fixture
+        def broken(perf_point):
+            raise RuntimeError("mine")
+
+        def test_it(broken): pass
+    """)
+    assert [(case["verdict"], case.status) for case in own(*project.selection()).cases] == [
+        ("config", "error")
+    ]
+
+
+def test_a_failed_quick_check_is_a_failure_for_a_users_test_too(pytester, own, project):
+    project.write(a=project.process(quick_check=True, standin={"wrong": 1}))
+    pytester.makepyfile("def test_one(server): pass\ndef test_two(server, perf_point): pass")
+    run = own(*project.selection())
+    assert [(case["verdict"], case.status) for case in run.cases] == [("regressed", "failure")] * 2
+
+
+@pytest.mark.parametrize(("holds", "verdict"), [(True, "passed"), (False, "regressed")])
+def test_a_test_of_the_definition_neither_measures_nor_shares_a_skip(pytester, own, project, holds, verdict):
+    project.write(a=project.process(gpus={"count": 8}))
+    pytester.makepyfile(f"def test_live(server): pass\ndef test_definition(cell): assert {holds}")
+    run = own(*project.selection())
+    assert (run.status, run.verdicts("a")) == (1, ["skipped", verdict])
+
+
+def test_other_tests_do_not_make_a_named_cell_green(pytester, own, project):
+    project.write(a=project.process())
+    pytester.makepyfile("import pytest\n@pytest.mark.smoke\ndef test_unit(): pass")
+    run = own(*project.selection("a"))
+    assert (run.status, "none was measured" in run.output) == (1, True)
+    assert own("-m", "smoke").status == 0
+
+
+@pytest.mark.parametrize("flags", [[], ["-n", "1"]])
+def test_a_key_reaches_no_file_and_no_output(pytester, own, project, monkeypatch, flags):
+    monkeypatch.setenv("SERVEGATE_API_KEY", KEY)
+    project.write(a=project.process(env={"NOTE": f"uses {KEY}"}))
+    pytester.makepyfile("""
+        import os
+
+        def call(key):
+            raise ValueError("x" * 275 + key)
+
+        def test_leak(server, record_property):
+            key = os.environ["SERVEGATE_API_KEY"]
+            print(key)
+            record_property("mine", key)
+            call(key)
+    """)
+    run = own(*project.selection(), "-o", "junit_logging=all", *flags)
+    assert (run.verdicts("a"), "ValueError" in run.cases[0].text) == (["regressed"], True)
+    files = [pytester.path / "junit.xml", *(path for path in project.results.rglob("*") if path.is_file())]
+    assert [path.name for path in files if KEY[:10] in path.read_text()] == []
+    assert KEY[:10] not in run.output
