@@ -9,6 +9,7 @@ from servegate.gates.paired import ALPHA, CONFIDENCE, describe
 from servegate.gates.ruling import figure
 from servegate.gates.shift import Shift
 from servegate.record.judgement import Paired
+from servegate.reports.text import inert
 
 FLIPS_EACH_WAY = 5
 ONE_RUN = (
@@ -23,7 +24,7 @@ def render(comparison: Comparison) -> str:
         lines += ["", *map(printable, _contrast(contrast))]
     if any(contrast.shifts and contrast.runs == (1, 1) for contrast in comparison.contrasts):
         lines += ["", ONE_RUN]
-    return "\n".join(lines)
+    return inert("\n".join(lines))
 
 
 def _setup(comparison: Comparison) -> Iterator[str]:

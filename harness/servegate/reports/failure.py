@@ -5,20 +5,20 @@ from pathlib import Path
 
 from servegate.record.judgement import Paired
 from servegate.record.result import Outcome, Result
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import Verdict
 from servegate.reports.properties import shown
-from servegate.reports.text import ending, inert, printable
+from servegate.reports.text import ending, excerpt, inert, printable
 
 WHOSE = {
-    Verdict.REGRESSED: "the engine, image or flags under test: measured, and worse",
-    Verdict.INVALID: "the measurement: its numbers would mislead",
-    Verdict.CRASHED: "the engine: it died",
-    Verdict.HUNG: "the engine: it stopped making progress, or never came up",
-    Verdict.NODE: "the machine, not the engine or the cell",
-    Verdict.CONFIG: "the cell's definition or the command line",
-    Verdict.FLAKY: "the engine: it failed, then passed on a retry",
-    Verdict.CANCELLED: "whatever stopped the run: the test never reached its end",
-    Verdict.INTERNAL: "servegate: this is a bug",
+    Verdict.REGRESSED: "the engine, image or flags",
+    Verdict.INVALID: "the measurement",
+    Verdict.CRASHED: "the engine",
+    Verdict.HUNG: "the engine",
+    Verdict.NODE: "the machine",
+    Verdict.CONFIG: "the cell or the command line",
+    Verdict.FLAKY: "the engine",
+    Verdict.CANCELLED: "whatever stopped the run",
+    Verdict.INTERNAL: "servegate (a bug)",
 }
 TAIL_LINES = 12
 TAIL_WIDTH = 160
@@ -37,14 +37,18 @@ def explain(result: Result, outcome: Outcome, folder: Path | None) -> str:
 
 def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[tuple[str, str]]:
     fault, judgement, used = outcome.fault, outcome.judgement, result.used
+    first = next((each.test for each in result.outcomes if fault and each.fault == fault), outcome.test)
+    if first != outcome.test:
+        yield from (("details", f"as for {first}"), ("repro", outcome.repro))
+        return
     yield "fault", WHOSE.get(outcome.verdict, "")
     yield "evidence", fault.evidence if fault else ""
     if judgement and not fault:
         others = [each.text for each in judgement.checks if each.verdict.red and each.text != outcome.cause]
         yield from (("also", text) for text in others[:CHECKS])
     yield "advice", outcome.advice
-    if fault and fault.log_tail:
-        yield from _log(result, outcome, fault)
+    for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):
+        yield "" if at else "log", f"| {line}"
     if judgement and judgement.paired:
         yield from _flips(judgement.paired)
     if tries := [each.fault.verdict for each in result.attempts if each.test == outcome.test]:
@@ -52,17 +56,6 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
     yield "node", used.host + (f", Slurm job {used.slurm_job}" if used.slurm_job else "")
     yield "artifacts", shown(folder) if folder else ""
     yield "repro", outcome.repro
-
-
-def _log(result: Result, outcome: Outcome, fault: Fault) -> Iterator[tuple[str, str]]:
-    same = (each for each in result.outcomes if each.fault and each.fault.log_tail == fault.log_tail)
-    first = next(same, outcome)
-    if first.test != outcome.test:
-        yield "log", f"as for {first.test}"
-        return
-    lines = [line for each in fault.log_tail if (line := printable(each, TAIL_WIDTH))][-TAIL_LINES:]
-    for at, line in enumerate(lines):
-        yield "" if at else "log", f"| {line}"
 
 
 def _flips(paired: Paired) -> Iterator[tuple[str, str]]:

@@ -10,6 +10,7 @@ from servegate.reports.points import Point, defined, tier
 from servegate.reports.properties import marks
 
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
+_PRECISION = "fp4|fp8|int4|int8|bf16|fp16"
 _SPECULATIVE = ("--speculative-config", "--speculative-algorithm", "--num-speculative-tokens", "--method")
 
 
@@ -30,8 +31,9 @@ def _labels(point: Point) -> dict[str, Any]:
     result, used = point.result, point.result.used
     gpu = used.gpus[0].model if used.gpus else ""
     short = re.search(r"\b(MI\d+\w*|G?[ABH]\d{2,3})\b", gpu, re.IGNORECASE)
-    named = f"{defined(result, 'tags')} {point.flag('--quantization')} {point.repo}".lower()
-    precision = re.search(r"fp4|fp8|int4|int8|bf16|fp16", named)
+    # A tag such as `fp8_kv` says nothing of the weights.
+    tagged = re.findall(f"'({_PRECISION})'", str(defined(result, "tags")))
+    precision = tagged or re.findall(_PRECISION, f"{point.flag('--quantization')} {point.repo}".lower())
     experts = point.gpus if point.flag("--enable-expert-parallel") else 0
     replicas = result.backend == "vllm" and point.count("--data-parallel-size", "-dp") > 1
     speculative = point.flag(*_SPECULATIVE) or "acceptance_length" in point.figures

@@ -10,7 +10,7 @@ from servegate.errors import InputError
 from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, RESULT, find_results, read_result
 from servegate.record.verdict import Verdict
-from servegate.reports.rows import Row, rows_from_junit, rows_of
+from servegate.reports.rows import Row, read_testcases, rows_from_testcases, rows_of
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def gather(
 
     def damaged(name: str, error: InputError) -> None:
         inputs.problems.append(str(error))
-        unread.append(Row.red_for(name, "", Verdict.INVALID, f"cannot be read: {error}"))
+        unread.append(Row.red_for(name, "", Verdict.INVALID, str(error).removeprefix(f"{name}: ")))
 
     folders: dict[Path, Path] = {}
     files: dict[Path, Path] = {}
@@ -62,9 +62,15 @@ def gather(
             damaged(folder.resolve().name, error)
     for file in files.values():
         try:
-            sources.append(rows_from_junit(file))
+            cases = read_testcases(file)
+            if not (cases or planned):
+                raise InputError(f"{file}: holds no test; its job selected none, or ended before the first")
         except InputError as error:
             damaged(str(file), error)
+            continue
+        sources.append(rows := rows_from_testcases(cases))
+        if not rows:
+            inputs.problems.append(f"{file}: holds no cell's test")
     if not sources and not planned:
         raise InputError(inputs.problems[0] if inputs.problems else "give a junit file or a results folder")
     inputs.rows = [*_merged(sources), *unread]

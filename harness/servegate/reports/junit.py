@@ -37,7 +37,7 @@ def _testcase(row: Row) -> Element:
     for key, value in row.facts.items():
         SubElement(listed, "property", name=key, value=value)
     if row.verdict.junit != "passed":
-        message = f"{row.verdict}: {row['cause']}"
+        message = ": ".join(filter(None, (row.verdict, row["cause"])))
         account = "\n".join(filter(None, (message, row["evidence"], row["advice"], row["repro"])))
         SubElement(case, row.verdict.junit, message=message).text = inert(row.detail or account)
     return case

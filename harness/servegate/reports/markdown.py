@@ -7,7 +7,6 @@ from pathlib import Path
 
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
-from servegate.reports.failure import WHOSE
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, exit_status, failure_rates, headline, incidents, names_of, tally
 from servegate.reports.text import counted, inert, markdown
@@ -75,12 +74,16 @@ def _headline(rows: list[Row]) -> str:
 def _brief(group: list[Row]) -> str:
     row = group[0]
     name = f"**{markdown(row.cell, 100)}** {markdown(names_of(group), 150)}".rstrip()
-    return f"❌ {name}: **{row.verdict}**: {markdown(row['cause'], 300)}\n\n"
+    return f"❌ {name}: **{row.verdict}**{_cause(row)}\n\n"
+
+
+def _cause(row: Row) -> str:
+    return f": {markdown(row['cause'], 300)}" if row["cause"] else ""
 
 
 def _details(row: Row) -> str:
     fields = {
-        "Fault": WHOSE.get(row.verdict, ""),
+        "Fault": phrases.whose(row),
         "Evidence": f"<code>{markdown(row['evidence'], 400)}</code>" if row["evidence"] else "",
         "Advice": markdown(row["advice"], 400),
         "Ran on": markdown(phrases.place(row), 200),
@@ -101,28 +104,24 @@ def _sections(rows: list[Row]) -> Iterator[_Section]:
     points = [_point(row) for row in rows if row["requests"]]
     columns = ("Test", "Total tok/s", "Output tok/s", "Mean TTFT ms", "Mean TPOT ms", "Gate", "Verdict")
     yield _Section("Performance", "perf point", points, columns)
-    rest = [row for row in rows if not row.red and (row.verdict is not Verdict.PASSED or not _tabulated(row))]
+    rest = [row for row in rows if not (row.red or (row.verdict is Verdict.PASSED and phrases.measured(row)))]
     yield _Section("Other tests", "other test", [_other(group) for group in incidents(rest)])
     yield _Section("Notes", "note", list(_notes(rows)))
 
 
-def _tabulated(row: Row) -> bool:
-    return bool(row["score"] or row["requests"])
-
-
 def _score(row: Row) -> str:
     score = f"**{phrases.shown(row, 'score')}**<br>{phrases.extent(row)}"
-    return _cells([_name(row.cell, row.test), score, _gate(row, phrases.score_gates(row)), _verdict(row)])
+    return _cells([_name(row.cell, row.test), score, _gate(row), _verdict(row)])
 
 
 def _point(row: Row) -> str:
     names = ("total_tok_s", "output_tok_s", "mean_ttft_ms", "mean_tpot_ms")
     figures = [phrases.shown(row, name) for name in names]
-    return _cells([_name(row.cell, row.test), *figures, _gate(row, phrases.perf_gates(row)), _verdict(row)])
+    return _cells([_name(row.cell, row.test), *figures, _gate(row), _verdict(row)])
 
 
-def _gate(row: Row, gates: list[str]) -> str:
-    return "<br>".join([*(gates or ["none"]), *phrases.extras(row)])
+def _gate(row: Row) -> str:
+    return "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.extras(row)])
 
 
 def _verdict(row: Row) -> str:
@@ -132,8 +131,7 @@ def _verdict(row: Row) -> str:
 
 def _other(group: list[Row]) -> str:
     row = group[0]
-    cause = f": {markdown(row['cause'], 300)}" if row["cause"] else ""
-    return f"- {_name(row.cell, names_of(group))}: {row.verdict}{cause}"
+    return f"- {_name(row.cell, names_of(group))}: {row.verdict}{_cause(row)}"
 
 
 def _notes(rows: list[Row]) -> Iterator[str]:

@@ -6,6 +6,7 @@ from servegate.catalog.perf import Range, Traces
 from servegate.lifecycle.cases import Case
 from servegate.lifecycle.planning import Plan
 from servegate.record.verdict import FaultError
+from servegate.reports.text import counted
 from servegate.runtimes.images import is_pinned
 
 
@@ -13,9 +14,9 @@ def overview(plans: Sequence[Plan]) -> str:
     downloads = {repo: size for each in plans for repo, size in each.downloads.items()}
     unknown = sum(size is None for size in downloads.values())
     sizes = [f"{known:,.4g} GB"] if (known := sum(filter(None, downloads.values()))) else []
-    sizes += [f"{_count(unknown, 'checkpoint')} of unknown size"] if unknown else []
+    sizes += [f"{counted(unknown, 'checkpoint')} of unknown size"] if unknown else []
     total = (
-        f"{_count(len(plans), 'server start')}, {_count(sum(len(each.cases) for each in plans), 'test')}; "
+        f"{counted(len(plans), 'server start')}, {counted(sum(len(each.cases) for each in plans), 'test')}; "
         f"weights to download: {' and '.join(sizes) or 'none'}; "
         f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
     )
@@ -80,7 +81,3 @@ def _length(length: int | Range) -> str:
 
 def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{seconds / 60:.0f} min"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -15,6 +15,10 @@ from servegate.reports.properties import ALWAYS, properties, shown
 from servegate.reports.text import printable
 
 SHUTDOWN = "shutdown"
+FOREIGN = "foreign"
+"""The `kind` of a failed testcase that is not a cell's."""
+UNSERVED = ("served", "false")
+"""The property of a user's test that had no server, and so measured nothing."""
 _LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
 _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
 
@@ -99,17 +103,30 @@ def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
         repro = outcomes[-1].repro if outcomes else ""
         outcomes.append(Outcome(test=SHUTDOWN, kind="custom", verdict=stop.verdict, fault=stop, repro=repro))
     result = result.model_copy(update={"shutdown": None})
+    unserved = [] if result.used.url or "start" in result.phases else [UNSERVED]
     return [
         Row.from_properties(
-            dict(properties(result, outcome, folder)),
+            dict([*properties(result, outcome, folder), *(unserved if _own_pass(outcome) else ())]),
             explain(result, outcome, folder) if outcome.verdict.red else "",
         )
         for outcome in outcomes
     ]
 
 
+def _own_pass(outcome: Outcome) -> bool:
+    return outcome.kind == "custom" and outcome.verdict is Verdict.PASSED
+
+
 def rows_from_junit(path: Path) -> list[Row]:
+    return rows_from_testcases(read_testcases(path))
+
+
+def rows_from_testcases(cases: Iterable[ElementTree.Element]) -> list[Row]:
     """Tests that are not a cell's count only where they failed."""
+    return complete(row for case in cases if (row := _from_testcase(case)))
+
+
+def read_testcases(path: Path) -> list[ElementTree.Element]:
     try:
         root = ElementTree.parse(path).getroot()
     except OSError as error:
@@ -118,28 +135,47 @@ def rows_from_junit(path: Path) -> list[Row]:
         raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
     if root.tag not in ("testsuites", "testsuite"):
         raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
-    return complete(row for case in root.iter("testcase") if (row := _from_testcase(case)))
+    # An interrupted pytest leaves one with no name and nothing in it.
+    return [case for case in root.iter("testcase") if case.get("name") or len(case)]
 
 
 def _from_testcase(case: ElementTree.Element) -> Row | None:
     facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
-    name = case.get("name", "")
     problem = next((each for each in case if each.tag in ("failure", "error")), None)
-    row = None
-    if {"cell", "verdict"} <= facts.keys():
-        facts.setdefault("test", name)
-        row = Row.from_properties(facts)
+    detail = "" if problem is None else printable(problem.text or "", 8000, lines=True)
+    ours = {"cell", "verdict"} <= facts.keys()
+    if ours and (problem is None or _verdict(facts["verdict"]).red):
+        return Row.from_properties(_implied(case, facts, problem) | facts, detail)
     if problem is None:
-        return row
-    detail = printable(problem.text or "", 8000, lines=True)
-    if row is None or not row.verdict.red:
-        cause = problem.get("message") or "failed"
-        verdict = Verdict.REGRESSED if problem.tag == "failure" else Verdict.CONFIG
-        if problem.tag == "error" and "crashed while running" in cause:
-            verdict = Verdict.CANCELLED
-        known = {"cell": case.get("classname") or "pytest", "test": name, "gate": "none"} | facts
-        row = Row.from_properties(known | {"verdict": verdict.value, "cause": cause})
-    return replace(row, detail=detail)
+        return None
+    cause = _message(problem) or "failed"
+    verdict = Verdict.REGRESSED if problem.tag == "failure" else Verdict.CONFIG
+    if problem.tag == "error" and "crashed while running" in cause:
+        verdict = Verdict.CANCELLED
+    known = {"cell": case.get("classname") or "pytest", "test": case.get("name", ""), "gate": "none"}
+    known |= {} if ours else {"kind": FOREIGN}
+    return Row.from_properties(known | facts | {"verdict": verdict.value, "cause": cause}, detail)
+
+
+def _implied(
+    case: ElementTree.Element, facts: Mapping[str, str], problem: ElementTree.Element | None
+) -> dict[str, str]:
+    """For a testcase that has only the properties that are promised."""
+    if "test" in facts:
+        return {}
+    name = case.get("name", "")
+    within = name.partition(f"{facts['cell']}-")[2]
+    implied = {"test": (within.removesuffix("]") if "[" in name else within) or name}
+    if cause := _message(case.find("skipped") if problem is None else problem):
+        implied["cause"] = cause
+    if facts["verdict"] == Verdict.PASSED and facts.keys() & {"score", "requests"}:
+        implied["marks"] = {"none": "ungated", "inconclusive": "inconclusive"}.get(facts.get("gate", ""), "")
+    return implied
+
+
+def _message(mark: ElementTree.Element | None) -> str:
+    text = "" if mark is None else mark.get("message") or mark.text or ""
+    return text.strip().partition("\n")[0]
 
 
 def _split(row: Row) -> Iterator[Row]:

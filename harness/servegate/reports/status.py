@@ -4,15 +4,17 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from servegate.record.verdict import Verdict
-from servegate.reports.rows import Row
-from servegate.reports.text import counted
+from servegate.reports.rows import UNSERVED, Row
+from servegate.reports.text import counted, percent
 
 MOST_NAMES = 6
 
 
 def exit_status(rows: Sequence[Row]) -> int:
     """0 when something was measured and nothing is red."""
-    measured = any(row.verdict is not Verdict.SKIPPED for row in rows)
+    ran = [row for row in rows if row.verdict is not Verdict.SKIPPED]
+    # Tests that only read a cell's definition do not make up for those that were skipped.
+    measured = ran if len(ran) == len(rows) else [row for row in ran if UNSERVED not in row.facts.items()]
     return 0 if measured and not any(row.red for row in rows) else 1
 
 
@@ -37,7 +39,7 @@ def failure_rates(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
         if row.verdict is not Verdict.SKIPPED:
             runs[row.cell, row.test].append(row.verdict.red)
     return {
-        key: f"failed {sum(reds)} of {len(reds)} runs ({sum(reds) / len(reds):.0%})"
+        key: f"failed {sum(reds)} of {len(reds)} runs ({percent(sum(reds) / len(reds))})"
         for key, reds in runs.items()
         if len(reds) > 1
     }

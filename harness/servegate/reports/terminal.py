@@ -41,13 +41,14 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
 
 
 def _lines(row: Row, before: Row | None) -> Iterator[str]:
-    measured = bool(row["score"] or row["requests"])
+    measured = phrases.measured(row)
     if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
         repeated = before and before["cause"] == row["cause"]
         yield "as above" if repeated else printable(row["cause"], 300)
     yield from phrases.measurements(row)
-    gates = [*phrases.score_gates(row), *phrases.perf_gates(row)] if measured else []
-    if details := [*(gates if row.verdict is Verdict.PASSED else ()), *phrases.extras(row)]:
+    # A red test's cause has given its gate.
+    gates = phrases.gates(row) if measured and row.verdict is Verdict.PASSED else []
+    if details := [*gates, *phrases.extras(row)]:
         yield "; ".join(details)
     if row["marks"]:
         yield " ".join(f"[{mark}]" for mark in row.items("marks"))

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _UNUSUAL = re.compile(r"[^ -~]")
@@ -33,6 +34,11 @@ def ending(text: str, limit: int) -> str:
     return printable(text if len(text) <= limit else "…" + text[1 - limit :], limit)
 
 
+def excerpt(log: Iterable[str], width: int) -> list[str]:
+    """A log's lines, but for blank ones and those that only underline."""
+    return [text for line in log if (text := printable(line, width)).strip("^~")]
+
+
 def inert(output: str) -> str:
     """For finished lines: GitHub's runner obeys one that starts with `::` or holds `##[`."""
     return _WORKFLOW_COMMAND.sub(r"\g<0> ", output)
@@ -45,8 +51,16 @@ def markdown(text: str, limit: int = 500) -> str:
     return _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def number(value: float, digits: int = 4) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
+
+
+def percent(share: float, decimals: int = 0) -> str:
+    """Never rounded to none or to all."""
+    step = 10 ** -(decimals + 2)
+    if 0 < share < step:
+        return f"under {step:.{decimals}%}"
+    return f"over {1 - step:.{decimals}%}" if 1 - step < share < 1 else f"{share:.{decimals}%}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,16 +1,18 @@
 import json
+import re
 
 import pytest
 from scipy.stats import binomtest
 
 from servegate.cli import main
+from servegate.record.verdict import Verdict
 from servegate.reports.junit import to_xml
 from servegate.reports.page.data import wilson
 from servegate.reports.rows import rows_of
 from servegate.reports.text import printable
 
 from support.browser import MISSING, chromium
-from support.results import HOSTILE, failed, flipped, hostile, point, result, scored, sweep, write
+from support.results import HOSTILE, failed, fault, flipped, hostile, point, result, scored, sweep, write
 
 
 @pytest.fixture(scope="module")
@@ -125,9 +127,38 @@ def test_500_cells_stay_under_10_mb_and_draw_only_what_is_near(browser, tmp_path
     browser.click('[title="m99-c4"]')
     assert "m99-c4" in browser.text("#cell h3")
     assert browser.value("document.querySelectorAll('.chip').length") == 500
-    assert browser.value("document.querySelectorAll('.js-plotly-plot').length") <= 4
+    assert browser.value("document.querySelector('#time .chart').childElementCount") == 0
     assert "Thinned" in browser.text("footer")
     assert browser.errors() == []
+
+
+def written(folder):
+    """The page's title and data, without a browser."""
+    source = page_of(folder).read_text(encoding="utf-8")
+    return re.search("<title>(.*?)<", source)[1], json.loads(re.search('id="data">(.*?)</script>', source)[1])
+
+
+def test_a_cell_whose_tests_ran_in_two_jobs_shows_them_all(tmp_path):
+    write(tmp_path / "1", result(point(floor=1e9)))
+    write(tmp_path / "2", result(scored(), day=1))
+    write(tmp_path / "3", result(failed("8k1k-c8", fault(Verdict.SKIPPED)), day=2))
+    title, (cell,) = written(tmp_path)
+    assert title == "servegate: 1 of 1 cell red"
+    assert (len(cell["points"]), len(cell["scores"]), cell["phases"]["start"]) == (1, 1, 2200)
+
+
+@pytest.mark.parametrize(("test", "definition"), [("gsm8k", {}), ("since_renamed", {"image": "older"})])
+def test_the_headline_names_a_red_run_that_a_later_one_replaced(tmp_path, test, definition):
+    write(tmp_path / "1", result(failed(test), shutdown=fault(Verdict.NODE), definition=definition))
+    write(tmp_path / "2", result(scored(), day=1))
+    title, (cell,) = written(tmp_path)
+    assert title == "servegate: 1 cell, none red in the latest runs, 1 red before"
+    assert cell["verdict"] == "✓ passed"
+
+
+def test_a_score_is_not_labelled_as_the_threshold_that_it_missed(tmp_path):
+    write(tmp_path, result(scored(0.92999)))
+    assert written(tmp_path)[1][0]["scores"][0]["label"] == "0.92999"
 
 
 @pytest.mark.parametrize(("right", "questions"), [(0, 20), (20, 20), (1258, 1319)])

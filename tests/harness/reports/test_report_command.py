@@ -41,6 +41,52 @@ def test_junit_files_alone_give_the_summary_that_results_give(tmp_path, report):
     assert "1 crashed, 1 node, 2 passed" in text
 
 
+def junit(path, *cases):
+    path.write_text(f"<testsuites><testsuite>{''.join(cases)}</testsuite></testsuites>")
+    return path
+
+
+def case(test, verdict, gate, mark="", **figures):
+    facts = {"cell": "a-b", "verdict": verdict, "gate": gate, "image": "", "repro": "again"} | figures
+    listed = "".join(f'<property name="{name}" value="{value}"/>' for name, value in facts.items())
+    return f'<testcase name="test_it[a-b-{test}]"><properties>{listed}</properties>{mark}</testcase>'
+
+
+def test_the_promised_properties_are_enough_for_a_true_summary(tmp_path, report):
+    path = junit(
+        tmp_path / "junit.xml",
+        case("gsm8k", "regressed", "threshold", '<failure message="too low"/>', score=0.5),
+        case("c1", "passed", "baseline", requests=8),
+        case("c2", "passed", "none", requests=8),
+        case("c4", "hung", "none", "<error>no progress\nfor long</error>"),
+        case("c8", "skipped", "none", '<skipped message="needs 8 x gfx950"/>'),
+    )
+    text = report(path, "--exit-code", status=1).out
+    for part in (
+        *("gsm8k: **regressed**: too low", "c4: **hung**: no progress\n", "c8: skipped: needs 8 x gfx950"),
+        *("| threshold | ❌", "| baseline | passed |", "| none | passed<br>*ungated* |"),
+    ):
+        assert part in text
+    assert "too low" in report(path, "--format=html").out
+
+
+@pytest.mark.parametrize("left", ["", '<testcase time="0.000"/>'])
+def test_a_job_that_ran_no_test_is_red_unless_a_plan_accounts_for_every_cell(tmp_path, report, left):
+    empty = junit(tmp_path / "empty.xml", left)
+    assert "holds no test" in report(empty, status=4).err
+    write(tmp_path, result(scored(), cell="a-b"))
+    assert "holds no test" in report(tmp_path, "--exit-code", status=1).out
+    (plan := tmp_path / "plan.json").write_text('[{"id": "a-b"}]')
+    report(tmp_path, "--exit-code", "--planned", plan)
+
+
+def test_another_suites_junit_is_no_measurement_and_blames_no_engine(tmp_path, report):
+    out, err = report(junit(tmp_path / "a.xml", '<testcase name="fine"/>'), "--exit-code", status=1)
+    assert ("nothing was measured" in out, "holds no cell's test" in err) == (True, True)
+    out = report(junit(tmp_path / "a.xml", '<testcase name="sum"><failure message="1 != 2"/></testcase>')).out
+    assert ("1 != 2" in out, "Fault" in out) == (True, False)
+
+
 def test_a_run_counts_once_however_often_it_is_given(tmp_path, report):
     folder = job(tmp_path / "1", result(scored(), point()))
     shutil.copytree(folder, tmp_path / "copy")
@@ -172,6 +218,12 @@ def test_inferencex_gets_seconds_and_rates_per_gpu(tmp_path, report):
     expected |= {"avg_power_w": 1000, "joules_per_output_token": 2}
     assert {name: entry[name] for name in expected} == pytest.approx(expected)
     assert entry["servegate"]["forced_acceptance"] == 2.5
+
+
+@pytest.mark.parametrize(("tags", "precision"), [(["fp8_kv"], "fp4"), (["day_zero", "bf16"], "bf16")])
+def test_only_a_whole_tag_names_the_precision(tmp_path, report, tags, precision):
+    write(tmp_path, result(point(), definition={"tags": tags, "model": {"repo": "amd/GLM-5.1-MXFP4"}}))
+    assert json.loads(report(tmp_path, "--format=inferencex").out)[0]["precision"] == precision
 
 
 def test_a_trace_replay_takes_inferencexs_agentic_shape(tmp_path, report):

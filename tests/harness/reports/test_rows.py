@@ -1,6 +1,7 @@
 import pytest
 
 from servegate.errors import InputError
+from servegate.record.result import Outcome
 from servegate.record.verdict import Verdict
 from servegate.reports.junit import to_xml
 from servegate.reports.properties import properties
@@ -53,6 +54,14 @@ def test_a_shutdown_fault_is_red_under_its_own_verdict_by_either_path():
 )
 def test_the_exit_status_needs_a_measurement_and_nothing_red(verdicts, status):
     assert exit_status([Row.from_properties({"cell": "a-b", "verdict": each}) for each in verdicts]) == status
+
+
+def test_a_test_that_had_no_server_does_not_make_up_for_skipped_ones(tmp_path):
+    own, skipped = Outcome(test="own", kind="custom", verdict="passed"), failed(why=fault(Verdict.SKIPPED))
+    rows = rows_of(result(own, skipped, phases={}))
+    (tmp_path / "junit.xml").write_text(to_xml(rows), encoding="utf-8")
+    assert exit_status(rows) == exit_status(rows_from_junit(tmp_path / "junit.xml")) == 1
+    assert exit_status(rows_of(result(own, phases={}))) == exit_status(rows_of(result(own, skipped))) == 0
 
 
 def test_rows_come_back_from_junit_unchanged(tmp_path):

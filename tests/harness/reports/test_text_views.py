@@ -7,15 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
+from servegate.cli import main
 from servegate.record.verdict import Verdict
 from servegate.reports.annotations import annotations
 from servegate.reports.failure import WHOSE, explain
 from servegate.reports.junit import to_xml
 from servegate.reports.markdown import GITHUB_LIMIT, append_summary, summary
-from servegate.reports.rows import rows_of
+from servegate.reports.rows import Row, rows_of
 from servegate.reports.terminal import table
 from servegate.reports.text import markdown, printable
 
+from support.measured import write_run
 from support.results import HOSTILE, failed, fault, flipped, hostile, point, result, scored
 
 FOLDER = Path("results/kimi_k3-vllm")
@@ -52,12 +54,39 @@ def test_a_failure_explains_itself_on_one_screen():
     assert "line 499" in lines[-4]
 
 
-def test_the_log_is_shown_for_the_first_test_with_that_fault_only():
+def test_a_fault_is_spelt_out_for_its_first_test_only():
     stored = result(failed("gsm8k"), failed("chat"))
     first, second = (explain(stored, outcome, FOLDER) for outcome in stored.outcomes)
     assert "INFO step 39" in first
-    assert "INFO step" not in second
-    assert "as for gsm8k" in second
+    assert second.splitlines() == [
+        "kimi_k3-vllm chat: crashed: a GPU memory access fault",
+        "  details   as for gsm8k",
+        "  repro     servegate repro results/kimi_k3-vllm --test=chat",
+    ]
+
+
+def test_a_traceback_spends_no_line_on_underlines():
+    stored = result(failed(why=fault(log_tail=['  File "a.py"', "    f()", "    ~^^", "", "KeyError"])))
+    lines = explain(stored, stored.outcomes[0], FOLDER).splitlines()
+    assert [line.partition("| ")[2] for line in lines if "| " in line] == ['File "a.py"', "f()", "KeyError"]
+
+
+@pytest.mark.parametrize(
+    ("facts", "parts"),
+    [
+        ({"score": 0.929996, "score_limit": 0.93}, ["**0.929996**", "threshold 0.93 "]),
+        ({"score": 0.93, "score_limit": 0.930004}, ["**0.93**", "threshold 0.930004"]),
+        ({"score": 0.1 + 0.2, "score_limit": 0.3}, ["**0.3**", "threshold 0.3 "]),
+        ({"total_tok_s": 3199.7, "total_tok_s_limit": 3200}, ["| 3,199.7 |", "3,199.7 (limit 3,200)"]),
+        ({"acceptance_length": 2.4999, "acceptance_length_limit": 2.5}, ["2.4999 (limit 2.5)"]),
+        ({"score": 0.9, "drop": 0.01, "drop_low": 0.0003, "drop_high": 0.02}, ["(-2.0 to -0.03)"]),
+        ({"hit_rate": 0.9999, "theoretical_hit_rate": 1}, ["hit rate over 99.9%", "hit rate 100.0%"]),
+    ],
+)
+def test_rounding_never_makes_a_figure_say_something_false(facts, parts):
+    given = {"cell": "a-b", "verdict": "regressed", "requests": 8} | facts
+    text = summary([Row.from_properties({name: str(value) for name, value in given.items()})])
+    assert [part for part in parts if part not in text] == []
 
 
 def test_a_regression_shows_a_few_lost_questions_with_both_answers():
@@ -163,6 +192,13 @@ def test_no_view_lets_foreign_text_command_the_runner_or_the_terminal():
         assert not line.lstrip().startswith("::")
         assert "##[" not in line
     assert "[red]z[/red]" in table(rows, 500)
+
+
+def test_a_comparison_cannot_command_the_runner_either(tmp_path, capsys):
+    sides = write_run(tmp_path / "a"), write_run(tmp_path / "b", image="##[error]x")
+    main(["compare", *map(str, sides)])
+    out = capsys.readouterr().out
+    assert ("## [error]x" in out, "##[" in out) == (True, False)
 
 
 def test_markup_in_the_summary_renders_as_the_text_it_was():

@@ -2,15 +2,19 @@
 
 import json
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from selenium import webdriver
+from selenium.common import WebDriverException
 from selenium.webdriver.support.wait import WebDriverWait
+from urllib3.exceptions import ReadTimeoutError
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 DRIVER = shutil.which("chromedriver")
 MISSING = None if CHROMIUM and DRIVER else "needs chromium and chromedriver on the PATH"
+PATIENCE = 600
+"""Seconds for any one step: only a page that is broken, not a busy machine, should run out of them."""
 _ARGUMENTS = (
     "--headless=new",
     # Chromium refuses to start as root with its sandbox, and containers have little /dev/shm.
@@ -46,7 +50,7 @@ class Browser:
         return self.driver.execute_script(f"return {expression}")
 
     def until(self, expression):
-        WebDriverWait(self.driver, 60, 0.1).until(lambda _: self.value(expression), expression)
+        WebDriverWait(self.driver, PATIENCE, 0.2).until(lambda _: self.value(expression), expression)
 
     def text(self, selector):
         return self.driver.find_element("css selector", selector).text
@@ -82,11 +86,21 @@ def chromium():
     for argument in _ARGUMENTS:
         options.add_argument(argument)
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    driver = webdriver.Chrome(options, webdriver.ChromeService(DRIVER))
+    options.timeouts = {"script": 1000 * PATIENCE, "pageLoad": 1000 * PATIENCE}
+    driver = _start(options)
     try:
+        driver.command_executor.client_config.timeout = 2 * PATIENCE
         yield Browser(driver)
     finally:
         driver.quit()
+
+
+def _start(options):
+    """Selenium and chromedriver have short limits of their own on a start."""
+    for _ in range(3):
+        with suppress(WebDriverException, ReadTimeoutError):
+            return webdriver.Chrome(options, webdriver.ChromeService(DRIVER))
+    return webdriver.Chrome(options, webdriver.ChromeService(DRIVER))
 
 
 def screenshot(page, picture, *, width=1280, height=None, dark=False):

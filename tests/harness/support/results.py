@@ -2,13 +2,13 @@
 
 from datetime import UTC, datetime, timedelta
 
-from servegate.record.accuracy import Accuracy
 from servegate.record.activity import Activity, Timeline
 from servegate.record.judgement import Check, Flip, Judgement, Paired
-from servegate.record.perf import Perf
-from servegate.record.result import GpuRecord, Outcome, Provenance, Result
+from servegate.record.result import Outcome, Provenance, Result
 from servegate.record.store import RESULT, write_atomically
 from servegate.record.verdict import Fault, Verdict
+
+from support import measured
 
 STARTED = datetime(2026, 3, 2, 9, 30, tzinfo=UTC)
 IMAGE = "example/engine:1@sha256:" + "0" * 64
@@ -34,16 +34,8 @@ def scored(score=0.95, *, test="gsm8k", threshold=0.93, questions=1319, paired=N
         reference = {"reference": paired.before, "limit": paired.before - 0.01}
         checks.append(Check(metric="score", gate="baseline", verdict=verdict, text="paired", **reference))
     gate = "none" if threshold is None else "threshold"
-    accuracy = Accuracy(
-        protocol={"task": "gsm8k"},
-        score=score,
-        questions=questions,
-        planned=questions,
-        total=1319,
-        truncated=3,
-        empty=1,
-        answers_file=f"accuracy/{test}/answers.jsonl",
-    )
+    counts = {"questions": questions, "planned": questions, "truncated": 3, "empty": 1}
+    accuracy = measured.accuracy(measured.answers("e"), score=score, **counts)
     judgement = Judgement(verdict=verdict, gate=gate, reason=reason, checks=checks, paired=paired)
     own = {"verdict": verdict, "accuracy": accuracy, "judgement": judgement, "seconds": 120.5}
     return Outcome(test=test, kind="accuracy", name=test, **own | fields)
@@ -91,15 +83,14 @@ def point(concurrency=8, *, name="8k1k", speed=1.0, floor=None, baseline=False, 
         band = {"value": tpot, "reference": tpot / 1.02, "limit": tpot * 1.08}
         checks.append(Check(metric="mean_tpot_ms", gate="baseline", verdict="passed", text="within", **band))
     gate = "baseline" if baseline else "threshold" if floor else "none"
-    perf = Perf(
+    perf = measured.perf(
+        metrics,
         protocol={"input": 8192, "output": 1024},
         concurrency=concurrency,
         requests=10 * concurrency,
-        failed_requests=0,
         input_tokens=81920 * concurrency,
         output_tokens=10240 * concurrency,
         seconds=10 * 1.024 * tpot,
-        metrics=metrics,
     )
     judgement = Judgement(verdict=verdict, gate=gate, reason=reason if floor else "measured", checks=checks)
     own = {"verdict": verdict, "perf": perf, "judgement": judgement, "activity": activity(samples)}
@@ -129,10 +120,8 @@ def failed(test="gsm8k", why=None, kind="accuracy", **fields):
 
 
 def result(*outcomes, cell="kimi_k3-vllm", backend="vllm", day=0, used=None, **fields):
-    gpus = [
-        GpuRecord(index=at, arch="gfx950", model="AMD Instinct MI355X", vram_bytes=288 << 30)
-        for at in range(8)
-    ]
+    gpu = {"model": "AMD Instinct MI355X"}
+    gpus = [measured.MI355X.model_copy(update=gpu | {"index": at}) for at in range(8)]
     provenance = {"host": "node-1", "slurm_job": "4242", "image": IMAGE, "image_digest": IMAGE, "gpus": gpus}
     for outcome in outcomes:
         outcome.repro = outcome.repro or f"servegate repro results/{cell} --test={outcome.test}"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from servegate.record.result import Result
+from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
 from servegate.reports.rows import Row, outcomes_of
@@ -19,10 +19,13 @@ _GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE:
 class CellView:
     id: str
     rows: list[Row] = field(default_factory=list)
-    """Of the latest run, and of runs that only junit tells of."""
+    """Of each test's latest run, and of runs that only junit tells of."""
+    replaced: list[Row] = field(default_factory=list)
+    """A later run has taken their place, and the trends show them."""
     runs: list[Run] = field(default_factory=list)
     """Oldest first."""
-    latest: Run | None = None
+    latest: dict[str, Run] = field(default_factory=dict)
+    """By test, oldest first: jobs may share out a cell's tests."""
 
     @property
     def model(self) -> str:
@@ -48,11 +51,36 @@ class CellView:
     def red_runs(self) -> int:
         return sum(verdict_of(run.result).red for run in self.runs)
 
-    def replaced(self, row: Row) -> bool:
-        """A later run has taken this row's place, and the trends show it."""
-        if self.latest is None or row["started"] == self.latest.result.started.isoformat():
-            return False
-        return any(row["started"] == run.result.started.isoformat() for run in self.runs)
+    @property
+    def results(self) -> list[Result]:
+        """Those that some test still comes from, oldest first."""
+        return list({id(run): run.result for run in self.latest.values()}.values())
+
+    @property
+    def outcomes(self) -> list[tuple[Result, Outcome]]:
+        return [
+            (result, outcome)
+            for result in self.results
+            for outcome in result.outcomes
+            if self.latest[printable(outcome.test, 1000)].result is result
+        ]
+
+    def take(self, run: Run) -> None:
+        """The run is later than those taken before. A skip replaces nothing, and a changed cell all."""
+        if verdict_of(run.result) is not Verdict.SKIPPED:
+            own = run.result.definition
+            self.latest = {test: each for test, each in self.latest.items() if each.result.definition == own}
+        for outcome in outcomes_of(run.result):
+            test = printable(outcome.test, 1000)
+            if outcome.verdict is not Verdict.SKIPPED or test not in self.latest:
+                self.latest.pop(test, None)
+                self.latest[test] = run
+
+    def add(self, row: Row) -> None:
+        standing = [self.latest[row.test].result] if row.test in self.latest else self.results
+        known = any(row["started"] == run.result.started.isoformat() for run in self.runs)
+        stands = any(row["started"] == result.started.isoformat() for result in standing)
+        (self.replaced if known and standing and not stands else self.rows).append(row)
 
     def _fact(self, name: str) -> str:
         return next((row[name] for row in self.rows if row[name]), "")
@@ -86,10 +114,9 @@ def cells_of(inputs: Inputs) -> list[CellView]:
     for run in sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result)):
         cell(printable(run.result.cell)).runs.append(run)
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
-        cell(printable(run.result.cell)).latest = run
+        cell(printable(run.result.cell)).take(run)
     for row in inputs.rows:
-        if not (view := cell(row.cell)).replaced(row):
-            view.rows.append(row)
+        cell(row.cell).add(row)
     return sorted((view for view in cells.values() if view.rows), key=lambda view: view.id)
 
 

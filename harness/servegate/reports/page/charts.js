@@ -13,6 +13,7 @@ const PHASES = {
   wait: ["wait"],
   other: ["preflight", "check", "custom"],
 };
+const BELOW_LEGEND = { l: 8, r: 12, t: 30, b: 8 };
 const PATTERNS = ["/", ".", "", "\\", "x", "|", "-", "+"];
 
 // Plotly reads some HTML in its labels, links included.
@@ -70,7 +71,9 @@ const throughputChart = (curves, metric) => (theme) => {
     return curve(theme, at, {
       name: plain(marked(parts ? `${cell.key} (${parts})` : cell.key, marksOf(points))),
       x: points.map(x), y: points.map(y), mode: "lines+markers+text", cliponaxis: false,
-      text: points.map((point) => point.concurrency), textposition: "top right", textfont: { size: 10 },
+      // Sides alternate, as a server that does not scale puts two points in one place.
+      text: points.map((point) => `c${point.concurrency}`), textfont: { size: 11 },
+      textposition: points.map((_, place) => (place % 2 ? "bottom left" : "top right")),
       hoverinfo: "text",
       hovertext: points.map((point) => hover([
         `${cell.id}, concurrency ${point.concurrency}`, `${y(point)} ${metric}`, `${x(point)} tok/s per user`,
@@ -81,7 +84,8 @@ const throughputChart = (curves, metric) => (theme) => {
   const red = curves.flatMap(({ points }) => points.filter((point) => isRed(point.verdict)));
   traces.push(...failures(theme, red.map(x), red.map(y), "red point"));
   const title = metric === "total_tok_s" ? "total tok/s (no GPU)" : "total tok/s per GPU";
-  return [traces, frame(theme, { title: "tok/s per user", rangemode: "tozero" }, { title, rangemode: "tozero" }, { showlegend: true })];
+  const range = (side) => [0, 1.15 * Math.max(...curves.flatMap(({ points }) => points.map(side)))];
+  return [traces, frame(theme, { title: "tok/s per user", range: range(x) }, { title, range: range(y) }, { showlegend: true })];
 };
 
 const gateChart = (points, metric) => (theme) => {
@@ -109,7 +113,7 @@ const gateChart = (points, metric) => (theme) => {
   const ticks = points.map((point) => point.concurrency);
   const range = [Math.log10(ticks[0] / 1.4), Math.log10(ticks.at(-1) * 1.4)];
   const x = { title: "concurrency", type: "log", tickvals: ticks, range };
-  return [traces, frame(theme, x, { rangemode: "tozero" }, { showlegend: true, hovermode: "x unified" })];
+  return [traces, frame(theme, x, { rangemode: "tozero" }, { showlegend: traces.length > 1, hovermode: "x unified", margin: BELOW_LEGEND })];
 };
 
 const timelineChart = (timeline, names, top) => (theme) => {
@@ -126,7 +130,7 @@ const timelineChart = (timeline, names, top) => (theme) => {
     }],
   };
   const y = top ? { range: [0, top * 1.04] } : { rangemode: "tozero" };
-  const rest = { showlegend: names.length > 1, hovermode: "x unified", margin: { l: 8, r: 12, t: 30, b: 8 }, ...crash };
+  const rest = { showlegend: names.length > 1, hovermode: "x unified", margin: BELOW_LEGEND, ...crash };
   return [traces, frame(theme, { ticksuffix: " s", range: [0, (end || 1) * 1.03], nticks: 5 }, y, rest)];
 };
 
@@ -145,7 +149,7 @@ const scoreChart = (scores) => (theme) => {
   const traces = [{
     name: "score", x: scores.map((each) => each.score), y, mode: "markers", hoverinfo: "text",
     hovertext: scores.map((each) => hover([
-      `${each.score}${each.interval ? ` (${each.interval.join(" to ")})` : ""}`, each.extent, marked(each.verdict, each.marks),
+      `${each.label}${each.interval ? ` (${each.interval.join(" to ")})` : ""}`, each.extent, marked(each.verdict, each.marks),
     ])),
     marker: { size: 10, color: theme.series[0] },
     error_x: { array: reach(1), arrayminus: reach(0), color: theme.series[0], thickness: 2, width: 4 },
@@ -159,10 +163,10 @@ const scoreChart = (scores) => (theme) => {
     if (x.some((value) => value != null)) traces.push({ name, x, y, mode: "markers", marker, hoverinfo: "x+name" });
   }
   const labels = scores.map((each) => {
-    const parts = [each.cell.id, each.test, marked(`${each.score.toFixed(3)} ${each.verdict}`, each.marks)];
+    const parts = [each.cell.id, each.test, marked(`${each.label} ${each.verdict}`, each.marks)];
     return theme.narrow ? parts : [parts.slice(0, 2).join(" "), parts[2]];
   });
-  return [traces, frame(theme, {}, { ...rowAxis(theme, labels), showgrid: true }, { showlegend: true })];
+  return [traces, frame(theme, {}, { ...rowAxis(theme, labels), showgrid: true }, { showlegend: traces.length > 1 })];
 };
 
 const phaseSeconds = (cell, names = Object.values(PHASES).flat()) =>

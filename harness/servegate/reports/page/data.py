@@ -10,14 +10,13 @@ from servegate.catalog.perf import METRICS
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports import phrases
-from servegate.reports.failure import WHOSE
 from servegate.reports.inputs import Run
 from servegate.reports.page.cells import CellView, began, glyph, verdict_of
 from servegate.reports.points import tier, trusted
 from servegate.reports.properties import figures, marks
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
-from servegate.reports.text import ending, printable
+from servegate.reports.text import ending, excerpt, printable
 
 BUDGET = 4_300_000
 """Bytes. With the charting library and the grid, the page stays under 10 MB."""
@@ -68,11 +67,11 @@ def wilson(score: float, questions: int) -> tuple[float, float]:
 
 
 def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
-    result = cell.latest.result if cell.latest else None
-    outcomes = result.outcomes if result else []
-    faults = {printable(each.cause, 1000): each for outcome in outcomes if (each := outcome.fault)}
-    if result and result.shutdown:
-        faults[printable(result.shutdown.cause, 1000)] = result.shutdown
+    results, outcomes = cell.results, [outcome for _, outcome in cell.outcomes]
+    known = [*(each.fault for each in outcomes), *(each.shutdown for each in results)]
+    faults = {printable(each.cause, 1000): each for each in known if each}
+    # Where a cell's tests ran apart, the place that matters is that of a failure.
+    first = next((row for row in cell.rows if row.red), cell.rows[0])
     rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(cell.rows).items()]
     data: dict[str, Any] = {
         "id": cell.id,
@@ -80,24 +79,30 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         "model": cell.model,
         "backend": cell.backend,
         "verdict": _verdict(cell.verdict),
-        "image": cell.rows[0]["image"],
-        "place": phrases.place(cell.rows[0]),
+        "image": first["image"],
+        "place": phrases.place(first),
         "failures": [
             _failure(group, faults.get(group[0]["cause"]), detail)
             for group in incidents(row for row in cell.rows if row.red)
         ],
-        "tests": [_test(row) for row in cell.rows],
+        "tests": [_test(row) for row in cell.rows if not row.red or any(_test(row)[2:])],
         "notes": [*rates, *phrases.cell_remarks(cell.rows)],
         "scores": [_score(row) for row in cell.rows if row.figure("score") is not None],
         "history": [_past(run) for run in cell.runs[-detail.runs :]] if len(cell.runs) > 1 else [],
     }
-    if result:
-        gpus = result.used.gpus
+    if results:
+        gpus = results[-1].used.gpus
         data["gpus"] = printable(f"{len(gpus)} x {gpus[0].model}") if gpus else ""
-        data["tier"] = printable(tier(result))
-        data["phases"] = {printable(name): _short(seconds) for name, seconds in result.phases.items()}
-        measured = [each for each in outcomes if each.perf and trusted(each)]
-        data["points"] = [_point(each) | {"marks": marks(result, each)} for each in measured]
+        data["tier"] = printable(tier(results[-1]))
+        phases = {
+            name: sum(each.phases.get(name, 0) for each in results) for run in results for name in run.phases
+        }
+        data["phases"] = {printable(name): _short(seconds) for name, seconds in phases.items()}
+        data["points"] = [
+            _point(each) | {"marks": marks(result, each)}
+            for result, each in cell.outcomes
+            if each.perf and trusted(each)
+        ]
         data["timelines"] = [line for each in outcomes if (line := _timeline(each, detail.samples))]
         data["flips"] = [flips for each in outcomes if (flips := _flips(each, detail))]
     return {name: value for name, value in data.items() if value}
@@ -109,18 +114,18 @@ def _verdict(verdict: Verdict) -> str:
 
 def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str, Any]:
     row = group[0]
-    tail = fault.log_tail[-detail.log_lines :] if fault else []
+    tail = excerpt(fault.log_tail, 240)[-detail.log_lines :] if fault else []
     return {
         "tests": names_of(group),
         "verdict": _verdict(row.verdict),
-        "whose": WHOSE.get(row.verdict, ""),
+        "whose": phrases.whose(row),
         **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro")},
-        "log": "\n".join(printable(line, 240) for line in tail),
+        "log": "\n".join(tail),
     }
 
 
 def _test(row: Row) -> list[Any]:
-    gates = [*phrases.score_gates(row), *phrases.perf_gates(row), *phrases.extras(row)]
+    gates = [*(phrases.gates(row) if phrases.measured(row) else ()), *phrases.extras(row)]
     measured = ["; ".join(parts) for parts in (list(phrases.measurements(row)), gates) if parts]
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
@@ -138,6 +143,7 @@ def _score(row: Row) -> dict[str, Any]:
         "test": row.test,
         "verdict": _verdict(row.verdict),
         "score": _short(score),
+        "label": phrases.shown(row, "score"),
         "interval": list(map(_short, wilson(score, int(questions))))
         if 0 <= score <= 1 <= questions
         else None,
@@ -152,9 +158,9 @@ def _point(outcome: Outcome) -> dict[str, Any]:
     """Each metric is its value, then the threshold, the baseline and the band's edge, where it has them."""
     found, metrics = figures(outcome), {}
     for name in METRICS:
-        gates = [_short(found.get(f"{name}_{part}")) for part in ("limit", "baseline", "edge")]
+        gates = [_short(found.get(f"{name}_{part}"), 7) for part in ("limit", "baseline", "edge")]
         if name in found and any(gate is not None for gate in gates):
-            metrics[name] = [_short(found[name]), *gates]
+            metrics[name] = [_short(found[name], 7), *gates]
         elif name in found and name in _CHARTED:
             metrics[name] = [_short(found[name])]
     return {
@@ -175,7 +181,7 @@ def _timeline(outcome: Outcome, samples: int) -> dict[str, Any] | None:
     series = {
         name: [round(value * scale) if (value := _short(values[at])) is not None else None for at in kept]
         for name, scale in _SERIES.items()
-        if len(values := line.series.get(name, [])) > last
+        if len(values := line.series.get(name, [])) > last and any(each is not None for each in values)
     }
     ended = outcome.fault.verdict if outcome.fault and not outcome.perf else None
     seconds = [_short(line.seconds[at], 3) for at in kept]

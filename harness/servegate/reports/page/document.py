@@ -9,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 from servegate.reports.inputs import Inputs
 from servegate.reports.page import data
 from servegate.reports.page.cells import CellView, began, cells_of, glyph, nodes_of
+from servegate.reports.rows import Row
 from servegate.reports.status import headline, tally
 from servegate.reports.text import counted, inert
 
@@ -28,7 +29,7 @@ def page(inputs: Inputs) -> str:
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     return environment.from_string(_own("page.html.j2")).render(
-        headline=headline(rows),
+        headline=_headline(cells, rows),
         tally=tally(row.verdict for row in rows),
         days=" to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         backends=sorted({cell.backend for cell in cells}, key=lambda name: (name == "unknown", name)),
@@ -42,6 +43,12 @@ def page(inputs: Inputs) -> str:
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
     )
+
+
+def _headline(cells: list[CellView], rows: list[Row]) -> str:
+    """A run that the summary counts as red is named, though the grid shows a later one."""
+    mended = sum(not cell.verdict.red and any(row.red for row in cell.replaced) for cell in cells)
+    return f"{headline(rows)} in the latest runs, {mended} red before" if mended else headline(rows)
 
 
 def _grid(cells: list[CellView]) -> dict[str, list[tuple[int, CellView]]]:

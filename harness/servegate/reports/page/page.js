@@ -100,7 +100,7 @@ function openCell(chip) {
   const panel = document.getElementById("cell");
   document.querySelector(".chip[aria-current]")?.removeAttribute("aria-current");
   chip.setAttribute("aria-current", "true");
-  const tests = cell.tests.map(([name, state, lines, marks]) => element("tr",
+  const tests = (cell.tests ?? []).map(([name, state, lines, marks]) => element("tr",
     element("th", name), element("td", verdict(state)), element("td", lines.map((line) => element("p", line)), badges(marks))));
   panel.replaceChildren(
     element("h3", cell.id),
@@ -125,11 +125,14 @@ function throughput() {
     .flatMap(([, group]) => chunks(group, SYMBOLS.length));
   const card = (group) => element("div.card",
     element("h3", `${group[0].cell.model}, ${group[0].load}`),
-    chart(throughputChart(group, group[0].metric), 330 + 16 * group.length),
+    chart(throughputChart(group, group[0].metric), Math.min(330, 190 + 30 * group.flatMap(({ points }) => points).length) + 16 * group.length),
     group.filter(({ points }) => marksOf(points).length)
       .map(({ cell, points }) => element("p.marks", `${cell.key} `, badges(marksOf(points)))));
   fill("throughput", charts, () => paged(charts, 4, card, "div.row.wide"));
 }
+
+const caption = (metric) =>
+  metric.replace(/^(\w+)_(\w+)_ms$/, (_, statistic, name) => `${statistic} ${name.toUpperCase()}, ms`);
 
 function gates(cell) {
   return grouped(cell.points, (point) => point.load).map(([load, unsorted]) => {
@@ -138,7 +141,7 @@ function gates(cell) {
     const metrics = new Set(points.flatMap((point) => Object.entries(point.metrics).filter(shown).map(([name]) => name)));
     return element("div.card",
       element("h3", `${load} `, badges(marksOf(points))),
-      element("div.row", [...metrics].map((metric) => chart(gateChart(points, metric), 250, metric))));
+      element("div.row", [...metrics].map((metric) => chart(gateChart(points, metric), 250, caption(metric)))));
   });
 }
 
@@ -177,7 +180,7 @@ function trends(cell) {
 }
 
 function rows(id, items, figure, height) {
-  const card = (group) => element("div.card", chart(figure(group), 100 + height * group.length));
+  const card = (group) => element("div.card", chart(figure(group), 90 + height * group.length));
   fill(id, items, () => paged(chunks(items, 20), 1, card));
 }
 
@@ -194,6 +197,8 @@ for (const section of document.querySelectorAll("section:not([hidden])")) {
   link.href = `#${section.id}`;
   document.querySelector("nav").append(link);
 }
+const absent = [...document.querySelectorAll("section[hidden] h2")].map((title) => title.textContent.toLowerCase());
+if (absent.length) document.querySelector("main").append(element("p.quiet.absent", `These results hold nothing for: ${absent.join(", ")}.`));
 for (const chip of document.querySelectorAll(".chip")) {
   chip.onclick = () => openCell(chip).scrollIntoView({ block: "nearest" });
 }
