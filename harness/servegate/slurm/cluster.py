@@ -33,6 +33,7 @@ class Listing:
     id: str
     state: str
     node: str
+    partition: str
     reason: str
 
 
@@ -73,9 +74,9 @@ class Cluster:
 
     def listings(self, names: Sequence[str]) -> dict[str, Listing]:
         """By name, which is known before `sbatch` answers. Slurm forgets a job minutes after its end."""
-        wanted = ("--all", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%r")
-        lines = (line.strip().split("|", 4) for line in _call("squeue", "--noheader", *wanted).splitlines())
-        return {fields[0]: Listing(*fields[1:]) for fields in lines if len(fields) == 5}
+        wanted = ("--all", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%P|%r")
+        lines = (line.strip().split("|", 5) for line in _call("squeue", "--noheader", *wanted).splitlines())
+        return {fields[0]: Listing(*fields[1:]) for fields in lines if len(fields) == 6}
 
     def ask_to_stop(self, job: str) -> None:
         """Only the script gets the signal, and Slurm's KillWait does not begin to run."""

@@ -8,6 +8,7 @@ from servegate.lifecycle.repro import shown
 from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, RESULT, read_result, write_atomically
 from servegate.record.verdict import Fault, Verdict
+from servegate.reports.rows import rows_of
 from servegate.slurm.script import CANCEL, TIME_LIMIT, Script
 from servegate.slurm.state import Job, Task
 
@@ -54,7 +55,7 @@ def ending(job: Job, script: Script) -> Fault:
 
 def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, failed: bool = False) -> Result:
     """Store a result in which every planned test has a verdict. `failed`: pytest's status was not 0."""
-    result = _left_by(job, folder) if job else None
+    result = _left_by(job.id, folder) if job else None
     if result is None:
         result = task.blank.model_copy(deep=True)
         result.used.host, result.used.slurm_job = (job.node, job.id or None) if job else ("", None)
@@ -65,8 +66,9 @@ def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, fa
         if outcome.verdict is Verdict.CANCELLED:
             outcome.verdict, outcome.fault = fault.verdict, fault
     verdicts = {outcome.verdict for outcome in result.outcomes}
-    # pytest also fails where it measured nothing.
-    unexplained = failed and verdicts != {Verdict.SKIPPED}
+    # pytest also fails where it measured nothing, and for an earlier run of `--cell-repeat`.
+    earlier = (row for run in earlier_runs(task, result, folder) for row in rows_of(*run))
+    unexplained = failed and verdicts != {Verdict.SKIPPED} and not any(row.red for row in earlier)
     if not any(verdict.red for verdict in verdicts) and (unexplained or not result.finished):
         result.shutdown = result.shutdown or fault
     result.finished = result.finished or datetime.now(UTC)
@@ -75,13 +77,29 @@ def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, fa
     return result
 
 
-def _left_by(job: Job, folder: Path) -> Result | None:
+def earlier_runs(task: Task, result: Result, folder: Path) -> list[tuple[Result, Path]]:
+    """Those of `--cell-repeat` that the same job ended before `result`. A lost job leaves no junit file."""
+    runs = {}
+    for number in range(task.older + 1, last_attempt(folder) + 1):
+        place = folder / ATTEMPTS / str(number)
+        run = _left_by(result.used.slurm_job, place)
+        # A try that `--cell-retries` set aside shares its start with the whole run, which comes later.
+        if run and run.started != result.started:
+            runs[run.started] = run, place
+    return list(runs.values())
+
+
+def _left_by(job: str | None, folder: Path) -> Result | None:
     """An earlier job, on a node that only seemed lost, may have written here too."""
     try:
         result = read_result(folder)
     except InputError:
         return None
-    return result if result.used.slurm_job == job.id else None
+    return result if job and result.used.slurm_job == job else None
+
+
+def last_attempt(folder: Path) -> int:
+    return max((int(path.name) for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()), default=0)
 
 
 def set_aside(folder: Path) -> str | None:
@@ -89,8 +107,7 @@ def set_aside(folder: Path) -> str | None:
     earlier = [path for path in folder.glob("*") if path.name != ATTEMPTS]
     if not earlier:
         return None
-    taken = [int(path.name) for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()]
-    target = folder / ATTEMPTS / str(max(taken, default=0) + 1)
+    target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
     target.mkdir(parents=True)
     for path in earlier:
         path.rename(target / path.name)

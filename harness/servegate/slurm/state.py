@@ -37,8 +37,8 @@ class Task(Record):
     """Each test as `cancelled`, for those of which a job leaves no outcome."""
     job: Job | None = None
     """The one that is queued or running."""
-    last: str = ""
-    """The name of the latest job that has ended."""
+    older: int = 0
+    """The last folder under attempts/ that was there before its latest job."""
     avoid: list[str] = Field(default_factory=list)
     attempts: list[Attempt] = Field(default_factory=list)
     verdicts: list[Verdict] = Field(default_factory=list)

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from servegate.catalog.site import Site
-from servegate.errors import InputError
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.record.result import Attempt, Result
 from servegate.record.store import read_result
 from servegate.record.verdict import Fault, Verdict, failure
-from servegate.reports.rows import Row, rows_from_junit, rows_of
+from servegate.reports.rows import Row, rows_of
 from servegate.reports.status import tally
 from servegate.slurm.cluster import ENDED, Cluster, Listing, SlurmError
-from servegate.slurm.ending import LOST, ending, set_aside, settle
+from servegate.slurm.ending import LOST, earlier_runs, ending, last_attempt, set_aside, settle
 from servegate.slurm.errands import FILE_POLLS, Errands
 from servegate.slurm.script import WARNING_SIGNAL, Script
 from servegate.slurm.state import FOLDER, Job, State, Task
@@ -24,6 +23,8 @@ from servegate.slurm.state import FOLDER, Job, State, Task
 INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the submission was interrupted")
 
 _UNREACHABLE = ("unable to contact", "timed out", "did not answer")
+_BEYOND_LIMITS = ("PartitionTimeLimit", "PerJob", "PerJobLimit")
+"""How the reasons end for which Slurm takes a job and never starts it."""
 _MAY_STILL_WRITE = ("COMPLETED", "FAILED", "NODE_FAIL", "")
 """Files arrive late, and the job of a node that was only marked down is still stopping."""
 _SLACK_SECONDS = 60
@@ -60,7 +61,7 @@ class Submission:
 
     def drive(self, interrupts: Interrupts, *, exit_first: bool = False) -> None:
         while True:
-            if interrupts.signal:
+            if noted := interrupts.signal:
                 self.call_off(INTERRUPTED)
             self._observe()
             parallel = self._gate(exit_first)
@@ -70,7 +71,7 @@ class Submission:
                     self._queue(task)
             if all(task.done for task in self.state.tasks):
                 break
-            noted, until = interrupts.signal, time.monotonic() + self._site.slurm.poll
+            until = time.monotonic() + self._site.slurm.poll
             while interrupts.signal == noted and time.monotonic() < until:
                 time.sleep(0.05)
         for script in self._cleaning:
@@ -90,13 +91,8 @@ class Submission:
         return [row for task in self.state.tasks for row in self._rows(task, read_result(self._folder(task)))]
 
     def _rows(self, task: Task, result: Result) -> list[Row]:
-        # With --cell-repeat, the result is of the last run only.
-        earlier: list[Row] = []
-        if task.last:
-            with suppress(InputError):
-                runs = rows_from_junit(self._script(task.last).junit)
-                earlier = [row for row in runs if row["started"] not in ("", result.started.isoformat())]
-        return [*earlier, *rows_of(result, self._folder(task))]
+        runs = [*earlier_runs(task, result, self._folder(task)), (result, self._folder(task))]
+        return [row for run in runs for row in rows_of(*run)]
 
     def _gate(self, exit_first: bool) -> int:
         """How many jobs there may be, after what the ended ones mean for the others."""
@@ -126,12 +122,13 @@ class Submission:
         warning = min(request.stop_seconds + _SLACK_SECONDS, minutes * 60 // 4, 65535)
         wants = [f"--time={minutes}", f"--signal=B:{WARNING_SIGNAL}@{warning}"]
         wants += ["--exclusive"] if request.exclusive or not facts.gres else []
+        task.older = last_attempt(self._folder(task))
         task.job = job = Job(name=name, queued=time.time())
         self.state.save(self._results)
         try:
             job.id = self._cluster.queue(name, script.path, wants, gpus=request.gpus, avoid=task.avoid)
         except SlurmError as error:
-            # One that timed out may be queued all the same; the next poll tells.
+            # One that timed out may be queued all the same; the next polls tell.
             job.refusal = str(error)
         self.state.save(self._results)
 
@@ -161,8 +158,11 @@ class Submission:
         job.id = listing.id if listing else job.id or notes.job
         job.node = notes.node or (listing.node if listing else "") or job.node
         job.state = listing.state if listing else job.state if job.state in ENDED else ""
+        if not job.id and not _refused(job) and watch.late < FILE_POLLS:
+            # A busy controller, or the `sbatch` of a submitter that died, may yet queue it.
+            watch.late += 1
         # Slurm lists some of the jobs that it refused, as failed.
-        if not job.id or (job.refusal and job.state in ENDED and not job.node):
+        elif not job.id or (_refused(job) and job.state in ENDED and not job.node):
             self._never_queued(task, job)
         elif listing and listing.state not in ENDED and time.monotonic() < watch.give_up:
             self._steer(task, job, listing, watch)
@@ -172,14 +172,13 @@ class Submission:
             self._conclude(task, job)
 
     def _steer(self, task: Task, job: Job, listing: Listing, watch: _Watch) -> None:
-        pending = listing.state == "PENDING"
+        watch.late = 0
         place = f" on {job.node}" if job.node else f" ({listing.reason})" if listing.reason != "None" else ""
         if (line := f"{task.request.cell}: job {job.id} {listing.state.lower()}{place}") != watch.shown:
             watch.shown = line
             self._say(line)
-        if pending and not job.called_off and time.time() - job.queued > self._site.slurm.queue_wait:
-            cause = f"Slurm job {job.id} got no node within slurm.queue_wait"
-            job.called_off = Fault(verdict=Verdict.NODE, cause=cause, evidence=listing.reason)
+        if listing.state == "PENDING":
+            job.called_off = job.called_off or self._waits_in_vain(job, listing)
         overdue = False
         if job.called_off and listing.state != "COMPLETING":
             watch.stopping = watch.stopping or time.monotonic()
@@ -191,13 +190,28 @@ class Submission:
         if overdue or listing.state == "COMPLETING":
             watch.give_up = min(watch.give_up, time.monotonic() + _STUCK_SECONDS)
 
+    def _waits_in_vain(self, job: Job, listing: Listing) -> Fault | None:
+        # With several partitions, the reason is that of only one.
+        if listing.reason.endswith(_BEYOND_LIMITS) and "," not in listing.partition:
+            return Fault(
+                verdict=Verdict.CONFIG,
+                cause=f"Slurm job {job.id} asks for more than its partition, QoS or account allows",
+                evidence=listing.reason,
+                advice="For a limit on time, set slurm.max_minutes in servegate.toml.",
+            )
+        if time.time() - job.queued > self._site.slurm.queue_wait:
+            cause = f"Slurm job {job.id} got no node within slurm.queue_wait"
+            return Fault(verdict=Verdict.NODE, cause=cause, evidence=listing.reason)
+        return None
+
     def _never_queued(self, task: Task, job: Job) -> None:
         """Without a refusal, an earlier submitter died before it called `sbatch`: the cell waits again."""
         task.job = None
+        del self._watches[job.name]
         fault = job.called_off
         if job.refusal:
             # A second job differs from the first only in the nodes that it may have.
-            ours = not task.avoid and not any(sign in job.refusal.lower() for sign in _UNREACHABLE)
+            ours = not task.avoid and _refused(job)
             fault = Fault(
                 verdict=Verdict.CONFIG if ours else Verdict.NODE,
                 cause="Slurm refused the job",
@@ -211,7 +225,7 @@ class Submission:
         script = self._script(job.name)
         notes = script.notes()
         result = settle(task, self._folder(task), ending(job, script), job=job, failed=notes.status != 0)
-        task.job, task.last = None, job.name
+        task.job = None
         if notes.node and notes.status is None and job.state not in LOST:
             gpus = min(task.request.gpus, 1)
             if cleaning := self._errands.clean(f"{job.name}-clean", notes.node, gpus=gpus):
@@ -224,7 +238,6 @@ class Submission:
         folder = set_aside(self._folder(task))
         task.attempts += [Attempt(test=test, fault=why, host=job.node, folder=folder) for test, why in failed]
         task.avoid.append(job.node)
-        task.last = ""
         self.state.save(self._results)
 
     def _worth_another_node(self, task: Task, job: Job, result: Result) -> bool:
@@ -255,3 +268,8 @@ class Submission:
 
     def _script(self, name: str) -> Script:
         return Script(self._results / FOLDER / f"{name}.sh")
+
+
+def _refused(job: Job) -> bool:
+    """Whether the controller itself said no."""
+    return bool(job.refusal) and not any(sign in job.refusal.lower() for sign in _UNREACHABLE)

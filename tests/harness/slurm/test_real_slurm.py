@@ -142,3 +142,12 @@ def test_gpus_are_asked_of_slurm(project, slurm):
     assert (run.verdicts("fits"), run.verdicts("too_big")) == (["skipped"], ["config"])
     assert "gpu:2" in slurm.call("scontrol", "show", "job", run.of("fits")[0]["slurm_job"])
     assert "Requested node configuration is not available" in run.of("too_big")[0].text
+
+
+def test_a_job_longer_than_its_partition_allows_is_config_at_once(project, slurm):
+    slurm.call("scontrol", "update", "partitionname=main", "maxtime=5")
+    project.write(long=project.cell())
+    run = project.servegate("submit", *project.selection(), "--no-probe")
+    assert run.verdicts("long") == ["config"]
+    assert "PartitionTimeLimit" in run.of("long")[0].text
+    assert slurm.queue() == []

@@ -5,7 +5,20 @@ import signal
 
 import pytest
 
+from servegate.slurm import submission
+
 from support.project import POINT, SUMS, until
+
+SELDOM = {"poll": 0.5}
+"""Where jobs really run, so that polling leaves them the processor."""
+
+
+def abandon(project, *arguments):
+    """Kills a submitter once its first job is queued."""
+    process = project.begin(*arguments)
+    until(project.jobs)
+    process.kill()
+    process.communicate()
 
 
 def test_a_job_asks_for_what_its_cell_and_the_site_say(cluster):
@@ -27,28 +40,31 @@ def test_a_job_asks_for_what_its_cell_and_the_site_say(cluster):
 
 
 def test_jobs_get_the_filters_and_flags_and_leave_the_summary_to_the_submitter(cluster):
-    project = cluster("max_parallel = 1")
-    two = {"short": POINT | {"concurrency": [1, 2]}}
-    project.write(one=project.process(perf=two), two=project.process(perf={"other": POINT}))
+    project = cluster(**SELDOM)
+    cell = project.process(perf={"short": POINT | {"concurrency": [1, 2]}})
+    # Only its first start fails, which is all that there is to say of the job's status.
+    cell["command"][:0] = ["sh", "-c", 'mkdir "$0" && exit 1; exec "$@"', str(project.root / "started")]
+    project.write(one=cell)
     (project.bin / "forgetful").touch()
     summary = project.root / "summary.md"
     env = {"GITHUB_STEP_SUMMARY": str(summary), "HF_TOKEN": "hf_very_secret"}
     run = project.submit("-k", "c2", "--cell-set=perf.short.requests=6", "--cell-repeat=2", env=env)
-    assert run.status == 0
-    assert [(case["test"], case["requests"]) for case in run.cases] == [
-        *[("short-c2", "6")] * 2,
-        *[("other-c2", "4")] * 2,
+    assert run.status == 1
+    assert [(case["test"], case.status) for case in run.cases] == [
+        ("short-c2", "error"),
+        ("short-c2", "passed"),
     ]
-    assert [job["beside"] for job in project.jobs()] == [0, 0]
+    assert run.cases[1]["requests"] == "6"
     assert summary.read_text().count("servegate: ") == 1
     assert not any(b"hf_very_secret" in f.read_bytes() for f in project.results.rglob("*") if f.is_file())
 
 
 def test_a_lost_node_is_avoided_by_that_cell_alone_and_the_attempt_shows(cluster):
-    project = cluster("max_parallel = 1", unlucky=["NODE_FAIL"], later=["CANCELLED"])
+    project = cluster("max_parallel = 1", unlucky=["NODE_FAIL"], later=["CANCELLED"], **SELDOM)
     project.write(unlucky=project.process(), later=project.process())
     run = project.submit()
     assert [job["node"] for job in project.jobs()] == ["n1", "n2", "n1"]
+    assert [job["beside"] for job in project.jobs()] == [0, 0, 0]
     (case,) = run.of("unlucky")
     assert (case["verdict"], case["node"], case["slurm_job"]) == ("passed", "n2", "101")
     assert case["attempts"] == "node on n1: Slurm job 100 lost its node (NODE_FAIL)"
@@ -91,7 +107,54 @@ def test_no_retry_is_queued_when_no_other_node_is_allowed(cluster):
 def test_a_job_that_sbatch_queued_without_saying_so_is_followed(cluster):
     project = cluster(one=["mute"])
     project.write(one=project.process())
-    assert project.submit().verdicts("one") == ["passed"]
+    assert project.submit().of("one")[0]["cause"] == "Slurm job 100 reached its time limit"
+    assert len(project.jobs()) == 1
+
+
+def test_a_job_that_a_dead_submitters_sbatch_was_still_queueing_is_not_queued_again(cluster):
+    project = cluster(one=["PENDING"])
+    project.write(one=project.process())
+    abandon(project)
+    file = project.results / "slurm/state.json"
+    state = json.loads(file.read_text())
+    state["tasks"][0]["job"]["id"] = ""
+    file.write_text(json.dumps(state))
+    project.alter("one", fate="TIMEOUT", unseen=3)
+    assert project.submit().verdicts("one") == ["cancelled"]
+    assert len(project.jobs()) == 1
+
+
+@pytest.mark.parametrize(
+    ("partition", "reason", "verdict"),
+    [
+        ("a", "PartitionTimeLimit", "config"),
+        ("a", "QOSMaxGRESPerJob", "config"),
+        ("a,b", "PartitionTimeLimit", "node"),
+    ],
+)
+def test_a_job_beyond_the_sites_limits_does_not_wait_for_a_node(cluster, partition, reason, verdict):
+    project = cluster(f'partition = "{partition}"\nqueue_wait = 0.001', one=[f"PENDING {reason}"])
+    project.write(one=project.process())
+    run = project.submit()
+    assert run.verdicts("one") == [verdict]
+    assert reason in run.of("one")[0].text
+    assert project.jobs()[0]["fate"] == "CANCELLED"
+
+
+def test_a_red_repeat_outlives_its_jobs_node_and_is_not_washed_out_by_a_retry(cluster):
+    project = cluster(one=["PENDING"])
+    project.write(one=project.process())
+    abandon(project, "--cell-repeat=2")
+    first = json.loads((project.results / "slurm/state.json").read_text())["tasks"][0]["blank"]
+    first |= {"started": "2026-01-01T00:00:00Z", "finished": "2026-01-01T00:01:00Z"}
+    first["used"]["slurm_job"] = "100"
+    first["outcomes"][0] |= {"verdict": "crashed", "fault": {"verdict": "crashed", "cause": "it died"}}
+    folder = project.results / project.id("one") / "attempts/1"
+    folder.mkdir(parents=True)
+    (folder / "result.json").write_text(json.dumps(first))
+    project.alter("one", fate="NODE_FAIL", node="n1")
+    run = project.submit("--cell-repeat=2")
+    assert (run.status, run.verdicts("one")) == (1, ["crashed", "node"])
     assert len(project.jobs()) == 1
 
 
@@ -105,7 +168,7 @@ def test_a_red_canary_keeps_the_other_cells_out_of_the_queue(cluster):
 
 
 def test_a_green_canary_lets_the_others_go_together(cluster):
-    project = cluster("queue_wait = 1", c=["PENDING"], d=["PENDING"])
+    project = cluster("queue_wait = 0.001", c=["PENDING"], d=["PENDING"], **SELDOM)
     dear = project.process(gpus={"count": 8})
     project.write(c=dear, d=dear, green=project.process())
     project.submit("--cell-canary")
@@ -113,7 +176,7 @@ def test_a_green_canary_lets_the_others_go_together(cluster):
 
 
 def test_a_skipped_canary_hands_over_to_the_next_cheapest(cluster):
-    project = cluster(two=["TIMEOUT"])
+    project = cluster(two=["TIMEOUT"], **SELDOM)
     counts = {"eight": 8, "two": 2, "one": 1}
     project.write(**{key: project.process(gpus={"count": count}) for key, count in counts.items()})
     run = project.submit("--cell-canary")
@@ -131,10 +194,10 @@ def test_exitfirst_cancels_the_queued_and_the_waiting(cluster):
 
 
 def test_a_signal_stops_every_job_and_its_server(cluster):
-    project = cluster(queued=["PENDING"])
+    project = cluster(queued=["PENDING"], **SELDOM)
     project.write(running=project.process(standin={"fault": "never_ready"}), queued=project.process())
     process = project.begin()
-    until(project.starts)
+    until(lambda: project.starts() and project.jobs("queued"))
     process.send_signal(signal.SIGTERM)
     run = project.finish(process)
     assert run.status == 2
@@ -144,15 +207,13 @@ def test_a_signal_stops_every_job_and_its_server(cluster):
 
 
 def test_the_same_command_reattaches_and_queues_nothing_twice(cluster):
-    project = cluster("max_parallel = 1", second=["CANCELLED"])
+    project = cluster("max_parallel = 1", first=["PENDING"], second=["CANCELLED"])
     project.write(first=project.process(), second=project.process())
-    process = project.begin()
-    until(project.jobs)
-    process.kill()
-    process.communicate()
+    abandon(project)
+    project.alter("first", fate="OUT_OF_MEMORY")
     run = project.submit()
     assert "reattaching to 1 job" in run.output
-    assert (run.verdicts("first"), run.verdicts("second")) == (["passed"], ["cancelled"])
+    assert (run.verdicts("first"), run.verdicts("second")) == (["config"], ["cancelled"])
     assert len(project.jobs()) == 2
 
 
@@ -173,7 +234,8 @@ def test_a_folder_with_live_jobs_is_refused_to_others_until_they_are_cancelled(c
     assert [job["fate"] for job in project.jobs()] == ["CANCELLED"]
 
 
-def test_a_silent_controller_is_given_up_on_with_the_way_back(cluster):
+def test_a_silent_controller_is_given_up_on_with_the_way_back(cluster, monkeypatch):
+    monkeypatch.setattr(submission, "_SILENT_POLLS", 3)
     project = cluster(one=["TIMEOUT"])
     project.write(one=project.process())
     (project.bin / "silent").touch()

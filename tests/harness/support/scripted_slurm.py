@@ -1,7 +1,8 @@
 """Stands in for sbatch, squeue, scancel, sinfo and scontrol, by the name under which it is called.
 
 `fates.json` maps a word in a job's name to what becomes of its first, second, ... job: `run` (the
-default), `refuse`, `mute` (it runs, but sbatch reports a timeout), or the state that squeue shows.
+default), `refuse`, `mute` (sbatch reports a timeout, and two polls later it is there, as TIMEOUT), or
+the state that squeue shows, and after a space its reason.
 """
 
 import json
@@ -39,14 +40,17 @@ def sbatch():
     name, fates = OPTIONS["--job-name"], json.loads((HOME / "fates.json").read_text())
     word = next((word for word in fates if word in name), None)
     earlier = sum(job["word"] == word for job in jobs())
-    fate = (fates.get(word, [])[earlier:] or ["run"])[0]
+    fate, _, reason = (fates.get(word, [])[earlier:] or ["run"])[0].partition(" ")
     if fate == "refuse":
         sys.exit("sbatch: error: Batch job submission failed: Invalid account")
     node = next(node for node in NODES if node not in OPTIONS.get("--exclude", "").split(","))
     job = {"id": str(100 + len(jobs())), "name": name, "word": word, "fate": fate, "pid": None}
     job |= {"node": "" if fate == "PENDING" else node, "options": OPTIONS}
+    job |= {"reason": reason or ("Resources" if fate == "PENDING" else "None"), "unseen": 0}
+    if fate == "mute":
+        job |= {"fate": "TIMEOUT", "unseen": 2}
     job["beside"] = sum(state(other) in ("RUNNING", "PENDING") for other in jobs())
-    if fate in ("run", "mute"):
+    if fate == "run":
         env = os.environ | {"SLURM_JOB_ID": job["id"], "SLURMD_NODENAME": node}
         with Path(OPTIONS["--output"].replace("%%", "%")).open("w") as log:
             argv = ["bash", sys.argv[-1]]
@@ -63,8 +67,11 @@ def squeue():
     for job in jobs():
         now = state(job)
         forgotten = now == "COMPLETED" and (HOME / "forgetful").exists()
-        if job["name"] in OPTIONS["--name"].split(",") and not forgotten:
-            print(job["name"], job["id"], now, job["node"], "None" if job["node"] else "Resources", sep="|")
+        if job["unseen"]:
+            store(job | {"unseen": job["unseen"] - 1})
+        elif job["name"] in OPTIONS["--name"].split(",") and not forgotten:
+            partition = job["options"].get("--partition", "main")
+            print(job["name"], job["id"], now, job["node"], partition, job["reason"], sep="|")
 
 
 def scancel():
