@@ -206,7 +206,9 @@ jobs:
         env:
           USERNAME: ${{ secrets.DOCKER_USERNAME }}
           PASSWORD: ${{ secrets.DOCKER_PASSWORD }}
-        run: printf '%s' "$PASSWORD" | docker login --username "$USERNAME" --password-stdin
+        # Dependabot's branches are ours, and get no secrets either.
+        run: |
+          [ -z "$PASSWORD" ] || printf '%s' "$PASSWORD" | docker login --username "$USERNAME" --password-stdin
       - uses: ./.servegate
         env:
           HF_TOKEN: ${{ env.OURS == 'true' && secrets.HF_TOKEN || '' }}

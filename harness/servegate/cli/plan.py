@@ -67,6 +67,11 @@ def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
     return chosen
 
 
+def with_tests(chosen: Chosen) -> Chosen:
+    """A job runs the shipped tests, and would find nothing to do for a cell that has none."""
+    return [(entry, cases) for entry, cases in chosen if cases]
+
+
 def _name_the_catalog(args: argparse.Namespace) -> None:
     """Where no cell is named, all are, so that -m only filters. Agentic cells stay opt-in."""
     names = positive_names(args.markexpr)
@@ -85,10 +90,10 @@ def run(args: argparse.Namespace) -> int:
     for entry, _ in chosen:
         for problem in problems_of(entry):
             _remark(f"{entry.id}: {problem}")
-    asked = requests(chosen, args, site)
     if args.format == "github":
-        print(_matrix(asked))
+        print(_matrix(requests(with_tests(chosen), args, site)))
         return 0
+    asked = requests(chosen, args, site)
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     source = detect(site)
     plans = [

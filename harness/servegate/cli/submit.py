@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     chosen = plan.selected(args, everything=False)
     if chosen == []:
         return 0
-    chosen = [(entry, cases) for entry, cases in chosen or () if cases]
+    chosen = plan.with_tests(chosen or [])
     if not chosen:
         _say("no test is selected")
         return NOTHING_SELECTED

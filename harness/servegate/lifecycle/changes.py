@@ -30,8 +30,10 @@ def changed(chosen: Chosen, args: Namespace, ref: str) -> Chosen:
     commit = _base(root, ref)
     image = [f"image={json.dumps(args.cell_image)}"] if args.cell_image else []
     before = _catalog_at(root, commit, catalogs, [*image, *args.cell_set]).entries
-    edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--") or ""
-    added = _git(root, "ls-files", "--others", "--exclude-standard", "-z") or ""
+    edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--")
+    added = _git(root, "ls-files", "--others", "--exclude-standard", "-z")
+    if edited is None or added is None:
+        raise InputError(f"{_FLAG}: git cannot compare {root} with {ref!r}; `git diff {commit}` says why")
     files = [root / name for name in (edited + added).split("\0") if name]
     return [
         (entry, cases)

@@ -57,6 +57,8 @@ def edit(old, new):
 @pytest.fixture(autouse=True)
 def repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Reading the shipped cells would be most of each test's time.
+    monkeypatch.setattr(bundled, "CELLS", tmp_path / "none")
     monkeypatch.setenv("SERVEGATE_SITE", "servegate.toml")
     write("servegate.toml", 'cache = "cache"\n[node]\nroot = "node"')
     write("cells/mine.yaml", CATALOG)
@@ -97,6 +99,11 @@ def test_the_canary_is_the_cheapest_sound_cell_and_a_broken_one_stays_in(matrix)
         ("base", False),
         ("patched", False),
     ]
+
+
+def test_a_cell_with_no_tests_gets_no_job(matrix):
+    edit("  child:", "  bare: {extends: base, accuracy: null, perf: null}\n  child:")
+    assert list(matrix(OWN, "-m", "mine")) == ["base", "child", "patched"]
 
 
 def test_more_cells_than_a_matrix_holds_are_refused(capsys):
@@ -165,6 +172,13 @@ def test_the_shipped_cells_and_dockerfiles_are_compared_in_a_checkout(matrix, tm
 def test_no_change_is_no_failure(capsys, command):
     assert main([command, OWN, "--changed-since=main"]) == 0
     assert capsys.readouterr() == ("", "servegate: no selected cell has changed since main\n")
+
+
+def test_a_comparison_that_git_cannot_make_is_not_taken_for_no_change(capsys):
+    write("cells/own.Dockerfile", "FROM y")
+    write(".git/index", "damaged")
+    assert main(["plan", OWN, "--changed-since=main"]) == 4
+    assert "git cannot compare" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("ref", ["nowhere", "--output=written", ""])

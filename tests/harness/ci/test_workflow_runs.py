@@ -27,7 +27,7 @@ class Site(Project):
     """A repository with its runners, a scripted Slurm, and programs that stand in for gh and docker."""
 
     def __init__(self, root):
-        super().__init__(root, site="[slurm]\npoll = 0.1")
+        super().__init__(root, site="[slurm]\npoll = 0.5")
         self.bin, repository = self.root / "bin", self.root / "repository"
         script_slurm(self.bin, {"lost": ["NODE_FAIL"] * 2})
         for name, body in STUBS.items():
@@ -121,6 +121,13 @@ def test_no_gpu_is_spent_after_failed_quick_checks(site):
     assert not jobs["quick-checks"][0].green
 
 
+def test_there_is_no_login_without_a_password(site):
+    steps = [step for step in read(ATOM)["jobs"]["accuracy"]["steps"] if "docker" in step.get("run", "")]
+    assert len(steps) == 1
+    assert site.runner.job("login", {"env": {"OURS": "true"}, "steps": steps}, {}).green
+    assert not (site.bin / "logins").exists()
+
+
 def test_the_default_matrix_is_atoms_six_cells_on_the_overlay(site):
     del site.context["vars"]["SERVEGATE_CELLS"]
     jobs = site.runner.workflow(ATOM, site.pull(**FULL), only={"gate", "quick-checks", "plan"})
@@ -152,6 +159,7 @@ def test_a_pull_request_goes_through_slurm_to_one_summary(site, fork):
     site.assert_clean(containers=False)
 
 
+@pytest.mark.engines
 def test_the_nightly_sweep_is_strict_and_reports_when_red(site):
     site.write(good=site.process(), unfit=site.process(gpus={"count": 8}))
     (job,) = site.runner.workflow(NIGHTLY, site.context)["sweep"]
