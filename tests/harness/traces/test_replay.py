@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from unittest import mock
 
 import psutil
 import pytest
@@ -11,9 +12,9 @@ from servegate.catalog.cell import Cell, Model
 from servegate.catalog.perf import Traces
 from servegate.catalog.site import Site
 from servegate.node.gpus import NoGpus
-from servegate.perf.traces import tap
+from servegate.perf.traces import corpus, tap
 from servegate.perf.traces.replay import Replay
-from servegate.record.verdict import FaultError
+from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.process import process_env
 from servegate.server.endpoint import Endpoint
 from servegate.server.supervisor import Supervisor
@@ -72,6 +73,30 @@ def replaying(folder, traces, *, duration=15, stall=60, key=None, **settings):
 def test_a_replay_that_cannot_work_is_refused_before_anything_is_installed(tmp_path, fields, message):
     with pytest.raises(FaultError, match=message):
         replay_of(tmp_path, write_traces(tmp_path / "traces"), cell_of(**fields)).prepare(quiet)
+
+
+def test_a_corpus_dropped_traces_are_still_known_after_a_crash_in_the_run_that_built_it(tmp_path):
+    logs = iter(["weka trace selection: scanned 393, rejected_by_maxctx 0 (...)", "dataset cache HIT"])
+
+    @contextmanager
+    def running(_argv, scratch, output, **_):
+        output.write_text(next(logs))
+        (scratch / tap.EVENTS).write_text('{"event": "sent", "time": 1}\n')
+        yield process
+
+    process, watch = mock.Mock(), mock.Mock()
+    replay = replay_of(tmp_path, corpus.CORPORA[0], cell_of(), duration=3600, tokenizer=str(tmp_path))
+    endpoint = Endpoint("http://127.0.0.1:1", "m", context_length=4096)
+    with mock.patch("servegate.perf.traces.replay.AgentX") as tool:
+        tool.return_value.configure_mock(cache=tmp_path, running=running)
+        replay.prepare(quiet)
+    process.exit.return_value = None
+    watch.check.side_effect = failure(Verdict.CRASHED, "it died")
+    with pytest.raises(FaultError, match="it died"):
+        replay.run(endpoint, watch)
+    process.exit.return_value = mock.Mock(code=0, lost=None)
+    perf = replay.run(endpoint, mock.Mock())
+    assert (perf.protocol["dropped_traces"], perf.comparable) == (0, True)
 
 
 @pytest.mark.engines

@@ -53,6 +53,18 @@ def test_only_profiled_requests_become_rows(tmp_path, judge):
     assert (records.theoretical_hit_rate, len(records.gaps_ms)) == (0.875, 4)
 
 
+def test_a_trace_that_plays_again_is_noted_beside_the_hit_rates(tmp_path, judge):
+    def notes(*plays):
+        lines = [record(1, phase) for phase, _, _ in plays]
+        for line, (_, trace, play) in zip(lines, plays, strict=True):
+            line["metadata"] |= {"conversation_id": trace, "x_correlation_id": play}
+        judge(lines)
+        return "".join(soundness.notes(read_records(tmp_path), Traffic()))
+
+    assert notes(("warmup", "a", "1"), ("profiling", "a", "1"), ("profiling", "b", "2")) == ""
+    assert "1 of the traces played more than once" in notes(("warmup", "a", "1"), ("profiling", "a", "2"))
+
+
 def test_up_to_a_tenth_of_the_requests_may_fail(judge):
     assert judge(steady(90) + [record(50, error="boom")] * 10) == ""
     assert "12 of 112 requests failed" in judge(steady() + [record(50, error="boom")] * 12)

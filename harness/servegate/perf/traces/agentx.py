@@ -37,6 +37,7 @@ _FLAGS = (
     *("--trajectory-start-max-ratio", "0.75"),
     *("--warmup-requests-per-lane", str(WARMUP_PER_LANE)),
     *("--trace-idle-gap-cap-seconds", "300"),
+    # Under --scenario, this also sets --agentic-warmup-grace-period.
     *("--warmup-grace-period", "1800"),
     *("--slice-duration", "1.0"),
     "--streaming",

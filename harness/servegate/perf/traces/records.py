@@ -18,6 +18,8 @@ class _Metadata(BaseModel):
     request_start_ns: int
     request_end_ns: int
     was_cancelled: bool = False
+    conversation_id: str | None = None
+    x_correlation_id: str | None = None
 
 
 class _Value(BaseModel):
@@ -56,6 +58,8 @@ class Records:
     theoretical_hit_rate: float | None = None
     objections: list[str] = field(default_factory=list)
     """AgentX's own reasons to call the run invalid."""
+    plays: dict[str, set[str | None]] = field(default_factory=dict)
+    """By trace, the warm-up's included."""
 
 
 def read_records(artifacts: Path) -> Records:
@@ -81,6 +85,9 @@ def read_records(artifacts: Path) -> Records:
 
 def _add(record: _Record, records: Records) -> None:
     metadata = record.metadata
+    # A subagent's conversation is named <trace>::<agent>.
+    if (trace := metadata.conversation_id) and "::" not in trace:
+        records.plays.setdefault(trace, set()).add(metadata.x_correlation_id)
     if metadata.benchmark_phase != "profiling" or metadata.was_cancelled:
         return
     row = Row(

@@ -119,10 +119,12 @@ class Replay:
             finally:
                 # The same lines as agentx.log, but with no secret taken out.
                 shutil.rmtree(self._folder / "logs", ignore_errors=True)
+                # Also after a fault: the prompts are cached by now, and no later run would be told.
+                dropped = self._dropped(self._agentx, endpoint.context_length)
         if ended.lost or not (traffic.warmup.sent or traffic.warm):
             verdict = Verdict.NODE if ended.lost else Verdict.CONFIG
             raise self._failure(verdict, ended.lost or "AgentX ended before it sent a request")
-        return self._perf(traffic, ended, self._dropped(self._agentx, endpoint.context_length))
+        return self._perf(traffic, ended, dropped)
 
     def close(self) -> None:
         """Nothing outlives `run`."""
@@ -236,7 +238,7 @@ class Replay:
             seconds=seconds(rows),
             metrics=figures,
             problems=problems,
-            notes=comparison + soundness.notes(traffic),
+            notes=comparison + soundness.notes(records, traffic),
             comparable=not departures,
             client={name: value for name, value in client.items() if value is not None},
             requests_file=self._write(rows),

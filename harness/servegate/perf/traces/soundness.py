@@ -49,7 +49,7 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
     return found + [f"AgentX calls the run invalid: {reason}" for reason in records.objections]
 
 
-def notes(traffic: Traffic) -> list[str]:
+def notes(records: Records, traffic: Traffic) -> list[str]:
     counts = (
         (traffic.profiled.waiting, "were still running when the window closed, and are not counted"),
         (
@@ -57,7 +57,14 @@ def notes(traffic: Traffic) -> list[str]:
             "overflowed the context, which ended their sessions",
         ),
     )
-    return [f"{count} of the requests {text}" for count, text in counts if count]
+    found = [f"{count} of the requests {text}" for count, text in counts if count]
+    # AgentX's marker against such hits stands in the first user message, after the system prompt.
+    if again := sum(len(plays) > 1 for plays in records.plays.values()):
+        found.append(
+            f"{again} of the traces played more than once; a system prompt then stays cached, "
+            "which can lift the hit rate above the theoretical one"
+        )
+    return found
 
 
 def _dried_up(records: Records, traffic: Traffic, began: float, duration: float) -> float | None:
