@@ -45,6 +45,8 @@ def run(args: argparse.Namespace) -> int:
         (copy / "cell.yaml").write_text(to_yaml([cell]), encoding="utf-8")
         flags = [*_as_before(result, copy), *args.rest]
         if own := [test for test in args.test if "::" in test]:
+            if own != args.test:
+                raise InputError("--test: give either your own tests or the cell's tasks and points")
             return call([*PYTEST, *(test.partition("[")[0] for test in own), *flags])
         known = [case.test for case in cases_of(cell)]
         for test in args.test:

@@ -41,6 +41,9 @@ def run(args: argparse.Namespace) -> int:
             cell_run.close()
     if isinstance(served, Outcome):
         print(explain(cell_run.recorder.result, served, cell_run.recorder.folder), file=sys.stderr)
-        return INTERRUPTED if interrupts.signal else 1
-    print(served.endpoint.url)
-    return 0
+    elif cell_run.kept:
+        print(served.endpoint.url)
+        return 0
+    else:
+        print("servegate: the server came up, but has ended since", file=sys.stderr)
+    return INTERRUPTED if interrupts.signal else 1

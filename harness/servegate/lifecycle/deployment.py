@@ -44,6 +44,7 @@ class Deployment:
         self, cell: Cell, options: Options, recorder: Recorder, status: Status, source: GpuSource
     ) -> None:
         self.supervisor: Supervisor | None = None
+        self.kept = False
         self._cell = cell
         self._backend = backend_for(cell)
         self._options = options
@@ -115,7 +116,8 @@ class Deployment:
         with self._held, self._status.phase("stop"):
             if self.supervisor:
                 self.supervisor.close()
-            if keep and self._keep(keep):
+            self.kept = bool(keep and self._keep(keep))
+            if self.kept:
                 return None
             stuck, unreleased = self._stop_instances(), self._await_vram()
             return stuck or unreleased

@@ -28,7 +28,8 @@ def command(recorder: Recorder, outcome: Outcome) -> str:
     if not result.definition:
         catalog = shown(Path(result.used.catalog or "."))
         return shlex.join(["servegate", "check", f"--cell-catalog={catalog}", f"--cell={result.cell}"])
-    return shlex.join(["servegate", "repro", shown(recorder.folder), f"--test={outcome.test}"])
+    only = [f"--test={outcome.test}"] if outcome.kind != "custom" or "::" in outcome.test else []
+    return shlex.join(["servegate", "repro", shown(recorder.folder), *only])
 
 
 def write_script(setup: Setup, recorder: Recorder) -> None:

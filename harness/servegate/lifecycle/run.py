@@ -45,6 +45,8 @@ class CellRun:
         self.recorder = Recorder(entry, options, list(dict.fromkeys(case.test for case in cases)))
         self.fault: Fault | None = None
         """What ended the cell. Its remaining tests end at once with the same cause."""
+        self.kept = False
+        """Whether `close` left the server up."""
         self._cases = cases
         self._options = options
         self._interrupts = interrupts
@@ -247,4 +249,5 @@ class CellRun:
                     fault = deployment.stop(keep=self._options.keep if keep else None)
                 except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - a teardown error would double a test
                     fault = faults.fault_of(error, self.recorder)
+                self.kept = deployment.kept
                 self.recorder.result.shutdown = fault or self.recorder.result.shutdown

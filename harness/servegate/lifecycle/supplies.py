@@ -16,7 +16,7 @@ from servegate.lifecycle.status import Status
 from servegate.node import quiet, weights
 from servegate.node.environments import environment
 from servegate.node.weights import Weights
-from servegate.record.verdict import FaultError
+from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes import overlay
 from servegate.runtimes.images import Image, is_pinned, obtain_image
 
@@ -58,11 +58,18 @@ class Supplier:
 
     def fetch_engine(self) -> Supplies:
         runtime = self._options.runtime or self._cell.runtime
+        # A pass without it would be taken for this image's.
+        on_trial = self._cell.image and "image" in self._used.overridden
+        if on_trial and runtime == "process":
+            advice = "Add --cell-runtime=docker, or leave out --cell-image."
+            raise failure(
+                Verdict.CONFIG, f"a process would not try the image {self._cell.image}", advice=advice
+            )
         if runtime != "process":
             try:
                 image = self._image()
             except FaultError as error:
-                if runtime == "docker":
+                if runtime == "docker" or on_trial:
                     raise
                 self._tell(f"Running as a process, since {error}.")
             else:

@@ -1,6 +1,7 @@
 """Retries, repeats, `repro`, and servers that are kept."""
 
 import json
+import shlex
 import shutil
 import subprocess
 
@@ -102,6 +103,20 @@ def test_a_command_with_a_relative_path_is_reproduced_from_another_folder(tmp_pa
     there.catalog.unlink()
     assert here.servegate("repro", there.results / there.id("a")).verdicts("a") == ["passed"]
     assert str(there.root / "serve.sh") in (there.results / there.id("a") / "repro.sh").read_text()
+
+
+def test_the_command_that_a_failed_serve_prints_runs(project):
+    project.write(a=project.process(standin={"fault": "exit_start"}))
+    served = project.servegate("serve", project.id("a"), f"--cell-catalog={project.catalog}")
+    command = served.output.rpartition("servegate repro")[2].split()
+    assert (served.status, project.servegate("repro", *command).verdicts("a")) == (1, ["crashed"])
+
+
+def test_the_command_that_a_users_failed_test_prints_runs(project):
+    project.write(a=project.process(perf={}))
+    (project.root / "test_mine.py").write_text("def test_it(server): assert False")
+    (case,) = project.run("test_mine.py").cases
+    assert project.servegate(*shlex.split(case["repro"])[1:]).verdicts("a") == ["regressed"]
 
 
 def test_a_kept_servers_lease_lasts_until_its_vram_is_free(tmp_path):

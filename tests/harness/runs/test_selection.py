@@ -157,12 +157,21 @@ def test_xfail_does_not_swallow_a_dead_server(pytester, own, project):
 
 
 def test_properties_are_the_same_with_and_without_xdist(project):
-    project.write(a=project.process(), b=project.process(standin={"fault": "exit_start"}))
+    paced = project.process(standin={"itl_ms": 50})
+    project.write(a=paced, b=project.process(standin={"fault": "exit_start"}))
+    # Notes depend on how busy the machine is.
     alone, spread = (
-        {case.name: (case.status, sorted(case.properties)) for case in project.run(*flags).cases}
+        {case.name: (case.status, case.properties.keys() - {"notes"}) for case in project.run(*flags).cases}
         for flags in ([], ["-n", "2"])
     )
     assert alone == spread
+
+
+@pytest.mark.parametrize(("runtime", "verdict"), [("process", "config"), ("auto", "node")])
+def test_an_image_on_trial_is_never_passed_by_a_process(project, runtime, verdict):
+    project.write(a=project.process(runtime=runtime))
+    run = project.run("--cell-image=acme/new:1", env={"DOCKER_HOST": f"unix://{project.root}/no.sock"})
+    assert (run.verdicts("a"), project.starts()) == ([verdict], [])
 
 
 def test_a_red_canary_calls_the_other_cells_off(project):
