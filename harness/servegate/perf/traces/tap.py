@@ -33,6 +33,7 @@ _TOKEN_EVENTS_APART = 0.2
 def main() -> None:
     scratch = Path(os.environ["TMPDIR"])
     _tether(scratch)
+    _accept_tokenizer_folders()
     if sys.argv[1] == "fetch":
         _fetch(*sys.argv[2:])
     else:
@@ -62,6 +63,15 @@ def _runs(pid: int) -> bool:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
+
+
+def _accept_tokenizer_folders() -> None:
+    """AgentX's services run offline, and then take every name for a repo in the hub's cache."""
+    tokenizer = import_module("aiperf.common.tokenizer").Tokenizer
+    cached = tokenizer._resolve_local_snapshot
+    tokenizer._resolve_local_snapshot = staticmethod(
+        lambda name, revision: name if Path(name).is_dir() else cached(name, revision)
+    )
 
 
 def _fetch(tokenizer: str, corpus: str | None = None) -> None:
