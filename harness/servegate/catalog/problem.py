@@ -15,10 +15,8 @@ class Place:
     line: int | None = None
 
     def __str__(self) -> str:
-        file = self.file
-        if isinstance(file, Path) and file.is_relative_to(here := Path.cwd()):
-            file = file.relative_to(here)
-        return f"{file}:{self.line}" if self.line else str(file)
+        file = shown(self.file) if isinstance(self.file, Path) else self.file
+        return f"{file}:{self.line}" if self.line else file
 
 
 @dataclass(frozen=True)
@@ -59,3 +57,8 @@ def hint(word: str, choices: Iterable[str]) -> str:
     if close := nearest(word, known):
         return f"; did you mean '{close}'?"
     return f"; choose from {', '.join(known)}" if 0 < len(known) <= 30 else ""
+
+
+def shown(path: Path) -> str:
+    """From the working folder where it is below that, as a person would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -56,4 +56,4 @@ def run(args: argparse.Namespace) -> int:
 def _errors(entry: Entry) -> list[str]:
     if (problems := problems_of(entry)) or entry.cell is None:
         return list(map(str, problems))
-    return [f"{entry.file}:{entry.line}: {f.cause}. {f.advice}" for f in offline_faults(entry.cell)]
+    return [str(entry.problem((), f"{f.cause}. {f.advice}")) for f in offline_faults(entry.cell)]

@@ -22,6 +22,8 @@ from servegate.node.weights import resolve_revision
 from servegate.record.verdict import FaultError
 from servegate.runtimes.images import registry_digest, repository
 
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
@@ -40,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
     paths = paths or [bundled.CELLS]
     cells = [entry.cell for entry in load_catalog(paths).entries.values() if entry.cell]
     fetched = {cell.model.repo for cell in cells if backend_for(cell).checkpoints(cell)}
+    # A model that names no revision may inherit one through `extends`.
+    floating = {cell.model.repo for cell in cells if not _COMMIT.fullmatch(cell.model.revision or "")}
     unresolved = changed = 0
     for file in catalog_files(paths):
         changes = {}
@@ -48,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
                 new = (
                     _pinned_image(spot.value or "")
                     if spot.kind == "image"
-                    else _pinned_revision(spot, fetched)
+                    else _pinned_revision(spot, fetched & floating)
                 )
             except FaultError as error:
                 print(f"{file}:{spot.line}: {error}: {error.fault.evidence}", file=sys.stderr)
@@ -81,6 +85,6 @@ def _pinned_image(reference: str) -> str:
 def _pinned_revision(spot: Spot, fetched: set[str]) -> str | None:
     if not spot.repo or spot.repo not in fetched or Path(spot.repo).expanduser().is_dir():
         return None
-    if re.fullmatch(r"[0-9a-f]{40}", spot.value or ""):
+    if _COMMIT.fullmatch(spot.value or ""):
         return None
     return resolve_revision(spot.repo, spot.value or "main")

@@ -18,11 +18,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from servegate.catalog.problem import shown
 from servegate.cli import INTERRUPTED, NOTHING_SELECTED, plan
 from servegate.errors import InputError
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.repro import shown
 from servegate.lifecycle.selection import Chosen
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Verdict, failure

@@ -12,6 +12,7 @@ from servegate.accuracy.evaluation import Evaluation
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.perf import FixedLength, Traces
+from servegate.catalog.problem import shown
 from servegate.gates.accuracy import judge_accuracy
 from servegate.gates.baseline import Baseline, baseline_path, load_baseline
 from servegate.gates.early_stop import hopeless
@@ -63,6 +64,8 @@ class Bench:
             self._baseline = baseline
             (folder / BASELINE).mkdir(exist_ok=True)
             shutil.copy(baseline_path(options.baselines, self._cell.id), folder / BASELINE)
+        elif options.baselines and any(options.baselines.glob("*.json")):
+            self._recorder.note(f"{shown(options.baselines)} has no baseline for this cell.")
         for case in list(self._pending):
             if case.kind == "accuracy":
                 self._check_task(case)

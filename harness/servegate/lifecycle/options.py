@@ -1,5 +1,6 @@
 """How a run was asked for, apart from which cells it has."""
 
+import uuid
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -26,6 +27,8 @@ class Options:
     """Seconds for which the server stays up after the run."""
     retries: int = 0
     profile: bool = False
+    series: str | None = None
+    """Names the runs of one `--cell-repeat`."""
     seed: int = 42
     drafts: Mapping[str, str | None] = field(default_factory=dict)
     """The revisions of draft models, when an earlier run is repeated."""
@@ -53,6 +56,7 @@ class Options:
             keep=options.site.node.keep if args.cell_keep else None,
             retries=args.cell_retries,
             profile=args.cell_profile,
+            series=uuid.uuid4().hex if args.cell_repeat > 1 else None,
         )
         if not args.cell_again:
             return options

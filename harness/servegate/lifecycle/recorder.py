@@ -4,7 +4,7 @@ import hashlib
 import os
 import shutil
 import socket
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -17,7 +17,7 @@ from servegate.catalog.load import Entry
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.secrets import redact, secret_values
 from servegate.record.result import Attempt, Outcome, Provenance, Result
-from servegate.record.store import ATTEMPTS, RESULT, write_atomically
+from servegate.record.store import RESULT, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
 
 
@@ -33,6 +33,7 @@ class Recorder:
             definition=definition(entry.cell) if entry.cell else {},
             started=datetime.now(UTC),
             planned=list(planned),
+            series=options.series,
             used=Provenance(
                 host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
                 slurm_job=os.environ.get("SLURM_JOB_ID"),
@@ -57,8 +58,7 @@ class Recorder:
                 except Timeout:
                     progress(f"another run is writing {self.folder}")
             self.folder.mkdir(parents=True, exist_ok=True)
-            if earlier := [path for path in self.folder.iterdir() if path.name != ATTEMPTS]:
-                self._set_aside(earlier)
+            set_aside(self.folder)
         except OSError as error:
             self._lock.release()
             raise _unwritable(error) from None
@@ -81,7 +81,7 @@ class Recorder:
             return
         own = [*self.folder.glob("*.log"), *self.folder.glob("hang"), *self.folder.glob(f"*/{outcome.test}")]
         try:
-            target = self._set_aside(own)
+            target = new_attempt(self.folder, own)
             for path in (self.folder / name for name in needs):
                 if path.is_dir():
                     shutil.copytree(path, target / path.name, symlinks=True)
@@ -93,6 +93,7 @@ class Recorder:
             "planned": [outcome.test],
             "outcomes": [outcome],
             "attempts": [],
+            "series": None,
             "finished": datetime.now(UTC),
         }
         self._write(self.result.model_copy(update=only), target)
@@ -125,17 +126,6 @@ class Recorder:
             write_atomically(folder / RESULT, redact(result.model_dump_json(indent=1), self.secrets) + "\n")
         except OSError as error:
             raise _unwritable(error) from None
-
-    def _set_aside(self, paths: Iterable[Path]) -> Path:
-        attempts = self.folder / ATTEMPTS
-        taken = [int(path.name) for path in attempts.glob("*") if path.name.isdecimal()]
-        target = attempts / str(max(taken, default=0) + 1)
-        target.mkdir(parents=True)
-        for path in paths:
-            moved = target / path.relative_to(self.folder)
-            moved.parent.mkdir(exist_ok=True)
-            path.rename(moved)
-        return target
 
 
 def _unwritable(error: OSError) -> FaultError:

@@ -7,6 +7,7 @@ from pathlib import Path
 from servegate.catalog.cell import Cell, OverlayInput
 from servegate.catalog.dump import from_definition
 from servegate.catalog.perf import Traces
+from servegate.catalog.problem import shown
 from servegate.errors import InputError
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.recorder import Recorder
@@ -16,11 +17,6 @@ from servegate.runtimes.overlay import build_args
 
 SCRIPT = "repro.sh"
 BASELINE = "baseline"
-
-
-def shown(path: Path) -> str:
-    """From the working folder where it is below that, as a person would type it."""
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def command(recorder: Recorder, outcome: Outcome) -> str:

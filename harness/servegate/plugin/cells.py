@@ -18,11 +18,12 @@ from servegate.lifecycle.status import Display
 from servegate.plugin import collection, workers
 from servegate.plugin.fixtures import MEASURING
 from servegate.plugin.live_server import Server
-from servegate.plugin.slot import UNSERVED, case_of, own_case, slot_of
+from servegate.plugin.slot import case_of, own_case, slot_of
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.properties import properties
+from servegate.reports.rows import UNSERVED
 
 _OUTCOME = pytest.StashKey[Outcome]()
 _LENT = pytest.StashKey[bool]()

@@ -7,6 +7,7 @@ from typing import Any
 import requests
 
 from servegate.catalog.cell import Cell
+from servegate.server import control
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,7 @@ class Server:
     def _ask(self, route: str, fields: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         body = {"model": self.model, "temperature": 0, "max_tokens": 256, **fields}
-        with requests.Session() as session:
-            session.trust_env = not self.url.startswith(("http://127.", "http://localhost"))
+        with control.session(self.url) as session:
             # The watchdog judges a stall first, where it can.
             patience = 2 * self.cell.timeouts.stall + 60
             reply = session.post(self.url + route, json=body, headers=self.headers, timeout=patience)

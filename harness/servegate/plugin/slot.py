@@ -15,9 +15,6 @@ from servegate.plugin.fixtures import PARAMETER
 if TYPE_CHECKING:
     from servegate.plugin.cells import Cells
 
-UNSERVED = ("served", "false")
-"""The junit property of a user's test that had no server, and so measured nothing."""
-
 
 @dataclass(frozen=True, eq=False)
 class Slot:

@@ -9,18 +9,17 @@ import pytest
 
 from servegate import bundled
 from servegate.catalog.load import Catalog, Entry
+from servegate.catalog.problem import shown
 from servegate.lifecycle.cases import cases_of
 from servegate.lifecycle.faults import INTERRUPTED
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.repro import shown
 from servegate.lifecycle.secrets import redact, secret_values
 from servegate.plugin import workers
-from servegate.plugin.slot import UNSERVED
 from servegate.record.verdict import FaultError, Verdict
 from servegate.reports.annotations import annotations
 from servegate.reports.markdown import append_summary
-from servegate.reports.rows import Row
+from servegate.reports.rows import UNSERVED, Row
 from servegate.reports.status import exit_status
 from servegate.reports.terminal import table
 from servegate.runtimes.orphans import sweep

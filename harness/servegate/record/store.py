@@ -61,6 +61,27 @@ def find_results(paths: Iterable[Path], *, attempts: bool = False) -> list[Path]
     return list(found.values())
 
 
+def last_attempt(folder: Path) -> int:
+    return max((int(path.name) for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()), default=0)
+
+
+def new_attempt(folder: Path, paths: Iterable[Path]) -> Path:
+    """Move these parts of a cell's folder to its next attempts/N."""
+    target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
+    target.mkdir(parents=True)
+    for path in paths:
+        moved = target / path.relative_to(folder)
+        moved.parent.mkdir(exist_ok=True)
+        path.rename(moved)
+    return target
+
+
+def set_aside(folder: Path) -> str | None:
+    """Make room for a new run. Gives the place to which an earlier one went."""
+    earlier = [path for path in folder.glob("*") if path.name != ATTEMPTS]
+    return str(new_attempt(folder, earlier).relative_to(folder)) if earlier else None
+
+
 def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
     path = folder / accuracy.answers_file
     try:

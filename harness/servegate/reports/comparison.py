@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from servegate.catalog.problem import printable
-from servegate.gates.band import higher_is_better
+from servegate.gates.band import SMALLEST_DROP, higher_is_better
 from servegate.gates.comparison import Comparison, Contrast
 from servegate.gates.paired import ALPHA, CONFIDENCE, describe
 from servegate.gates.ruling import figure
@@ -85,6 +85,6 @@ def _shift(shift: Shift) -> str:
         return f"{row}none: too few per-request rows"
     low, high = shift.interval
     row += f"{low:+.1%} to {high:+.1%}"
-    if low <= 0 <= high:
+    if low <= 0 <= high or abs(shift.change) < SMALLEST_DROP:
         return row
     return f"{row}  {'better' if (low > 0) == higher_is_better(shift.metric) else 'worse'}"

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from servegate.catalog.problem import shown
 from servegate.record.judgement import Paired
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
-from servegate.reports.properties import shown
 from servegate.reports.text import ending, excerpt, inert, printable
 
 WHOSE = {

@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from servegate.errors import InputError
 from servegate.record.result import Result
-from servegate.record.store import ATTEMPTS, RESULT, find_results, read_result
+from servegate.record.store import ATTEMPTS, RESULT, find_results, last_attempt, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import Row, read_testcases, rows_from_testcases, rows_of
 
@@ -56,8 +57,9 @@ def gather(
         files |= {each.resolve(): each for each in own_files}
     for folder in folders.values():
         try:
-            inputs.runs.append(run := Run(read_result(folder), folder))
-            sources.append(rows_of(run.result, folder))
+            runs = _series(Run(read_result(folder), folder))
+            inputs.runs += runs
+            sources += [rows_of(run.result, run.folder) for run in runs]
         except InputError as error:
             damaged(folder.resolve().name, error)
     for file in files.values():
@@ -116,6 +118,17 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
     if not (folders or files):
         raise InputError(f"{path}: holds no {RESULT} and no junit file; give the folder that a run wrote to")
     return folders, files
+
+
+def _series(last: Run) -> list[Run]:
+    """The runs of one `--cell-repeat` count together."""
+    earlier = []
+    for number in range(last_attempt(last.folder), 0, -1) if last.result.series else ():
+        with suppress(InputError):
+            folder = last.folder / ATTEMPTS / str(number)
+            if (result := read_result(folder)).series == last.result.series:
+                earlier.append(Run(result, folder))
+    return [*reversed(earlier), last]
 
 
 def _meant_as_junit(file: Path) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from servegate.catalog.perf import METRICS
+from servegate.catalog.problem import shown
 from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
@@ -99,10 +100,6 @@ def changed_settings(result: Result) -> list[str]:
         f"{name}: asked {json.dumps(setting.requested)}, got {json.dumps(setting.effective)}"
         for name, setting in result.used.changed_settings.items()
     ]
-
-
-def shown(folder: Path) -> str:
-    return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
 
 def _expectations(judgement: Judgement) -> Mapping[str, float | None]:

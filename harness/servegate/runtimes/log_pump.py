@@ -6,6 +6,7 @@ standard library.
 
 import json
 import os
+import signal
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -39,6 +40,9 @@ def pump(chunks: Iterable[bytes], log: Path, secrets: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
+    # Slurm signals every process of a job, and the server still has its last lines to write.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
     try:
         pump(iter(lambda: os.read(0, 1 << 20), b""), Path(sys.argv[1]), json.loads(os.environ[SECRETS]))
     except OSError as error:

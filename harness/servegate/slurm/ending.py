@@ -3,10 +3,10 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
+from servegate.catalog.problem import shown
 from servegate.errors import InputError
-from servegate.lifecycle.repro import shown
 from servegate.record.result import Result
-from servegate.record.store import ATTEMPTS, RESULT, read_result, write_atomically
+from servegate.record.store import ATTEMPTS, RESULT, last_attempt, read_result, write_atomically
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.rows import rows_of
 from servegate.slurm.script import CANCEL, TIME_LIMIT, Script
@@ -96,19 +96,3 @@ def _left_by(job: str | None, folder: Path) -> Result | None:
     except InputError:
         return None
     return result if job and result.used.slurm_job == job else None
-
-
-def last_attempt(folder: Path) -> int:
-    return max((int(path.name) for path in (folder / ATTEMPTS).glob("*") if path.name.isdecimal()), default=0)
-
-
-def set_aside(folder: Path) -> str | None:
-    """Make room, so that all that the folder holds later is the next job's. Gives the place used."""
-    earlier = [path for path in folder.glob("*") if path.name != ATTEMPTS]
-    if not earlier:
-        return None
-    target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
-    target.mkdir(parents=True)
-    for path in earlier:
-        path.rename(target / path.name)
-    return str(target.relative_to(folder))

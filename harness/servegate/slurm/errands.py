@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
+from servegate.catalog.problem import shown
 from servegate.catalog.site import Site
 from servegate.errors import InputError
-from servegate.lifecycle.repro import shown
 from servegate.slurm.cluster import ENDED, Cluster, SlurmError
 from servegate.slurm.script import Script, quoted, servegate
 

@@ -10,12 +10,12 @@ from pathlib import Path
 from servegate.catalog.site import Site
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.record.result import Attempt, Result
-from servegate.record.store import read_result
+from servegate.record.store import last_attempt, read_result, set_aside
 from servegate.record.verdict import Fault, Verdict, failure
 from servegate.reports.rows import Row, rows_of
 from servegate.reports.status import tally
 from servegate.slurm.cluster import ENDED, Cluster, Listing, SlurmError
-from servegate.slurm.ending import LOST, earlier_runs, ending, last_attempt, set_aside, settle
+from servegate.slurm.ending import LOST, earlier_runs, ending, settle
 from servegate.slurm.errands import FILE_POLLS, Errands
 from servegate.slurm.script import WARNING_SIGNAL, Script
 from servegate.slurm.state import FOLDER, Job, State, Task

@@ -17,8 +17,9 @@ from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.secrets import redact, secret_values
 from servegate.lifecycle.selection import Chosen
 from servegate.record.result import Result
+from servegate.record.store import set_aside
 from servegate.record.verdict import FaultError, Verdict
-from servegate.slurm.ending import set_aside, settle
+from servegate.slurm.ending import settle
 from servegate.slurm.request import Request, requests
 from servegate.slurm.state import State, Task
 

@@ -18,6 +18,7 @@ from servegate.catalog.site import load_site
 from servegate.cli import COMMANDS, main
 from servegate.lifecycle import flags
 from servegate.lifecycle.selection import problems_of
+
 from support.data import CHECKOUT
 from support.project import Project
 

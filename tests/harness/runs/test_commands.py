@@ -9,6 +9,7 @@ import pytest
 from servegate.cli import COMMANDS, main
 
 from support.gpu_tree import GIB
+from support.hub import checkpoint_files, serve_hub
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -93,3 +94,14 @@ def test_doctor_names_who_holds_the_vram_and_starts_nothing(node):
 def test_plan_does_not_show_a_container_without_an_image_as_a_process(project):
     project.write(a=project.process(runtime="docker"))
     assert "docker run" in project.servegate("plan", *project.selection(), "--format=commands").output
+
+
+def test_pin_turns_a_branch_into_its_commit_and_leaves_an_inherited_one(project):
+    cell = "cells: {a: {backend: vllm, runtime: process}}\n"
+    heir = "---\nmodel: {name: heir, repo: moonshotai/Kimi-K3}\ncells: {a: {extends: kimi_k3-atom}}\n"
+    project.catalog.write_text(f"model:\n  name: mine\n  repo: acme/new  # ours\n{cell}{heir}")
+    with serve_hub() as hub:
+        commit = hub.publish("acme/new", checkpoint_files())
+        run = project.servegate("pin", project.catalog, env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"})
+    pinned = f"model:\n  name: mine\n  repo: acme/new  # ours\n  revision: {commit}\n{cell}{heir}"
+    assert (run.status, project.catalog.read_text()) == (0, pinned)

@@ -53,6 +53,9 @@ def test_repeats_give_a_failure_rate(project):
     run = project.run("--cell-repeat=3")
     assert run.verdicts("a") == ["crashed", "passed", "passed"]
     assert "1 of 3" in run.output
+    for source in (project.results, project.results / project.id("a")):
+        report = project.finish(project.start("report", source, "--exit-code"))
+        assert (report.status, "1 of 3" in report.output) == (1, True)
 
 
 def test_lf_reruns_only_the_failed_cells(project):
