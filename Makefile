@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start hundreds of Python processes, each of which would compile servegate anew.
+unexport PYTHONDONTWRITEBYTECODE
 # The demo adds a slice of gsm8k where this folder, the cache or the hub has it.
 DATA ?= $(if $(wildcard ../shared/data/gsm8k),../shared/data)
 
