@@ -12,6 +12,7 @@ from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.lifecycle import keeper
 from servegate.lifecycle.commands import Setup
+from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.preflight import require
 from servegate.lifecycle.recorder import Recorder
@@ -41,7 +42,13 @@ class Deployment:
     """`stop` undoes however much of `start` was done."""
 
     def __init__(
-        self, cell: Cell, options: Options, recorder: Recorder, status: Status, source: GpuSource
+        self,
+        cell: Cell,
+        options: Options,
+        recorder: Recorder,
+        status: Status,
+        source: GpuSource,
+        interrupts: Interrupts,
     ) -> None:
         self.supervisor: Supervisor | None = None
         self.kept = False
@@ -51,6 +58,7 @@ class Deployment:
         self._recorder = recorder
         self._status = status
         self._source = source
+        self._interrupts = interrupts
         self._signatures = load_signatures(options.site)
         self._tag = Tag(uuid.uuid4().hex, cell.id, str(Owner.me()))
         self._lease: Lease | None = None
@@ -209,13 +217,17 @@ class Deployment:
     def _launch(self, setup: Setup, name: str, argv: Sequence[str], env: Mapping[str, str]) -> Instance:
         log, secrets = self._recorder.folder / f"{name}.log", self._recorder.secrets
         instance: Instance
-        if setup.image:
-            instance = container = ContainerInstance(name, setup.container(argv, env), log, secrets)
-            for note in container.notes:
-                self._recorder.note(note)
-        else:
-            instance = ProcessInstance(name, argv, {**setup.process_env(env), **self._tag.env}, log, secrets)
-        self._instances.append(instance)
+        # The daemon goes on creating a container after its caller has gone.
+        with self._interrupts.put_off():
+            if setup.image:
+                instance = container = ContainerInstance(name, setup.container(argv, env), log, secrets)
+                for note in container.notes:
+                    self._recorder.note(note)
+            else:
+                instance = ProcessInstance(
+                    name, argv, {**setup.process_env(env), **self._tag.env}, log, secrets
+                )
+            self._instances.append(instance)
         return instance
 
     def _await_ready(self, endpoint: Endpoint, meanwhile: Callable[[], None]) -> Supervisor:

@@ -43,6 +43,14 @@ class Interrupts:
         finally:
             self._allowed = outer
 
+    @contextmanager
+    def put_off(self) -> Iterator[None]:
+        """For a step that must not be left half done. A signal takes effect after it."""
+        with self.allowed(False):
+            yield
+        if self._allowed and self.signal:
+            raise KeyboardInterrupt
+
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._first = signal.Signals(number), time.monotonic()

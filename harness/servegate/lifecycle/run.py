@@ -175,7 +175,9 @@ class CellRun:
     def _start(self, bench: Bench) -> Supervisor:
         cell, options = self.entry.cell, self._options
         assert cell
-        self._deployment = Deployment(cell, options, self.recorder, self._status, self._source)
+        self._deployment = Deployment(
+            cell, options, self.recorder, self._status, self._source, self._interrupts
+        )
         if options.url:
             bench.get_ready([])
             supervisor = self._deployment.attach(options.url, bench.check)

@@ -68,6 +68,8 @@ def fetch(
             if not (room := _room(folder, repo, files, size_gb)).ok:
                 raise room.error()
             download(folder, repo, files, progress)
+            # Again, as a download that was only just killed still held their locks.
+            drop_partial_files(folder, repo)
             _check_whole(home, repo, files)
         _remember(home, checkpoint.revision or "main", files.commit)
     return _weights(repo, files.commit, home / "snapshots" / files.commit)

@@ -5,6 +5,7 @@ An `sh` block is run. A `console` block needs a GPU node or a registry, so only 
 
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -19,10 +20,14 @@ from servegate.cli import COMMANDS, main
 from servegate.lifecycle import flags
 from servegate.lifecycle.selection import problems_of
 
-from support.data import CHECKOUT
+from support.data import CHECKOUT, shared_data
 from support.project import Project
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+UPSTREAM = {
+    "ATOM/.github/benchmark/sglang_models_accuracy.json": "atom_sglang_models_accuracy.json",
+    "MAD/scripts/atom/configs/default.yaml": "mad_atom_default.yaml",
+}
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -84,6 +89,13 @@ def test_commands_use_options_that_exist(page, capsys):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
 def test_commands_that_need_no_gpu_run(page, tmp_path):
     project = Project(tmp_path)
+    if page.name == "reports.md":
+        project.write(a=project.process())
+        project.run()
+        shutil.copytree(project.results, tmp_path / "artifacts" / "job")
+    for path, source in UPSTREAM.items() if page.name == "import.md" else ():
+        (tmp_path / path).parent.mkdir(parents=True)
+        shutil.copy(shared_data("configs", source), tmp_path / path)
     for name, text in re.findall(r"as `([\w.]+)`.*?```yaml\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / name).write_text(text)
     env = project.env | {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}"}
