@@ -31,8 +31,10 @@ lint: setup
 test: setup
 	$(BIN)/pytest tests/harness -m "not engines" -n 3 --dist loadfile $(ARGS)
 
+# Real engines run last, and one at a time.
 test-engines: setup
-	$(BIN)/pytest tests/harness -m engines $(ARGS)
+	$(BIN)/pytest tests/harness --ignore=tests/harness/engines -m engines -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests/harness/engines $(ARGS)
 
 lock: setup
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --no-header --no-annotate \
