@@ -1,5 +1,7 @@
 """A server in a Docker container."""
 
+from __future__ import annotations
+
 import os
 import threading
 import time
@@ -10,13 +12,12 @@ from pathlib import Path
 
 from docker.errors import APIError, NotFound
 from docker.models.containers import Container
-from docker.types import DeviceRequest, LogConfig, Ulimit
-from testcontainers.core.config import testcontainers_config
-from testcontainers.core.container import DockerContainer
+from docker.types import CancellableStream, DeviceRequest, LogConfig, Ulimit
+from testcontainers.core.docker_client import DockerClient
 
 from servegate.record.verdict import Verdict, failure
 from servegate.runtimes.container_spec import ContainerSpec
-from servegate.runtimes.daemon import ERRORS, TIMEOUT, connect, explanation
+from servegate.runtimes.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.instance import Exit
 from servegate.runtimes.log_pump import pump
 
@@ -31,16 +32,16 @@ class ContainerInstance:
         self.notes: list[str] = []
         self._exit: Exit | None = None
         self._log_trouble: str | None = None
-        self._client = connect()
-        self._container = self._start(spec)
         log.touch()
-        self._pump = threading.Thread(target=self._copy_log, args=(secrets,), daemon=True)
+        self._container, output = self._start(spec)
+        self._pump = threading.Thread(target=self._copy_log, args=(output, secrets), daemon=True)
         self._waiter = threading.Thread(target=self._await_exit, daemon=True)
         self._pump.start()
         self._waiter.start()
 
-    def _start(self, spec: ContainerSpec) -> Container:
+    def _start(self, spec: ContainerSpec) -> tuple[Container, CancellableStream[bytes]]:
         try:
+            self._docker = DockerClient(timeout=TIMEOUT)
             try:
                 return self._create(spec, spec.limits)
             except APIError as error:
@@ -64,59 +65,62 @@ class ContainerInstance:
                 else "Run `servegate doctor` on this node.",
             ) from None
 
-    def _create(self, spec: ContainerSpec, limits: dict[str, int]) -> Container:
+    def _create(
+        self, spec: ContainerSpec, limits: dict[str, int]
+    ) -> tuple[Container, CancellableStream[bytes]]:
+        """Without testcontainers' DockerContainer, whose Ryuk needs an image and kills without warning."""
         name = f"servegate-{self.name}-{uuid.uuid4().hex[:12]}"
-        definition = DockerContainer(
-            spec.image,
-            docker_client_kw={"timeout": TIMEOUT},
-            name=name,
-            env={**spec.env, **{key: os.environ[key] for key in spec.secrets if key in os.environ}},
-            volumes=[(str(path), str(path), "ro") for path in spec.read_only]
-            + [(str(path), str(path), "rw") for path in spec.writable],
-        )
-        # testcontainers puts a mirror's prefix before every name, even before an image id.
-        definition.image = spec.image
-        definition.with_command(list(spec.argv[1:])).with_kwargs(
-            entrypoint=[spec.argv[0]],
-            labels=dict(spec.labels),
-            init=True,
-            # Given as `network`, or testcontainers swaps in that of a container around pytest.
-            network="host",
-            ipc_mode="host",
-            cap_add=["SYS_PTRACE"],
-            devices=[f"{node}:{inside}" for node, inside in spec.devices.items()],
-            device_requests=[DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])]
-            * bool(spec.nvidia),
-            group_add=spec.groups,
-            security_opt=spec.security,
-            ulimits=[Ulimit(name=name, soft=value, hard=value) for name, value in limits.items()],
-            mem_limit=spec.memory_bytes,
-            memswap_limit=spec.memory_bytes,
-            # The site's default driver may not give logs back.
-            log_config=LogConfig(type=LogConfig.types.JSON),
-            use_config_proxy=False,
-        )
-        # Ryuk needs an image of its own and kills without warning; orphans.py does its job.
-        users_choice, testcontainers_config.ryuk_disabled = testcontainers_config.ryuk_disabled, True
+        mounts = {**dict.fromkeys(spec.read_only, "ro"), **dict.fromkeys(spec.writable, "rw")}
+        nvidia = [DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])] if spec.nvidia else []
         try:
-            definition.start()
-            return self._client.containers.get(name)
+            container = self._docker.create(
+                spec.image,
+                command=list(spec.argv[1:]),
+                entrypoint=[spec.argv[0]],
+                environment={
+                    **spec.env,
+                    **{key: os.environ[key] for key in spec.secrets if key in os.environ},
+                },
+                name=name,
+                labels=dict(spec.labels),
+                volumes={str(path): {"bind": str(path), "mode": mode} for path, mode in mounts.items()},
+                init=True,
+                # Given as `network`, or testcontainers swaps in that of a container around pytest.
+                network="host",
+                ipc_mode="host",
+                cap_add=["SYS_PTRACE"],
+                devices=[f"{node}:{inside}" for node, inside in spec.devices.items()],
+                device_requests=nvidia,
+                group_add=spec.groups,
+                security_opt=spec.security,
+                ulimits=[Ulimit(name=name, soft=value, hard=value) for name, value in limits.items()],
+                mem_limit=spec.memory_bytes,
+                memswap_limit=spec.memory_bytes,
+                # The daemon's own copy serves only a kept server.
+                log_config=LogConfig(type=LogConfig.types.JSON, config={"max-size": "100m"}),
+                use_config_proxy=False,
+            )
+            # Following the log instead would lose its end, which holds the cause, whenever we lag behind.
+            output = container.attach(stream=True)
+            self._docker.start(container)
         except BaseException:
             # By name: a create that timed out has given no id.
             with suppress(*ERRORS):
-                self._client.api.remove_container(name, force=True, v=True)
+                self._docker.client.api.remove_container(name, force=True, v=True)
             raise
-        finally:
-            testcontainers_config.ryuk_disabled = users_choice
-            definition.get_docker_client().client.close()
+        return container, output
 
-    def _copy_log(self, secrets: Sequence[str]) -> None:
+    def _copy_log(self, output: CancellableStream[bytes], secrets: Sequence[str]) -> None:
         try:
-            pump(self._container.logs(stream=True, follow=True), self.log, secrets)
+            pump(output, self.log, secrets)
         except ERRORS as error:
             # The SDK's errors are OSErrors too, but carry no errno.
             if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
                 self._log_trouble = f"cannot write {self.log}: {error.strerror}"
+        finally:
+            # An attached stream that nobody reads would block the server's writes.
+            with suppress(*ERRORS):
+                output.close()
 
     def _await_exit(self) -> None:
         try:
@@ -160,7 +164,7 @@ class ContainerInstance:
         try:
             return stop_container(self._container, grace, drain=self._waiter)
         finally:
-            self._client.close()
+            self._docker.client.close()
 
 
 def stop_container(container: Container, grace: float, drain: threading.Thread | None = None) -> bool:

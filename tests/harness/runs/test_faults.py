@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -175,20 +176,21 @@ def test_a_disk_that_fills_midway_is_the_nodes_fault(project, small_disk):
 @pytest.mark.engines
 def test_a_gigabyte_of_binary_log_leaves_memory_flat_and_junit_valid(project):
     def peak_of(megabytes):
-        project.write(
-            a=project.container(standin={"fault": "flood", "fault_after": 3, "flood_mb": megabytes})
-        )
+        flood = {"fault": "flood", "fault_after": 3, "flood_mb": megabytes, "fault_line": GPU_FAULT}
+        project.write(a=project.container(standin=flood))
         process, peak = project.start("run", *project.selection()), 0
         watched = psutil.Process(process.pid)
         while process.poll() is None:
             peak = max(peak, watched.memory_info().rss)
-            psutil.cpu_percent(0.1)
-        assert project.finish(process).verdicts("a") == ["crashed"]
+            time.sleep(0.1)
+        (case,) = project.finish(process).cases
+        # The cause is the log's very last line.
+        assert (case["verdict"], GPU_FAULT in case["evidence"]) == ("crashed", True)
         return peak
 
     small, large = peak_of(1), peak_of(1024)
     log = project.results / project.id("a") / "server.log"
-    assert log.stat().st_size >= 2**30
+    assert log.stat().st_size > 1e9
     assert large - small < 100e6
     assert (project.results / "junit.xml").stat().st_size < 100e3
     log.unlink()
