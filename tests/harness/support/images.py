@@ -1,14 +1,17 @@
 """The images that the tests run, built with no registry and tagged by what they are made from."""
 
 import hashlib
+import os
 import shutil
 import ssl
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from support.data import CHECKOUT
 
@@ -31,8 +34,11 @@ def _need(*programs):
             pytest.skip(f"needs {program} to build the test images")
 
 
-def _present(tag):
-    return bool(docker("images", "-q", tag))
+@contextmanager
+def _missing(tag):
+    """Whether it has to be built. Other workers wait meanwhile, or each would tag an image of its own."""
+    with FileLock(Path(tempfile.gettempdir(), f"servegate-test-images-{os.getuid()}.lock")):
+        yield not docker("images", "-q", tag)
 
 
 @cache
@@ -43,24 +49,28 @@ def base_image():
         pytest.skip("needs a Docker daemon")
     bundle = Path(ssl.get_default_verify_paths().cafile or _BUNDLE)
     tag = _tag("base", bundle.read_bytes())
-    if not _present(tag):
-        _need("mmdebstrap")
-        with tempfile.TemporaryDirectory() as folder:
-            archive = Path(folder, "base.tar")
-            options = ["--variant=minbase", "--include=python3,python3-venv,ca-certificates"]
-            hook = f"--customize-hook=upload {bundle} {_BUNDLE}"
-            subprocess.run(["mmdebstrap", "-q", *options, hook, "bookworm", archive], check=True, timeout=600)
-            env = f"ENV PATH=/usr/local/bin:/usr/bin:/bin SSL_CERT_FILE={_BUNDLE} PIP_CERT={_BUNDLE}"
-            docker("import", "-c", env, archive, tag)
+    with _missing(tag) as missing:
+        if missing:
+            _bootstrap(tag, bundle)
     return tag
 
 
+def _bootstrap(tag, bundle):
+    _need("mmdebstrap")
+    with tempfile.TemporaryDirectory() as folder:
+        archive = Path(folder, "base.tar")
+        options = ["--variant=minbase", "--include=python3,python3-venv,ca-certificates"]
+        hook = f"--customize-hook=upload {bundle} {_BUNDLE}"
+        subprocess.run(["mmdebstrap", "-q", *options, hook, "bookworm", archive], check=True, timeout=600)
+        env = f"ENV PATH=/usr/local/bin:/usr/bin:/bin SSL_CERT_FILE={_BUNDLE} PIP_CERT={_BUNDLE}"
+        docker("import", "-c", env, archive, tag)
+
+
 def _build(tag, dockerfile, context):
-    if not _present(tag):
-        base = f"--build-arg=BASE={base_image()}"
-        docker(
-            "build", "--network=host", "--force-rm", base, "-t", tag, "-f", dockerfile, context, timeout=1800
-        )
+    options = ["--network=host", "--force-rm", f"--build-arg=BASE={base_image()}"]
+    with _missing(tag) as missing:
+        if missing:
+            docker("build", *options, "-t", tag, "-f", dockerfile, context, timeout=1800)
     return tag
 
 
