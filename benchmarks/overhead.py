@@ -3,6 +3,7 @@
 python benchmarks/overhead.py
 """
 
+import io
 import json
 import os
 import statistics
@@ -10,9 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "harness"))
+
+from servegate import cli
 
 from support.project import POINT, Project
 from support.standin import read_lines
@@ -21,36 +26,37 @@ START_SECONDS = 30
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
-def seconds(*commands, rounds, cwd):
-    """The median of each command's runs, taken in turn."""
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    taken = [[] for _ in commands]
+def seconds(*jobs, rounds):
+    """The median time of each job, taken in turn after one round that warms up."""
+    taken = [[] for _ in jobs]
     for _ in range(rounds + 1):
-        for command, times in zip(commands, taken, strict=True):
+        for job, times in zip(jobs, taken, strict=True):
             began = time.perf_counter()
-            subprocess.run(
-                [sys.executable, "-m", *command], cwd=cwd, env=env, check=True, capture_output=True
-            )
+            job()
             times.append(time.perf_counter() - began)
     return [statistics.median(times[1:]) for times in taken]
 
 
 def idle_plugin(folder):
     (folder / "test_one.py").write_text("def test_one():\n    assert True\n")
-    plain = ["pytest", "-q", "-m", "not slow"]
-    on, off = seconds(plain, [*plain, "-p", "no:servegate.plugin"], rounds=15, cwd=folder)
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    run = partial(subprocess.run, cwd=folder, env=env, check=True, capture_output=True)
+    plain = [sys.executable, "-m", "pytest", "-q", "-m", "not slow"]
+    on, off = seconds(partial(run, plain), partial(run, [*plain, "-p", "no:servegate.plugin"]), rounds=15)
     return on / off
 
 
 def plan_growth(folder):
-    commands = []
+    """In this process, since an interpreter's start varies by as much as a hundred cells cost."""
+    plans = []
     for count in (1, 100, 1000):
         base = {"backend": "vllm", "image": "engine:1", "gpus": {"count": 8}, "perf": {"short": POINT}}
         cells = {f"c{i}": {"extends": "c0", "args": {"--max-num-seqs": i}} for i in range(1, count)}
         catalog = {"model": {"name": "many", "repo": "acme/many"}, "cells": {"c0": base, **cells}}
         (folder / f"{count}.yaml").write_text(json.dumps(catalog, indent=1))
-        commands.append(["servegate", "plan", "-m", "many", f"--cell-catalog={count}.yaml"])
-    start_up, hundred, thousand = seconds(*commands, rounds=9, cwd=folder)
+        plans.append(partial(cli.main, ["plan", "-m", "many", f"--cell-catalog={folder}/{count}.yaml"]))
+    with redirect_stdout(io.StringIO()):
+        start_up, hundred, thousand = seconds(*plans, rounds=15)
     return (thousand - start_up) / (hundred - start_up)
 
 
