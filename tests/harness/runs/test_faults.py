@@ -12,6 +12,8 @@ from support.gpu_tree import GIB
 from support.images import docker, standin_image
 from support.project import POINT, SUMS, Project, until
 
+pytestmark = pytest.mark.engines
+
 TWO_POINTS = {"short": POINT | {"concurrency": [2, 4]}}
 ENDLESS = {"long": POINT | {"output": 20000, "concurrency": [1, 2]}}
 GPU_FAULT = "Memory access fault by GPU node-4 (Agent handle: 0x1) on address 0x7f. Reason: Unknown."
@@ -173,7 +175,6 @@ def test_a_disk_that_fills_midway_is_the_nodes_fault(project, small_disk):
     project.assert_clean()
 
 
-@pytest.mark.engines
 def test_a_gigabyte_of_binary_log_leaves_memory_flat_and_junit_valid(project):
     def peak_of(megabytes):
         flood = {"fault": "flood", "fault_after": 3, "flood_mb": megabytes, "fault_line": GPU_FAULT}

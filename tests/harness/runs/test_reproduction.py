@@ -14,6 +14,8 @@ from servegate.runtimes.orphans import keepers
 
 from support.project import POINT, Project, until
 
+pytestmark = pytest.mark.engines
+
 TWO_POINTS = {"short": POINT | {"concurrency": [1, 2]}}
 
 
