@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from support.data import CHECKOUT, shared_data
-from support.images import docker, vllm_image
+from support.images import docker, engine_image
 from support.project import until
 from support.traces import write_traces
 
@@ -26,7 +26,7 @@ NOISE = 0.1
 def first(real):
     """The main job, as a user types it in the checkout. Its scores become the baseline."""
     summary = real.root / "summary.md"
-    flags = [f"--cell-image={vllm_image()}", f"--cell-data={shared_data()}", f"--cell-results={real.results}"]
+    flags = [f"--cell-image={engine_image('vllm')}", f"--cell-data={shared_data()}", f"--cell-results={real.results}"]
     process = real.start(
         *("-c", CHECKOUT / "pyproject.toml", CHECKOUT / "tests/accuracy", CHECKOUT / "tests/perf"),
         *("-m", "cpu_vllm", "-p", "no:cacheprovider", *flags),
@@ -49,7 +49,7 @@ def struck(real, how, *flags):
         "timeouts.stop=10",
     ]
     process = real.start(
-        *("run", "--cell=smollm2-vllm", f"--cell-image={vllm_image()}", "--cell-baselines=baselines", *flags),
+        *("run", "--cell=smollm2-vllm", f"--cell-image={engine_image('vllm')}", "--cell-baselines=baselines", *flags),
         *(f"--cell-set={change}" for change in changes),
     )
 

@@ -83,10 +83,12 @@ def standin_image():
 
 
 @cache
-def vllm_image():
+def engine_image(engine):
+    """Real `vllm` or `sglang`, on CPU."""
     _need("micromamba")
-    dockerfile = CHECKOUT / "dockerfiles" / "vllm_cpu.Dockerfile"
+    dockerfile = CHECKOUT / "dockerfiles" / f"{engine}_cpu.Dockerfile"
+    tag = _tag(f"{engine}-cpu", base_image().encode(), dockerfile.read_bytes())
     with tempfile.TemporaryDirectory() as context:
         Path(context, "micromamba").mkdir()
         shutil.copy(shutil.which("micromamba"), Path(context, "micromamba"))
-        return _build(_tag("vllm-cpu", base_image().encode(), dockerfile.read_bytes()), dockerfile, context)
+        return _build(tag, dockerfile, context)
