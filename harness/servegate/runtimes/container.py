@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import re
+import resource
 import threading
 import time
 import uuid
@@ -15,19 +17,33 @@ from docker.models.containers import Container
 from docker.types import CancellableStream, DeviceRequest, LogConfig, Ulimit
 from testcontainers.core.docker_client import DockerClient
 
-from servegate.record.verdict import Verdict, failure
+from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.container_spec import ContainerSpec
 from servegate.runtimes.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.instance import Exit
 from servegate.runtimes.log_pump import pump
 
+ROOT_SQUASH = (
+    "On NFS, root has a stranger's rights: point `cache` and `weights` in servegate.toml, and "
+    "--cell-results, at a local disk, or open the folder to everyone."
+)
+
 _DRAIN_SECONDS = 2
 _BAD_COMMAND = ("executable file not found", "unable to find group", "invalid environment", "minimum memory")
+_RAISED_LIMITS = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
+# A process that is stuck in the GPU's driver outlives SIGKILL for as long as its memory drains.
+_STILL_DYING = ("did not receive an exit event", "resource busy", "timed out")
+_RETRY_SECONDS = 2
 
 
 class ContainerInstance:
-    def __init__(self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str] = ()) -> None:
+    """`patience` is the seconds for which to go on removing a container that is slow to die."""
+
+    def __init__(
+        self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str] = (), *, patience: float = 0
+    ) -> None:
         self.name = name
+        self._patience = patience
         self.log = log
         self.notes: list[str] = []
         self._exit: Exit | None = None
@@ -42,28 +58,19 @@ class ContainerInstance:
     def _start(self, spec: ContainerSpec) -> tuple[Container, CancellableStream[bytes]]:
         try:
             self._docker = DockerClient(timeout=TIMEOUT)
-            try:
-                return self._create(spec, spec.limits)
-            except APIError as error:
-                if "rlimit" not in explanation(error):
-                    raise
-            self.notes.append(
-                "Docker may not lift the memlock limit here, so the server ran with its default."
-            )
-            return self._create(
-                spec, {name: value for name, value in spec.limits.items() if name != "memlock"}
-            )
+            limits = spec.limits
+            while True:
+                try:
+                    return self._create(spec, limits)
+                except APIError as error:
+                    if not (refused := _refused_limit(explanation(error), limits)):
+                        raise
+                del limits[refused]
+                self.notes.append(
+                    f"Docker may not lift the {refused} limit here, so the server ran with its default."
+                )
         except ERRORS as error:
-            reason = explanation(error)
-            ours = any(sign in reason.lower() for sign in _BAD_COMMAND)
-            raise failure(
-                Verdict.CONFIG if ours else Verdict.NODE,
-                "Docker could not start the container",
-                evidence=reason,
-                advice="Check the cell against its image."
-                if ours
-                else "Run `servegate doctor` on this node.",
-            ) from None
+            raise _start_error(explanation(error)) from None
 
     def _create(
         self, spec: ContainerSpec, limits: dict[str, int]
@@ -85,6 +92,7 @@ class ContainerInstance:
                 labels=dict(spec.labels),
                 volumes={str(path): {"bind": str(path), "mode": mode} for path, mode in mounts.items()},
                 init=True,
+                working_dir=spec.workdir,
                 # Given as `network`, or testcontainers swaps in that of a container around pytest.
                 network="host",
                 ipc_mode="host",
@@ -162,34 +170,63 @@ class ContainerInstance:
 
     def stop(self, grace: float) -> bool:
         try:
-            return stop_container(self._container, grace, drain=self._waiter)
+            return stop_container(self._container, grace, drain=self._waiter, patience=self._patience)
         finally:
             self._docker.client.close()
 
 
-def stop_container(container: Container, grace: float, drain: threading.Thread | None = None) -> bool:
+def _refused_limit(reason: str, limits: dict[str, int]) -> str | None:
+    """runc gives a limit's number. Where the runtime gives none, they are dropped in turn."""
+    if "rlimit" not in reason.lower():
+        return None
+    raised = [name for name in _RAISED_LIMITS if name in limits]
+    named = (name for name in raised if re.search(rf"type {_RAISED_LIMITS[name]}\b|_{name.upper()}", reason))
+    return next(named, raised[0] if raised else None)
+
+
+def _start_error(reason: str) -> FaultError:
+    verdict, advice = Verdict.NODE, "Run `servegate doctor` on this node."
+    if any(sign in reason.lower() for sign in _BAD_COMMAND):
+        verdict, advice = Verdict.CONFIG, "Check the cell against its image."
+    elif "mount" in reason and "permission denied" in reason.lower():
+        advice = f"Docker's root may not enter that folder. {ROOT_SQUASH}"
+    return failure(verdict, "Docker could not start the container", evidence=reason, advice=advice)
+
+
+def stop_container(
+    container: Container, grace: float, drain: threading.Thread | None = None, *, patience: float = 0
+) -> bool:
     """Terminate, wait, and only then remove: killing an 8-GPU server can leave its VRAM held.
 
     False if it had to be killed. `drain` is given time to finish reading the log.
     """
-    began = time.monotonic()
-    try:
+    began, seconds, graceful = time.monotonic(), max(1, round(grace)), False
+    # The removal kills whatever this leaves, and tells whether it could.
+    with suppress(*ERRORS):
         try:
-            container.stop(timeout=max(1, round(grace)))
-            graceful = time.monotonic() - began < max(1, round(grace))
+            container.stop(timeout=seconds)
+            graceful = time.monotonic() - began < seconds
             if drain:
                 drain.join(30)
-        finally:
-            container.remove(force=True, v=True)
-    except NotFound:
-        return True
-    except ERRORS as error:
-        if "already in progress" in explanation(error):
+        except NotFound:
             return True
-        raise failure(
-            Verdict.NODE,
-            f"Docker could not remove the container {container.name}",
-            evidence=explanation(error),
-            advice="Run `servegate clean` once the daemon answers.",
-        ) from None
-    return graceful
+        except KeyboardInterrupt:
+            with suppress(*ERRORS):
+                container.remove(force=True, v=True)
+            raise
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            container.remove(force=True, v=True)
+        except NotFound:
+            pass
+        except ERRORS as error:
+            reason = explanation(error)
+            if any(sign in reason for sign in _STILL_DYING) and time.monotonic() < deadline:
+                time.sleep(_RETRY_SECONDS)
+                continue
+            if "already in progress" not in reason:
+                cause = f"Docker could not remove the container {container.name}"
+                advice = "Run `servegate clean` once the daemon answers."
+                raise failure(Verdict.NODE, cause, evidence=reason, advice=advice) from None
+        return graceful

@@ -1,5 +1,6 @@
 """One description of a container, from which both the real one and its `docker run` line are made."""
 
+import resource
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 from servegate.node.gpus import Gpu
 
 ROCM_LIMITS = {"memlock": -1, "stack": 67108864}
+_FEW_FILES, _AMPLE_FILES = 16384, 524288
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class ContainerSpec:
     gpus: tuple[Gpu, ...] = ()
     memory_gb: float | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
+    workdir: str | None = None
+    """None keeps the image's."""
 
     @property
     def devices(self) -> dict[Path, str]:
@@ -45,7 +49,11 @@ class ContainerSpec:
 
     @property
     def limits(self) -> dict[str, int]:
-        return ROCM_LIMITS if self.devices else {}
+        """A GPU fault dumps tens of GB for each rank, and Docker 29 allows only 1024 open files."""
+        # A daemon refuses more than its own hard limit, and ours is the best guess at that.
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        files = files if _FEW_FILES <= files < _AMPLE_FILES else _AMPLE_FILES
+        return {**(ROCM_LIMITS if self.devices else {}), "core": 0, "nofile": files}
 
     @property
     def memory_bytes(self) -> int | None:
@@ -65,6 +73,7 @@ class ContainerSpec:
             *(["--security-opt", option] for option in self.security),
             *(["--ulimit", f"{name}={value}"] for name, value in self.limits.items()),
             *([[f"--memory={memory}", f"--memory-swap={memory}"]] if memory else []),
+            *([["--workdir", self.workdir]] if self.workdir else []),
             *(["-v", f"{path}:{path}:ro"] for path in self.read_only),
             *(["-v", f"{path}:{path}"] for path in self.writable),
             *(["-e", f"{name}={value}"] for name, value in self.env.items()),

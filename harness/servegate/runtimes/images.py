@@ -1,5 +1,6 @@
 """Finds and pulls images, as a step of its own."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,14 +11,13 @@ from docker.utils import parse_repository_tag
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.daemon import daemon, explanation
 
-_NODE_TROUBLE = (
-    "no space left",
-    "toomanyrequests",
-    "timeout",
-    "unexpected eof",
-    "reset by peer",
-    "status: 5",
+_REFUSED = re.compile(
+    r"manifest unknown|name unknown|not found|does not exist|no matching manifest|no match for platform"
+    r"|invalid reference|invalid checksum digest"
+    r"|(?<!permission )denied|unauthorized|authentication required|no basic auth credentials",
+    re.IGNORECASE,
 )
+"""A registry's answers that no retry and no other node would change. An outage has too many wordings."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def obtain_image(reference: str, progress: Callable[[str], None]) -> Image:
         if present and (is_pinned(reference) or present.digest == present.id):
             return present
         if reference.startswith("sha256:"):
-            raise _pull_error(reference, "an image id cannot be pulled")
+            raise _no_such_image(reference, "an image id cannot be pulled")
         try:
             _pull(client, reference, progress)
         except FaultError:
@@ -67,12 +67,13 @@ def registry_digest(reference: str) -> str:
         try:
             return str(client.images.get_registry_data(reference).id)
         except APIError as error:
-            raise failure(
-                Verdict.CONFIG,
-                f"the registry gives no digest for {reference}",
-                evidence=explanation(error),
-                advice="Check the tag, and `docker login` to a private registry.",
-            ) from None
+            reason = explanation(error)
+    if not _REFUSED.search(reason):
+        cause = f"the registry of {reference} cannot be reached"
+        raise failure(Verdict.NODE, cause, evidence=reason, advice="Check this node's network.")
+    advice = "Check the tag, and `docker login` to a private registry."
+    cause = f"the registry gives no digest for {reference}"
+    raise failure(Verdict.CONFIG, cause, evidence=reason, advice=advice)
 
 
 def _inspect(client: docker.DockerClient, reference: str) -> Image | None:
@@ -82,7 +83,7 @@ def _inspect(client: docker.DockerClient, reference: str) -> Image | None:
         return None
     except APIError as error:
         if error.is_client_error() or "invalid reference" in explanation(error):
-            raise _pull_error(reference, explanation(error)) from None
+            raise _no_such_image(reference, explanation(error)) from None
         raise
     name = repository(reference)
     digests: list[str] = attrs.get("RepoDigests") or []
@@ -115,9 +116,19 @@ def _pull(client: docker.DockerClient, reference: str, progress: Callable[[str],
 
 
 def _pull_error(reference: str, reason: str) -> FaultError:
-    if any(sign in reason.lower() for sign in _NODE_TROUBLE):
-        advice = "Check this node's network, and the free space under Docker's data folder."
-        return failure(Verdict.NODE, f"the pull of {reference} failed", evidence=reason, advice=advice)
-    advice = "Check the name, `docker login` to a private registry, or bring the image with `docker load`."
+    if _REFUSED.search(reason):
+        return _no_such_image(reference, reason)
+    advice = f"Check this node's network, and the free space under Docker's data folder. {_load(reference)}"
+    return failure(Verdict.NODE, f"the pull of {reference} failed", evidence=reason, advice=advice)
+
+
+def _no_such_image(reference: str, reason: str) -> FaultError:
+    advice = f"Check the name, and `docker login` to a private registry. {_load(reference)}"
     cause = f"the image {reference} is not here and cannot be pulled"
     return failure(Verdict.CONFIG, cause, evidence=reason, advice=advice)
+
+
+def _load(reference: str) -> str:
+    """A loaded image has no digest, so a pinned name does not find it."""
+    naming = ", and name it with --cell-image=<tag or id>" if "@" in reference else ""
+    return f"Or bring the image with `docker load`{naming}."

@@ -2,6 +2,7 @@
 
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -58,6 +59,9 @@ class ProcessInstance:
                 evidence=str(error),
                 advice="Install the engine here, correct the cell's `command`, or use a container.",
             ) from None
+        # A GPU fault dumps tens of GB for each rank.
+        with suppress(OSError):
+            resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
         assert self._process.stdout
         with self._process.stdout as output:
             self._pump = subprocess.Popen(
@@ -133,30 +137,46 @@ def marked_processes(variable: str, value: str, *, sessions: set[int] | None = N
 
 
 def stop_processes(processes: Sequence[psutil.Process], grace: float) -> bool:
-    """Terminate them, and kill what is left after `grace` seconds. False if any had to be killed."""
-    # SIGCONT lets a stopped process act on the SIGTERM.
-    _send(processes, signal.SIGTERM, signal.SIGCONT)
+    """Terminate them, and kill what is left after `grace` seconds. False if any had to be killed.
+
+    An engine takes a worker that ends before it for a crash. So a process is signalled only once its parent
+    has gone, or after half the time, since a wrapper may pass nothing on.
+    """
+    began, untold = time.monotonic(), set(processes)
+    # A stopped process cannot act on a SIGTERM.
+    _send(processes, signal.SIGCONT)
     try:
-        return _await_end(processes, grace)
+        while alive := {process.pid: process for process in processes if _running(process)}:
+            waited = time.monotonic() - began
+            due = [each for each in untold if waited >= grace / 2 or _parent(each) not in alive]
+            _send(due, signal.SIGTERM)
+            untold.difference_update(due)
+            if waited >= grace:
+                return False
+            time.sleep(0.02)
+        return True
     finally:
         _send(processes, signal.SIGKILL)
         _await_end(processes, 10)
 
 
-def _send(processes: Sequence[psutil.Process], *signals: signal.Signals) -> None:
+def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:
     for process in processes:
-        for number in signals:
-            with suppress(psutil.Error):
-                process.send_signal(number)
+        with suppress(psutil.Error):
+            process.send_signal(number)
 
 
-def _await_end(processes: Sequence[psutil.Process], seconds: float) -> bool:
+def _parent(process: psutil.Process) -> int | None:
+    try:
+        return process.ppid()
+    except psutil.Error:
+        return None
+
+
+def _await_end(processes: Sequence[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while any(map(_running, processes)):
-        if time.monotonic() >= deadline:
-            return False
+    while any(map(_running, processes)) and time.monotonic() < deadline:
         time.sleep(0.02)
-    return True
 
 
 def _running(process: psutil.Process) -> bool:
