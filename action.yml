@@ -81,7 +81,8 @@ runs:
         if [ "$COMMAND" != plan ]; then
           # A self-hosted runner keeps the last job's results, and after a crash its Slurm jobs too.
           "$BIN/servegate" submit --cancel --cell-results=servegate-results > /dev/null
-          rm -rf servegate-results
+          # A job that was killed may have left files of a container's root, which we can only move aside.
+          rm -rf servegate-results || mv servegate-results "servegate-stale-$$"
         fi
         split='
         import os, shlex, sys

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Requested
+from servegate.backends.backend import Fetch, Loaders, Requested
 from servegate.backends.command import Command, Forced
 from servegate.backends.dialect import Dialect
 from servegate.backends.engine import Engine, Owned, Tier
@@ -28,6 +28,8 @@ class Atom(Engine):
         ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
     )
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}
+    argparse = True
+    loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
     start_limits = ("ATOM_DIST_TIMEOUT_SECONDS",)
 
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:

@@ -31,8 +31,25 @@ class Requested:
     tool_parser: bool = False
 
 
+@dataclass(frozen=True)
+class Loaders:
+    """The functions with which an engine reads a checkpoint, by their names in its releases, newest first.
+
+    Each takes a folder and `trust_remote_code`. Where an image has none of them, transformers stands in.
+    """
+
+    config: tuple[str, ...] = ()
+    tokenizer: tuple[str, ...] = ()
+
+
 class Backend(ABC):
     dialect = Dialect()
+    loaders: Loaders | None = None
+    """None where it is not known what the server loads."""
+    argparse = False
+    """Its command line is read by argparse, so that a rehearsal can stop it there."""
+    admin_key_env: str | None = None
+    """The variable that sets the key without which the engine refuses its profiler's routes."""
 
     @abstractmethod
     def command(self, cell: Cell, placement: Placement) -> Command:
@@ -52,6 +69,10 @@ class Backend(ABC):
 
     def requested(self, cell: Cell) -> Requested:
         return Requested()
+
+    def admin_key(self, cell: Cell) -> str | None:
+        """The key that the cell itself gives the engine."""
+        return None
 
     def forced(self, command: Command) -> Forced | None:
         """Where the command fakes the acceptance of draft tokens, if it does."""

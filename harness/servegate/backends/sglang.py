@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Requested
+from servegate.backends.backend import Fetch, Loaders, Requested
 from servegate.backends.command import Command, Forced
 from servegate.backends.dialect import Dialect, show_every_token
 from servegate.backends.engine import Engine, Owned, Tier
@@ -21,11 +21,20 @@ _DRAFT = "--speculative-draft-model-path"
 _SIMULATED = "SGLANG_SIMULATE_ACC_LEN"
 _RECORDED = ("attention_backend", "chunked_prefill_size", "dp_size", "dtype", "quantization", "tp_size")
 """What else is kept of `/server_info`. It echoes every argument, API keys included."""
+_HF_MODULES = ("sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
+_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
+_POOLS = ("sglang:full_token_usage", "sglang:swa_token_usage", "sglang:mamba_usage")
 
 
 class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
     dialect = Dialect(exact_length=show_every_token)
+    argparse = True
+    loaders = Loaders(
+        config=tuple(f"{module}.get_config" for module in _HF_MODULES),
+        tokenizer=tuple(f"{module}.get_tokenizer" for module in _HF_MODULES),
+    )
+    admin_key_env = _ADMIN_KEY
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "--model": "--model-path",
@@ -73,6 +82,9 @@ class Sglang(Engine):
     def profile(self, command: Command, folder: str) -> None:
         command.env["SGLANG_TORCH_PROFILER_DIR"] = folder
 
+    def admin_key(self, cell: Cell) -> str | None:
+        return self.flags(cell).text("--admin-api-key") or cell.env.get(_ADMIN_KEY)
+
     def requested(self, cell: Cell) -> Requested:
         flags = self.flags(cell)
         verified = flags.integer("--speculative-num-draft-tokens")
@@ -89,24 +101,34 @@ class Sglang(Engine):
         )
 
     def counters(self, cell: Cell, fetch: Fetch) -> Counters:
-        metrics = Metrics(fetch("/metrics"))
+        metrics, requested = Metrics(fetch("/metrics")), self.requested(cell)
         prompt, output = metrics.total("sglang:prompt_tokens"), metrics.total("sglang:generation_tokens")
-        steps, drafted = metrics.total("sglang:spec_verify_calls"), self.requested(cell).draft_length
-        by_source = any("cache_source" in sample.labels for sample in metrics.samples("sglang:cached_tokens"))
+        steps, drafted = metrics.total("sglang:spec_verify_calls"), requested.draft_length
+        # A counter has no series until it first moves.
+        zero = None if prompt is None else 0.0
+        uncached = None if requested.prefix_caching is False else zero
+        sources = {sample.labels.get("cache_source") for sample in metrics.samples("sglang:cached_tokens")}
+        on_gpu = metrics.total("sglang:cached_tokens", lambda labels: not _offloaded(labels))
+        on_host = metrics.total("sglang:cached_tokens", _offloaded)
+        # Each step gives one token that is no draft's, and so does each request's prefill.
+        undrafted = (steps or 0) + (metrics.total("sglang:num_requests") or 0)
+        running, waiting, kv_use = _load(metrics, fetch)
         return Counters(
-            running=metrics.total("sglang:num_running_reqs"),
-            waiting=metrics.total("sglang:num_queue_reqs"),
-            kv_use=metrics.mean("sglang:token_usage", "sglang:full_token_usage"),
+            running=running,
+            waiting=waiting,
+            kv_use=kv_use,
             prompt_tokens=prompt,
             output_tokens=output,
-            prefix_hits=metrics.total("sglang:cached_tokens", lambda labels: not _offloaded(labels)),
+            # The two above move only when a request ends.
+            computed_tokens=metrics.total("sglang:realtime_tokens", _computed),
+            prefix_hits=on_gpu if sources else uncached,
             prefix_queries=prompt,
-            offload_hits=metrics.total("sglang:cached_tokens", _offloaded) if by_source else None,
-            preemptions=metrics.total("sglang:num_retracted_requests"),
+            offload_hits=None if sources & {None, "total"} else on_host if sources else uncached,
+            preemptions=metrics.total("sglang:num_retracted_requests") or zero,
             spec_steps=steps,
             spec_drafted=steps * drafted if steps and drafted else None,
             # Its acceptance gauges cover only the latest interval, so they are not used.
-            spec_accepted=output - steps if steps and output is not None else None,
+            spec_accepted=output - undrafted if steps and output is not None else None,
         )
 
     def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
@@ -136,3 +158,29 @@ class Sglang(Engine):
 
 def _offloaded(labels: Mapping[str, str]) -> bool:
     return labels.get("cache_source", "").startswith(("host", "storage"))
+
+
+def _computed(labels: Mapping[str, str]) -> bool:
+    return labels.get("mode") in ("decode", "prefill_compute")
+
+
+def _load(metrics: Metrics, fetch: Fetch) -> tuple[float | None, float | None, float | None]:
+    """Running, waiting and KV use. Its gauges are refreshed only every 40 steps, and miss short requests."""
+    # Releases without this metric ask the scheduler for /v1/loads, which would disturb a measurement.
+    snapshot = (
+        document(fetch, "/v1/loads?include=core") if metrics.samples("sglang:startup_time_seconds") else {}
+    )
+    loads = snapshot.get("loads")
+    ranks = [rank for rank in loads if isinstance(rank, dict)] if isinstance(loads, list) else []
+
+    def total(name: str) -> float | None:
+        values = [value for rank in ranks if (value := number(rank.get(name))) is not None]
+        return sum(values) if values else None
+
+    running, waiting, usage = total("num_running_reqs"), total("num_waiting_reqs"), total("token_usage")
+    if running is not None and usage is not None:
+        return running, waiting, usage / len(ranks)
+    # `token_usage` is the fullest of the pools too, but rounded to 0.01.
+    pools = [use for name in _POOLS if (use := metrics.mean(name)) is not None]
+    kv_use = max(pools) if any(pools) else metrics.mean("sglang:token_usage", _POOLS[0])
+    return metrics.total("sglang:num_running_reqs"), metrics.total("sglang:num_queue_reqs"), kv_use

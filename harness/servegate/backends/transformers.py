@@ -5,6 +5,7 @@ import json
 from pydantic import JsonValue
 
 from servegate.backends import engine
+from servegate.backends.backend import Loaders
 from servegate.backends.dialect import Dialect
 from servegate.backends.engine import Engine, Owned
 from servegate.backends.launch import Placement
@@ -22,6 +23,7 @@ class Transformers(Engine):
         unsupported=frozenset({"ignore_eos", "min_tokens", "cache_salt"}),
         lists_model=False,  # some releases list the hub's cache instead
     )
+    loaders = Loaders()
 
     def served_name(self, cell: Cell, placement: Placement) -> str:
         # It has no flag for a name, and answers only to what it was started with.

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Requested
+from servegate.backends.backend import Fetch, Loaders, Requested
 from servegate.backends.command import Command, Forced
 from servegate.backends.dialect import Dialect, show_every_token
 from servegate.backends.engine import Engine, Owned, Tier
@@ -24,6 +24,11 @@ _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 
 class Vllm(Engine):
     dialect = Dialect(exact_length=show_every_token, flush="/reset_prefix_cache")
+    argparse = True
+    loaders = Loaders(
+        config=("vllm.transformers_utils.config.get_config",),
+        tokenizer=("vllm.tokenizers.get_tokenizer", "vllm.transformers_utils.tokenizer.get_tokenizer"),
+    )
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "-tp": "--tensor-parallel-size",

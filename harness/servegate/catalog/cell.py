@@ -131,6 +131,8 @@ class Cell(Spec):
 
     accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
     perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
+    rehearse: bool = True
+    """Try the flags, the config and the tokenizer in the image before any weights are loaded."""
     quick_check: bool = False
     """Try the API for a few seconds before anything long."""
     expect_log: tuple[str, ...] = ()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from servegate.gates.protocol import hardware
 from servegate.record.result import Result
 
+COMPONENT = "component"
 FLAG = re.compile(r"--?[A-Za-z]")
 INCIDENTAL_FLAG = re.compile(r"--(host|(.+-)?port|model|model-path|served-model-name)")
 INCIDENTAL_VARIABLE = re.compile(r"(.+_)?PORT|.+_VISIBLE_DEVICES")
@@ -22,6 +23,10 @@ class Move(NamedTuple):
 
 def moves(before: Result, after: Result) -> list[Move]:
     old, new = _setup(before), _setup(after)
+    # A run that was not rehearsed says nothing of its packages.
+    if before.used.components and after.used.components:
+        old |= {(COMPONENT, name): version for name, version in before.used.components.items()}
+        new |= {(COMPONENT, name): version for name, version in after.used.components.items()}
     return [Move(*key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
 
 

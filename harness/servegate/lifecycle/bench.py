@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -105,7 +105,9 @@ class Bench:
         with suppress(ValueError):
             self._pending.remove(case)
 
-    def profile(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
+    def profile(
+        self, case: Case, supervisor: Supervisor, outcome: Outcome, reclaim: Callable[[], None]
+    ) -> None:
         """One short, unmeasured round of the point's requests, under the engine's profiler."""
         spec, root = self._cell.perf[case.name], self._recorder.folder / PROFILES
         if not isinstance(spec, FixedLength):
@@ -119,16 +121,22 @@ class Bench:
             with supervisor.watch(self._status.progress) as watch, profiling(supervisor.endpoint, watch):
                 point.run(supervisor.endpoint, watch)
         except FaultError as error:
-            self._recorder.note(f"{case.test} has no profile: {error}.")
+            said = f": {error.fault.evidence}" if error.fault.evidence else "."
+            self._recorder.note(f"{case.test} has no profile: {error}{said}")
             return
         finally:
             point.close()
+        reclaim()
         taken = {other.profile for other in self._recorder.result.outcomes}
-        if traces := [path for path in root.glob("*") if f"{PROFILES}/{path.name}" not in taken]:
-            (root / case.test).mkdir()
-            for trace in traces:
-                trace.rename(root / case.test / trace.name)
-            outcome.profile = f"{PROFILES}/{case.test}"
+        # Files only: ATOM makes a folder for each rank as it starts, and writes the next trace there too.
+        names = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
+        try:
+            for name in (name for name in names if f"{PROFILES}/{name.parts[0]}" not in taken):
+                (root / case.test / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).rename(root / case.test / name)
+                outcome.profile = f"{PROFILES}/{case.test}"
+        except OSError as error:
+            self._recorder.note(f"The traces of {case.test} stay in {PROFILES}/: {error}.")
 
     def close(self) -> None:
         for case in [*self._evaluations, *self._loads]:

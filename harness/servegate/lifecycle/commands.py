@@ -1,7 +1,10 @@
 """A cell's launch on this node, as containers and as shell text. Used to plan a run and to make it."""
 
 import os
+import re
 import shlex
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +18,11 @@ from servegate.node.jit_cache import cache_env
 from servegate.node.preflight import dram_bytes
 from servegate.node.weights import Weights
 from servegate.runtimes.container_spec import ContainerSpec
+
+_NEUTRAL_FOLDER = "/var/tmp"
+_RELATIVE_FILE = re.compile(
+    r"(?:--[\w-]+=)?(?:\.\.?(?:[/:].*)?|\w[\w./-]*\.(?:jinja2?|json|ya?ml|toml|py|txt|csv))"
+)
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,30 @@ class Setup:
             gpus=tuple(self.gpus),
             memory_gb=self.cell.memory_gb,
             labels=self.labels,
+            workdir=self._workdir,
         )
+
+    @property
+    def _workdir(self) -> str | None:
+        """`python3 -m` imports from the working folder first, and images keep their checkouts in theirs.
+
+        A checkout there would hide the installed package. A cell that names a file there keeps the folder.
+        """
+        launch = self.launch
+        relative = any(map(_RELATIVE_FILE.fullmatch, [*launch.argv, *launch.env.values()]))
+        return (
+            _NEUTRAL_FOLDER if launch.argv[1:2] == ("-m",) and not (relative or self.cell.command) else None
+        )
+
+    @property
+    def python(self) -> str:
+        """The interpreter that the engine's command is most likely to use."""
+        if self.image:
+            return "python3"
+        launch = self.launch
+        path = self.process_env(launch.env).get("PATH")
+        beside = Path(shutil.which(launch.argv[0], path=path) or "/").parent
+        return shutil.which("python3", path=beside) or shutil.which("python3", path=path) or sys.executable
 
     def process_env(self, env: Mapping[str, str]) -> dict[str, str]:
         path = {"PATH": f"{self.programs}{os.pathsep}{os.environ.get('PATH', '')}"} if self.programs else {}

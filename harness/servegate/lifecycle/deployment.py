@@ -1,34 +1,39 @@
-"""One start of a cell's server: lease, last checks, launch, readiness, and the way back."""
+"""One start of a cell's server: rehearsal, last checks, launch, readiness, and the way back."""
 
 import os
+import secrets
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
-from servegate.backends.launch import HOST, PORTS
+from servegate.backends.launch import HOST
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
-from servegate.lifecycle import keeper
+from servegate.lifecycle import keeper, rehearsal
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.preflight import require
 from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.rehearsal import Rehearsal
 from servegate.lifecycle.repro import write_script
+from servegate.lifecycle.reservation import Reservation
 from servegate.lifecycle.status import Status
 from servegate.lifecycle.supplies import Supplies
-from servegate.node import leases, preflight, quiet
-from servegate.node.gpus import Gpu, GpuSource
-from servegate.node.jit_cache import jit_cache
-from servegate.node.leases import Lease
+from servegate.node import preflight, quiet
+from servegate.node.finding import Finding
+from servegate.node.gpus import GpuSource
 from servegate.node.owner import Owner
 from servegate.record.result import GpuRecord
 from servegate.record.verdict import Fault, FaultError
 from servegate.runtimes.container import ContainerInstance
 from servegate.runtimes.instance import Instance
-from servegate.runtimes.orphans import Tag, sweep
+from servegate.runtimes.orphans import Tag
+from servegate.runtimes.ownership import reclaim
 from servegate.runtimes.process import ProcessInstance
 from servegate.server.endpoint import Endpoint
 from servegate.server.readiness import await_sidecar
@@ -61,26 +66,45 @@ class Deployment:
         self._interrupts = interrupts
         self._signatures = load_signatures(options.site)
         self._tag = Tag(uuid.uuid4().hex, cell.id, str(Owner.me()))
-        self._lease: Lease | None = None
+        self._reservation = Reservation(cell, options.site, source, status.progress)
+        self._devices_untried = False
+        self._setup: Setup | None = None
         self._instances: list[Instance] = []
         self._vram_before: dict[int, int | None] = {}
-        self._held = ExitStack()
 
     def attach(self, url: str, meanwhile: Callable[[], None]) -> Supervisor:
         used = self._recorder.result.used
         used.runtime, used.url = "attached", url
         key = os.environ.get(self._options.site.api_key_env, "").strip() or None
+        endpoint = Endpoint(
+            url, self._cell.model.repo, self._backend.dialect, key, admin_key=self._admin_key()
+        )
         with self._status.phase("start"):
-            return self._await_ready(
-                Endpoint(url, self._cell.model.repo, self._backend.dialect, key), meanwhile
-            )
+            return self._await_ready(endpoint, meanwhile)
+
+    def rehearse(self, supplies: Supplies, *, wait: bool = True) -> Rehearsal:
+        """With the cell's GPUs if they are free. Otherwise with none, so that no server loses memory to it.
+
+        Where that leaves something open, `wait` has it wait for them and try again.
+        """
+        self._reservation.take_what_is_free()
+        result = self._rehearse(supplies)
+        if result.needs_gpus and wait and not result.fault:
+            self._reserve(supplies)
+            result = self._rehearse(supplies)
+        self._devices_untried = not self._reservation.complete
+        if not all(each.whole for each in supplies.weights):
+            # No GPU is held during a download.
+            self._reservation.release()
+        return result
 
     def start(self, supplies: Supplies, meanwhile: Callable[[], None]) -> Supervisor:
         """`meanwhile` is called again and again while the server loads, and may raise."""
         site, progress = self._options.site, self._status.progress
-        with self._status.phase("wait"):
-            lease = self._take_lease(docker=supplies.image is not None)
-        setup = self._setup(supplies, lease)
+        self._reserve(supplies)
+        if self._devices_untried and (fault := self._rehearse(supplies, engine=False).fault):
+            raise FaultError(fault)
+        self._setup = setup = self._place(supplies)
         launch = setup.launch
         self._record(setup)
         if launch.offload:
@@ -90,14 +114,28 @@ class Deployment:
                     self._cell, self._source, site, results=results, allocation=launch.offload
                 )
             )
+        env, admin_key = dict(launch.env), None
+        if self._options.profile and (variable := self._backend.admin_key_env):
+            # Kept out of the launch, which is recorded.
+            env[variable] = admin_key = self._admin_key(secrets.token_hex(16)) or ""
         with self._status.phase("start"), quiet.working(site, progress):
             for sidecar in launch.sidecars:
                 instance = self._launch(setup, sidecar.name, sidecar.argv, sidecar.env)
                 await_sidecar(instance, sidecar, self._signatures, progress)
-            self._launch(setup, "server", launch.argv, launch.env)
+            self._launch(setup, "server", launch.argv, env)
             name = self._backend.served_name(self._cell, setup.placement)
-            url = f"http://{HOST}:{lease.ports[0]}"
-            return self._await_ready(Endpoint(url, name, self._backend.dialect), meanwhile)
+            endpoint = Endpoint(
+                f"http://{HOST}:{setup.ports[0]}", name, self._backend.dialect, admin_key=admin_key
+            )
+            return self._await_ready(endpoint, meanwhile)
+
+    def reclaim_profiles(self) -> None:
+        """Make this user the owner of the traces that a container's root has written."""
+        setup = self._setup
+        if setup and setup.image and setup.profile_dir:
+            with self._interrupts.put_off():
+                if trouble := reclaim(setup.profile_dir, setup.image, self._tag.labels):
+                    self._recorder.note(trouble)
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -121,18 +159,23 @@ class Deployment:
 
     def stop(self, *, keep: float | None = None) -> Fault | None:
         """Gives what went wrong on the way, if anything did."""
-        with self._held, self._status.phase("stop"):
+        with self._reservation.held(), self._status.phase("stop"):
             if self.supervisor:
                 self.supervisor.close()
             self.kept = bool(keep and self._keep(keep))
             if self.kept:
                 return None
-            stuck, unreleased = self._stop_instances(), self._await_vram()
+            began = time.monotonic()
+            stuck = self._stop_instances()
+            # A container that would not go has had the time for its VRAM already.
+            unreleased = self._await_vram(time.monotonic() - began if stuck else 0)
+            self.reclaim_profiles()
             return stuck or unreleased
 
     def _keep(self, seconds: float) -> bool:
         """False where there is no running server of ours to keep."""
-        if not (self._lease and self.supervisor and self._instances[-1].exit() is None):
+        lease = self._reservation.lease
+        if not (lease and self.supervisor and self._instances[-1].exit() is None):
             return False
         timeouts, endpoint = self._cell.timeouts, self.supervisor.endpoint
         terms = keeper.Terms(
@@ -142,51 +185,48 @@ class Deployment:
             root=self._options.site.node.root,
             vram_before=self._vram_before,
         )
-        self._lease.hand_over(keeper.start(self._tag.server, terms))
+        lease.hand_over(keeper.start(self._tag.server, terms))
         self._status.say(
             f"{endpoint.url} serves {endpoint.model} for {seconds / 60:g} minutes; "
             "`servegate clean --kept` stops it sooner"
         )
         return True
 
-    def _take_lease(self, *, docker: bool) -> Lease:
-        cell, source, progress = self._cell, self._source, self._status.progress
-        fraction = self._backend.requested(cell).memory_fraction
+    def _admin_key(self, default: str | None = None) -> str | None:
+        variable = self._backend.admin_key_env
+        key = self._backend.admin_key(self._cell) or (variable and os.environ.get(variable)) or default
+        if key and key == default:
+            self._recorder.secrets.append(key)
+        return key
 
-        def clean(gpu: Gpu) -> bool:
-            return all(finding.ok for finding in preflight.vram_findings([gpu], source, fraction))
+    def _reserve(self, supplies: Supplies) -> None:
+        with self._status.phase("wait"):
+            findings = self._reservation.take(containers=supplies.image is not None)
+        require(findings)
+        self._note([finding for finding in findings if finding.note][:1])
+        self._vram_before = {gpu.index: self._source.reading(gpu).vram_used for gpu in self._reservation.gpus}
 
-        def remove_orphans() -> None:
-            # One that will not go is this cell's trouble only if it holds VRAM, which is checked below.
-            with suppress(FaultError):
-                sweep(progress, containers=docker)
+    def _note(self, findings: Sequence[Finding]) -> None:
+        for finding in findings:
+            self._recorder.note(f"{finding.text}.")
 
-        remove_orphans()
-        self._lease = lease = leases.acquire(
-            self._options.site,
-            label=cell.id,
-            candidates=preflight.candidates(cell, source),
-            count=cell.gpus.count,
-            ports=PORTS,
-            progress=progress,
-            usable=clean,
-        )
-        self._held.callback(lease.release)
-        # A lock dies with its holder, whose server does not: it may have died while we waited.
-        if lease.gpus and not all(map(clean, lease.gpus)):
-            remove_orphans()
-            progress("waiting for VRAM to come free")
-            idle = dict.fromkeys((gpu.index for gpu in lease.gpus), 0)
-            preflight.await_release(lease.gpus, source, idle, min(cell.timeouts.release, 10))
-        require(preflight.vram_findings(lease.gpus, source, fraction, balanced=cell.backend == "sglang"))
-        self._vram_before = {gpu.index: source.reading(gpu).vram_used for gpu in lease.gpus}
-        return lease
+    def _rehearse(self, supplies: Supplies, *, engine: bool = True) -> Rehearsal:
+        setup, progress = self._place(supplies), self._status.progress
+        (self._recorder.folder / f"{rehearsal.NAME}.log").unlink(missing_ok=True)
+        start = partial(self._launch, setup, rehearsal.NAME)
+        with self._status.phase("rehearse"), quiet.working(self._options.site, progress):
+            result = rehearsal.rehearse(setup, start, self._signatures, progress, engine=engine)
+        self._instances.clear()
+        if result.fault:
+            self._record(setup)
+        return result
 
-    def _setup(self, supplies: Supplies, lease: Lease) -> Setup:
-        site, image = self._options.site, supplies.image
+    def _place(self, supplies: Supplies) -> Setup:
+        image, lease = supplies.image, self._reservation.lease
+        assert lease
         setup = Setup(
             self._cell,
-            site,
+            self._options.site,
             lease.ports,
             supplies.weights,
             node_gpus=len(self._source.gpus()),
@@ -197,7 +237,7 @@ class Deployment:
         )
         # A kept server would go on writing to a cache that we no longer hold.
         if image and lease.gpus and not self._options.keep:
-            setup = replace(setup, jit_cache=self._held.enter_context(jit_cache(site, image.id)))
+            setup = replace(setup, jit_cache=self._reservation.jit_cache(image.id))
         if self._options.profile:
             (profiles := self._recorder.folder.resolve() / PROFILES).mkdir(exist_ok=True)
             setup = replace(setup, profile_dir=profiles)
@@ -215,17 +255,18 @@ class Deployment:
         write_script(setup, self._recorder)
 
     def _launch(self, setup: Setup, name: str, argv: Sequence[str], env: Mapping[str, str]) -> Instance:
-        log, secrets = self._recorder.folder / f"{name}.log", self._recorder.secrets
+        log, masked = self._recorder.folder / f"{name}.log", self._recorder.secrets
         instance: Instance
         # The daemon goes on creating a container after its caller has gone.
         with self._interrupts.put_off():
             if setup.image:
-                instance = container = ContainerInstance(name, setup.container(argv, env), log, secrets)
+                spec, patience = setup.container(argv, env), self._cell.timeouts.release
+                instance = container = ContainerInstance(name, spec, log, masked, patience=patience)
                 for note in container.notes:
                     self._recorder.note(note)
             else:
                 instance = ProcessInstance(
-                    name, argv, {**setup.process_env(env), **self._tag.env}, log, secrets
+                    name, argv, {**setup.process_env(env), **self._tag.env}, log, masked
                 )
             self._instances.append(instance)
         return instance
@@ -238,7 +279,7 @@ class Deployment:
             self._instances,
             folder=self._recorder.folder,
             signatures=self._signatures,
-            gpus=self._lease.gpus if self._lease else (),
+            gpus=self._reservation.gpus,
             source=self._source,
         )
         supervisor.await_ready(self._status.progress, meanwhile)
@@ -259,10 +300,16 @@ class Deployment:
             return error.fault
         return None
 
-    def _await_vram(self) -> Fault | None:
-        if not (self._lease and self._lease.gpus and self._instances):
+    def _await_vram(self, spent: float) -> Fault | None:
+        if not (self._reservation.gpus and self._instances):
             return None
-        self._status.progress("waiting for VRAM to come free")
-        gpus, seconds = self._lease.gpus, self._cell.timeouts.release
-        finding = preflight.await_release(gpus, self._source, self._vram_before, seconds)
+        finding = preflight.await_release(
+            self._reservation.gpus,
+            self._source,
+            self._vram_before,
+            max(0, self._cell.timeouts.release - spent),
+            self._status.progress,
+            interrupted=lambda: bool(self._interrupts.signal),
+        )
+        self._note([finding] if finding.note else [])
         return None if finding.ok else finding.error().fault

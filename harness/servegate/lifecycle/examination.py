@@ -1,8 +1,11 @@
-"""Every preflight check at once, for `servegate doctor`. It leases nothing and pulls nothing."""
+"""Every preflight check at once, for `servegate doctor`. It starts no server and waits for no GPU."""
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from servegate.accuracy.data import DataUnavailable, prepare_data
 from servegate.backends.registry import backend_for
@@ -10,11 +13,15 @@ from servegate.catalog.accuracy import AccuracyTask
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.lifecycle.cases import Case
+from servegate.lifecycle.deployment import Deployment
+from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.planning import plan
 from servegate.lifecycle.preflight import image_of, offline_faults, require_sound
-from servegate.lifecycle.supplies import checkpoints, size_gb
-from servegate.node import preflight, weights
+from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.status import Display, Status
+from servegate.lifecycle.supplies import Supplier, checkpoints, size_gb
+from servegate.node import preflight, quiet, weights
 from servegate.node.gpus import GpuSource, granted
 from servegate.node.leases import locks_folder
 from servegate.node.preflight import Finding
@@ -62,6 +69,50 @@ def cell_findings(
     for case in cases:
         if case.kind == "accuracy":
             yield _tried(f"data {case.name}", partial(_data, cell.accuracy[case.name], options))
+
+
+def rehearsal_findings(
+    entry: Entry, options: Options, source: GpuSource, display: Display, interrupts: Interrupts, *, pull: bool
+) -> Iterator[Finding]:
+    """For a cell that is sound. Nothing is written among the results."""
+    cell = require_sound(entry)
+    if not cell.rehearse and not pull:
+        return
+    if quiet.wanted_quiet(options.site):
+        yield _noted("left out, as another run is measuring performance on this node")
+        return
+    with tempfile.TemporaryDirectory(prefix="servegate-") as folder:
+        options = replace(options, results=Path(folder))
+        recorder, status = Recorder(entry, options, []), Status(entry.id, display, {})
+        recorder.folder.mkdir()
+        supplier = Supplier(cell, options, recorder, status)
+        deployment = Deployment(cell, options, recorder, status, source, interrupts)
+        try:
+            supplies = supplier.fetch_engine() if pull else supplier.find_engine()
+            if not supplies:
+                yield _noted("left out, as its image or packages are not here; --pull fetches them")
+            if not (supplies and supplies.can_rehearse(cell)):
+                return
+            require_sound(entry, supplies.image.env if supplies.image else {})
+            supplies.weights = supplier.fetch_weights(small=True)
+            rehearsal = deployment.rehearse(supplies, wait=False)
+        except FaultError as error:
+            yield _failed("rehearsal", error.fault)
+            return
+        finally:
+            with interrupts.allowed(False):
+                deployment.stop()
+    if rehearsal.fault:
+        yield _failed("rehearsal", rehearsal.fault)
+    elif rehearsal.passed:
+        yield Finding("rehearsal", True, ", ".join(rehearsal.passed))
+    yield from map(_noted, rehearsal.notes)
+    if rehearsal.components:
+        yield Finding("components", True, ", ".join(map(" ".join, rehearsal.components.items())))
+
+
+def _noted(text: str) -> Finding:
+    return Finding("rehearsal", True, text, note=True)
 
 
 def _daemon() -> str:

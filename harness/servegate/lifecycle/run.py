@@ -182,7 +182,7 @@ class CellRun:
             bench.get_ready([])
             supervisor = self._deployment.attach(options.url, bench.check)
         else:
-            self._supplies = self._supplies or self._supply(cell)
+            self._supplies = self._supplies or self._supply(cell, self._deployment)
             bench.get_ready(self._supplies.weights)
 
             def meanwhile() -> None:
@@ -200,13 +200,22 @@ class CellRun:
         self._supervisor = supervisor
         return supervisor
 
-    def _supply(self, cell: Cell) -> Supplies:
+    def _supply(self, cell: Cell, deployment: Deployment) -> Supplies:
         supplier = Supplier(cell, self._options, self.recorder, self._status)
         with self._status.phase("preflight"):
             supplier.check_weights()
         supplies = supplier.fetch_engine()
         require_sound(self.entry, supplies.image.env if supplies.image else {})
-        supplies.weights = supplier.fetch_weights()
+        if supplies.can_rehearse(cell):
+            supplies.weights = supplier.fetch_weights(small=True)
+            rehearsal = deployment.rehearse(supplies)
+            self.recorder.result.used.components = rehearsal.components
+            for note in rehearsal.notes:
+                self.recorder.note(note)
+            if rehearsal.fault:
+                raise FaultError(rehearsal.fault)
+        if not (supplies.weights and all(each.whole for each in supplies.weights)):
+            supplies.weights = supplier.fetch_weights()
         return supplies
 
     def _take(self, bench: Bench, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
@@ -221,7 +230,8 @@ class CellRun:
             bench.measure(case, supervisor, outcome)
         if timed and self._options.profile and outcome.verdict is not Verdict.INVALID:
             with self._status.phase("profile", case.test), quiet.working(site, progress):
-                bench.profile(case, supervisor, outcome)
+                assert self._deployment
+                bench.profile(case, supervisor, outcome, self._deployment.reclaim_profiles)
 
     def _retry(self, outcome: Outcome) -> bool:
         if not self._retries or not faults.worth_retrying(outcome) or faults.is_known(outcome, self._known):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from servegate.backends.launch import Checkpoint
@@ -14,11 +15,11 @@ from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.secrets import without_secret_names
 from servegate.lifecycle.status import Status
 from servegate.node import quiet, weights
-from servegate.node.environments import environment
+from servegate.node.environments import environment, find_environment
 from servegate.node.weights import Weights
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes import overlay
-from servegate.runtimes.images import Image, is_pinned, obtain_image
+from servegate.runtimes.images import Image, find_image, is_pinned, obtain_image
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Supplies:
     programs: Path | None = None
     """The bin folder of the cell's own environment."""
     weights: list[Weights] = field(default_factory=list)
+
+    def can_rehearse(self, cell: Cell) -> bool:
+        """Of a custom command nothing is known but its container or its packages."""
+        return cell.rehearse and bool(backend_for(cell).loaders or self.image or self.programs)
 
 
 def checkpoints(cell: Cell, options: Options) -> list[Checkpoint]:
@@ -85,14 +90,28 @@ class Supplier:
             site, packages = self._options.site, self._cell.packages
             return Supplies(programs=environment(site, self._cell.backend, packages, self._status.progress))
 
-    def fetch_weights(self) -> list[Weights]:
-        fetched = []
+    def find_engine(self) -> Supplies | None:
+        """What `fetch_engine` would give, if that takes no pull, build or install."""
+        cell, runtime = self._cell, self._options.runtime or self._cell.runtime
+        if runtime != "process" and cell.image:
+            image = find_image(cell.image)
+            if image and cell.overlay:
+                image = find_image(overlay.stage(cell, cell.overlay, image, self._recorder.folder).tag)
+            if image or runtime == "docker":
+                return Supplies(image=image) if image else None
+        if not cell.packages:
+            return Supplies() if runtime == "process" or not cell.image else None
+        programs = find_environment(self._options.site, cell.backend, cell.packages)
+        return Supplies(programs=programs) if programs else None
+
+    def fetch_weights(self, *, small: bool = False) -> list[Weights]:
+        """`small`: of a checkpoint that is not here, only the config, the tokenizer and the like."""
+        fetched, site, progress = [], self._options.site, self._status.progress
         for checkpoint in checkpoints(self._cell, self._options):
             with self._working("download", checkpoint.repo):
                 size = size_gb(self._cell, checkpoint)
-                fetched.append(
-                    weights.fetch(checkpoint, self._options.site, self._status.progress, size_gb=size)
-                )
+                fetch = weights.fetch_small if small else partial(weights.fetch, size_gb=size)
+                fetched.append(fetch(checkpoint, site, progress))
         if fetched:
             self._used.revision = fetched[0].revision
             self._used.drafts = {draft.repo: draft.revision for draft in fetched[1:]}

@@ -27,10 +27,7 @@ def environment(
     python: str | None = None,
 ) -> Path:
     """The `bin` folder of an environment, made on first use from the lines of a requirements file."""
-    content = json.dumps([python or sys.version_info[:2], sorted(requirements)])
-    key = hashlib.sha256(content.encode()).hexdigest()[:12]
-    stem = re.sub(r"[^\w-]", "_", name)
-    folder = site.cache.absolute() / "environments" / f"{stem}-{key}"
+    folder = _folder(site, name, requirements, python)
     if _complete(folder):
         return folder / "bin"
     try:
@@ -48,6 +45,18 @@ def environment(
     except OSError as error:
         raise unusable(folder, error) from None
     return folder / "bin"
+
+
+def find_environment(site: Site, name: str, requirements: Sequence[str]) -> Path | None:
+    folder = _folder(site, name, requirements, None)
+    return folder / "bin" if _complete(folder) else None
+
+
+def _folder(site: Site, name: str, requirements: Sequence[str], python: str | None) -> Path:
+    content = json.dumps([python or sys.version_info[:2], sorted(requirements)])
+    key = hashlib.sha256(content.encode()).hexdigest()[:12]
+    stem = re.sub(r"[^\w-]", "_", name)
+    return site.cache.absolute() / "environments" / f"{stem}-{key}"
 
 
 def _complete(folder: Path) -> bool:

@@ -113,6 +113,7 @@ def acquire(
     ports: int,
     progress: Callable[[str], None],
     usable: Callable[[Gpu], bool] | None = None,
+    wait: bool = True,
 ) -> Lease:
     """Wait for `count` of the candidates. Nobody overtakes an earlier run that wants the same GPUs.
 
@@ -131,6 +132,8 @@ def acquire(
                         obstacle = lease._take_gpus(candidates, count, ahead, usable or (lambda _: True))
                     if obstacle is None:
                         break
+                    if not wait:
+                        raise failure(Verdict.NODE, f"its GPUs are in use: {obstacle}")
                     waiting.pause(f"{count} GPU{'s' * (count > 1)}: {obstacle}")
         lease._take_ports(ports)
     except BaseException:

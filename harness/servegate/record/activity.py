@@ -12,6 +12,8 @@ class Counters(Record):
 
     prompt_tokens: float | None = None
     output_tokens: float | None = None
+    computed_tokens: float | None = None
+    """Prefilled and decoded, counted at each step, where the two above move only as requests end."""
     prefix_hits: float | None = None
     prefix_queries: float | None = None
     offload_hits: float | None = None

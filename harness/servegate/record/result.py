@@ -66,6 +66,8 @@ class Provenance(Record):
     image_digest: str | None = None
     """A reference that always gives this image: `name@sha256:...`, or the id of a local one."""
     image_env: dict[str, str] = {}
+    components: dict[str, str] = {}
+    """Package to version, as the rehearsal found them in the image."""
     overlay: OverlayRecord | None = None
     revision: str | None = None
     drafts: dict[str, str | None] = {}
@@ -150,7 +152,7 @@ class Result(Record):
     """Shared by the runs of one `--cell-repeat`, all but the last of which are under attempts/."""
     used: Provenance = Provenance()
     phases: dict[str, float] = {}
-    """Seconds: `pull`, `build`, `download`, `wait`, `start`, `accuracy`, `perf`, `stop`, and finer ones."""
+    """Seconds: `pull`, `rehearse`, `download`, `wait`, `start`, `accuracy`, `perf`, `stop`, and others."""
     outcomes: list[Outcome] = []
     attempts: list[Attempt] = []
     shutdown: Fault | None = None

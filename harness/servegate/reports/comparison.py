@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from servegate.catalog.problem import printable
 from servegate.gates.band import SMALLEST_DROP, higher_is_better
 from servegate.gates.comparison import Comparison, Contrast
+from servegate.gates.moves import COMPONENT
 from servegate.gates.paired import ALPHA, CONFIDENCE, describe
 from servegate.gates.ruling import figure
 from servegate.gates.shift import Shift
@@ -38,8 +39,12 @@ def _setup(comparison: Comparison) -> Iterator[str]:
     yield "What differs, A -> B:"
     for kind, name, before, after in comparison.moves:
         yield f"  {f'{kind} {name}'.strip()}: {_value(before)} -> {_value(after)}"
-    if len(comparison.moves) > 1:
-        kinds = ", ".join(dict.fromkeys(move.kind for move in comparison.moves))
+    moved = [move.kind for move in comparison.moves]
+    if "image" in moved:
+        # Its packages only say what is new in it.
+        moved = [kind for kind in moved if kind != COMPONENT]
+    if len(moved) > 1:
+        kinds = ", ".join(dict.fromkeys(moved))
         yield f"Warning: more than one thing moved ({kinds}), so a change below cannot be put down to one."
 
 

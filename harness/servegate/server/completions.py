@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import TypeVar
 
 import requests
@@ -49,7 +50,8 @@ def command(endpoint: Endpoint, watch: Watch, path: str, *, timeout: float) -> s
         watch.beat()
         watch.check()
 
-    return _aside(endpoint, path, None, read, timeout, at_work)
+    as_admin = replace(endpoint, api_key=endpoint.admin_key or endpoint.api_key)
+    return _aside(as_admin, path, None, read, timeout, at_work)
 
 
 def _aside(

@@ -16,6 +16,8 @@ class Endpoint:
     dialect: Dialect = field(default_factory=Dialect)
     api_key: str | None = field(default=None, repr=False)
     context_length: int | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    """For the control routes, where they have a key of their own."""
 
     @property
     def headers(self) -> dict[str, str]:
@@ -23,7 +25,9 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """Servers echo a key that they refuse."""
-        return text.replace(self.api_key, "***") if self.api_key else text
+        for key in filter(None, (self.api_key, self.admin_key)):
+            text = text.replace(key, "***")
+        return text
 
 
 class Watch(Protocol):

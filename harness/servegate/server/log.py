@@ -8,7 +8,7 @@ WIDTH = 400
 CHUNK = 1 << 20
 
 _TAIL_BYTES = CHUNK // 2
-_POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats) HTTP/')
+_POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats|v1/loads\S*) HTTP/')
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,200}(?:\x07|\x1b\\))")
 
 

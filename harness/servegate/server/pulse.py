@@ -4,6 +4,8 @@ import time
 
 from servegate.record.activity import Counters
 
+_WORK = ("output_tokens", "computed_tokens", "spec_steps")
+
 
 class Pulse:
     """Times are `time.monotonic()`."""
@@ -45,7 +47,7 @@ def advanced(before: Counters, after: Counters) -> bool:
     def grew(earlier: float | None, later: float | None) -> bool:
         return earlier is not None and later is not None and later > earlier
 
-    if grew(before.output_tokens, after.output_tokens) or grew(before.spec_steps, after.spec_steps):
+    if any(grew(getattr(before, name), getattr(after, name)) for name in _WORK):
         return True
     # A long prefill shows only in these two, but a request that merely arrives may move them too.
     prefilled = grew(before.prompt_tokens, after.prompt_tokens) or grew(before.kv_use, after.kv_use)

@@ -6,7 +6,7 @@ const DASHES = ["solid", "dash", "dot", "dashdot", "longdash", "longdashdot"];
 const PHASES = {
   pull: ["pull", "build", "install"],
   download: ["download"],
-  start: ["start"],
+  start: ["rehearse", "start"],
   accuracy: ["accuracy"],
   perf: ["perf", "offload", "profile"],
   stop: ["stop"],
