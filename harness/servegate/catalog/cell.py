@@ -57,8 +57,8 @@ class Timeouts(Spec):
     """Without progress, before the server counts as hung."""
     stop: PositiveFloat = 60
     """For a graceful stop, before the server is killed."""
-    release: PositiveFloat = 120
-    """For VRAM to come free after the server has stopped."""
+    release: PositiveFloat = 900
+    """For VRAM to come free, before the server starts and again after it has stopped."""
 
 
 class OverlayInput(Spec):

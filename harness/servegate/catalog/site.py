@@ -138,10 +138,12 @@ def _anchored(site: Site, file: Path) -> Site:
     """Paths are relative to the file, so that they mean the same from any working folder."""
     folder = file.parent
     node = {"root": _resolved(site.node.root, folder), "locks": _resolved(site.node.locks, folder)}
+    # A default must stay known as one.
+    cache = {"cache": _resolved(site.cache, folder)} if "cache" in site.model_fields_set else {}
     return site.model_copy(
         update={
             "file": file,
-            "cache": _resolved(site.cache, folder),
+            **cache,
             "weights": tuple(_resolved(path, folder) for path in site.weights),
             "signatures": tuple(_resolved(path, folder) for path in site.signatures),
             "node": site.node.model_copy(update=node),

@@ -175,10 +175,12 @@ class Deployment:
         # A lock dies with its holder, whose server does not: it may have died while we waited.
         if lease.gpus and not all(map(clean, lease.gpus)):
             remove_orphans()
-            progress("waiting for VRAM to come free")
-            idle = dict.fromkeys((gpu.index for gpu in lease.gpus), 0)
-            preflight.await_release(lease.gpus, source, idle, min(cell.timeouts.release, 10))
-        require(preflight.vram_findings(lease.gpus, source, fraction, balanced=cell.backend == "sglang"))
+        balanced, seconds = cell.backend == "sglang", cell.timeouts.release
+        require(
+            preflight.await_idle(
+                lease.gpus, source, fraction, balanced=balanced, timeout=seconds, progress=progress
+            )
+        )
         self._vram_before = {gpu.index: source.reading(gpu).vram_used for gpu in lease.gpus}
         return lease
 
@@ -262,7 +264,13 @@ class Deployment:
     def _await_vram(self) -> Fault | None:
         if not (self._lease and self._lease.gpus and self._instances):
             return None
-        self._status.progress("waiting for VRAM to come free")
         gpus, seconds = self._lease.gpus, self._cell.timeouts.release
-        finding = preflight.await_release(gpus, self._source, self._vram_before, seconds)
+        finding = preflight.await_release(
+            gpus,
+            self._source,
+            self._vram_before,
+            seconds,
+            self._status.progress,
+            interrupted=lambda: bool(self._interrupts.signal),
+        )
         return None if finding.ok else finding.error().fault

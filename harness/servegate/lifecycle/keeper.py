@@ -61,7 +61,7 @@ def _keep(server: str, terms: Terms) -> None:
     if terms.vram_before:
         source = detect(Site(node=NodeFacts(root=terms.root)))
         gpus = [gpu for gpu in source.gpus() if gpu.index in terms.vram_before]
-        await_release(gpus, source, terms.vram_before, terms.release)
+        await_release(gpus, source, terms.vram_before, terms.release, interrupted=dismissed.is_set)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,30 @@
 """AMD GPUs, read from sysfs: it needs no ROCm on the host and answers at once."""
 
+import os
+import re
 from collections import Counter
 from pathlib import Path
 
 from servegate.node.gpus import Gpu, Holder, Reading
 
 # By PCI device id: one arch covers several models, and the marketing name is not reliable.
-_MODELS = {0x75A3: "MI355X", 0x75A0: "MI350X", 0x74A5: "MI325X", 0x74A1: "MI300X"}
+# Each has its name and the number of compute dies (XCDs) of a whole card.
+_MODELS = {
+    0x75A3: ("MI355X", 8),
+    0x75B3: ("MI355X VF", 8),
+    0x75A0: ("MI350X", 8),
+    0x75B0: ("MI350X VF", 8),
+    0x74A5: ("MI325X", 8),
+    0x74B9: ("MI325X VF", 8),
+    0x74A1: ("MI300X", 8),
+    0x74B5: ("MI300X VF", 8),
+    0x74A9: ("MI300X HF", 8),
+    0x74A2: ("MI308X", 4),
+    0x74A0: ("MI300A", 6),
+}
+_VRAM_HEAPS = (1, 2)
+# The kernel gives its first pid namespace this number on every machine.
+_HOST_PIDS = "pid:[4026531836]"
 
 
 class AmdGpus:
@@ -34,7 +52,9 @@ class AmdGpus:
     def holders(self, gpu: Gpu) -> list[Holder]:
         files = _glob(self._kfd, f"proc/*/vram_{self._kfd_ids[gpu.index]}")
         held = [(size, path.parent.name) for path in files if (size := _number(path))]
-        return [Holder.of(int(pid), size) for size, pid in sorted(held, reverse=True) if pid.isdecimal()]
+        # The driver lists the host's pids, which name other processes in a namespace of our own.
+        holder = Holder.of if self._sees_host_pids() else Holder
+        return [holder(int(pid), size) for size, pid in sorted(held, reverse=True) if pid.isdecimal()]
 
     def driver(self) -> str | None:
         # Only the out-of-tree module has a version; the kernel's own goes by the kernel's.
@@ -47,6 +67,12 @@ class AmdGpus:
         """How much host memory the GPUs can have pinned. Each of them reports the one limit of the node."""
         limits = (_number(card / "mem_info_gtt_total") for card in self._cards.values())
         return min(filter(None, limits), default=None)
+
+    def _sees_host_pids(self) -> bool:
+        try:
+            return str((self._root / "proc/self/ns/pid").readlink()) == _HOST_PIDS
+        except OSError:
+            return True
 
     def _scan(self) -> None:
         nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
@@ -61,6 +87,11 @@ class AmdGpus:
             card = self._root / "sys/class/drm" / render / "device"
             arch = _arch(facts["gfx_target_version"])
             device_id, unique_id = facts.get("device_id", 0), facts.get("unique_id")
+            model, dies = _MODELS.get(device_id, (f"{arch}-{device_id:04x}", 0))
+            shared = bool(unique_id) and ids[unique_id] > 1
+            partitioned = _partitioned(card, shared or 0 < facts.get("num_xcc", 0) < dies)
+            # The first partition has the meters of its whole card.
+            metered = None if partitioned else _number(card / "mem_info_vram_total")
             self._cards[index] = card
             self._kfd_ids[index] = _number(node / "gpu_id")
             self._gpus.append(
@@ -68,13 +99,25 @@ class AmdGpus:
                     index=index,
                     vendor="amd",
                     arch=arch,
-                    model=_MODELS.get(device_id, f"{arch}-{device_id:04x}"),
-                    vram_bytes=_number(card / "mem_info_vram_total") or 0,
-                    # The partitions of one card may share its id.
-                    uuid=f"GPU-{unique_id:016x}" if unique_id and ids[unique_id] == 1 else render,
+                    model=model,
+                    vram_bytes=metered or _bank_bytes(node),
+                    uuid=f"GPU-{unique_id:016x}" if unique_id and not shared else render,
                     devices=(self._root / "dev/kfd", self._root / "dev/dri" / render),
+                    partitioned=partitioned,
                 )
             )
+
+
+def _partitioned(card: Path, by_topology: bool) -> bool:
+    """Only a card's first partition tells the mode. The others are platform devices, with no such file."""
+    if re.fullmatch("[A-Z]PX", mode := _text(card / "current_compute_partition")):
+        return mode != "SPX"
+    return by_topology or Path(os.path.realpath(card)).name.startswith("amdgpu_xcp")
+
+
+def _bank_bytes(node: Path) -> int:
+    banks = map(_properties, _glob(node, "mem_banks/*"))
+    return sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _VRAM_HEAPS)
 
 
 def _arch(version: int) -> str:

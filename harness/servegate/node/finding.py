@@ -13,6 +13,7 @@ class Finding:
     advice: str = ""
     verdict: Verdict = Verdict.NODE
     """What a cell gets when the check fails."""
+    note: bool = False
 
     def error(self) -> FaultError:
         return failure(self.verdict, self.text, advice=self.advice)

@@ -1,11 +1,14 @@
 """The node's GPUs, and which of them this run may use."""
 
+import re
+import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, Self
 
 from servegate.errors import InputError
+from servegate.node.owner import exists
 
 if TYPE_CHECKING:
     from servegate.catalog.site import Site
@@ -26,6 +29,8 @@ class Gpu:
     uuid: str
     devices: tuple[Path, ...] = ()
     """The host's device nodes that a container needs for this GPU."""
+    partitioned: bool = False
+    """It is only a part of a card."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,8 @@ class Holder:
     vram_bytes: int | None
     name: str = ""
     user: str = ""
+    running: bool | None = None
+    """False once it has ended or is being killed, while its memory drains. None where that cannot be seen."""
 
     @classmethod
     def of(cls, pid: int, vram_bytes: int | None) -> Self:
@@ -55,14 +62,21 @@ class Holder:
         # The name and not the command line, which may hold someone's key.
         try:
             process = psutil.Process(pid)
-            return cls(pid, vram_bytes, process.name(), process.username())
-        except psutil.Error:
-            return cls(pid, vram_bytes)
+            name, user = process.name(), process.username()
+            return cls(pid, vram_bytes, name, user, not _dying(Path(f"/proc/{pid}/status").read_bytes()))
+        except (psutil.Error, OSError):
+            return cls(pid, vram_bytes, running=None if exists(pid) else False)
 
     def __str__(self) -> str:
         size = "" if self.vram_bytes is None else f"{self.vram_bytes / GIB:.1f} GiB"
         details = ", ".join(filter(None, (self.name, self.user and f"user {self.user}", size)))
         return f"pid {self.pid} ({details})" if details else f"pid {self.pid}"
+
+
+def _dying(status: bytes) -> bool:
+    """It has given up its address space, or it is stuck in the driver with a SIGKILL pending."""
+    pending = re.findall(rb"^(?:Sig|Shd)Pnd:\s*(\w+)", status, re.MULTILINE)
+    return b"\nVmSize:" not in status or any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending)
 
 
 class GpuSource(Protocol):

@@ -4,13 +4,18 @@ import hashlib
 import itertools
 import os
 import shutil
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path, PurePath
 
+import psutil
+
 from servegate.catalog.site import Site
+from servegate.node.finding import Finding
 from servegate.node.gpus import detect
+from servegate.node.host import DISK_FLOOR
 from servegate.node.locks import Lock, unusable
 
 # AITER_JIT_DIR is left out: with it set, AITER ignores the modules that the image has prebuilt.
@@ -23,11 +28,38 @@ _FOLDERS = {
 }
 # These builders take the mere existence of a file for a lock, and wait on it for ever.
 _BATON_FOLDERS = ("aiter", "extensions")
+_LOCAL = Path("/var/tmp")
+_NETWORK = (
+    *("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"),
+    *("glusterfs", "sshfs", "juicefs", "quobyte"),
+)
 
 
 def cache_env(folder: PurePath | str) -> dict[str, str]:
     """The variables that point the engines' caches into `folder`, named as the server sees it."""
     return {variable: str(PurePath(folder, name)) for variable, name in _FOLDERS.items()}
+
+
+def jit_root(site: Site) -> Path:
+    """`<cache>/jit`, unless that is only the default and is on a network file system.
+
+    There a container's root is commonly mapped to a user who may not write.
+    """
+    usual = site.cache.absolute() / "jit"
+    if "cache" in site.model_fields_set or not _on_network(usual):
+        return usual
+    return _own_local_folder() or usual
+
+
+def jit_finding(site: Site) -> Finding | None:
+    """None where there is nothing to tell."""
+    if not _on_network(usual := site.cache.absolute() / "jit"):
+        return None
+    if (root := jit_root(site)) == usual:
+        outcome = "a container may be unable to write there. Set cache in servegate.toml to a local disk"
+    else:
+        outcome = f"compiled kernels are kept in {root}"
+    return Finding("jit cache", True, f"{usual} is on a network file system, so {outcome}", note=True)
 
 
 @contextmanager
@@ -40,7 +72,7 @@ def jit_cache(site: Site, image_id: str) -> Iterator[Path]:
     # Nodes of different kinds may share a home folder.
     archs = sorted({gpu.arch for gpu in detect(site).gpus()})
     key = hashlib.sha256(" ".join([image_id, *archs]).encode()).hexdigest()[:16]
-    home = site.cache.absolute() / "jit" / key
+    home = jit_root(site) / key
     with ExitStack() as stack:
         try:
             home.mkdir(parents=True, exist_ok=True)
@@ -53,6 +85,30 @@ def jit_cache(site: Site, image_id: str) -> Iterator[Path]:
         yield folder
         with suppress(OSError):
             in_use.unlink()
+
+
+def _on_network(folder: Path) -> bool:
+    real = Path(os.path.realpath(folder))
+    # Of several mounts on one point, the last is the one in use.
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
+    return kind.removeprefix("fuse.").startswith(_NETWORK)
+
+
+def _own_local_folder() -> Path | None:
+    """Servers run what is in it, so nobody else may be able to write to it or to replace it."""
+    me = os.geteuid()
+    folder = _LOCAL / f"servegate-jit-{me}"
+    try:
+        around = _LOCAL.stat()
+        guarded = around.st_uid in (0, me) and (around.st_mode & stat.S_ISVTX or not around.st_mode & 0o022)
+        if not guarded or _on_network(_LOCAL) or shutil.disk_usage(_LOCAL).free < DISK_FLOOR:
+            return None
+        folder.mkdir(mode=0o700, exist_ok=True)
+        own = folder.lstat()
+    except OSError:
+        return None
+    return folder if stat.S_ISDIR(own.st_mode) and own.st_uid == me and not own.st_mode & 0o077 else None
 
 
 def _claim(home: Path, stack: ExitStack) -> Path:

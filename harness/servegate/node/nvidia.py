@@ -1,6 +1,7 @@
 """NVIDIA GPUs, read through NVML."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ class NvidiaGpus:
     def holders(self, gpu: Gpu) -> list[Holder]:
         processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handles[gpu.index]) or []
         holders = [Holder.of(process.pid, process.usedGpuMemory) for process in processes]
+        # NVML lists no process that has ended, so one that we cannot find is in another pid namespace.
+        holders = [replace(holder, running=holder.running or None) for holder in holders]
         return sorted(holders, key=lambda holder: holder.vram_bytes or 0, reverse=True)
 
     def driver(self) -> str | None:
@@ -49,6 +52,7 @@ def _describe(index: int, handle: object) -> Gpu | None:
     if not (capability and name and uuid):
         return None
     memory = _memory(handle)
+    mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
     nodes = ("nvidiactl", "nvidia-uvm", f"nvidia{_ask(pynvml.nvmlDeviceGetMinorNumber, handle)}")
     return Gpu(
         index=index,
@@ -59,6 +63,7 @@ def _describe(index: int, handle: object) -> Gpu | None:
         uuid=uuid,
         # The driver makes some of these on first use.
         devices=tuple(path for node in nodes if (path := Path("/dev", node)).exists()),
+        partitioned=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
     )
 
 

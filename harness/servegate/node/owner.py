@@ -52,7 +52,7 @@ class Owner:
         try:
             state, start = _stat(self.pid)
         except OSError:
-            return _exists(self.pid)
+            return exists(self.pid)
         return start == self.start and state not in "ZX"
 
 
@@ -64,7 +64,7 @@ def _stat(pid: int) -> tuple[str, int]:
     return fields[0].decode(), int(fields[19])
 
 
-def _exists(pid: int) -> bool:
+def exists(pid: int) -> bool:
     """With `hidepid`, /proc leaves out the processes of other users."""
     try:
         os.kill(pid, 0)

@@ -13,6 +13,7 @@ from servegate.catalog.site import Site
 from servegate.lifecycle.cases import Case, cases_of
 from servegate.lifecycle.planning import cost, duration
 from servegate.lifecycle.selection import Chosen, problems_of
+from servegate.node.vram import INTERRUPTED_RELEASE
 from servegate.record.base import Record
 
 # Round guesses, which docs/ci.md states. The watchdog finds hangs, so a limit errs on the long side.
@@ -33,7 +34,7 @@ class Request(Record):
     minutes: int = _BROKEN_MINUTES
     exclusive: bool = False
     stop_seconds: int = 0
-    """How long a graceful stop may take."""
+    """How long a run that is told to end may take to do so."""
     canary: bool = False
 
 
@@ -65,7 +66,7 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
         gpus=cell.gpus.count,
         minutes=_minutes(cell, cases, starts=args.cell_repeat * (1 + args.cell_retries)),
         exclusive=timed or offloads,
-        stop_seconds=math.ceil(cell.timeouts.stop + cell.timeouts.release),
+        stop_seconds=math.ceil(cell.timeouts.stop + min(cell.timeouts.release, INTERRUPTED_RELEASE)),
     )
 
 
@@ -73,7 +74,7 @@ def _minutes(cell: Cell, cases: Sequence[Case], *, starts: int) -> int:
     limits = cell.timeouts
     supplies = _SUPPLY_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
     tests = duration(cell, cases) - duration(cell, [])
-    run = limits.start + _MARGIN * tests + limits.stall + limits.stop + limits.release
+    run = limits.start + _MARGIN * tests + limits.stall + limits.stop + 2 * limits.release
     return math.ceil((supplies + starts * run) / 60)
 
 

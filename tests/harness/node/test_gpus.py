@@ -9,6 +9,7 @@ from servegate.errors import InputError
 from servegate.node.gpus import Reading, detect, granted, visibility_env
 from servegate.node.nvidia import NvidiaGpus
 
+from support.data import shared_data
 from support.gpu_tree import GIB, IDLE, MI350X, VRAM, GpuTree
 
 ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
@@ -25,11 +26,40 @@ def test_gpus_come_in_the_drivers_order_with_their_own_render_nodes(tree, gpus):
 
 @pytest.mark.parametrize(
     ("device_id", "gfx", "expected"),
-    [(MI350X, 90500, ("gfx950", "MI350X")), (0x740F, 90010, ("gfx90a", "gfx90a-740f"))],
+    [
+        (MI350X, 90500, ("gfx950", "MI350X")),
+        (0x75B3, 90500, ("gfx950", "MI355X VF")),
+        (0x75B0, 90500, ("gfx950", "MI350X VF")),
+        (0x74B5, 90402, ("gfx942", "MI300X VF")),
+        (0x740F, 90010, ("gfx90a", "gfx90a-740f")),
+    ],
 )
 def test_the_model_follows_the_device_id(tmp_path, device_id, gfx, expected):
     (gpu,) = detect(GpuTree(tmp_path, 1, device_id=device_id, gfx=gfx).site()).gpus()
     assert (gpu.arch, gpu.model) == expected
+
+
+def test_the_size_comes_from_the_topology_where_drm_gives_none(tree, site):
+    tree.remove_drm()
+    assert {(gpu.vram_bytes, gpu.partitioned) for gpu in detect(site).gpus()} == {(VRAM, False)}
+
+
+@pytest.mark.parametrize(
+    ("dump", "count", "kind", "sizes"),
+    [
+        ("mi210-8gpu", 8, ("gfx90a", "gfx90a-740f", False), {0}),
+        ("mi300x-cpx", 63, ("gfx942", "MI300X", True), {0}),
+        ("mi308x-cpx-nps4", 32, ("gfx942", "MI308X", True), {48 * GIB, 48 * GIB - 16 * 2**20}),
+    ],
+)
+def test_real_topologies_are_read(tmp_path, dump, count, kind, sizes):
+    tree = GpuTree(tmp_path, 0)
+    tree.use_topology(shared_data("kfd", dump, "nodes"))
+    gpus = detect(tree.site()).gpus()
+    assert [gpu.index for gpu in gpus] == list(range(count))
+    assert {(gpu.arch, gpu.model, gpu.partitioned) for gpu in gpus} == {kind}
+    assert {gpu.vram_bytes for gpu in gpus} == sizes
+    assert len({gpu.uuid for gpu in gpus}) == len({gpu.devices[1] for gpu in gpus}) == count
 
 
 def test_a_hidden_gpu_does_not_renumber_the_others(tree, site):
@@ -119,6 +149,7 @@ def nvml(monkeypatch):
         "DeviceGetName": lambda handle: "NVIDIA H100",
         "DeviceGetUUID": lambda handle: f"GPU-{handle}",
         "DeviceGetMinorNumber": unsupported,
+        "DeviceGetMigMode": lambda handle: [0, 1] if handle == "h0" else [1, 1],
         "DeviceGetMemoryInfo": lambda handle, version=None: SimpleNamespace(total=80 * GIB, used=GIB),
         "DeviceGetUtilizationRates": unsupported,
         "DeviceGetPowerUsage": lambda handle: 70500,
@@ -127,6 +158,10 @@ def nvml(monkeypatch):
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
     return NvidiaGpus()
+
+
+def test_a_gpu_in_mig_mode_is_partitioned(nvml):
+    assert [gpu.partitioned for gpu in nvml.gpus()] == [False, True]
 
 
 def test_nvml_answers_in_the_same_units(nvml):

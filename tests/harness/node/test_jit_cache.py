@@ -1,7 +1,14 @@
+import os
 import shutil
 import time
+from types import SimpleNamespace
 
-from servegate.node.jit_cache import cache_env, jit_cache
+import psutil
+import pytest
+
+from servegate.catalog.site import load_site
+from servegate.node import jit_cache as module
+from servegate.node.jit_cache import cache_env, jit_cache, jit_finding, jit_root
 
 
 def write(folder, *names):
@@ -76,3 +83,58 @@ def test_each_cache_gets_its_own_place_in_the_folder():
     env = cache_env("/jit")
     assert env["TRITON_CACHE_DIR"] == "/jit/triton"
     assert len(set(env.values())) == len(env)
+
+
+@pytest.fixture
+def mounts(tmp_path, monkeypatch):
+    """File systems by folder, with the default cache under `home`."""
+    kinds = {"/": "ext4", tmp_path / "home": "nfs4"}
+    (tmp_path / "local").mkdir(mode=0o755)
+    (tmp_path / "servegate.toml").write_text('[node]\nroot = "node"\n')
+    monkeypatch.setenv("SERVEGATE_SITE", str(tmp_path / "servegate.toml"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(module, "_LOCAL", tmp_path / "local")
+    monkeypatch.setattr(
+        psutil,
+        "disk_partitions",
+        lambda all: [SimpleNamespace(mountpoint=str(path), fstype=kind) for path, kind in kinds.items()],
+    )
+    return kinds
+
+
+@pytest.mark.parametrize("kind", ["nfs", "nfs4", "lustre", "fuse.sshfs"])
+def test_a_default_cache_on_the_network_gives_way_to_a_private_local_folder(mounts, tmp_path, kind):
+    mounts[tmp_path / "home"] = kind
+    own = tmp_path / f"local/servegate-jit-{os.geteuid()}"
+    with jit_cache(load_site(), "sha256:a") as folder:
+        assert folder.is_relative_to(own)
+    assert own.stat().st_mode & 0o777 == 0o700
+    assert str(own) in jit_finding(load_site()).text
+
+
+def test_a_cache_that_is_local_or_was_chosen_stays(mounts, tmp_path):
+    usual = tmp_path / "home/servegate/jit"
+    mounts[usual.parent] = "xfs"
+    assert (jit_root(load_site()), jit_finding(load_site())) == (usual, None)
+    del mounts[usual.parent]
+    (tmp_path / "servegate.toml").write_text('cache = "home/servegate"')
+    assert jit_root(load_site()) == usual
+    assert not any((tmp_path / "local").iterdir())
+
+
+@pytest.mark.parametrize("flaw", ["link", "open", "another's", "replaceable", "network"])
+def test_a_local_folder_that_is_not_ours_alone_is_not_used(mounts, tmp_path, monkeypatch, flaw):
+    if flaw == "another's":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    own = tmp_path / f"local/servegate-jit-{os.geteuid()}"
+    own.mkdir(mode=0o700)
+    if flaw == "link":
+        own.symlink_to(own.rename(tmp_path / "elsewhere"))
+    elif flaw == "open":
+        own.chmod(0o777)
+    elif flaw == "replaceable":
+        own.parent.chmod(0o777)
+    elif flaw == "network":
+        mounts[own.parent] = "nfs"
+    assert jit_root(load_site()) == tmp_path / "home/servegate/jit"
+    assert "Set cache" in jit_finding(load_site()).text

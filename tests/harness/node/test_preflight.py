@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import pytest
 
 from servegate.catalog.cell import Cell
-from servegate.node.gpus import NoGpus, Reading
-from servegate.node.preflight import await_release, dram_bytes, fit, host_findings, vram_findings
+from servegate.node.gpus import NoGpus
+from servegate.node.preflight import dram_bytes, fit, host_findings
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 
-from support.gpu_tree import GIB, IDLE, MIB
+from support.gpu_tree import GIB, MIB
 
 
 def cell(count=8, arch=("gfx950",), **fields):
@@ -123,43 +123,33 @@ def test_the_open_file_limit_is_raised_as_far_as_it_goes(start, failed):
     assert [run.hear() for _ in range(3)] == [{}, {"open files": Verdict.NODE}, (1024, 1024)]
 
 
-def test_vram_is_held_against_the_fraction_and_the_holder_is_named(tree, source, gpus):
-    tree.set_holder(5, os.getpid(), 15 * GIB)
-    assert all(finding.ok for finding in vram_findings(gpus, source, 0.88))
-    for fraction in (0.95, None):
-        (finding,) = [finding for finding in vram_findings(gpus, source, fraction) if not finding.ok]
-        assert finding.text.startswith("GPU 5 has 272.7 GiB")
-        assert f"pid {os.getpid()}" in finding.text
-        assert finding.verdict is Verdict.NODE
+def sized(size_gb, count, backend="vllm", **fields):
+    model = {"name": "m", "repo": "org/m", "size_gb": size_gb}
+    return Cell(id="m-c", model=model, backend=backend, image="i", gpus={"count": count}, **fields)
 
 
-def test_a_fraction_that_an_idle_gpu_cannot_give_is_the_cells_fault(source, gpus):
-    assert {(f.ok, f.verdict) for f in vram_findings(gpus, source, 1.0)} == {(False, Verdict.CONFIG)}
+def test_weights_that_cannot_fit_are_refused(site, source):
+    finding = fit(sized(1560, 2, args={"--kv-cache-dtype": "fp8"}), source, site)
+    assert (finding.ok, finding.verdict) == (False, Verdict.CONFIG)
+    assert "1,452.9 GiB by model.size_gb" in finding.text
+    finding = fit(sized(1560, 8), source, site)
+    assert (finding.ok, finding.note) == (True, False)
 
 
-def test_an_unbalanced_group_fails_where_the_engine_minds(tree, source, gpus):
-    tree.set_vram_used(1, 40 * GIB)
-    assert [f.ok for f in vram_findings(gpus[:2], source, 0.8)] == [True, True]
-    assert [f.ok for f in vram_findings(gpus[:2], source, 0.8, balanced=True)] == [True, False]
-
-
-def test_an_unreadable_meter_is_not_clean(tree, source, gpus):
-    tree.set_vram_used(0, None)
-    for finding in (*vram_findings(gpus[:1], source, 0.5), await_release(gpus, source, {}, 0)):
-        assert not finding.ok
-        assert "unknown" in finding.text
-
-
-def test_release_is_awaited(gpus):
-    readings = [IDLE, 200 * GIB]
-    source = SimpleNamespace(reading=lambda gpu: Reading(readings.pop()))
-    assert await_release(gpus[:1], source, {0: IDLE}, 60).ok
-    assert not readings
-
-
-def test_only_memory_beyond_what_was_there_before_counts_as_stuck(tree, source, gpus):
-    tree.set_vram_used(2, 15 * GIB)
-    assert await_release(gpus, source, {2: 15 * GIB}, 0).ok
-    finding = await_release(gpus, source, {2: IDLE}, 0)
-    assert not finding.ok
-    assert "GPU 2: 15.0 GiB is held by no process" in finding.text
+@pytest.mark.parametrize(
+    "doubtful",
+    [
+        sized(400, 1),
+        sized(1560, 1, "custom"),
+        sized(1560, 1, "transformers"),
+        sized(1560, 1, args={"--cpu_offload_gb": 1400}),
+        sized(1560, 1, args={"-q": "bitsandbytes"}),
+        sized(1560, 1, args={"--config": "flags.yaml"}),
+        sized(1560, 1, args={"--load-format": "dummy"}),
+        sized(1560, 1, "sglang", env={"SGLANG_INT4_WEIGHT": "1"}),
+        sized(1560, 1, "atom", args={"--online_quant_config": "{}"}),
+    ],
+)
+def test_weights_that_an_engine_might_make_fit_are_a_note(site, source, doubtful):
+    finding = fit(doubtful, source, site)
+    assert (finding.ok, finding.note) == (True, True)

@@ -39,6 +39,19 @@ def test_a_job_asks_for_what_its_cell_and_the_site_say(cluster):
     assert 60 < int(scored["--time"]) < 500
 
 
+def test_the_limit_allows_for_two_drains_and_the_warning_for_a_short_one(cluster):
+    project = cluster(default=["CANCELLED"], stored=["CANCELLED"], short=["CANCELLED"])
+    project.write(
+        default=project.process(),
+        stored=project.process(timeouts={"release": 120}),
+        short=project.process(timeouts={"release": 30}),
+    )
+    project.submit()
+    jobs = [job["options"] for job in project.jobs()]
+    assert [job["--signal"] for job in jobs] == ["B:USR1@200", "B:USR1@200", "B:USR1@110"]
+    assert [int(jobs[0]["--time"]) - int(job["--time"]) for job in jobs] == [0, 26, 29]
+
+
 def test_jobs_get_the_filters_and_flags_and_leave_the_summary_to_the_submitter(cluster):
     project = cluster(**SELDOM)
     cell = project.process(perf={"short": POINT | {"concurrency": [1, 2]}})

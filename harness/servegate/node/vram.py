@@ -1,0 +1,219 @@
+"""Whether GPUs have the memory for a start, and the waits while a stopped server's memory drains."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from servegate.node.finding import Finding, gib
+from servegate.node.gpus import GIB, Gpu, GpuSource, Holder
+from servegate.node.partitions import partition_finding
+from servegate.record.verdict import Verdict
+
+INTERRUPTED_RELEASE = 120
+"""Seconds that a run which was told to end still waits for its VRAM. The next start waits for the rest."""
+
+# The driver itself keeps a few hundred MiB of an idle GPU.
+_EMPTY = GIB
+_DRIFT = GIB // 4
+# InferenceX has seen idle MI355X keep up to about 4%, and starts a server at 10% or less.
+_BASELINE = 0.05
+_RESIDUE = 0.1
+# SGLang refuses a tensor-parallel group in which one GPU has less than this share of another's free memory.
+_BALANCE = 0.9
+
+_POLL_SECONDS = 0.2
+_SETTLE_SECONDS = 2
+_PATIENCE_SECONDS = 5
+"""For a running holder, which may be on its way out."""
+
+_STOP_IT = "Have its owner stop what holds the memory; `servegate clean` removes servegate's own orphans."
+_LET_IT_DRAIN = (
+    "A stopped server's memory can drain for minutes, and a run waits timeouts.release for it. "
+    "If it does not fall, an administrator must reset the GPU."
+)
+
+
+@dataclass(frozen=True)
+class _Use:
+    gpu: Gpu
+    used: int | None
+    holders: Sequence[Holder] = ()
+
+    @classmethod
+    def of(cls, gpu: Gpu, source: GpuSource) -> "_Use":
+        used = source.reading(gpu).vram_used
+        return cls(gpu, used, source.holders(gpu) if used and used > _EMPTY else ())
+
+    @property
+    def held(self) -> int:
+        """By processes that run or that cannot be seen from here."""
+        return self._sum([holder for holder in self.holders if holder.running is not False])
+
+    @property
+    def surely_held(self) -> int:
+        return self._sum([holder for holder in self.holders if holder.running])
+
+    @property
+    def residue(self) -> float:
+        """How much may be in use with no process to hold it."""
+        return max(_EMPTY, _RESIDUE * self.gpu.vram_bytes)
+
+    @property
+    def advice(self) -> str:
+        if self.held <= _EMPTY:
+            return _LET_IT_DRAIN
+        return _STOP_IT if self.surely_held > _EMPTY else f"{_STOP_IT} {_LET_IT_DRAIN}"
+
+    def _sum(self, holders: Sequence[Holder]) -> int:
+        used = self.used or 0
+        return min(used, sum(used if each.vram_bytes is None else each.vram_bytes for each in holders))
+
+    def __str__(self) -> str:
+        if self.used is None:
+            return "its use is unknown"
+        if self.used <= _EMPTY:
+            return "idle"
+        holders = ", ".join(f"{each}{', which has ended' * (each.running is False)}" for each in self.holders)
+        return f"{gib(self.used)} is held by {holders or 'no process that can be seen'}"
+
+
+class _Drain:
+    """Follows the memory in use over one wait."""
+
+    def __init__(self, timeout: float, progress: Callable[[str], None]) -> None:
+        self.deadline = time.monotonic() + timeout
+        self._progress = progress
+        self._lowest = math.inf
+        self._fell = time.monotonic()
+
+    def still_for(self, uses: Sequence[_Use]) -> float:
+        """Takes in a reading, and gives the seconds since use last fell."""
+        if (total := sum(use.used or 0 for use in uses)) < self._lowest - _DRIFT:
+            self._lowest, self._fell = total, time.monotonic()
+        return time.monotonic() - self._fell
+
+    def pause(self, uses: Sequence[_Use]) -> bool:
+        """False once the time is up."""
+        if (left := self.deadline - time.monotonic()) <= 0:
+            return False
+        fullest = max(uses, key=lambda use: use.used or 0)
+        self._progress(f"waiting for VRAM to come free; GPU {fullest.gpu.index}: {fullest}")
+        time.sleep(min(left, _POLL_SECONDS))
+        return True
+
+
+def vram_findings(
+    gpus: Sequence[Gpu], source: GpuSource, fraction: float | None, *, balanced: bool = False
+) -> list[Finding]:
+    """One for each GPU: it has room for `fraction` of its memory or, without a fraction, it is idle.
+
+    `balanced` is for an engine that refuses GPUs with unequal free memory. Partitions share one finding.
+    """
+    uses = [_Use.of(gpu, source) for gpu in gpus if not gpu.partitioned]
+    findings = [_judge(use, fraction, _least_free(uses, balanced)) for use in uses]
+    partitions = partition_finding("vram", gpus)
+    return [partitions, *findings] if partitions else findings
+
+
+def await_idle(
+    gpus: Sequence[Gpu],
+    source: GpuSource,
+    fraction: float | None,
+    *,
+    balanced: bool,
+    timeout: float,
+    progress: Callable[[str], None],
+) -> list[Finding]:
+    """`vram_findings`, once memory has drained. Any that waiting cannot mend come first."""
+    drain, waited = _Drain(timeout, progress), False
+    while True:
+        uses = [_Use.of(gpu, source) for gpu in gpus]
+        least, still = _least_free(uses, balanced), drain.still_for(uses)
+        lost = [use for use in uses if not _judge(_drained(use), fraction, least).ok]
+        uses.sort(key=lambda use: use not in lost)
+        findings = [_judge(use, fraction, least) for use in uses]
+        ready = all(finding.ok for finding in findings) and not any(map(_may_be_draining, uses))
+        # An engine sizes its cache by what is free, so a drain that we have seen is left to end.
+        settled = not waited or still >= _SETTLE_SECONDS or all(map(_empty, uses))
+        if (ready and settled) or (lost and still >= _PATIENCE_SECONDS) or not drain.pause(uses):
+            return findings
+        waited = True
+
+
+def await_release(
+    gpus: Sequence[Gpu],
+    source: GpuSource,
+    before: Mapping[int, int | None],
+    timeout: float,
+    progress: Callable[[str], None] = lambda _: None,
+    *,
+    interrupted: Callable[[], bool] = lambda: False,
+) -> Finding:
+    """Wait until each GPU is back to what it had `before` (bytes by index), or has settled at an idle level.
+
+    `interrupted` tells whether the run has been asked to end.
+    """
+    limits = {gpu: max(_EMPTY, (before.get(gpu.index) or 0) + _DRIFT) for gpu in gpus}
+    drain, cut_short = _Drain(timeout, progress), False
+    while True:
+        uses = [_Use.of(gpu, source) for gpu in gpus]
+        still = drain.still_for(uses)
+        above = [use for use in uses if use.used is None or use.used > limits[use.gpu]]
+        stuck = [
+            use
+            for use in above
+            if use.used is None or use.held > limits[use.gpu] or use.used - use.held > use.residue
+        ]
+        if not above:
+            return Finding("vram release", True, "VRAM is free again")
+        if interrupted() and (end := time.monotonic() + INTERRUPTED_RELEASE) < drain.deadline:
+            drain.deadline, cut_short = end, True
+        if (not stuck and still >= _SETTLE_SECONDS) or not drain.pause(above):
+            break
+    states = "; ".join(f"GPU {use.gpu.index}: {use}" for use in stuck or above)
+    if stuck and not cut_short:
+        text = f"VRAM was not released within {timeout:g} s of the server's stop. {states}"
+        return Finding("vram release", False, text, stuck[0].advice)
+    what = "was still draining when the run was ended" if stuck else "is idle, at more than before the start"
+    return Finding("vram release", True, f"VRAM {what}. {states}", note=True)
+
+
+def _empty(use: _Use) -> bool:
+    return use.used is not None and use.used <= _EMPTY
+
+
+def _may_be_draining(use: _Use) -> bool:
+    """A holder that cannot be seen may have been killed."""
+    return (use.used or 0) - use.surely_held > use.residue
+
+
+def _drained(use: _Use) -> _Use:
+    """The best that waiting can bring."""
+    return use if use.used is None or _empty(use) else replace(use, used=use.surely_held)
+
+
+def _least_free(uses: Sequence[_Use], balanced: bool) -> float:
+    free = [use.gpu.vram_bytes - use.used for use in uses if use.used is not None]
+    return _BALANCE * max(free, default=0) if balanced else 0
+
+
+def _judge(use: _Use, fraction: float | None, least: float) -> Finding:
+    index, total, used = use.gpu.index, use.gpu.vram_bytes, use.used
+    check = f"vram {index}"
+    if used is None or not total:
+        advice = "Its memory meter cannot be read, which points at the driver: see dmesg."
+        return Finding(check, False, f"GPU {index}: free VRAM is unknown", advice)
+    free = total - used
+    state = f"GPU {index} has {gib(free)} of {gib(total)} VRAM free"
+    if fraction is not None and free < fraction * total:
+        text = f"{state}, and a memory fraction of {fraction:g} needs {gib(fraction * total)}: {use}"
+        if use.held <= _EMPTY and used <= max(_EMPTY, _BASELINE * total):
+            advice = "Lower the cell's memory fraction: a healthy GPU can keep this much while idle."
+            return Finding(check, False, text, advice, Verdict.CONFIG)
+        return Finding(check, False, text, use.advice)
+    if used - use.held > use.residue or (fraction is None and use.held > _EMPTY):
+        return Finding(check, False, f"{state} and is not idle: {use}", use.advice)
+    if free < least:
+        return Finding(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)
+    return Finding(check, True, f"{state}: {use}", note=used > _EMPTY)
