@@ -25,6 +25,9 @@ _OTHER_FOLDERS = {"runs", "onnx", "openvino", "coreml", "original", "metal"}
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
 _SETTINGS = (".json", ".py", ".model", ".tiktoken", ".jinja", ".txt")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
+_TOKENIZER = re.compile(r"token|vocab|merges|bpe|\.spm$")
+_MAX_SETTINGS = 256 * 2**20
+_MAX_OTHER = 2**20
 _MAX_HEADER = 100_000_000
 _MAX_HOPS = 40
 
@@ -44,6 +47,14 @@ def wanted(names: Collection[str]) -> list[str]:
         if PurePath(name.removesuffix(".index.json")).suffix not in _OTHER_FORMATS
         and PurePath(name).parts[0] not in _OTHER_FOLDERS
     ]
+
+
+def is_small(name: str, size: int) -> bool:
+    """Whether a config or a tokenizer may need this file. Weights never count, however small."""
+    if name.endswith((*_WEIGHTS, *_OTHER_FORMATS)):
+        return False
+    known = name.endswith(_SETTINGS) or _TOKENIZER.search(PurePath(name).name)
+    return size <= (_MAX_SETTINGS if known else _MAX_OTHER)
 
 
 def gap(path: Path, listing: Path | None = None) -> str | None:

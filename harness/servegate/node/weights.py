@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from servegate.backends.launch import Checkpoint
@@ -14,7 +14,7 @@ from servegate.node.download import download, drop_partial_files, finished_bytes
 from servegate.node.finding import Finding, gib
 from servegate.node.host import DISK_FLOOR, disk_finding, writable
 from servegate.node.locks import Lock, unusable
-from servegate.node.snapshots import gap, mounts, recorded_commit, repo_folder
+from servegate.node.snapshots import gap, is_small, mounts, recorded_commit, repo_folder
 from servegate.record.verdict import FaultError, Verdict, failure
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
@@ -28,6 +28,8 @@ class Weights:
     path: Path
     mounts: tuple[Path, ...]
     """To be mounted read-only at the same paths, so that the links in `path` resolve."""
+    whole: bool = True
+    """False where only the small files are sure to be there."""
 
 
 def find(checkpoint: Checkpoint, site: Site) -> Weights | None:
@@ -73,6 +75,21 @@ def fetch(
             _check_whole(home, repo, files)
         _remember(home, checkpoint.revision or "main", files.commit)
     return _weights(repo, files.commit, home / "snapshots" / files.commit)
+
+
+def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights:
+    """Enough to load the config and the tokenizer, or all of it if it is here already."""
+    files = _locate(checkpoint, site, progress)
+    if isinstance(files, Weights):
+        return files
+    repo, folder = checkpoint.repo, _target(site)
+    small = replace(files, sizes={name: size for name, size in files.sizes.items() if is_small(name, size)})
+    if not (room := _room(folder, repo, small, None)).ok:
+        raise room.error()
+    # Not under the repo's lock, which a download holds for hours. The hub's client locks each file.
+    download(folder, repo, small, progress)
+    snapshot = repo_folder(folder, repo) / "snapshots" / files.commit
+    return replace(_weights(repo, files.commit, snapshot), whole=False)
 
 
 def hub_finding(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) -> Finding:

@@ -9,7 +9,7 @@ import pytest
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.site import Site
 from servegate.node.owner import Owner
-from servegate.node.weights import expected, fetch, find, hub_finding, resolve_revision
+from servegate.node.weights import expected, fetch, fetch_small, find, hub_finding, resolve_revision
 from servegate.record.verdict import FaultError, Verdict
 
 from support.hub import checkpoint_files, serve_hub
@@ -213,3 +213,18 @@ def test_a_refusal_during_the_download_keeps_its_verdict(site, hub):
     with pytest.raises(FaultError, match="gated") as caught:
         fetch(checkpoint, site, lambda text: hub.gated.add(REPO))
     assert caught.value.fault.verdict is Verdict.CONFIG
+
+
+def test_the_small_files_come_first_and_once_and_never_pass_for_the_checkpoint(site, hub):
+    small = {"tiktoken.model": b"t" * 2**21, "tokenizer.model.v3": b"v" * 2**21, "chat_template.jinja": b"c"}
+    files = {**FILES, **small, "demo.mp4": b"m" * 2**21}
+    large = {name for name in files if name.endswith((".safetensors", ".mp4"))}
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, files))
+    first = fetch_small(checkpoint, site, print)
+    assert not first.whole
+    assert {path.name for path in first.path.iterdir()} == files.keys() - large
+    assert find(checkpoint, site) is None
+    whole = fetch(checkpoint, site, print)
+    assert (whole.whole, whole.path, whole.mounts) == (True, first.path, first.mounts)
+    assert sorted(hub.downloads) == sorted(files)
+    assert fetch_small(checkpoint, site, print) == whole
