@@ -60,20 +60,14 @@ def user(text):
         ("sglang serve --model-path . --kv-cache-dtype fp8", 2, "invalid choice: 'fp8'"),
         ("python3 -m sglang.launch_server --model-path . --tp 8", 2, "unrecognized arguments: --tp 8"),
         ("python -m atom.entrypoints.openai_server --model . --method dspark --draft-model x", 1, "x is not"),
+        ("python -m atom.entrypoints.openai_server --served-model-name m", 2, "unrecognized arguments"),
+        ("python -m atom.entrypoints.openai_server --enable-prefix-caching", 2, "unrecognized arguments"),
     ],
 )
 def test_a_bad_command_is_refused_as_the_engine_would(command, status, message):
     done = subprocess.run(command.split(), env=engine_env(), capture_output=True, text=True, timeout=60)
     assert done.returncode == status
     assert message in done.stderr
-
-
-def test_atom_needs_its_internal_port_free_too():
-    with serve() as other:
-        ports = f"--server-port {free_port()} --port {other.port}"
-        command = f"python -m atom.entrypoints.openai_server --model . {ports}".split()
-        done = subprocess.run(command, env=engine_env(), capture_output=True, text=True, timeout=60)
-    assert "Address already in use" in done.stderr
 
 
 def test_vllm_opens_with_a_role_and_sends_usage_only_on_request():
@@ -96,6 +90,29 @@ def test_atom_has_raw_finish_reasons_and_lacks_the_newer_routes():
         assert get(server, "/metrics").status_code == 404
     assert [event["choices"][0]["finish_reason"] for event in events[-2:]] == ["max_tokens", "stop"]
     assert usage["usage"]["completion_tokens"] == 40
+
+
+def test_atom_matches_a_stop_string_by_its_tokens_and_streams_it():
+    def text(events):
+        return "".join(event["choices"][0]["text"] for event in events[:-2])
+
+    with serve("atom") as server:
+        free = text(stream(server, prompt="Hello"))
+        word = free.split()[0]
+        assert text(stream(server, prompt="Hello", stop=[word])) == free
+        assert text(stream(server, prompt="Hello", stop=[f" {word}"])) == f" {word}"
+        assert post(server, prompt="Hello", stop=[word]).json()["choices"][0]["text"] == " "
+
+
+def test_atoms_chat_holds_its_text_back_and_goes_silent_at_kimis_markers():
+    def chunks(server):
+        events = stream(server, messages=user("Hello"), max_tokens=100, ignore_eos=True)[1:-3]
+        return [event["choices"][0]["delta"]["content"] for event in events]
+
+    with serve("atom") as plain, serve("atom", "kimi") as kimi:
+        assert len(chunks(plain)[0]) > 100
+        (whole,) = chunks(kimi)
+    assert whole.startswith("Let me think.<|close|>think<|sep|>")
 
 
 def test_transformers_rejects_unknown_fields_and_never_says_done():
@@ -197,7 +214,9 @@ def test_the_profiler_writes_a_trace(tmp_path):
     with serve("atom", argv=["--torch-profiler-dir", tmp_path]) as server:
         requests.post(f"{server.url}/start_profile", timeout=60)
         traces = requests.post(f"{server.url}/stop_profile", timeout=60).json()["traces"]
-    assert traces == [str(file) for file in tmp_path.glob("*.gz")] != []
+    assert [trace["trace_dir"] for trace in traces] == [
+        str(file.parent) for file in tmp_path.glob("rank_0/*.gz")
+    ]
 
 
 def test_the_lmcache_sidecar_answers_its_health_check_and_stops_on_sigterm():

@@ -44,7 +44,7 @@ MAD_FILES = {
 
 
 def meaning(backend, words):
-    flags = {"tensor_parallel_size": 1} | parse(backend, words)
+    flags = {"tensor_parallel_size": 1} | parse(backend, words, august=True)
     return {name: value for name, value in flags.items() if name not in ADDED_FLAGS}
 
 

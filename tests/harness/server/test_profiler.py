@@ -27,8 +27,8 @@ def test_a_trace_is_written_when_the_block_ends(dialect, tmp_path):
         serve(dialect, argv=argv, env={"SGLANG_TORCH_PROFILER_DIR": str(tmp_path)}) as server,
         traced(server),
     ):
-        assert not list(tmp_path.iterdir())
-    assert len(list(tmp_path.glob("*.trace.json.gz"))) == 1
+        assert not list(tmp_path.rglob("*.gz"))
+    assert len(list(tmp_path.rglob("*.trace.json.gz"))) == 1
 
 
 def test_an_engine_without_the_routes_is_a_fault_before_the_block():

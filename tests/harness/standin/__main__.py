@@ -25,7 +25,8 @@ filler that depends on the prompt alone. Each setting is a variable, STANDIN_<NA
     CONTEXT          the context length where no flag sets it (262144)
     POOL             tokens of KV on the GPU (262144)
     TIER             off: the host tier never hits; corrupt: a hit changes the answer
-    METRICS          1 or 0: /metrics is there (default: vLLM, and SGLang with --enable-metrics)
+    METRICS          1 or 0: /metrics is there (default: vLLM, and SGLang with --enable-metrics);
+                     1 also makes ATOM a newer one, with more flags: see atom.py
     API_KEY          the bearer token that /v1 routes ask for
     RECORD           a file that gets each generation request's body, one JSON a line
     STARTS           a file that gets a JSON line at each start and stop:

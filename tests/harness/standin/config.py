@@ -2,6 +2,8 @@
 
 import os
 
+from standin import atom
+
 
 class Config:
     def __init__(self, dialect, flags, settings):
@@ -10,9 +12,8 @@ class Config:
         self.name = flags.get("served_model_name", self.weights)
         if settings.fault == "wrong_model":
             self.name = "someone-else/another-model"
-        self.port = flags.get(
-            "server_port" if dialect == "atom" else "port", 30000 if dialect == "sglang" else 8000
-        )
+        stock_port = 30000 if dialect == "sglang" else 8000
+        self.port = atom.port(flags) if dialect == "atom" else flags.get("port", stock_port)
         self.tp = flags.get("tensor_parallel_size", 1)
         self.context = self._first("max_model_len", "context_length", default=settings.context)
         asked = self._first("block_size", "page_size", default=1 if dialect == "sglang" else 16)
@@ -20,7 +21,7 @@ class Config:
         self.blocks = max(1, settings.pool // self.block_size)
         self.pool = self.blocks * self.block_size
         self.slots = self._first("max_num_seqs", "max_running_requests", default=512)
-        self.kv_dtype = flags.get("kv_cache_dtype", "bf16" if dialect == "atom" else "auto")
+        self.kv_dtype = flags.get("kv_cache_dtype", atom.KV_DTYPE if dialect == "atom" else "auto")
         self.fraction = self._first("gpu_memory_utilization", "mem_fraction_static", default=0.9)
         self.prefix_caching = (
             dialect != "transformers"
@@ -32,7 +33,7 @@ class Config:
         )
         self.api_key = flags.get("api_key", settings.api_key)
         self.metrics = _switch(settings.metrics, dialect == "vllm" or flags.get("enable_metrics"))
-        built_in = dialect == "atom" and "kimi" in self.name.lower()
+        built_in = dialect == "atom" and atom.thinks(self)
         self.reasoning = _switch(settings.reasoning, built_in or "reasoning_parser" in flags)
         self.tools = dialect == "atom" or (
             "tool_call_parser" in flags and (dialect != "vllm" or flags.get("enable_auto_tool_choice"))
@@ -44,7 +45,6 @@ class Config:
         self.profile_dir = {
             "vllm": flags.get("profiler_config", {}).get("torch_profiler_dir"),
             "sglang": os.environ.get("SGLANG_TORCH_PROFILER_DIR", "/tmp"),
-            "atom": flags.get("torch_profiler_dir", os.environ.get("ATOM_TORCH_PROFILER_DIR")),
         }.get(dialect)
 
     def _first(self, *names, default=None):
@@ -61,10 +61,7 @@ class Config:
             forced = os.environ.get("SGLANG_SIMULATE_ACC_LEN")
             return flags.get("speculative_draft_model_path"), width - 1, forced
         if "method" in flags:
-            length = flags.get("num_speculative_tokens", 1)
-            rate = flags.get("spec_decode_acceptance_rate")
-            forced = flags.get("spec_decode_acceptance_length", rate and 1 + rate * length)
-            return flags.get("draft_model"), length, forced
+            return atom.speculation(flags)
         return None, 0, None
 
 

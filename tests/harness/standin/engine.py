@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 
-from standin import faults
+from standin import atom, faults
 from standin.cache import PrefixCache
 from standin.journal import append, clock
 from standin.model import Model
@@ -70,7 +70,8 @@ class Engine:
         reply = self.model.reply(request, reasoning=config.reasoning and request.chat, corrupt=corrupt)
         if fault == "short_output" and request.min_tokens > 1:
             reply.tokens, reply.reason = reply.tokens[: len(reply.tokens) // 2], "eos"
-        response = Response(config, request, reply, on_gpu + on_host)
+        shape = atom.AtomResponse if config.dialect == "atom" else Response
+        response = shape(config, request, reply, on_gpu + on_host)
         send = exchange.events if request.stream else lambda events: None
         if request.stream:
             exchange.open_stream()
@@ -94,8 +95,10 @@ class Engine:
                     raise ConnectionResetError
             self.counts["generated"] += end - start
             if request.stream:
-                due.append(response.tokens(start, end))
+                due += response.tokens(start, end)
         send(due)
+        if config.dialect == "atom":
+            atom.count(self.counts, request, steps)
 
         if fault in ("crash", "oom", "flood"):
             faults.die(settings, self.journal)

@@ -1,7 +1,9 @@
-"""The flags that each engine takes, parsed strictly: no abbreviation, no unknown flag."""
+"""The flags that each engine takes, parsed strictly: no unknown flag, and only on ATOM an abbreviation."""
 
 import argparse
 import json
+
+from standin import atom
 
 KINDS = {
     "switch": {"action": "store_true"},
@@ -65,23 +67,6 @@ SGLANG = {
     ("direct", "kernel"): "hicache-io-backend",
     ("layer_first", "page_first", "page_first_direct"): "hicache-mem-layout",
 }
-ATOM = {
-    "switch": """trust-remote-code enforce-eager enable-dp-attention enable-expert-parallel eplb-enable
-        mark-trace""",
-    "negatable": "enable-prefix-caching",
-    "int": """port server-port tensor-parallel-size|-tp data-parallel-size|-dp decode-context-parallel-size
-        max-model-len max-num-seqs max-num-batched-tokens block-size num-speculative-tokens level
-        state-checkpoint-interval-tokens state-checkpoint-slots attn-prefill-chunk-size
-        timeout-keep-alive""",
-    "float": "gpu-memory-utilization spec-decode-acceptance-length spec-decode-acceptance-rate",
-    "text": """model host served-model-name draft-model tool-call-parser cudagraph-mode index-cache-dtype
-        torch-profiler-dir""",
-    "optional": "enable-tbo load-dummy",
-    "json": """online-quant-config hf-overrides kv-transfer-config dspark-config eplb-config
-        default-chat-template-kwargs cudagraph-capture-sizes""",
-    ("bf16", "fp8"): "kv-cache-dtype",
-    ("mtp", "eagle3", "dspark"): "method",
-}
 TRANSFORMERS = {
     "negatable": "trust-remote-code continuous-batching compile",
     "int": "port default-seed model-timeout max-model-len",
@@ -92,27 +77,30 @@ LMCACHE = {
     "float": "l1-size-gb l1-init-size-gb",
     "text": "host http-host eviction-policy supported-transfer-mode",
 }
-TABLES = {"vllm": VLLM, "sglang": SGLANG, "atom": ATOM, "transformers": TRANSFORMERS, "lmcache": LMCACHE}
+TABLES = {
+    "vllm": VLLM,
+    "sglang": SGLANG,
+    "atom": atom.JULY_FLAGS,
+    "transformers": TRANSFORMERS,
+    "lmcache": LMCACHE,
+}
 
 
-def parse(engine, argv):
+def parse(engine, argv, *, august=False):
     """The flags that follow `<engine> serve`, by their first name with underscores. Exits 2 on a bad one."""
-    parser = argparse.ArgumentParser(prog=engine, usage="%(prog)s [options]", allow_abbrev=False)
+    parser = argparse.ArgumentParser(prog=engine, usage="%(prog)s [options]", allow_abbrev=engine == "atom")
+    august = august and engine == "atom"
     if engine in ("vllm", "transformers"):
         parser.add_argument("model")
-    for kind, flags in TABLES[engine].items():
+    for kind, flags in (atom.AUGUST_FLAGS if august else TABLES[engine]).items():
         for flag in flags.split():
             names = [name if name.startswith("-") else f"--{name}" for name in flag.split("|")]
-            parser.add_argument(*names, **KINDS.get(kind, {"choices": kind}))
-    if engine in ("vllm", "atom"):
+            parser.add_argument(*dict.fromkeys(names), **KINDS.get(kind, {"choices": kind}))
+    if engine == "vllm" or august:
         argv = [_dashed(word) for word in argv]
     flags = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
     if engine == "sglang" and "model_path" not in flags:
         parser.error("the following arguments are required: --model-path/--model")
-    if flags.get("method") == "mtp" and "draft_model" in flags:
-        parser.error("--draft-model cannot be used with --method mtp")
-    if {"spec_decode_acceptance_length", "spec_decode_acceptance_rate"} <= flags.keys():
-        parser.error("give --spec-decode-acceptance-length or --spec-decode-acceptance-rate, not both")
     return flags
 
 

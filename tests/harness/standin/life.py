@@ -7,7 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
-from standin import faults, flags
+from standin import atom, faults, flags
 from standin.config import Config
 from standin.engine import Engine
 from standin.journal import Journal, clock, log
@@ -23,7 +23,7 @@ def main(argv):
     if argv[:2] == ["lmcache", "server"]:
         server = _lmcache(flags.parse("lmcache", argv[2:]), settings)
     elif argv[1:2] == ["serve"] and argv[0] in flags.TABLES:
-        config = Config(argv[0], flags.parse(argv[0], argv[2:]), settings)
+        config = Config(argv[0], flags.parse(argv[0], argv[2:], august=atom.is_august(settings)), settings)
         for path in filter(None, (config.weights, config.draft)):
             if not Path(path).exists():
                 sys.exit(f"OSError: {path} is not a local folder, and the hub is out of reach")
@@ -45,9 +45,11 @@ def _by_dialect(argv, settings):
     name, port = own.served_model_name, own.port
     lead = {
         "sglang": ["--model-path", name, "--port", port],
-        "atom": ["--model", name, "--server-port", port, "--port", "0"],
+        "atom": ["--model", name, "--server-port", port],
     }.get(own.dialect, [name, "--port", port])
-    return Config(own.dialect, flags.parse(own.dialect, lead + rest), settings)
+    return Config(
+        own.dialect, flags.parse(own.dialect, lead + rest, august=atom.is_august(settings)), settings
+    )
 
 
 async def _engine(config, settings):
@@ -56,8 +58,9 @@ async def _engine(config, settings):
     engine = Engine(config, settings, journal)
     handle = Routes(engine).handle
     log(f"Loading {config.weights} (a stand-in for {config.dialect})")
-    if config.dialect == "atom":
-        await listen(config.flags.get("port", 8006), _internal)
+    if config.dialect == "atom" and (conflict := atom.conflict(config)):
+        log(conflict)
+        journal.exit(1)
     if config.dialect == "sglang":
         await listen(config.port, handle)
     await _connect_to_sidecar(config)
@@ -136,10 +139,5 @@ def _start_lines(config):
             )
         yield "The server is fired up and ready to roll!"
     elif config.dialect == "atom":
-        yield f"[atom] Memory budget: total_gpu=287.98GB, block_bytes=1, num_kvcache_blocks={config.blocks}"
-        yield (
-            f"[atom] Concurrent capacity vs context length (max_model_len={config.context}, "
-            f"block_size={config.block_size}, max_slots={config.slots}, pool_blocks={config.blocks}):"
-        )
-        yield "[atom] All EngineCores are fully initialized and ready"
+        yield from atom.start_lines(config)
     yield f"Starting server on {HOST}:{config.port}"

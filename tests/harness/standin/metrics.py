@@ -2,6 +2,8 @@
 
 import json
 
+from standin import atom
+
 
 def speculation(engine):
     """Verification steps, draft tokens and accepted tokens so far."""
@@ -10,27 +12,15 @@ def speculation(engine):
     return steps, steps * config.draft_tokens, generated - steps
 
 
-def mtp_stats(engine):
-    if not engine.config.draft_tokens:
-        return {"enabled": False}
-    steps, drafted, accepted = speculation(engine)
-    return {
-        "enabled": True,
-        "total_draft_tokens": drafted,
-        "total_accepted_tokens": accepted,
-        "acceptance_rate": accepted / drafted if drafted else 0,
-        "average_tokens_per_forward": 1 + accepted / steps if steps else 0,
-        "distribution": {},
-    }
-
-
 def exposition(engine):
     """The text of /metrics."""
     dialect = engine.config.dialect
     common = {} if dialect == "atom" else {"model_name": engine.config.name}
     usage = min(1, engine.counts["held_tokens"] / engine.config.pool)
     lines, typed = [], set()
-    for name, value, *labels in {"vllm": _vllm, "sglang": _sglang, "atom": _atom}[dialect](engine, usage):
+    for name, value, *labels in {"vllm": _vllm, "sglang": _sglang, "atom": atom.samples}[dialect](
+        engine, usage
+    ):
         if name not in typed:
             typed.add(name)
             lines.append(f"# TYPE {dialect}:{name} {'counter' if name.endswith('_total') else 'gauge'}")
@@ -91,24 +81,3 @@ def _sglang(engine, usage):
         yield "spec_verify_calls_total", speculation(engine)[0]
         yield "spec_accept_length", config.accept
         yield "spec_accept_rate", (config.accept - 1) / config.draft_tokens
-
-
-def _atom(engine, usage):
-    config, counts = engine.config, engine.counts
-    yield "metrics_snapshot_available", 1
-    yield "requests_running", counts["running"]
-    yield "requests_waiting", counts["waiting"]
-    yield "kv_cache_usage_ratio", usage
-    yield "prompt_tokens_total", counts["prompt"]
-    yield "generation_tokens_total", counts["generated"]
-    yield "preemptions_total", 0
-    yield "prefix_cache_full_tokens_total", counts["prompt"]
-    yield "prefix_cache_cached_tokens_total", counts["gpu_hits"]
-    yield "prefix_cache_hit_ratio", counts["gpu_hits"] / max(counts["prompt"], 1)
-    yield "lmcache_loaded_tokens_total", counts["host_hits"]
-    if config.draft_tokens:
-        stats = mtp_stats(engine)
-        yield "mtp_draft_tokens_total", stats["total_draft_tokens"]
-        yield "mtp_accepted_tokens_total", stats["total_accepted_tokens"]
-        yield "mtp_acceptance_rate", stats["acceptance_rate"]
-        yield "mtp_average_tokens_per_forward", stats["average_tokens_per_forward"]

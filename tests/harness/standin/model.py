@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from standin import atom
 from standin.tokenizer import pieces
 
 FILLER = pieces(" the river runs past an old mill and under a stone bridge while birds sing in tall trees")
@@ -54,7 +55,10 @@ class Model:
                 said = _squeezed(said, budget - len(thought) - 1)
             length = max(request.min_tokens, 0 if question else NATURAL_LENGTH)
             said += _filler(seed, min(length, budget) - len(said))
-            said, stopped = _until(said, request.stop)
+            if request.stops_by_token:
+                said, stopped = atom.until(request.text, said, request.stop)
+            else:
+                said, stopped = _until(said, request.stop)
             reply = Reply(thought + said, "stop_sequence" if stopped else "eos", len(thought))
         if len(reply.tokens) >= budget:
             reply.tokens, reply.reason = reply.tokens[:budget], "max_tokens"

@@ -2,6 +2,7 @@
 
 import json
 
+from standin import atom
 from standin.tokenizer import VOCABULARY, encode, encode_chat, text_of
 
 TRANSFORMERS_FIELDS = """model prompt messages max_tokens max_completion_tokens temperature top_p stream
@@ -27,14 +28,18 @@ class Request:
         self._check(body, config)
         self.text, self.tokens = self._prompt(body, dialect)
         room = config.context - len(self.tokens)
-        default = {"atom": 8192, "transformers": 1024}.get(dialect, max(room, 1) if chat else 16)
+        default = {"atom": atom.MAX_TOKENS, "transformers": 1024}.get(dialect, max(room, 1) if chat else 16)
         self.max_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or default
+        if self.max_tokens > room and dialect == "atom":
+            raise RefusalError(400, atom.too_long(config, len(self.tokens), self.max_tokens))
         if self.max_tokens > room:
             raise RefusalError(
                 400,
                 f"This model's maximum context length is {config.context} tokens. However, you requested "
                 f"{self.max_tokens} output tokens and your prompt contains {len(self.tokens)} input tokens.",
             )
+        if dialect == "atom":
+            self.max_tokens = atom.last_step_end(config, self.max_tokens)
         if dialect == "transformers":
             self.min_tokens = json.loads(body.get("generation_config", "{}")).get("min_new_tokens", 0)
         elif body.get("ignore_eos"):
@@ -43,9 +48,10 @@ class Request:
             self.min_tokens = 0 if dialect == "atom" else body.get("min_tokens", 0)
         stop = body.get("stop") or []
         self.stop = [stop] if isinstance(stop, str) else stop
+        self.stops_by_token = dialect == "atom"
         self.stream = bool(body.get("stream"))
         asked = (body.get("stream_options") or {}).get("include_usage")
-        self.stream_usage = asked or dialect in ("atom", "transformers")
+        self.stream_usage = asked or dialect == "transformers"
         self.salt = None if dialect == "atom" else body.get("cache_salt")
         self.tools = body.get("tools") if config.tools and body.get("tool_choice") != "none" else None
 
@@ -53,12 +59,12 @@ class Request:
         dialect = config.dialect
         if dialect == "transformers" and (unknown := body.keys() - set(TRANSFORMERS_FIELDS.split())):
             raise RefusalError(422, f"Unexpected fields in the request: {unknown}")
+        if dialect == "atom" and (refusal := atom.refusal(body, config, chat=self.chat)):
+            raise RefusalError(*refusal)
         # SGLang answers to any name.
-        if dialect != "sglang" and body.get("model", config.name) != config.name:
+        if dialect not in ("sglang", "atom") and body.get("model", config.name) != config.name:
             status = 404 if dialect == "vllm" else 400
             raise RefusalError(status, f"The model `{body['model']}` does not exist.")
-        if dialect == "atom" and isinstance(body.get("stop"), str):
-            raise RefusalError(422, "stop: Input should be a valid list")
         if dialect == "vllm" and body.get("tools") and not config.tools:
             raise RefusalError(400, '"auto" tool choice requires --enable-auto-tool-choice and a parser')
 
@@ -66,8 +72,8 @@ class Request:
         if self.chat:
             return text_of(body["messages"][-1]), encode_chat(body["messages"])
         prompt = body["prompt"]
-        if not isinstance(prompt, str) and dialect in ("atom", "transformers"):
-            raise RefusalError(422 if dialect == "atom" else 400, "prompt: Input should be a valid string")
+        if not isinstance(prompt, str) and dialect == "transformers":
+            raise RefusalError(400, "prompt: Input should be a valid string")
         if isinstance(prompt, list) and not isinstance(prompt[0], int):
             if len(prompt) > 1:
                 raise RefusalError(400, "The stand-in takes one prompt a request.")

@@ -21,7 +21,7 @@ class Response:
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
         }
-        if config.cached_usage or (self.dialect == "atom" and request.chat):
+        if config.cached_usage:
             self.usage["prompt_tokens_details"] = {"cached_tokens": cached}
 
     def whole(self):
@@ -36,14 +36,12 @@ class Response:
         return [self._delta({"role": "assistant", "content": ""})] if self.request.chat else []
 
     def tokens(self, start, end):
-        return self._delta(self._parts(start, end))
+        return [self._delta(self._parts(start, end))]
 
     def closing(self):
         events = [self._delta({}, self._reason())]
         if self.dialect == "transformers":
             return [events[0] | {"usage": self.usage}]
-        if self.dialect == "atom" and not self.request.chat:
-            events.append(self._delta({}, "stop"))
         if self.request.stream_usage:
             events.append(self.envelope | {"choices": [], "usage": self.usage})
         return [*events, "[DONE]"]
@@ -65,9 +63,7 @@ class Response:
 
     def _reason(self):
         reason = self.reply.reason
-        if self.dialect == "atom" and not self.request.chat:
-            return reason
-        if reason == "max_tokens" and not (self.dialect == "atom" and self.request.stream):
+        if reason == "max_tokens":
             return "length"
         return reason if reason == "tool_calls" else "stop"
 

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from standin import metrics
+from standin import atom, metrics
 from standin.request import RefusalError
 from standin.tokenizer import encode, encode_chat
 
@@ -38,7 +38,7 @@ class Routes:
 
     def _table(self):
         config, dialect = self.config, self.config.dialect
-        health = {"status": "ok"} if dialect in ("atom", "transformers") else ""
+        health = {"status": "ok"} if dialect == "transformers" else ""
         table = {"GET /health": lambda _: health, "GET /v1/models": self.models}
         if config.metrics and dialect != "transformers":
             table["GET /metrics"] = lambda _: metrics.exposition(self.engine)
@@ -54,11 +54,7 @@ class Routes:
             table |= dict.fromkeys(["GET /flush_cache", "POST /flush_cache"], self.flush_cache)
             table["GET /health_generate"] = table["GET /health"]
         elif dialect == "atom":
-            table["GET /debug/mtp_stats"] = lambda _: metrics.mtp_stats(self.engine)
-            # An image that has /metrics is new enough for this too.
-            if config.metrics:
-                info = {"model_id": config.weights, "served_model_name": config.name, "tp_size": config.tp}
-                table["GET /server_info"] = lambda _: info | {"dp_size": 1}
+            table |= atom.routes(self.engine)
         return table
 
     def models(self, _):
@@ -111,7 +107,7 @@ class Routes:
         asked = json.loads(exchange.body or "{}").get("output_dir")
         sglang = self.config.dialect == "sglang"
         self.profile_dir = Path(asked if asked and sglang else self.config.profile_dir)
-        return {"vllm": "", "sglang": "Start profiling.\n"}.get(self.config.dialect, {"status": "success"})
+        return "Start profiling.\n" if sglang else ""
 
     def stop_profile(self, _):
         if not self.profile_dir:
@@ -120,5 +116,4 @@ class Routes:
         trace = self.profile_dir / f"standin-{time.time_ns()}.pt.trace.json.gz"
         trace.write_bytes(gzip.compress(b'{"traceEvents": []}'))
         self.profile_dir = None
-        listing = {"status": "success", "traces": [str(trace)]}
-        return {"vllm": "", "sglang": "Stop profiling.\n"}.get(self.config.dialect, listing)
+        return "Stop profiling.\n" if self.config.dialect == "sglang" else ""
