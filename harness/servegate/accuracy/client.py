@@ -1,6 +1,7 @@
 """Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -19,6 +20,10 @@ Body = dict[str, JsonValue]
 _QUEUE_SECONDS = 1800
 _SECONDS_PER_TOKEN = 0.5
 _BEAT_SECONDS = 0.2
+_KEEP_STOP = ("include_stop_str_in_output", "no_stop_trim")  # vLLM's and SGLang's
+_KIMI_THOUGHT_END = "<|close|>think<|sep|>"
+_KIMI_ANSWER_START = "<|open|>response<|sep|>"
+_KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_of_msg\|>")
 
 
 class Client:
@@ -73,6 +78,8 @@ class Client:
                     f"question {index} got no whole answer within {self._timeout:g} s",
                     advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
                 ) from None
+            _split_thought(reply, body)
+            _cut_at_stop(reply, body)
             self._answered(index, reply)
 
     async def _ask_one(self, session: aiohttp.ClientSession, body: Body) -> Reply:
@@ -106,3 +113,18 @@ class Client:
             advice = f"Check that the server takes {setting}.api and {setting}.gen_kwargs."
         cause = f"the server refused question {index}: {error}"
         return failure(Verdict.CONFIG, cause, evidence=evidence, advice=advice)
+
+
+def _split_thought(reply: Reply, body: Body) -> None:
+    """Older ATOM parts Kimi-K3's reasoning from its answer only in a chat that is not streamed."""
+    thought, ended, rest = reply.text.partition(_KIMI_THOUGHT_END)
+    if ended and "messages" in body and not reply.reasoning:
+        answer = _KIMI_ANSWER_END.split(rest.removeprefix(_KIMI_ANSWER_START))[0]
+        reply.reasoning, reply.text = thought.strip(), answer.strip()
+
+
+def _cut_at_stop(reply: Reply, body: Body) -> None:
+    """ATOM streams the stop string itself, and runs past one whose tokens are not those that it expects."""
+    given = body.get("stop")
+    stops = [stop for stop in (given if isinstance(given, list) else [given]) if isinstance(stop, str)]
+    reply.cut(stops, keep=any(map(body.get, _KEEP_STOP)))

@@ -37,6 +37,7 @@ class Grader:
             extracted=str(copy.filtered_resps[self.filter]),
             correct=correct[self.filter],
             reasoning=reply.reasoning,
+            past_stop=reply.past_stop or "",
             finish_reason=reply.finish_reason,
             prompt_tokens=reply.prompt_tokens,
             completion_tokens=reply.completion_tokens,

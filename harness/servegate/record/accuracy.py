@@ -16,6 +16,8 @@ class Answer(Record):
     correct: bool
     reasoning: str = ""
     """What the server sent apart from the answer. It is never graded."""
+    past_stop: str = ""
+    """What the server sent after a stop string. It is never graded."""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None

@@ -1,6 +1,7 @@
 """One reply of an OpenAI-compatible server, put together from its stream or its plain JSON."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,8 +66,20 @@ class Reply:
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     streamed: bool = False
+    chunk_ends: list[int] = field(default_factory=list)
+    """Places in `text` at which a chunk ended, and so a token."""
+    past_stop: str | None = None
+    """What came after the stop string, where `cut` found one."""
+
+    def cut(self, stops: Iterable[str], *, keep: bool = False) -> None:
+        """End the text at its first stop string, or with it, whether or not the server did."""
+        if found := [(self.text.index(stop), len(stop)) for stop in stops if stop and stop in self.text]:
+            start, length = min(found)
+            self.text, self.past_stop = self.text[: start + length * keep], self.text[start + length :]
 
     def truncated(self, max_tokens: int) -> bool:
+        if self.past_stop is not None:
+            return False
         # ATOM ends a streamed chat with `stop` even when the budget ran out.
         return self.finish_reason in _OUT_OF_TOKENS or (self.completion_tokens or 0) >= max_tokens
 
@@ -138,7 +151,9 @@ class ReplyReader:
         self._has_choice = True
         reply = self._reply
         part = choice.get("delta") or choice.get("message") or {}
-        reply.text += choice.get("text") or part.get("content") or ""
+        if text := choice.get("text") or part.get("content"):
+            reply.text += text
+            reply.chunk_ends.append(len(reply.text))
         reply.reasoning += part.get("reasoning") or part.get("reasoning_content") or ""
         for position, piece in enumerate(part.get("tool_calls") or ()):
             call = reply.tool_calls.setdefault(piece.get("index", position), ToolCall())

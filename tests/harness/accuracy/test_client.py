@@ -2,6 +2,7 @@ import json
 import threading
 
 import pytest
+import requests
 
 from servegate.accuracy.client import Client
 from servegate.accuracy.messages import Job
@@ -9,6 +10,7 @@ from servegate.backends.dialect import Dialect
 from servegate.catalog.accuracy import AccuracyTask
 from servegate.record.verdict import FaultError
 from servegate.server.endpoint import Endpoint
+from servegate.server.reply import route
 
 from support.canned_replies import completion, events, scripted
 from support.standin import free_port, serve
@@ -41,6 +43,43 @@ def test_reasoning_that_eats_the_budget_is_truncated_and_kept_out_of_the_answer(
         plain, chat = ask(server.url, [PROMPT, CHAT])
     assert plain.finish_reason == ("max_tokens" if dialect == "atom" else "length")
     assert (chat.text, bool(chat.reasoning), chat.truncated(16)) == ("", True, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "text", "past_stop"),
+    [
+        ({"stop": ["</s>", "Question:"]}, " 7\n", " 9?</s>"),
+        ({"stop": "</s>"}, " 7\nQuestion: 9?", ""),
+        ({"stop": ["Question:"], "include_stop_str_in_output": True}, " 7\nQuestion:", " 9?</s>"),
+        ({"stop": ["", "Answer:"]}, " 7\nQuestion: 9?</s>", None),
+    ],
+)
+def test_a_reply_is_cut_at_its_first_stop_string_and_is_then_whole(fields, text, past_stop):
+    chunks = [{"text": " 7\nQues"}, {"text": "tion: 9?</s>", "finish_reason": "max_tokens"}]
+    with scripted(lambda _: events(*({"choices": [chunk]} for chunk in chunks))) as server:
+        (reply,) = ask(server.url, [PROMPT | fields])
+    assert (reply.text, reply.past_stop, reply.truncated(16)) == (text, past_stop, past_stop is None)
+
+
+def test_atoms_streamed_replies_equal_its_unstreamed_ones():
+    plain = {"prompt": "Hello", "max_tokens": 30, "stop": ["e", " the"]}
+    chat = {"messages": CHAT["messages"], "max_tokens": 30}
+    with serve("atom", "kimi") as server:
+        cut, parted = ask(server.url, [plain, chat])
+        whole, answer = (
+            requests.post(server.url + route(body), json=body, timeout=60).json()["choices"][0]
+            for body in (plain, chat)
+        )
+    assert cut.text == whole["text"]
+    assert (parted.reasoning, parted.text) == (answer["message"]["reasoning_content"], "7")
+
+
+def test_a_chat_that_overshoots_its_budget_is_truncated():
+    with serve(
+        "atom", argv=["--method", "mtp", "--num-speculative-tokens", 3], accept=4, truncate=1
+    ) as server:
+        (reply,) = ask(server.url, [CHAT])
+    assert (reply.finish_reason, reply.completion_tokens, reply.truncated(16)) == ("stop", 17, True)
 
 
 def test_a_plain_json_answer_without_usage_is_taken():
