@@ -194,7 +194,8 @@ class CellRun:
         if cell.quick_check and not self.recorder.result.used.forced_acceptance:
             with self._status.phase("check"), supervisor.watch(self._status.progress) as watch:
                 try:
-                    quick_check(supervisor.endpoint, backend_for(cell).requested(cell), watch)
+                    for note in quick_check(supervisor.endpoint, backend_for(cell).requested(cell), watch):
+                        self.recorder.note(note)
                 except FaultError as error:
                     raise FaultError(supervisor.settle() or error.fault) from None
         self._supervisor = supervisor

@@ -10,6 +10,7 @@ from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.server.completions import complete
 from servegate.server.endpoint import Endpoint, Watch
 from servegate.server.reply import KEY_ADVICE, Reply, RequestError, excerpt
+from servegate.server.stop_strings import candidates, goes_on
 
 _SUM = "What is 17 + 25?"
 _RIGHT = re.compile(r"(?<![\d.])42(?!\.?\d)|42\.0|forty.two", re.IGNORECASE)
@@ -31,8 +32,8 @@ _TOOL: JsonValue = {
 }
 
 
-def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> None:
-    """Raises `FaultError`, naming the check that failed."""
+def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> list[str]:
+    """Raises `FaultError`, naming the check that failed. Gives a note for a check that could not tell."""
     probe = _Probe(endpoint, watch)
     probe.basics()
     if "stop" not in endpoint.dialect.unsupported:
@@ -41,6 +42,7 @@ def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> None:
         probe.reasoning()
     if requested.tool_parser:
         probe.tool_call()
+    return probe.notes
 
 
 class _Probe:
@@ -49,6 +51,7 @@ class _Probe:
         self._watch = watch
         self._chat_tokens = min(_CHAT_TOKENS, (endpoint.context_length or 2 * _CHAT_TOKENS) // 2)
         self._chat_only = False
+        self.notes: list[str] = []
 
     def basics(self) -> None:
         reply = self._short("17 + 25", f"{_EXAMPLES}Question: {_SUM}\nAnswer:")
@@ -67,14 +70,21 @@ class _Probe:
         self._check_sum(reply)
 
     def stop(self) -> None:
-        words = re.findall(r"\w+", self._short("stop", _COUNTING).text)
-        if not words:
-            return
-        stop = words[len(words) // 4]
-        text = self._short("stop", _COUNTING, stop=[stop]).text
-        # `transformers serve` sends the whole token in which the stop string ends.
-        if len(text.partition(stop)[2].split()) > 1:
+        """One stop string that ends the reply is proof, since an engine may miss others by their tokens."""
+        ignored: list[tuple[str, str]] = []
+        for stop, end in candidates(_COUNTING, self._short("stop", _COUNTING)).items():
+            text = self._short("stop", _COUNTING, stop=[stop]).text
+            _, found, rest = text.partition(stop)
+            if not goes_on(text[end:]) or (found and not goes_on(rest)):
+                return
+            if found:
+                ignored.append((stop, text))
+        if ignored:
+            stop, text = ignored[0]
             raise self._failed("stop", f"the reply went on past the stop string {stop!r}", text)
+        self.notes.append(
+            "The quick check could not tell whether stop strings work: the reply was too short, or varied."
+        )
 
     def reasoning(self) -> None:
         reply = self._ask("reasoning", self._chat(_SUM))

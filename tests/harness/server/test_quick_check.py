@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ CALL = {"index": 0, "function": {"name": "get_weather", "arguments": '{"city": "
 
 
 def check(server, requested=BOTH, watch=None, **endpoint):
-    quick_check(Endpoint(server.url, "stand-in", **endpoint), requested, watch or QuietWatch())
+    return quick_check(Endpoint(server.url, "stand-in", **endpoint), requested, watch or QuietWatch())
 
 
 def said(finish_reason="stop", **delta):
@@ -123,8 +124,75 @@ def test_what_healthy_models_do_is_tolerated(changes):
     assert kind(server.requests[-1]) == "tool"
 
 
+TOKENIZERS = {
+    "space with the word": re.compile(r" ?[A-Za-z]+| ?\d{1,4}| ?[^\w\s]{1,8}|\w{1,2}|\s").findall,
+    "digits in threes": re.compile(r"[^\w\n]?[A-Za-z]+|\d{1,3}|[^\w\s]{1,4}|\w{1,3}|\s").findall,
+    "sentencepiece": re.compile(r" ?[A-Za-z]{1,4}| ?[^\W\d]{1,2}|\S|\s").findall,
+}
+TEXTS = [
+    " five, six, seven, eight, nine, ten, eleven",
+    "five six seven eight",
+    " 5, 6, 7, 8, 9, 10, 11",
+    "5678910111213141516",
+    " often ten, tent, ten, often ten",
+    " (five) (six) (seven) (eight)",
+    "!?!?!?!?!?!?!?!?!?!?!?!?",
+    "\n\n- five\n- six\n- seven\n- eight",
+    "五六七八九十十一十二十三十四十五",
+    " пять, шесть, семь, восемь, девять",
+]
+
+
+def counting(text, tokenizer, matching, step):
+    """A server that goes on counting with `text`, and sends `step` tokens at a time."""
+    split = TOKENIZERS[tokenizer]
+
+    def stops(request, tokens):
+        (stop,) = request.body.get("stop", ["never said"])
+        if matching == "text":
+            return stop in "".join(tokens)
+        wanted = split(" " + stop if tokenizer == "sentencepiece" else stop)
+        return matching == "tokens" and (split(request.body["prompt"]) + tokens)[-len(wanted) :] == wanted
+
+    def answer(request):
+        if kind(request) == "sum":
+            return said(content=" 42")
+        tokens = split(text)
+        tokens = next((tokens[:n] for n in range(1, len(tokens)) if stops(request, tokens[:n])), tokens)
+        chunks = ["".join(tokens[at : at + step]) for at in range(0, len(tokens), step)]
+        return events(*({"choices": [{"text": chunk}]} for chunk in chunks), USAGE)
+
+    return scripted(answer)
+
+
+@pytest.mark.parametrize("tokenizer", TOKENIZERS)
+@pytest.mark.parametrize("text", TEXTS)
+def test_stop_strings_may_be_matched_by_text_or_by_token_but_not_ignored(text, tokenizer):
+    for step in (1, 3, 100):
+        for matching in ("text", "tokens"):
+            with counting(text, tokenizer, matching, step) as server:
+                assert check(server, Requested()) == []
+        with counting(text, tokenizer, None, step) as server, pytest.raises(FaultError, match="went on past"):
+            check(server, Requested())
+
+
+@pytest.mark.parametrize(
+    "changes", [{"count": said(content=" 5.")}, {"stop": said(content=" A, B, C, D, E, F, G, H, I, J")}]
+)
+def test_a_stop_check_that_cannot_tell_says_so(changes):
+    with model(**changes) as server:
+        (note,) = check(server)
+    assert "could not tell whether stop strings work" in note
+
+
 def test_a_server_with_only_chat_is_checked_on_chat():
-    with scripted(lambda request: said(content="42") if "chat" in request.path else (404, b"")) as server:
+    with scripted(
+        lambda request: (
+            said(content="42" if "stop" in request.body else "42, 43, 44")
+            if "chat" in request.path
+            else (404, b"")
+        )
+    ) as server:
         check(server, Requested())
     assert "stop" in server.requests[-1].body
 
