@@ -45,12 +45,20 @@ class _Prompt:
     text: str
     code: str
     tokens: int
-    answers: list[str]
+    answers: list[Reply]
 
-    def held(self, answer: str) -> bool:
+    def held(self, answer: Reply) -> bool:
         """Greedy output varies a little from run to run; recalling the code does not."""
-        recalled = any(self.code in earlier for earlier in self.answers)
-        return self.code in answer if recalled else answer in self.answers
+        if any(self.code in earlier.text for earlier in self.answers):
+            return self.code in answer.text
+        return any(_agree(answer, earlier) for earlier in self.answers)
+
+
+def _agree(one: Reply, other: Reply) -> bool:
+    """Under speculation, ATOM runs past the budget by as many tokens as its last step accepted."""
+    short, long = sorted((one, other), key=lambda reply: len(reply.text))
+    overshot = (long.completion_tokens or 0) > (short.completion_tokens or 0) >= _ANSWER_TOKENS
+    return long.text.startswith(short.text) if overshot and short.text else long.text == short.text
 
 
 def prove_offload(supervisor: Server, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
@@ -114,7 +122,7 @@ class _Trial:
         )
         # Twice: some tiers store only what was used again, and a cache hit may word its answer differently.
         replies = [self._ask(text, self._answer_tokens) for _ in range(2)]
-        return _Prompt(text, code, self._prompt_tokens(replies[0]), [reply.text for reply in replies])
+        return _Prompt(text, code, self._prompt_tokens(replies[0]), replies)
 
     def _flush(self) -> bool:
         if self._endpoint.dialect.flush is None:
@@ -134,7 +142,7 @@ class _Trial:
     def _ask_again(self, prompts: list[_Prompt]) -> OffloadProof:
         self._watch.progress("offload proof: asking again")
         before = self._settled_counters()
-        held = sum(prompt.held(self._ask(prompt.text, self._answer_tokens).text) for prompt in prompts)
+        held = sum(prompt.held(self._ask(prompt.text, self._answer_tokens)) for prompt in prompts)
         growth = self._settled_counters().since(before)
         proof = OffloadProof(
             prompts=len(prompts), pushed_tokens=self._pushed, host_hits=growth.offload_hits, answers_held=held

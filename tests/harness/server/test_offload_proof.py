@@ -8,11 +8,13 @@ import pytest
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
 from servegate.gates.offload import judge_offload
+from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.server import control
 from servegate.server.endpoint import Endpoint
 from servegate.server.offload_proof import prove_offload
 
+from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch
 from support.standin import serve
 
@@ -66,6 +68,28 @@ def test_a_tier_that_gives_back_damaged_kv_changes_the_answers():
     proof = prove("vllm", tier="corrupt")
     assert proof.host_hits > 0
     assert proof.answers_held == 0
+
+
+@pytest.mark.parametrize(
+    ("again", "tokens", "held"),
+    [(" a b c", 10, True), (" a x c", 10, False), (" a", 4, False), (" a b c", 8, False), ("", 8, False)],
+)
+def test_an_answer_that_only_overshoots_further_is_held(again, tokens, held):
+    earlier = iter([(" a b", 8)] * 8)
+
+    def answer(request):
+        text, count = next(earlier, (again, tokens)) if request.body["max_tokens"] > 1 else ("a", 1)
+        usage = {"prompt_tokens": len(request.body["prompt"].split()), "completion_tokens": count}
+        return events({"choices": [{"text": text, "finish_reason": "max_tokens"}], "usage": usage})
+
+    with scripted(answer) as server:
+        supervisor = SimpleNamespace(
+            endpoint=Endpoint(server.url, "m"),
+            counters=lambda: Counters(offload_hits=len(server.requests)),
+            effective=lambda: ({"kv_pool_tokens": 256}, {}),
+        )
+        proof = prove_offload(supervisor, QuietWatch(), 1)
+    assert proof.answers_held == (proof.prompts if held else 0)
 
 
 def test_a_flush_that_works_spares_the_push():
