@@ -19,16 +19,20 @@ from servegate.record.activity import Counters
 
 _LENGTH = "--spec-decode-acceptance-length"
 _RATE = "--spec-decode-acceptance-rate"
+_TRACE_SECONDS = "3600"
+"""As long as the harness waits for a trace. ATOM by itself gives up after 300 s."""
 
 
 class Atom(Engine):
-    # Its metrics are a snapshot that is refreshed every five seconds.
-    dialect = Dialect(token_ids=False, counter_lag=6)
+    # The engine sends its metrics every five seconds, and the server picks them up every five.
+    dialect = Dialect(token_ids=False, counter_lag=11, named_by_path=True)
     aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | dict.fromkeys(
         ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
     )
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}
-    start_limits = ("ATOM_DIST_TIMEOUT_SECONDS",)
+
+    def served_name(self, cell: Cell, placement: Placement) -> str:
+        return placement.path(cell.model.repo)
 
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "atom.entrypoints.openai_server")
@@ -36,7 +40,7 @@ class Atom(Engine):
     def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
         return {
             "--model": engine.own_model(cell, placement.path(cell.model.repo)),
-            "--served-model-name": engine.own_model(cell, cell.model.repo),
+            "--served-model-name": engine.own_model(cell, None),  # older images refuse it
             "--host": engine.own_host(),
             "--server-port": engine.own_port(placement.ports[0]),
             "--port": engine.own_port(placement.ports[1]),  # the engine's own, not HTTP
@@ -73,6 +77,12 @@ class Atom(Engine):
 
     def profile(self, command: Command, folder: str) -> None:
         command.flags.set("--torch-profiler-dir", folder)
+        command.default_env(ATOM_PROFILER_TIMEOUT=_TRACE_SECONDS)
+
+    def overshoot(self, cell: Cell) -> int:
+        flags = self.flags(cell)
+        drafted = flags.integer("--num-speculative-tokens")
+        return (1 if drafted is None else max(drafted, 0)) if "--method" in flags else 0
 
     def requested(self, cell: Cell) -> Requested:
         flags = self.flags(cell)
@@ -97,15 +107,18 @@ class Atom(Engine):
         if metrics.total("atom:metrics_snapshot_available") == 0:
             return Counters()
         drafted = metrics.total("atom:mtp_draft_tokens")
+        # Its cached tokens include those that were loaded from the host.
+        cached = metrics.total("atom:prefix_cache_cached_tokens")
+        loaded = metrics.total("atom:lmcache_loaded_tokens")
         return Counters(
             running=metrics.total("atom:requests_running"),
             waiting=metrics.total("atom:requests_waiting"),
             kv_use=metrics.mean("atom:kv_cache_usage_ratio"),
             prompt_tokens=metrics.total("atom:prompt_tokens"),
             output_tokens=metrics.total("atom:generation_tokens"),
-            prefix_hits=metrics.total("atom:prefix_cache_cached_tokens"),
+            prefix_hits=None if cached is None else max(cached - (loaded or 0), 0),
             prefix_queries=metrics.total("atom:prefix_cache_full_tokens"),
-            offload_hits=metrics.total("atom:lmcache_loaded_tokens"),
+            offload_hits=loaded,
             preemptions=metrics.total("atom:preemptions"),
             spec_steps=metrics.total("atom:mtp_decode_steps") or self._steps(cell, drafted),
             spec_drafted=drafted,

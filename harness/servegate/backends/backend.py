@@ -53,6 +53,10 @@ class Backend(ABC):
     def requested(self, cell: Cell) -> Requested:
         return Requested()
 
+    def overshoot(self, cell: Cell) -> int:
+        """How many tokens past `max_tokens` a healthy reply may run, as its last step is sent whole."""
+        return 0
+
     def forced(self, command: Command) -> Forced | None:
         """Where the command fakes the acceptance of draft tokens, if it does."""
         return None

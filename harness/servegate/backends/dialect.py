@@ -31,3 +31,5 @@ class Dialect:
     """The route that empties the GPU's prefix cache and leaves the host tier alone."""
     lists_model: bool = True
     """`/v1/models` can be trusted to list the served name."""
+    named_by_path: bool = False
+    """The served name is the repo or the folder, whichever the engine was started with."""

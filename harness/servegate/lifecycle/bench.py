@@ -124,10 +124,13 @@ class Bench:
         finally:
             point.close()
         taken = {other.profile for other in self._recorder.result.outcomes}
-        if traces := [path for path in root.glob("*") if f"{PROFILES}/{path.name}" not in taken]:
-            (root / case.test).mkdir()
+        fresh = [path for path in root.glob("*") if f"{PROFILES}/{path.name}" not in taken]
+        # Files alone move: ATOM makes a folder for each rank once, and writes every trace into it.
+        if traces := [file for path in fresh for file in (path, *path.rglob("*")) if file.is_file()]:
             for trace in traces:
-                trace.rename(root / case.test / trace.name)
+                kept = root / case.test / trace.relative_to(root)
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                trace.rename(kept)
             outcome.profile = f"{PROFILES}/{case.test}"
 
     def close(self) -> None:
@@ -182,6 +185,7 @@ class Bench:
             folder=self._recorder.folder,
             name=name or case.name,
             gpus=self._cell.gpus.count,
+            overshoot=backend_for(self._cell).overshoot(self._cell),
         )
 
     def _replay(self, spec: Traces, case: Case) -> "Replay":

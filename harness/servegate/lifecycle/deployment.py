@@ -30,6 +30,7 @@ from servegate.runtimes.container import ContainerInstance
 from servegate.runtimes.instance import Instance
 from servegate.runtimes.orphans import Tag, sweep
 from servegate.runtimes.process import ProcessInstance
+from servegate.server.control import as_served
 from servegate.server.endpoint import Endpoint
 from servegate.server.readiness import await_sidecar
 from servegate.server.signatures import load_signatures
@@ -71,9 +72,8 @@ class Deployment:
         used.runtime, used.url = "attached", url
         key = os.environ.get(self._options.site.api_key_env, "").strip() or None
         with self._status.phase("start"):
-            return self._await_ready(
-                Endpoint(url, self._cell.model.repo, self._backend.dialect, key), meanwhile
-            )
+            endpoint = Endpoint(url, self._cell.model.repo, self._backend.dialect, key)
+            return self._await_ready(as_served(endpoint), meanwhile)
 
     def start(self, supplies: Supplies, meanwhile: Callable[[], None]) -> Supervisor:
         """`meanwhile` is called again and again while the server loads, and may raise."""

@@ -43,9 +43,10 @@ class Point:
         folder: Path,
         name: str,
         gpus: int,
+        overshoot: int = 0,
     ) -> None:
         self._spec, self._concurrency, self._seed = spec, concurrency, seed
-        self._dialect, self._gpus = dialect, gpus
+        self._dialect, self._gpus, self._overshoot = dialect, gpus, overshoot
         self._folder, self._rows_file = folder, f"perf/{name}-c{concurrency}/requests.jsonl"
         self._requests = spec.requests or 10 * concurrency
         self._warmup = concurrency if spec.warmup is None else spec.warmup
@@ -127,7 +128,7 @@ class Point:
         problems = [
             *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
             *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
-            *validity.wrong_lengths(rows, None if self._token_ids else scale),
+            *validity.wrong_lengths(rows, None if self._token_ids else scale, self._overshoot),
             *validity.too_few(self._requests, self._concurrency),
             *strained,
         ]

@@ -26,8 +26,8 @@ def failures(rows: Sequence[Row], planned: int, noun: str = "requests") -> list[
     return [f"{len(failed)} of {len(rows)} {noun} failed{unsent}; the first: {first.error}"]
 
 
-def wrong_lengths(rows: Sequence[Row], text: Scale | None) -> list[str]:
-    """`text` is None for prompts of token ids, which must be exact."""
+def wrong_lengths(rows: Sequence[Row], text: Scale | None, overshoot: int) -> list[str]:
+    """`text` is None for prompts of token ids, which must be exact. A reply may be `overshoot` too long."""
     good = [row for row in rows if row.error is None]
     inputs = [
         (row.asked_input, row.input_tokens)
@@ -35,7 +35,11 @@ def wrong_lengths(rows: Sequence[Row], text: Scale | None) -> list[str]:
         if row.asked_input is not None
         and abs(row.input_tokens - row.asked_input) > (tolerance(row.asked_input, text) if text else 0)
     ]
-    outputs = [(row.asked_output, row.output_tokens) for row in good if row.output_tokens != row.asked_output]
+    outputs = [
+        (row.asked_output, row.output_tokens)
+        for row in good
+        if row.asked_output is None or not 0 <= row.output_tokens - row.asked_output <= overshoot
+    ]
     return [
         f"{len(wrong)} of {len(good)} requests had the wrong {side} length: "
         f"asked for {wrong[0][0]} tokens, got {wrong[0][1]}{hint}"

@@ -1,6 +1,8 @@
 """The harness's own requests to a server, as against those that it measures."""
 
+import re
 import socket
+from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -48,7 +50,7 @@ def fetch(endpoint: Endpoint, route: str, timeout: float = 3) -> str | None:
 
 def generate(endpoint: Endpoint, timeout: float) -> requests.Response:
     """Ask for one token, through chat where the server has no completions route."""
-    body: dict[str, JsonValue] = {"model": endpoint.model, "max_tokens": 1}
+    body: dict[str, JsonValue] = {"model": endpoint.model, "max_tokens": 1, "temperature": 0}
     reply = request(endpoint, "/v1/completions", timeout, body | {"prompt": "Hello"})
     if reply.status_code in (404, 405, 501):
         body["messages"] = [{"role": "user", "content": "Hello"}]
@@ -63,6 +65,33 @@ def field(reply: requests.Response, name: str) -> JsonValue:
     except (ValueError, RecursionError):
         return None
     return body.get(name) if isinstance(body, dict) else None
+
+
+def as_served(endpoint: Endpoint, timeout: float = 30) -> Endpoint:
+    """For a server that is not ours: `endpoint`, whose model is a repo, under the path that stands for it."""
+    if not endpoint.dialect.named_by_path:
+        return endpoint
+    try:
+        listed = field(request(endpoint, "/v1/models", timeout), "data")
+    except requests.RequestException:
+        return endpoint
+    entries = listed if isinstance(listed, list) else []
+    names = [str(entry.get("id")) for entry in entries if isinstance(entry, dict)]
+    if endpoint.model in names:
+        return endpoint
+    return replace(
+        endpoint, model=next((name for name in names if _holds(name, endpoint.model)), endpoint.model)
+    )
+
+
+def _holds(path: str, repo: str) -> bool:
+    """Whether a folder is named after the repo, as in /models/NAME or the hub's models--OWNER--NAME."""
+    path, repo = path.lower().rstrip("/"), repo.lower().rstrip("/")
+    owner, _, name = repo.rpartition("/")
+    if cached := re.search(r"/models--([^/]+)", path):
+        return path == repo or cached[1] == repo.replace("/", "--")
+    is_repo = path.count("/") == 1 and not path.startswith(("/", "."))
+    return path == repo if is_repo else bool({name, f"{owner}_{name}"} & set(re.split(r"/|--|@", path)))
 
 
 def generates(endpoint: Endpoint, timeout: float) -> bool:

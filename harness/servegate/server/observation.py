@@ -99,7 +99,8 @@ class Observation:
     def _settled_counters(self) -> Counters:
         """The counters once they have caught up with the requests so far."""
         counters = self._read()
-        if self._lag and counters != Counters():
+        # Only /metrics trails. Older ATOM has none, and gives its speculation counters as they are.
+        if self._lag and counters.output_tokens is not None:
             deadline = time.monotonic() + self._lag
             while time.monotonic() < deadline and not self._watchdog.fault:
                 self._pulse.excuse()

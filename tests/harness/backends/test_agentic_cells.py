@@ -53,7 +53,7 @@ ATOM_TIER_ENV = "PYTHONHASHSEED=0 LMCACHE_LOCAL_CPU=True LMCACHE_CHUNK_SIZE=256"
 K3_ATOM_ENV = f"""AITER_LOG_LEVEL=WARNING AITER_SITUV2_A4W4=1 AITER_QUICK_REDUCE_QUANTIZATION=INT4
     AITER_FLYDSL_STAGE2_FP8=1 ATOM_MLA_MAX_SPLIT_PER_BATCH=256 ATOM_STATE_CHECKPOINT_DEMAND=0 OFFLOAD_STATE=1
     OFFLOAD_STATE_STAGING_GROUPS=8 OFFLOAD_STATE_MIN_LOAD_TOKENS=0 OFFLOAD_GPU_STAGING_CHUNKS=16
-    ATOM_DIST_TIMEOUT_SECONDS=9000 {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=29"""
+    {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=29"""
 
 K31 = """--trust-remote-code --tp-size 8 --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.85
     --chunked-prefill-size 16384 --schedule-policy lpm --prefill-decode-interval 16
@@ -136,7 +136,7 @@ V4_ATOM = """--tensor-parallel-size 8 --kv-cache-dtype fp8 --enable-prefix-cachi
     --level 3 --cudagraph-mode FULL --method mtp --num-speculative-tokens 3 --max-num-seqs <2C>
     --gpu-memory-utilization 0.9 --spec-decode-acceptance-length 2.49"""
 V4_ATOM_ENV = """AITER_BF16_FP8_MOE_BOUND=0 AITER_LOG_LEVEL=WARNING ATOM_MOE_GU_ITLV=1 ATOM_DISABLE_MMAP=true
-    ATOM_DEBUG_PREFIX_HITS=1 ATOM_PROFILER_MORE=0 ATOM_PROFILER_TIMEOUT=1200 ATOM_DIST_TIMEOUT_SECONDS=7200"""
+    ATOM_DEBUG_PREFIX_HITS=1 ATOM_PROFILER_MORE=0 ATOM_PROFILER_TIMEOUT=1200"""
 V4_TRANSFER = (
     '--kv-transfer-config {"kv_connector":"lmcache_offload","kv_role":"offload","offload_layout":"hybrid",'
     '"max_pending_saves":8,"slot_sidecar_staging_slots":4}'

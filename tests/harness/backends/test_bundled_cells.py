@@ -50,12 +50,12 @@ RECIPES = {
         (),
     ),
     "atom": (
-        f"""python3 -m atom.entrypoints.openai_server --model /k3 {SERVED} --server-port 9000 --port 9001
-        --tensor-parallel-size 8 --kv_cache_dtype fp8 --trust-remote-code --max-model-len 16384
-        --max-num-seqs 64 --max-num-batched-tokens 10240 --gpu-memory-utilization 0.93 --block-size 128
-        --no-enable_prefix_caching""",
+        """python3 -m atom.entrypoints.openai_server --model /k3 --host 127.0.0.1 --server-port 9000
+        --port 9001 --tensor-parallel-size 8 --kv_cache_dtype fp8 --trust-remote-code
+        --max-model-len 16384 --max-num-seqs 64 --max-num-batched-tokens 10240 --gpu-memory-utilization 0.93
+        --block-size 128 --no-enable_prefix_caching""",
         """ATOM_LOADER_USE_THREADPOOL=1 ATOM_LOADER_THREADPOOL_WORKERS=16 ATOM_SYNC_AFTER_LOAD=1
-        ATOM_DIST_TIMEOUT_SECONDS=9000 ATOM_USE_TRITON_GEMM=1 AITER_USE_GROUPED_GEMM=0 ATOM_USE_TRITON_MOE=0
+        ATOM_USE_TRITON_GEMM=1 AITER_USE_GROUPED_GEMM=0 ATOM_USE_TRITON_MOE=0
         AITER_FLYDSL_FORCE=1 AITER_FORCE_GFX1250=0 ATOM_USE_UNIFIED_ATTN=1 ATOM_FORCE_ATTN_TRITON=1""",
         "04ce312d4124e3c7f8a62a321bbd2d3f07328855f362f8e6374bdc5f51afc233",
         (346.12, 2056.96, 4691.54),
@@ -125,8 +125,10 @@ def test_a_gpu_cell_has_a_source_a_quick_check_and_flags_that_its_engine_takes(c
     launch = placed(cell)
     assert cell.quick_check == (launch.forced_acceptance is None)  # forced answers are noise
     argv = launch.argv
-    flags = parse(cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]))
-    assert flags["served_model_name"] == cell.model.repo
+    flags = parse(
+        cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]), august=cell_id != "kimi_k3-atom"
+    )
+    assert flags.get("served_model_name") == (None if cell.backend == "atom" else cell.model.repo)
     for sidecar in launch.sidecars:
         assert parse(sidecar.argv[0], list(sidecar.argv[2:]))["host"] == "127.0.0.1"
 

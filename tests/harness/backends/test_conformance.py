@@ -85,7 +85,7 @@ def test_the_weights_path_and_the_served_name_travel_together(backend):
     assert path == "/weights/model"
     name = backend_for(cell).served_name(cell, Placement(PORTS, WEIGHTS))
     assert name == flags.get("served_model_name", path)
-    assert name == ("/weights/model" if backend == "transformers" else "org/model")
+    assert name == ("/weights/model" if backend in ("atom", "transformers") else "org/model")
 
 
 @every_engine
@@ -146,13 +146,18 @@ def test_a_draft_is_fetched_and_then_read_from_its_folder(backend):
     [
         ("vllm", "VLLM_ENGINE_READY_TIMEOUT_S"),
         ("sglang", "SGLANG_WARMUP_TIMEOUT"),
-        ("atom", "ATOM_DIST_TIMEOUT_SECONDS"),
     ],
 )
 def test_the_engines_own_start_limit_is_raised_but_never_lowered_or_overridden(backend, variable):
     assert launch_of(make_cell(backend, timeouts={"start": 9000})).env[variable] == "9000"
     assert variable not in launch_of(make_cell(backend, timeouts={"start": 30})).env
     assert launch_of(make_cell(backend, env={variable: "77"})).env[variable] == "77"
+
+
+def test_atom_gets_no_start_limit_and_as_long_for_a_trace_as_the_harness_waits():
+    cell = make_cell("atom", timeouts={"start": 9000})
+    assert launch_of(cell).env == {}
+    assert launch_of(cell, profile_dir="/traces").env == {"ATOM_PROFILER_TIMEOUT": "3600"}
 
 
 @gpu_engines

@@ -108,6 +108,15 @@ def test_sglangs_settings_hold_no_key_and_the_limit_that_its_scheduler_chose():
     }
 
 
+def test_atoms_host_hits_are_not_counted_as_gpu_hits_too():
+    page = "atom:prefix_cache_cached_tokens_total 14\natom:lmcache_loaded_tokens_total 4\n"
+    assert counters("atom", {"/metrics": page}) == Counters(prefix_hits=10, offload_hits=4)
+
+
+def test_atoms_counters_are_awaited_through_both_of_its_five_second_timers():
+    assert BACKENDS["atom"].dialect.counter_lag > 5 + 5
+
+
 def test_atom_without_a_snapshot_has_no_counters():
     page = "atom:metrics_snapshot_available 0\natom:requests_running 0\n"
     assert counters("atom", {"/metrics": page}) == Counters()
@@ -135,7 +144,8 @@ def test_acceptance_is_read_from_each_dialect(backend, metrics):
         growth = BACKENDS[backend].counters(cell, fetcher(server)).since(before)
     assert growth.acceptance_length == pytest.approx(2.5)
     assert growth.acceptance_rate == pytest.approx(0.5)
-    assert growth.output_tokens == (100 if metrics else None)
+    sent = 101 if backend == "atom" else 100
+    assert growth.output_tokens == (sent if metrics else None)
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from servegate.server import control
 from servegate.server.endpoint import Endpoint
 from servegate.server.supervisor import Supervisor
 
+from support.canned_replies import scripted
 from support.standin import STANDIN, free_port, settings_env
 from support.supervised import SIGNATURES, await_fault, quiet
 
@@ -55,6 +56,13 @@ def test_each_dialect_comes_up(tmp_path, dialect):
     with supervised(tmp_path, dialect) as supervisor:
         assert control.generates(supervisor.endpoint, 60)
         assert supervisor.fault() is None
+
+
+@pytest.mark.parametrize("routes", [("/v1/completions", "/v1/chat/completions"), ("/v1/chat/completions",)])
+def test_the_one_token_probe_is_greedy(routes):
+    with scripted(lambda request: b'{"choices": [{}]}' if request.path in routes else (404, b"")) as server:
+        assert control.generates(Endpoint(server.url, "m"), 60)
+    assert {request.body["temperature"] for request in server.requests} == {0}
 
 
 def test_a_crash_in_a_reply_is_explained_by_its_line(tmp_path):
