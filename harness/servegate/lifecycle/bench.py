@@ -190,6 +190,7 @@ class Bench:
             folder=self._recorder.folder,
             name=name or case.name,
             gpus=self._cell.gpus.count,
+            overshoot=backend_for(self._cell).overshoot(self._cell),
         )
 
     def _replay(self, spec: Traces, case: Case) -> "Replay":

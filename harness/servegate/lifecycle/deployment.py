@@ -35,6 +35,7 @@ from servegate.runtimes.instance import Instance
 from servegate.runtimes.orphans import Tag
 from servegate.runtimes.ownership import reclaim
 from servegate.runtimes.process import ProcessInstance
+from servegate.server.control import as_served
 from servegate.server.endpoint import Endpoint
 from servegate.server.readiness import await_sidecar
 from servegate.server.signatures import load_signatures
@@ -80,7 +81,7 @@ class Deployment:
             url, self._cell.model.repo, self._backend.dialect, key, admin_key=self._admin_key()
         )
         with self._status.phase("start"):
-            return self._await_ready(endpoint, meanwhile)
+            return self._await_ready(as_served(endpoint), meanwhile)
 
     def rehearse(self, supplies: Supplies, *, wait: bool = True) -> Rehearsal:
         """With the cell's GPUs if they are free. Otherwise with none, so that no server loses memory to it.
