@@ -46,7 +46,7 @@ def prepare_data(
     # lm-eval's gsm8k_cot and its kin ask the same questions.
     if data_dir is not None and spec.task.startswith(gsm8k.NAME):
         return _given(data_dir.expanduser().absolute(), progress)
-    if spec.task == gsm8k.NAME:
+    if spec.task in gsm8k.TASKS:
         return _official(site.cache.absolute() / "data" / gsm8k.NAME, progress)
     return Data("as the lm-eval task names it")
 

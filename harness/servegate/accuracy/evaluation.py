@@ -25,7 +25,7 @@ class Evaluation:
     """Starts lm-eval at once, so that its imports and prompts hide behind the server's start."""
 
     def __init__(self, spec: AccuracyTask, data: Data, *, folder: Path, name: str) -> None:
-        self.needs_wait = spec.task not in (gsm8k.NAME, arithmetic.NAME) or spec.filter is not None
+        self.needs_wait = spec.task not in (*gsm8k.TASKS, arithmetic.NAME) or spec.filter is not None
         """Only the worker can tell that the task and its data are good."""
         self._spec = spec
         self._name = name

@@ -77,7 +77,7 @@ class Exam:
         texts = [""] * len(instances)
 
         def answered(index: int, reply: Reply) -> None:
-            texts[index] = reply.text
+            texts[index] = self._grader.graded_text(reply)
             self._report(Report(graded=self._grader.grade(instances[index], reply)))
 
         client = Client(self._job, endpoint, beat=lambda: self._report(Report()), answered=answered)
@@ -119,4 +119,5 @@ class Exam:
             "gen_kwargs": rest,
             "seed": spec.seed,
             "lm_eval": lm_eval.__version__,
+            **({"reasoning_fallback": True} if self._grader.reasoning_fallback else {}),
         }

@@ -20,10 +20,14 @@ class Grader:
         self._filters = {ensemble.name: ensemble for ensemble in task._filters}
         self.filter = self._gated_filter()
         self.metric = self._gated_metric()
+        self.reasoning_fallback = bool((task.config.metadata or {}).get("reasoning_fallback"))
+
+    def graded_text(self, reply: Reply) -> str:
+        return reply.text or (reply.reasoning if self.reasoning_fallback else "")
 
     def grade(self, instance: Any, reply: Reply) -> Graded:
         # lm-eval fills in the instance itself later, for its own files.
-        copy = dataclasses.replace(instance, resps=[reply.text], filtered_resps={})
+        copy = dataclasses.replace(instance, resps=[self.graded_text(reply)], filtered_resps={})
         correct = {}
         for name, ensemble in self._filters.items():
             ensemble.apply([copy])

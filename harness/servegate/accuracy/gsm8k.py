@@ -9,6 +9,9 @@ if TYPE_CHECKING:
     import requests
 
 NAME = "gsm8k"
+INFERENCEX = "gsm8k_inferencex"
+TASKS = (NAME, INFERENCEX)
+"""Those whose data servegate fetches and checks itself."""
 REPO = "openai/gsm8k"
 REVISION = "740312add88f781978c0658806c59bc2815b9866"
 HASHES = {

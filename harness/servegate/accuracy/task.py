@@ -22,7 +22,7 @@ from servegate.record.verdict import FaultError, Verdict, failure
 # Indexing lm-eval's thousands of tasks takes longer than all the rest of the start.
 _KNOWN_FILES = {
     gsm8k.NAME: Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml",
-    arithmetic.NAME: bundled.FIXTURES / "tasks" / f"{arithmetic.NAME}.yaml",
+    **{name: bundled.FIXTURES / "tasks" / f"{name}.yaml" for name in (gsm8k.INFERENCEX, arithmetic.NAME)},
 }
 
 
@@ -83,7 +83,7 @@ def _find(name: str) -> Path:
     manager = lm_eval.tasks.TaskManager()
     if name in manager.all_subtasks:
         return Path(manager.task_index[name].yaml_path)
-    names = [*manager.all_subtasks, arithmetic.NAME]
+    names = [*manager.all_subtasks, gsm8k.INFERENCEX, arithmetic.NAME]
     nearest = " or ".join(difflib.get_close_matches(name.lower(), names, n=3))
     advice = f"Did you mean {nearest}?" if nearest else "`lm_eval ls subtasks` lists the tasks."
     if name in manager.all_tasks:

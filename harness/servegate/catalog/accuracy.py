@@ -9,7 +9,7 @@ from servegate.catalog.spec import Spec
 
 class AccuracyTask(Spec):
     task: str
-    """An lm-eval generation task, or `servegate_arithmetic`. Defaults to the entry's key."""
+    """An lm-eval generation task, `gsm8k_inferencex` or `servegate_arithmetic`. Defaults to its key."""
     api: Literal["completions", "chat"] = "completions"
     shots: NonNegativeInt | None = None
     """Defaults to the task's own."""

@@ -15,7 +15,7 @@ class Answer(Record):
     extracted: str
     correct: bool
     reasoning: str = ""
-    """What the server sent apart from the answer. It is never graded."""
+    """What the server sent apart from the answer. Only a task with `reasoning_fallback` grades it."""
     finish_reason: str | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None

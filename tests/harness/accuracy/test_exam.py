@@ -14,7 +14,7 @@ from servegate.accuracy.messages import Job, Target
 from servegate.catalog.accuracy import AccuracyTask
 from servegate.record.verdict import FaultError
 
-from support.canned_replies import completion, scripted
+from support.canned_replies import completion, events, scripted
 from support.data import shared_data
 from support.standin import serve
 
@@ -203,3 +203,31 @@ def test_other_tasks_are_found_by_name_and_a_typo_gets_a_suggestion(tmp_path):
     with pytest.raises(FaultError, match="no task gsm8kk") as raised:
         hold(tmp_path, task="gsm8kk")
     assert "Did you mean gsm8k" in raised.value.fault.advice
+
+
+def chat(content, reasoning):
+    delta = {"content": content, "reasoning_content": reasoning}
+    return events({"choices": [{"index": 0, "delta": delta, "finish_reason": "stop"}]})
+
+
+def test_inferencexs_protocol_asks_for_a_last_line_and_grades_the_reasoning_of_an_empty_reply(tmp_path):
+    # The first three answers are 18, 3 and 70000.
+    replies = [chat("", "#### 7, no: #### 18"), chat("#### 4", "#### 3"), chat("#### 70,000", "5")] * 2
+    settings = {"data": shared_data("gsm8k"), "api": "chat", "limit": 3, "concurrency": 1}
+    with scripted(lambda _: replies.pop(0)) as server:
+        plan, graded = hold(tmp_path, server.url, task="gsm8k_inferencex", **settings)
+        stock_plan, stock = hold(tmp_path / "stock", server.url, task="gsm8k", **settings)
+
+    assert [list(one.correct.values()) for one in graded] == [[True, True], [False, False], [True, True]]
+    assert (graded[0].answer.text, graded[0].answer.empty) == ("", True)
+    assert [one.answer.correct for one in stock] == [False, False, True]
+    assert plan.protocol.keys() - stock_plan.protocol.keys() == {"reasoning_fallback"}
+    assert plan.protocol["data"] == stock_plan.protocol["data"]
+
+    ours, theirs = server.requests[0].body, server.requests[3].body
+    ending = "\nEnd your response with the answer on the last line, formatted as: #### [number]\nAnswer:"
+    assert len(ours["messages"]) == 11
+    assert ours["messages"] == [
+        turn | {"content": turn["content"].replace("\nAnswer:", ending)} for turn in theirs["messages"]
+    ]
+    assert (ours["stop"], ours["temperature"], ours["top_p"]) == (["</s>", "<|im_end|>"], 0, 1)
