@@ -5,17 +5,24 @@ from servegate.record.activity import OffloadProof
 from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
 
+_ENLARGE = (
+    "Enlarge the tier (offload.gb, offload.dram_share or --hicache-ratio) to a few times the GPU's KV pool, "
+    "on a server that servegate starts. Until then a full tier cannot be told from a disconnected one."
+)
+
 
 def judge_offload(proof: OffloadProof) -> Judgement:
     """The host tier must have served the prompts that left the GPU, and served them right."""
     ruling = Ruling()
     for problem in proof.problems or ([] if proof.prompts else ["the proof asked nothing"]):
         ruling.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=problem))
+    if not ruling.checks and (doubt := _may_have_dropped(proof)):
+        ruling.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=doubt), _ENLARGE)
     if ruling.checks:
         return ruling.close("threshold", "")
 
     hits = Check(metric="host_hits", gate="threshold", verdict=Verdict.PASSED, text="", value=proof.host_hits)
-    advice = "Check in the server's log that the connector loaded, and that the tier can hold the prompts."
+    advice = "Check in the server's log that the connector loaded, and that its stores succeed."
     if proof.host_hits is None:
         hits.verdict, hits.text = Verdict.INVALID, "the host tier's hit counter is unavailable"
         advice = "Without it nothing shows that the tier worked. Turn the engine's metrics on."
@@ -38,3 +45,11 @@ def judge_offload(proof: OffloadProof) -> Judgement:
     )
     ruling.add(held, "The tier may give back damaged KV. Check its dtype, block size and chunk size.")
     return ruling.close("threshold", f"{hits.text}; {held.text}")
+
+
+def _may_have_dropped(proof: OffloadProof) -> str | None:
+    """A healthy tier that stores every prefill makes room for the push by dropping the prompts."""
+    if proof.host_hits != 0 or proof.tier_tokens is None or proof.tier_tokens >= proof.stored_tokens:
+        return None
+    size = f"it is sure to hold only {proof.tier_tokens}" if proof.tier_tokens else "its size is unknown"
+    return f"the host tier did not hit, but may be too small for {proof.stored_tokens} tokens: {size}"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from servegate.accuracy.data import Data, DataUnavailable, prepare_data
 from servegate.accuracy.evaluation import Evaluation
 from servegate.backends.registry import backend_for
+from servegate.backends.tiers.capacity import tier_tokens
 from servegate.catalog.cell import Cell
 from servegate.catalog.perf import FixedLength, Traces
 from servegate.catalog.problem import shown
@@ -29,6 +30,7 @@ from servegate.perf.point import Point
 from servegate.record.result import Outcome
 from servegate.record.store import read_answers
 from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.server import control, log
 from servegate.server.offload_proof import prove_offload
 from servegate.server.profiler import profiling
 from servegate.server.supervisor import Supervisor
@@ -248,4 +250,10 @@ class Bench:
             # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
             seed, forced = random.getrandbits(64), bool(self._recorder.result.used.forced_acceptance)
             outcome.offload = prove_offload(supervisor, watch, seed, forced=forced)
+        outcome.offload.tier_tokens = tier_tokens(
+            self._cell,
+            self._recorder.result.used,
+            log=log.ends(self._recorder.folder / "server.log"),
+            metrics=control.fetch(supervisor.endpoint, "/metrics"),
+        )
         outcome.judgement = judge_offload(outcome.offload)

@@ -78,3 +78,7 @@ class OffloadProof(Record):
     answers_held: int
     problems: list[str] = []
     """Why the proof could not be carried out."""
+    stored_tokens: int = 0
+    """All that the proof sent. A smaller tier may have dropped the prompts to make room."""
+    tier_tokens: int | None = None
+    """What the host tier is sure to hold: 0 where its size is unknown, None where nobody looked."""

@@ -56,7 +56,7 @@ class _Prompt:
 def prove_offload(supervisor: Server, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
     """`forced`: the acceptance length is forced, so that only an answer's first token is the model's."""
     try:
-        return _Trial(supervisor, watch, seed, 1 if forced else _ANSWER_TOKENS).run()
+        return _Trial(supervisor, watch, seed, forced).run()
     except RequestError as error:
         watch.check()
         evidence = excerpt(error.evidence, supervisor.endpoint)
@@ -66,8 +66,10 @@ def prove_offload(supervisor: Server, watch: Watch, seed: int, *, forced: bool =
 
 
 class _Trial:
-    def __init__(self, server: Server, watch: Watch, seed: int, answer_tokens: int) -> None:
-        self._answer_tokens = answer_tokens
+    def __init__(self, server: Server, watch: Watch, seed: int, forced: bool) -> None:
+        self._answer_tokens = 1 if forced else _ANSWER_TOKENS
+        # Kimi's and DeepSeek's tokenizers keep a space apart from digits, so a lone token would be the space.
+        self._question = "As said above, the door code is" + (" " if forced else "")
         self._server = server
         self._endpoint = server.endpoint
         self._watch = watch
@@ -109,9 +111,7 @@ class _Trial:
     def _fill(self) -> _Prompt:
         code = str(self._random.randrange(100, 1000))
         note = f"The door code is {code}. "
-        text = (
-            f"{self._words(4)}. {note * 2}\n{self._filler(_PROMPT_TOKENS)}.\nAs said above, the door code is"
-        )
+        text = f"{self._words(4)}. {note * 2}\n{self._filler(_PROMPT_TOKENS)}.\n{self._question}"
         # Twice: some tiers store only what was used again, and a cache hit may word its answer differently.
         replies = [self._ask(text, self._answer_tokens) for _ in range(2)]
         return _Prompt(text, code, self._prompt_tokens(replies[0]), [reply.text for reply in replies])
@@ -136,13 +136,15 @@ class _Trial:
         before = self._settled_counters()
         held = sum(prompt.held(self._ask(prompt.text, self._answer_tokens).text) for prompt in prompts)
         growth = self._settled_counters().since(before)
+        asked = sum(prompt.tokens for prompt in prompts)
         proof = OffloadProof(
-            prompts=len(prompts), pushed_tokens=self._pushed, host_hits=growth.offload_hits, answers_held=held
+            prompts=len(prompts),
+            pushed_tokens=self._pushed,
+            stored_tokens=asked + self._pushed,
+            host_hits=growth.offload_hits,
+            answers_held=held,
         )
-        if (
-            not growth.offload_hits
-            and (growth.prefix_hits or 0) > sum(prompt.tokens for prompt in prompts) / 2
-        ):
+        if not growth.offload_hits and (growth.prefix_hits or 0) > asked / 2:
             proof.problems.append(f"the prompts were still on the GPU after {self._pushed} other tokens")
         return proof
 

@@ -145,6 +145,11 @@ def test_other_conditions_are_named_and_never_compared(other):
     [
         ({}, "passed"),
         ({"host_hits": 0}, "regressed"),
+        ({"host_hits": 0, "stored_tokens": 9900, "tier_tokens": 9900}, "regressed"),
+        ({"host_hits": 0, "stored_tokens": 9900, "tier_tokens": 9899}, "invalid"),
+        ({"host_hits": 0, "stored_tokens": 9900, "tier_tokens": 0, "answers_held": 3}, "invalid"),
+        ({"stored_tokens": 9900, "tier_tokens": 0}, "passed"),
+        ({"stored_tokens": 9900, "tier_tokens": 0, "answers_held": 3}, "regressed"),
         ({"answers_held": 3}, "regressed"),
         ({"host_hits": None}, "invalid"),
         ({"host_hits": 0, "problems": ["the prompts never left the GPU"]}, "invalid"),

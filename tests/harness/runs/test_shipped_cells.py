@@ -1,5 +1,7 @@
 """The shipped GPU cells' real commands, in containers, against the strict stand-in of each dialect."""
 
+import shutil
+
 import pytest
 
 from servegate.backends.registry import backend_for
@@ -9,6 +11,7 @@ from support.data import shared_data
 from support.gpu_tree import GIB
 from support.images import standin_image
 from support.project import POINT, Project
+from support.standin import engine_env
 
 CELLS = [entry.cell for entry in load_catalog().entries.values() if entry.cell.gpus.count]
 
@@ -78,3 +81,35 @@ def test_an_offload_tier_is_proved_and_a_disconnected_one_fails(stocked, backend
     assert (run.verdicts("on"), run.verdicts("off")) == (["passed"], ["regressed"])
     assert stocked.result("on")["used"]["offload"]["tier"] == tier
     stocked.assert_clean()
+
+
+def test_a_tier_that_the_push_overflows_is_invalid_and_a_large_disconnected_one_regressed(stocked):
+    def cell(backend, kind, gb, **standin):
+        return {
+            "backend": backend,
+            "runtime": "process",
+            "gpus": {"count": 2},
+            "offload": {"tier": kind, "gb": gb},
+            "env": engine_env(metrics=1, pool=32768, **standin),
+        }
+
+    stocked.write(
+        small=cell("sglang", "hicache", 4, host_pool=20000),
+        off=cell("vllm", "vllm-simple", 4, tier="off"),
+    )
+    run = stocked.run()
+    assert (run.verdicts("small"), run.verdicts("off")) == (["invalid"], ["regressed"])
+    assert "sure to hold only 20000" in run.of("small")[0].text
+    assert "Enlarge the tier" in run.of("small")[0].text
+    stocked.assert_clean(containers=False)
+
+
+def test_inferencexs_gsm8k_runs_on_the_cached_data_with_no_hub(stocked):
+    shutil.copytree(shared_data("gsm8k"), stocked.root / "cache" / "data" / "gsm8k")
+    task = {"task": "gsm8k_inferencex", "api": "chat", "max_tokens": 12288, "limit": 8, "threshold": 1}
+    standin = {"answers": shared_data("gsm8k", "test.jsonl"), "reasoning": 1}
+    stocked.write(chat=stocked.process(accuracy={"gsm8k_chat": task}, perf={}, standin=standin))
+    assert stocked.run().verdicts("chat") == ["passed"]
+    (outcome,) = stocked.result("chat")["outcomes"]
+    assert outcome["accuracy"]["scores"] == {"strict-match": 1, "flexible-extract": 1}
+    assert outcome["accuracy"]["total"] == 1319

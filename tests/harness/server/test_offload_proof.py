@@ -1,18 +1,22 @@
 import json
+import re
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
+from servegate.backends.dialect import Dialect
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
 from servegate.gates.offload import judge_offload
+from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.server import control
 from servegate.server.endpoint import Endpoint
 from servegate.server.offload_proof import prove_offload
 
+from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch
 from support.standin import serve
 
@@ -97,3 +101,26 @@ def test_a_failed_request_is_invalid():
     with pytest.raises(FaultError, match="HTTP 500") as raised:
         prove("vllm", fault="http_500", fault_after=3)
     assert raised.value.fault.verdict == "invalid"
+
+
+@pytest.mark.parametrize(("damaged", "held"), [(False, 4), (True, 0)])
+def test_under_forced_acceptance_the_one_token_is_the_code_and_not_the_space_before_it(damaged, held):
+    asked = []
+
+    def kimi(request):
+        prompt = request.body["prompt"]
+        asked.append(prompt)
+        token = re.search(r"\d+", prompt)[0] if prompt.endswith(" ") else " "
+        if damaged and token != " " and asked.count(prompt) > 2:
+            token = "0"
+        choice = {"index": 0, "text": token, "finish_reason": "length"}
+        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": 1}
+        return events({"choices": [choice], "usage": usage})
+
+    with scripted(kimi) as server:
+        supervisor = SimpleNamespace(
+            endpoint=Endpoint(server.url, "kimi", Dialect()),
+            counters=lambda: Counters(offload_hits=len(asked)),
+            effective=lambda: ({"kv_pool_tokens": 1000}, {}),
+        )
+        assert prove_offload(supervisor, QuietWatch(), 1, forced=True).answers_held == held

@@ -24,6 +24,7 @@ filler that depends on the prompt alone. Each setting is a variable, STANDIN_<NA
     BLOCK_SIZE       the effective block size, whatever the flags ask for
     CONTEXT          the context length where no flag sets it (262144)
     POOL             tokens of KV on the GPU (262144)
+    HOST_POOL        tokens that the host tier holds; it drops the oldest (2**30)
     TIER             off: the host tier never hits; corrupt: a hit changes the answer
     METRICS          1 or 0: /metrics is there (default: vLLM, and SGLang with --enable-metrics)
     API_KEY          the bearer token that /v1 routes ask for

@@ -10,9 +10,9 @@ class PrefixCache:
     def __init__(self, pool, block_size, *, host_tier):
         self.block = max(block_size, SMALLEST_BLOCK)
         self.capacity = pool // self.block
-        self.host_tier = host_tier
+        self.host_tier = host_tier  # in tokens
         self.gpu = OrderedDict()
-        self.host = set()
+        self.host = OrderedDict()
 
     def admit(self, tokens, salt=None):
         """Stores a prompt, and gives how many of its tokens were found on the GPU and on the host."""
@@ -29,8 +29,9 @@ class PrefixCache:
             self.gpu.move_to_end(key)
         while len(self.gpu) > self.capacity:
             self.gpu.popitem(last=False)
-        if self.host_tier:
-            self.host.update(keys)
+        self.host.update(dict.fromkeys(keys))
+        while len(self.host) * self.block > self.host_tier:
+            self.host.popitem(last=False)
         return on_gpu * self.block, on_host * self.block
 
     def flush(self, *, host):

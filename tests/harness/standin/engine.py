@@ -22,7 +22,7 @@ class Engine:
         self.config, self.settings, self.journal = config, settings, journal
         self.model = Model(settings)
         host_tier = config.offload and settings.tier != "off"
-        self.cache = PrefixCache(config.pool, config.block_size, host_tier=host_tier)
+        self.cache = PrefixCache(config.pool, config.block_size, host_tier=host_tier * settings.host_pool)
         self.slots = asyncio.Semaphore(config.slots)
         self.counts = Counter()
         self.ready = False

@@ -48,7 +48,7 @@ SGLANG = {
         decode-log-interval random-seed speculative-num-steps speculative-eagle-topk hicache-size
         speculative-num-draft-tokens max-mamba-cache-size prefill-decode-interval scheduler-recv-interval
         stream-interval tokenizer-worker-num dist-timeout nccl-port""",
-    "ints": "cuda-graph-bs cuda-graph-bs-prefill",
+    "ints": "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill",
     "float": """mem-fraction-static swa-full-tokens-ratio hicache-ratio mamba-full-memory-ratio
         watchdog-timeout""",
     "text": """model-path|model host served-model-name revision tokenizer-path attention-backend api-key

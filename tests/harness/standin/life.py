@@ -122,6 +122,7 @@ async def _idle(settings, journal, seconds):
 
 def _start_lines(config):
     if config.dialect == "vllm":
+        yield f"INFO Available KV cache memory: {config.pool / 2**18:.2f} GiB"  # 4 KiB a token
         yield f"INFO GPU KV cache size: {config.pool:,} tokens"
         times = config.pool / config.context
         yield f"INFO Maximum concurrency for {config.context:,} tokens per request: {times:.2f}x"
@@ -136,7 +137,10 @@ def _start_lines(config):
             )
         yield "The server is fired up and ready to roll!"
     elif config.dialect == "atom":
-        yield f"[atom] Memory budget: total_gpu=287.98GB, block_bytes=1, num_kvcache_blocks={config.blocks}"
+        yield (
+            f"[atom] Memory budget: total_gpu=287.98GB, available_for_kv={config.pool / 2**18:.2f}GB, "
+            f"block_bytes={4096 * config.block_size}, num_kvcache_blocks={config.blocks}"
+        )
         yield (
             f"[atom] Concurrent capacity vs context length (max_model_len={config.context}, "
             f"block_size={config.block_size}, max_slots={config.slots}, pool_blocks={config.blocks}):"

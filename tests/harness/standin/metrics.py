@@ -87,6 +87,7 @@ def _sglang(engine, usage):
     yield "cached_tokens_total", counts["gpu_hits"], {"cache_source": "device"}
     if config.offload:
         yield "cached_tokens_total", counts["host_hits"], {"cache_source": "host"}
+        yield "hicache_host_total_tokens", engine.settings.host_pool
     if config.draft_tokens:
         yield "spec_verify_calls_total", speculation(engine)[0]
         yield "spec_accept_length", config.accept

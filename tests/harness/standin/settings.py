@@ -24,6 +24,7 @@ class Settings:
     context: int = 262144
     pool: int = 262144
     tier: str = ""
+    host_pool: int = 2**30
     metrics: str = ""
     api_key: str = ""
     record: str = ""
