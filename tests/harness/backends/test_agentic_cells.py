@@ -53,7 +53,7 @@ ATOM_TIER_ENV = "PYTHONHASHSEED=0 LMCACHE_LOCAL_CPU=True LMCACHE_CHUNK_SIZE=256"
 K3_ATOM_ENV = f"""AITER_LOG_LEVEL=WARNING AITER_SITUV2_A4W4=1 AITER_QUICK_REDUCE_QUANTIZATION=INT4
     AITER_FLYDSL_STAGE2_FP8=1 ATOM_MLA_MAX_SPLIT_PER_BATCH=256 ATOM_STATE_CHECKPOINT_DEMAND=0 OFFLOAD_STATE=1
     OFFLOAD_STATE_STAGING_GROUPS=8 OFFLOAD_STATE_MIN_LOAD_TOKENS=0 OFFLOAD_GPU_STAGING_CHUNKS=16
-    ATOM_DIST_TIMEOUT_SECONDS=9000 {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=29"""
+    ATOM_DIST_TIMEOUT_SECONDS=9000 {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=128"""
 
 K31 = """--trust-remote-code --tp-size 8 --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.85
     --chunked-prefill-size 16384 --schedule-policy lpm --prefill-decode-interval 16
@@ -212,7 +212,7 @@ FAMILIES = {
     "deepseek_v4_pro-agentic_atom_lmcache": (
         (16, 32, 48),
         f"{V4_ATOM} --index-cache-dtype fp8 {V4_TRANSFER}",
-        f"{V4_ATOM_ENV} {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=128",
+        f"{V4_ATOM_ENV} {ATOM_TIER_ENV} LMCACHE_MAX_LOCAL_CPU_SIZE=209",
     ),
 }
 
@@ -271,8 +271,8 @@ def test_each_tier_gets_its_recipes_budget_on_a_node_of_3_tb():
         "kimi_k3-agentic_vllm_simple": (2399, 2399),
         "kimi_k3-agentic_vllm_native": (2399, 2399),
         "kimi_k3-agentic_vllm_fp8_simple": (2399, 2399),
-        "kimi_k3-agentic_atom_lmcache_c8": (257, 249),
-        "kimi_k3-agentic_atom_lmcache_c10": (257, 249),
+        "kimi_k3-agentic_atom_lmcache_c8": (1100, 1100),
+        "kimi_k3-agentic_atom_lmcache_c10": (1100, 1100),
         "kimi_k3_1_pro-agentic_sglang_hicache": (1538, 1538),
         "qwen3_5_fp4-agentic_sglang_hicache": (1200, 1200),
         "qwen3_5_fp8-agentic_sglang_hicache": (2400, 2400),
@@ -281,7 +281,7 @@ def test_each_tier_gets_its_recipes_budget_on_a_node_of_3_tb():
         "minimax_m2_5_fp4-agentic_vllm_lmcache": (2000, 1999),
         "minimax_m2_5_fp8-agentic_vllm_lmcache": (2000, 1999),
         "deepseek_v4_pro-agentic_sglang_hicache": (2399, 2399),
-        "deepseek_v4_pro-agentic_atom_lmcache": (1100, 1100),
+        "deepseek_v4_pro-agentic_atom_lmcache": (1800, 1795),
     }
 
 
@@ -349,7 +349,9 @@ def test_kimi_k3_1_is_graded_unforced_at_each_layouts_highest_point(key, concurr
     cell = CELLS[f"kimi_k3_1_pro-sglang_{key}"]
     assert_launches(cell, concurrency, flags, env)
     (task,) = cell.accuracy.values()
-    assert (task.task, task.api, task.concurrency, task.threshold) == ("gsm8k", "chat", concurrency, 0.90)
+    assert (task.api, task.concurrency, task.threshold) == ("chat", concurrency, 0.90)
+    assert (task.task, task.max_tokens, task.stop, task.limit) == ("gsm8k_inferencex", 16384, None, None)
+    assert cell.model.revision == "d9e99b0792a5e93b78ea9bea62a68167e36ddd9e"
     assert backend_for(cell).checkpoints(cell)[1].revision == "d0d8bc2e3c6d0a195d2e00a49017e71ca8d881f1"
 
 

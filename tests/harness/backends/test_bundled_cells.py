@@ -1,6 +1,7 @@
 """The cells that ship. `SERVEGATE_UPDATE_SNAPSHOTS=1` rewrites their snapshots."""
 
 import os
+import re
 import shlex
 from itertools import pairwise
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from servegate.backends.registry import backend_for
 from servegate.backends.rules import violations
 from servegate.catalog.load import load_catalog
+from servegate.catalog.perf import Range
 from servegate.catalog.selection import named
 
 from standin.flags import parse
@@ -146,10 +148,16 @@ def test_a_kimi_k3_cell_is_mads_recipe(key):
     assert cell.image.endswith(f"@sha256:{digest}")
     assert cell.model.revision == "9f62e4e9fffbd0a83ddd60e1c209d828994b3569"
     assert (cell.gpus.count, cell.gpus.arch, cell.timeouts.start) == (8, ("gfx950",), 9000)
-    assert [(task.api, task.limit, task.threshold) for task in cell.accuracy.values()] == [
-        ("completions", None, 0.93),
-        ("chat", 200, 0.90),
+    assert [
+        (task.task, task.api, task.shots, task.seed, task.max_tokens, task.stop, task.limit, task.threshold)
+        for task in cell.accuracy.values()
+    ] == [
+        ("gsm8k", "completions", 5, 42, 256, None, None, 0.93),
+        ("gsm8k_inferencex", "chat", 5, 1234, 12288, None, None, 0.90),
     ]
+    lengths = cell.perf["8k1k"].input, cell.perf["8k1k"].output
+    drawn = Range(min=6553, max=8192), Range(min=819, max=1024)
+    assert lengths == (drawn if key == "atom" else (8192, 1024))
     floors = {concurrency: int(0.7 * total) for concurrency, total in zip((1, 8, 32), totals, strict=False)}
     assert cell.perf["8k1k"].at_least == ({"total_tok_s": floors} if floors else {})
 
@@ -173,3 +181,21 @@ def test_atoms_sglang_cells_keep_their_protocols_and_hidden_defaults():
     assert floors == {"deepseek_r1_fp4": 0.50, "deepseek_v4_pro": 0.55}
     assert {cell.env["AITER_QUICK_REDUCE_QUANTIZATION"] for cell in cells} == {"INT4"}
     assert {cell.expect_log for cell in cells} == {("ATOM model class for",)}
+
+
+def test_kimi_k3_on_atom_outwaits_an_answer_that_is_held_back_to_its_end():
+    cell = cell_of("kimi_k3-atom")
+    each_of_32 = cell.perf["8k1k"].at_least["total_tok_s"][32] / 9 / 32
+    assert cell.timeouts.stall > cell.accuracy["gsm8k_chat"].max_tokens / each_of_32
+
+
+@pytest.mark.parametrize("cell_id", GPU_CELLS)
+def test_an_image_is_named_by_digest_release_or_date_and_has_the_cells_graph_flags(cell_id):
+    cell = cell_of(cell_id)
+    assert re.search(r"@sha256:|:v\d+\.\d+\.\d+|_\d{4,}$", cell.image)
+    release = re.search(r"v0\.5\.(\d+)", cell.image)
+    if cell.args.keys() & {"--cuda-graph-bs", "--cuda-graph-max-bs"}:
+        assert release
+        assert int(release[1]) < 20
+    if release and cell.args.keys() & {"--cuda-graph-bs-decode", "--cuda-graph-max-bs-decode"}:
+        assert int(release[1]) >= 15

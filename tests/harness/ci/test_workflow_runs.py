@@ -134,6 +134,7 @@ def test_the_default_matrix_is_atoms_six_cells_on_the_overlay(site):
     rows = json.loads(jobs["plan"][0].outputs["matrix"])["include"]
     assert sorted(row["gpus"] for row in rows) == [2, 4, 8, 8, 8, 8]
     assert all("atom_checkout" in row["args"] and "--cell-strict" in row["args"] for row in rows)
+    assert all("image=rocm/atom-dev:sglang-latest" in row["args"] for row in rows)
 
 
 @pytest.mark.engines

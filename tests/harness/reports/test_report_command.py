@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from servegate.catalog.dump import definition
+from servegate.catalog.load import load_catalog
 from servegate.cli import main
 from servegate.record.activity import Activity, Energy
 from servegate.record.judgement import Judgement
@@ -218,6 +220,16 @@ def test_inferencex_gets_seconds_and_rates_per_gpu(tmp_path, report):
     expected |= {"avg_power_w": 1000, "joules_per_output_token": 2}
     assert {name: entry[name] for name in expected} == pytest.approx(expected)
     assert entry["servegate"]["forced_acceptance"] == 2.5
+
+
+def test_every_shipped_gpu_cell_is_exported_with_its_precision(tmp_path, report):
+    cells = [entry.cell for entry in load_catalog().entries.values() if entry.cell.gpus.count]
+    for cell in cells:
+        write(tmp_path, result(point(), cell=cell.id, definition=definition(cell)))
+    entries = json.loads(report(tmp_path, "--format=inferencex").out)
+    assert {entry["servegate"]["cell"]: entry["precision"] for entry in entries} == {
+        cell.id: "fp8" if cell.model.name.endswith("fp8") else "fp4" for cell in cells
+    }
 
 
 @pytest.mark.parametrize(("tags", "precision"), [(["fp8_kv"], "fp4"), (["day_zero", "bf16"], "bf16")])
