@@ -15,7 +15,7 @@ class Answer(Record):
     extracted: str
     correct: bool
     reasoning: str = ""
-    """What the server sent apart from the answer. It is never graded."""
+    """What the server sent apart from the answer. Only a task with `reasoning_fallback` grades it."""
     past_stop: str = ""
     """What the server sent after a stop string. It is never graded."""
     finish_reason: str | None = None

@@ -92,7 +92,10 @@ def start_lines(config):
     prefix = time.strftime("[atom %H:%M:%S]")  # c84f29756 utils/__init__.py:811-814
     for _ in range(config.tp):
         # c84f29756 model_runner.py:1728-1738
-        yield f"{prefix} Memory budget: total_gpu=287.98GB, block_bytes=1, num_kvcache_blocks={config.blocks}"
+        yield (
+            f"{prefix} Memory budget: total_gpu=287.98GB, available_for_kv={config.pool / 2**18:.2f}GB, "
+            f"block_bytes={4096 * config.block_size}, num_kvcache_blocks={config.blocks}"
+        )
         # c84f29756 model_runner.py:1777-1779
         yield (
             f"{prefix} Concurrent capacity vs context length (max_model_len={config.context}, "

@@ -125,6 +125,7 @@ async def _idle(settings, journal, seconds):
 
 def _start_lines(config):
     if config.dialect == "vllm":
+        yield f"INFO Available KV cache memory: {config.pool / 2**18:.2f} GiB"  # 4 KiB a token
         yield f"INFO GPU KV cache size: {config.pool:,} tokens"
         times = config.pool / config.context
         yield f"INFO Maximum concurrency for {config.context:,} tokens per request: {times:.2f}x"
