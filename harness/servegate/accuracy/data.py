@@ -23,9 +23,9 @@ class DataUnavailable(FaultError):
     """Nothing is wrong with the task, but its data cannot be had here."""
 
     @classmethod
-    def of(cls, task: str, reason: str, advice: str) -> "DataUnavailable":
+    def of(cls, task: str, reason: str, advice: str, *, outage: bool = False) -> "DataUnavailable":
         cause = f"the data of {task} cannot be had: {reason}"
-        return cls(Fault(verdict=Verdict.CONFIG, cause=cause, advice=advice))
+        return cls(Fault(verdict=Verdict.NODE if outage else Verdict.CONFIG, cause=cause, advice=advice))
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def _fetch(split: str, path: Path) -> None:
     try:
         rows = gsm8k.download(split)
     except gsm8k.HubError as error:
-        raise DataUnavailable.of(gsm8k.NAME, str(error), advice) from None
+        raise DataUnavailable.of(gsm8k.NAME, str(error), advice, outage=error.outage) from None
     if content_hash(rows) != gsm8k.HASHES[split]:
         raise DataUnavailable.of(gsm8k.NAME, f"the hub's {split} split is not the official one", advice)
     try:

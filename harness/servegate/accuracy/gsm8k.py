@@ -1,9 +1,11 @@
 """The official gsm8k files: what they hold, and how to get them from the hub."""
 
 import io
+import time
 from typing import TYPE_CHECKING
 
 from servegate.accuracy.rows import FIELDS, Row
+from servegate.node.outage import is_outage_status
 
 if TYPE_CHECKING:
     import requests
@@ -18,21 +20,45 @@ HASHES = {
 """`content_hash` of the files in openai/grade-school-math."""
 
 _SILENCE = 10
+_PAUSES = (0.5, 1, 2)
+_LONGEST_PAUSE = 60
 
 
 class HubError(Exception):
-    pass
+    def __init__(self, reason: str, *, outage: bool = False, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.outage = outage
+        self.retry_after = retry_after
 
 
 def download(split: str) -> list[Row]:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        raise HubError("HF_HUB_OFFLINE is set", outage=True)
+    for pause in _PAUSES:
+        try:
+            return _download(split)
+        except HubError as error:
+            if not error.outage:
+                raise
+            time.sleep(max(pause, min(error.retry_after, _LONGEST_PAUSE)))
+    return _download(split)
+
+
+def _download(split: str) -> list[Row]:
     import requests
 
     try:
         response = _get(f"main/{split}-00000-of-00001.parquet")
     except requests.RequestException as error:
-        raise HubError(f"the hub cannot be reached ({type(error).__name__})") from None
-    if response.status_code != 200:
-        raise HubError(f"the hub answered HTTP {response.status_code}")
+        raise HubError(f"the hub cannot be reached ({type(error).__name__})", outage=True) from None
+    if (status := response.status_code) != 200:
+        asked = response.headers.get("Retry-After", "")
+        seconds = float(asked) if asked.isdecimal() else 0
+        raise HubError(
+            f"the hub answered HTTP {status}", outage=is_outage_status(status), retry_after=seconds
+        )
 
     import pyarrow.parquet
 
@@ -50,8 +76,6 @@ def _get(file: str) -> "requests.Response":
     import requests
     from huggingface_hub import constants, get_token
 
-    if constants.HF_HUB_OFFLINE:
-        raise HubError("HF_HUB_OFFLINE is set")
     token = get_token()
     return requests.get(
         f"{constants.ENDPOINT}/datasets/{REPO}/resolve/{REVISION}/{file}",

@@ -17,6 +17,7 @@ from servegate.accuracy import arithmetic, gsm8k
 from servegate.accuracy.data import DataUnavailable
 from servegate.accuracy.rows import read_rows
 from servegate.catalog.accuracy import AccuracyTask
+from servegate.node.outage import is_outage
 from servegate.record.verdict import FaultError, Verdict, failure
 
 # Indexing lm-eval's thousands of tasks takes longer than all the rest of the start.
@@ -110,9 +111,9 @@ def _vet(name: str, config: dict[str, Any]) -> None:
 
 def _unloadable(name: str, error: Exception) -> FaultError:
     reason = " ".join(f"{type(error).__name__}: {error}".split())
-    if isinstance(error, ConnectionError | TimeoutError | datasets.exceptions.DatasetNotFoundError):
+    if (outage := is_outage(error)) or isinstance(error, datasets.exceptions.DatasetNotFoundError):
         advice = "Run it once where the hub can be reached; lm-eval keeps data sets in HF_HOME."
-        return DataUnavailable.of(name, reason, advice)
+        return DataUnavailable.of(name, reason, advice, outage=outage)
     return failure(Verdict.CONFIG, f"task: lm-eval cannot load {name}", evidence=reason)
 
 

@@ -25,6 +25,7 @@ PLAIN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 @pytest.fixture(autouse=True)
 def hub(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(gsm8k, "_PAUSES", (0, 0, 0))
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -134,8 +135,9 @@ def test_the_hub_is_asked_once_at_the_pinned_revision_and_again_if_the_cache_rot
 def test_a_hub_that_gives_anything_else_leaves_the_data_unavailable(tmp_path, hub, answer, cause):
     with scripted(answer) as server:
         hub(server.url)
-        with pytest.raises(DataUnavailable, match=cause):
+        with pytest.raises(DataUnavailable, match=cause) as raised:
             prepare(tmp_path)
+    assert (raised.value.fault.verdict, len(server.requests)) == ("config", 1)
     assert not (tmp_path / "cache").exists()
 
 
@@ -143,6 +145,18 @@ def test_without_a_hub_the_advice_names_the_option(tmp_path):
     with pytest.raises(DataUnavailable, match="cannot be reached") as raised:
         prepare(tmp_path)
     assert "--cell-data=" in raised.value.fault.advice
+    assert raised.value.fault.verdict == "node"
+
+
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_hub_in_trouble_is_asked_again_and_then_is_the_nodes_fault(tmp_path, hub, status):
+    answers = [(status, b"")] * 7 + [parquet(ROWS)]
+    with scripted(lambda _: answers.pop(0)) as server:
+        hub(server.url)
+        with pytest.raises(DataUnavailable, match=f"HTTP {status}") as raised:
+            prepare(tmp_path)
+        assert raised.value.fault.verdict == "node"
+        assert gsm8k.download("test") == ROWS
 
 
 def test_gen_kwargs_cannot_undo_the_budget(tmp_path):

@@ -191,8 +191,9 @@ def test_a_setting_that_the_task_cannot_meet_is_refused(tmp_path, settings, caus
 
 def test_a_task_whose_data_is_on_an_absent_hub_is_unavailable(tmp_path):
     path = task_file(tmp_path, dataset_path="someone/questions", dataset_kwargs=None)
-    with pytest.raises(DataUnavailable):
+    with pytest.raises(DataUnavailable) as raised:
         hold(tmp_path, task=str(path))
+    assert raised.value.fault.verdict == "node"
 
 
 @pytest.mark.engines

@@ -101,12 +101,12 @@ class AgentX:
                     cause = f"AgentX had not fetched its tokenizer and traces after {_FETCH_TIMEOUT} s"
                     raise failure(Verdict.NODE, cause, advice="Check this node's link to the hub.")
                 time.sleep(0.1)
+            cause = "".join(log.tail(process.log, 1)) or f"AgentX exited with code {ended.code}"
+            if ended.code == tap.OUTAGE:
+                raise failure(Verdict.NODE, cause, advice="Check this node's link to the hub, and run again.")
             if ended.code != 0:
-                raise failure(
-                    Verdict.CONFIG,
-                    "".join(log.tail(process.log, 1)) or f"AgentX exited with code {ended.code}",
-                    advice="Check the workload's `tokenizer` and `traces`, and the access to the hub.",
-                )
+                advice = "Check the workload's `tokenizer` and `traces`, and the access to the hub."
+                raise failure(Verdict.CONFIG, cause, advice=advice)
 
     @contextmanager
     def running(

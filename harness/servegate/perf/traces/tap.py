@@ -12,6 +12,7 @@ import asyncio
 import ctypes
 import json
 import os
+import runpy
 import shutil
 import signal
 import sys
@@ -25,6 +26,8 @@ KEY = "SERVEGATE_TAP_KEY"
 EVENTS = "events.jsonl"
 GO = "go"
 """A file that appears once the engine's counters have been read, so that profiling may begin."""
+OUTAGE = os.EX_TEMPFAIL
+"""The exit code of a fetch that failed because the hub is down."""
 
 _PR_SET_PDEATHSIG = 1
 _TOKEN_EVENTS_APART = 0.2
@@ -83,7 +86,9 @@ def _fetch(tokenizer: str, corpus: str | None = None) -> None:
             source = import_module("aiperf.plugin.plugins").get_public_dataset_loader_metadata(corpus)
             import_module("datasets").load_dataset(source.hf_dataset_name, split=source.hf_split)
     except Exception as error:  # noqa: BLE001 - the last line is shown as the cause
-        sys.exit(f"cannot load {what}: {' '.join(str(error).split())}")
+        print(f"cannot load {what}: {' '.join(str(error).split())}", file=sys.stderr)
+        is_outage = runpy.run_path(str(Path(__file__).parents[2] / "node/outage.py"))["is_outage"]
+        sys.exit(OUTAGE if is_outage(error) else 1)
 
 
 class _Tap:
