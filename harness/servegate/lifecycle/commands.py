@@ -72,7 +72,7 @@ class Setup:
     def shell(self) -> str:
         """The sidecars' commands and then the engine's, for bash."""
         launch = self.launch
-        lines = []
+        lines = [line for each in self.weights if each.view for line in each.view.shell()]
         for sidecar in launch.sidecars:
             lines.append(f"{self._command(sidecar.argv, sidecar.env)} &")
             lines.append(f"until curl -sf -o /dev/null {shlex.quote(sidecar.ready_url)}; do sleep 1; done")

@@ -13,9 +13,10 @@ from filelock import FileLock
 from pydantic import ValidationError
 
 from servegate.node.child import child
+from servegate.node.copies import held
 from servegate.node.finding import gib
-from servegate.node.hub import Listing, blamed
-from servegate.node.snapshots import repo_folder
+from servegate.node.hub import blamed
+from servegate.node.snapshots import Listing, repo_folder
 from servegate.record.verdict import Fault, FaultError, Verdict, failure
 
 _REPORT_EVERY = 10
@@ -23,8 +24,7 @@ _STALL = 900
 
 
 def finished_bytes(folder: Path, repo: str, files: Listing) -> int:
-    snapshot = repo_folder(folder, repo) / "snapshots" / files.commit
-    return sum(_size(snapshot / name) for name in files.sizes)
+    return sum(held(repo_folder(folder, repo), files, name) for name in files.sizes)
 
 
 def drop_partial_files(folder: Path, repo: str) -> None:

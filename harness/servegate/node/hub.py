@@ -4,22 +4,14 @@ import errno
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 
-from servegate.node.snapshots import wanted
+from servegate.node.snapshots import Listing
 from servegate.record.verdict import FaultError, Verdict, failure
 
 _TIMEOUT = 30
 # A download's address is signed, and a mirror's may hold a login.
 _URL_SECRETS = re.compile(r"\?\S+|(?<=://)[^/\s]*@")
-
-
-@dataclass(frozen=True)
-class Listing:
-    commit: str
-    sizes: dict[str, int]
-    """Bytes by file, of those worth having. 0 where the hub does not say."""
 
 
 def listing(repo: str, revision: str | None) -> Listing:
@@ -29,8 +21,11 @@ def listing(repo: str, revision: str | None) -> Listing:
         info = HfApi(_endpoint()).model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise ValueError("its answer names no commit")
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-    return Listing(str(info.sha), {name: sizes[name] for name in wanted(sizes)})
+    files = {f.rfilename: (f.size or 0, f.lfs.sha256 if f.lfs else f.blob_id) for f in info.siblings or []}
+    if not any(blob for _, blob in files.values()):
+        with suppress(FaultError):
+            files |= _tree(repo, str(info.sha))
+    return Listing.of(str(info.sha), files)
 
 
 def check_access(repo: str, files: Listing) -> None:
@@ -54,6 +49,18 @@ def blamed(repo: str, revision: str | None) -> Iterator[None]:
     # The hub's client lets through the errors of whichever HTTP and storage libraries it uses.
     except Exception as error:  # noqa: BLE001
         raise _fault(error, repo, revision) from None
+
+
+def _tree(repo: str, commit: str) -> dict[str, tuple[int, str]]:
+    """Some mirrors give sizes and hashes only here. The client's own call for it has no time limit."""
+    from huggingface_hub import HfApi, get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    with blamed(repo, commit):
+        url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+        entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
+        files = (entry for entry in entries if entry["type"] == "file")
+        return {file["path"]: (int(file["size"]), str((file.get("lfs") or file)["oid"])) for file in files}
 
 
 def _endpoint() -> str | None:

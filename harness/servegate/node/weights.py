@@ -2,19 +2,29 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.site import Site
-from servegate.node import hub
+from servegate.node import copies, hub
 from servegate.node.download import download, drop_partial_files, finished_bytes
 from servegate.node.finding import Finding, gib
 from servegate.node.host import DISK_FLOOR, disk_finding, writable
 from servegate.node.locks import Lock, unusable
-from servegate.node.snapshots import gap, is_small, mounts, recorded_commit, repo_folder
+from servegate.node.snapshots import (
+    Listing,
+    cache_gap,
+    is_small,
+    mounts,
+    plain_gap,
+    recorded_commit,
+    repo_folder,
+    stored_listing,
+)
+from servegate.node.view import View, view_of
 from servegate.record.verdict import FaultError, Verdict, failure
 
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
@@ -30,12 +40,14 @@ class Weights:
     """To be mounted read-only at the same paths, so that the links in `path` resolve."""
     whole: bool = True
     """False where only the small files are sure to be there."""
+    view: View | None = field(default=None, compare=False, repr=False)
+    """Where `path` is a folder of ours, which `ready` makes."""
 
 
 def find(checkpoint: Checkpoint, site: Site) -> Weights | None:
-    """Without the network: a branch is where it was when last seen."""
+    """Without the network: a branch is where it was when last seen. Writes nothing."""
     if local := _local_folder(checkpoint.repo):
-        return _weights(checkpoint.repo, None, local) if local.is_dir() else None
+        return _weights(checkpoint.repo, None, local, site) if local.is_dir() else None
     return _search(checkpoint, site, checkpoint.revision or "main")
 
 
@@ -56,7 +68,7 @@ def fetch(
     """`size_gb` stands in where the hub gives no sizes."""
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
-        return files
+        return ready(files, site, progress)
     repo, folder = checkpoint.repo, _target(site)
     home = repo_folder(folder, repo)
     try:
@@ -65,31 +77,53 @@ def fetch(
         raise unusable(folder, error) from None
     with Lock(folder / ".locks" / f"{home.name}.lock") as lock:
         lock.wait(f"another run to download {repo}", site.node.lease_wait, progress)
-        if _cache_gap(home, files.commit):
+        borrowed = copies.lent(_folders(site), home, repo, files)
+        if cache_gap(home, files.commit, borrowed) or not _has_all(home, files, borrowed):
             drop_partial_files(folder, repo)
-            if not (room := _room(folder, repo, files, size_gb)).ok:
+            if not (room := _download_finding(site, repo, files, size_gb)).ok:
                 raise room.error()
-            download(folder, repo, files, progress)
+            progress(room.text)
+            download(
+                folder, repo, files.only([name for name in files.sizes if name not in borrowed]), progress
+            )
             # Again, as a download that was only just killed still held their locks.
             drop_partial_files(folder, repo)
-            _check_whole(home, repo, files)
+            _check_whole(home, repo, files, borrowed)
         _remember(home, checkpoint.revision or "main", files.commit)
-    return _weights(repo, files.commit, home / "snapshots" / files.commit)
+    return ready(
+        _weights(repo, files.commit, home / "snapshots" / files.commit, site, borrowed), site, progress
+    )
 
 
 def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights:
     """Enough to load the config and the tokenizer, or all of it if it is here already."""
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
-        return files
+        return ready(files, site, progress)
     repo, folder = checkpoint.repo, _target(site)
-    small = replace(files, sizes={name: size for name, size in files.sizes.items() if is_small(name, size)})
+    small = files.only([name for name, size in files.sizes.items() if is_small(name, size)])
     if not (room := _room(folder, repo, small, None)).ok:
         raise room.error()
     # Not under the repo's lock, which a download holds for hours. The hub's client locks each file.
     download(folder, repo, small, progress)
-    snapshot = repo_folder(folder, repo) / "snapshots" / files.commit
-    return replace(_weights(repo, files.commit, snapshot), whole=False)
+    home = repo_folder(folder, repo)
+    borrowed = copies.lent(_folders(site), home, repo, files)
+    weights = _weights(repo, files.commit, home / "snapshots" / files.commit, site, borrowed)
+    return ready(replace(weights, whole=False), site, progress)
+
+
+def ready(weights: Weights, site: Site, progress: Callable[[str], None]) -> Weights:
+    """What `find` gave, with its folder made."""
+    if view := weights.view:
+        try:
+            view.make(site.node.lease_wait, progress, prune=weights.whole)
+        except FaultError as error:
+            if view.borrowed:
+                raise
+            # Most versions of transformers load it as it is.
+            progress(f"{error}: using {view.source}, whose code is behind links")
+            return replace(weights, path=view.source, mounts=mounts(view.source), view=None)
+    return weights
 
 
 def hub_finding(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) -> Finding:
@@ -99,15 +133,15 @@ def hub_finding(checkpoint: Checkpoint, site: Site, size_gb: float | None = None
     except FaultError as error:
         return Finding("weights", False, error.fault.cause, error.fault.advice, error.fault.verdict)
     if isinstance(files, Weights):
-        return Finding("weights", True, f"{checkpoint.repo} is in {files.path}")
-    return _room(_target(site), checkpoint.repo, files, size_gb)
+        return Finding("weights", True, f"{checkpoint.repo} is in {_source(files)}")
+    return _download_finding(site, checkpoint.repo, files, size_gb)
 
 
 def resolve_revision(repo: str, branch: str) -> str:
     return hub.listing(repo, branch).commit
 
 
-def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | hub.Listing:
+def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | Listing:
     """The weights if they are here, else the files to download."""
     repo, revision = checkpoint.repo, checkpoint.revision
     local = _local_folder(repo)
@@ -115,15 +149,17 @@ def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None])
         return found
     if local:
         raise failure(Verdict.CONFIG, f"there is no folder {local}", advice="Correct model.repo.")
+    home = repo_folder(_target(site), repo)
     try:
         files = hub.listing(repo, revision)
     except FaultError as error:
-        if not (found := find(checkpoint, site)):
-            raise
-        progress(f"{error}: using the copy in {found.path}")
-        return found
+        if found := find(checkpoint, site):
+            progress(f"{error}: using the copy in {_source(found)}")
+            return found
+        advice = [error.fault.advice, *copies.passed_over(_folders(site), home, repo, revision or "")]
+        raise FaultError(error.fault.model_copy(update={"advice": " ".join(advice)})) from None
     if found := _search(checkpoint, site, files.commit):
-        if found.path.is_relative_to(home := repo_folder(_target(site), repo)):
+        if _source(found).is_relative_to(home):
             _remember(home, revision or "main", files.commit)
         return found
     hub.check_access(repo, files)
@@ -136,14 +172,20 @@ def _search(checkpoint: Checkpoint, site: Site, revision: str) -> Weights | None
         # A shared folder may be unmounted, or closed to this user.
         with suppress(OSError):
             home = repo_folder(folder, repo)
-            if (commit := _cached_commit(home, revision)) and not _cache_gap(home, commit):
-                return _weights(repo, commit, home / "snapshots" / commit)
+            if (commit := _cached_commit(home, revision)) and not cache_gap(home, commit):
+                return _weights(repo, commit, home / "snapshots" / commit, site)
         with suppress(OSError):
             if (plain := folder / repo).is_dir():
                 commit = recorded_commit(plain)
                 matches = commit and _COMMIT.fullmatch(revision) and commit.startswith(revision)
-                if (matches or checkpoint.revision is None) and not gap(plain, _plain_listing(plain, commit)):
-                    return _weights(repo, commit, plain)
+                if (matches or checkpoint.revision is None) and not plain_gap(plain, commit):
+                    return _weights(repo, commit, plain, site)
+    for home in (repo_folder(folder, repo) for folder in _folders(site)):
+        with suppress(OSError):
+            if commit := _cached_commit(home, revision):
+                borrowed = copies.lent(_folders(site), home, repo, stored_listing(home, commit))
+                if borrowed and not cache_gap(home, commit, borrowed):
+                    return _weights(repo, commit, home / "snapshots" / commit, site, borrowed)
     return None
 
 
@@ -154,22 +196,19 @@ def _cached_commit(home: Path, revision: str) -> str | None:
     return matches[0].name if len(matches) == 1 else None
 
 
-def _cache_gap(home: Path, commit: str) -> str | None:
-    return gap(home / "snapshots" / commit, home / "trees" / f"{commit}.json")
+def _has_all(home: Path, files: Listing, borrowed: Mapping[str, Path]) -> bool:
+    snapshot = home / "snapshots" / files.commit
+    return all(
+        name in borrowed or ((snapshot / name).exists() and size in (0, (snapshot / name).stat().st_size))
+        for name, size in files.sizes.items()
+    )
 
 
-def _plain_listing(plain: Path, commit: str | None) -> Path | None:
-    return plain / ".cache/huggingface/trees" / f"{commit}.json" if commit else None
-
-
-def _check_whole(home: Path, repo: str, files: hub.Listing) -> None:
-    if not (problem := _cache_gap(home, files.commit)):
+def _check_whole(home: Path, repo: str, files: Listing, borrowed: Mapping[str, Path]) -> None:
+    if not (problem := cache_gap(home, files.commit, borrowed)):
         return
     snapshot = home / "snapshots" / files.commit
-    if all(
-        (snapshot / name).exists() and size in (0, (snapshot / name).stat().st_size)
-        for name, size in files.sizes.items()
-    ):
+    if _has_all(home, files, borrowed):
         cause = f"{repo} at {files.commit} is not a whole checkpoint: {problem}"
         raise failure(Verdict.CONFIG, cause, advice="Check the repo and the revision.")
     raise failure(Verdict.NODE, f"{snapshot} is damaged: {problem}", advice=f"Remove {home} and run again.")
@@ -186,7 +225,25 @@ def _remember(home: Path, revision: str, commit: str) -> None:
             draft.replace(ref)
 
 
-def _room(folder: Path, repo: str, files: hub.Listing, size_gb: float | None) -> Finding:
+def _download_finding(site: Site, repo: str, files: Listing, size_gb: float | None) -> Finding:
+    """Also tells of the copies that are here, as one of them may spare hours."""
+    folders, folder = _folders(site), _target(site)
+    home = repo_folder(folder, repo)
+    borrowed = copies.lent(folders, home, repo, files)
+    room = _room(folder, repo, files.only(files.sizes.keys() - borrowed.keys()), size_gb)
+    text = room.text
+    if borrowed:
+        lenders = ", ".join(sorted({str(file.parent) for file in borrowed.values()}))
+        text += f"; {gib(sum(files.sizes[name] for name in borrowed))} of equal files are used from {lenders}"
+    if others := " ".join(copies.passed_over(folders, home, repo, files.commit)):
+        text += f". Commit {files.commit} is wanted. {others}"
+        # Only a cell's model comes with a size.
+        if size_gb is None and "--cell-set" in others:
+            text += " For a draft, put the folder in the cell's args instead."
+    return replace(room, text=text)
+
+
+def _room(folder: Path, repo: str, files: Listing, size_gb: float | None) -> Finding:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
     left = max(0, size - finished_bytes(folder, repo, files))
     advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
@@ -195,9 +252,17 @@ def _room(folder: Path, repo: str, files: hub.Listing, size_gb: float | None) ->
     return Finding("weights", disk.ok, f"{amount} of {repo} is to be downloaded; {disk.text}", disk.advice)
 
 
-def _weights(repo: str, revision: str | None, path: Path) -> Weights:
-    path = path.resolve()
+def _weights(
+    repo: str, revision: str | None, path: Path, site: Site, borrowed: Mapping[str, Path] | None = None
+) -> Weights:
+    path, borrowed = path.resolve(), borrowed or {}
+    if view := view_of(path, borrowed, site, pinned=revision is not None):
+        return Weights(repo, revision, view.path, (view.path, *mounts(path, borrowed.values())), view=view)
     return Weights(repo, revision, path, mounts(path))
+
+
+def _source(weights: Weights) -> Path:
+    return weights.view.source if weights.view else weights.path
 
 
 def _local_folder(repo: str) -> Path | None:

@@ -1,24 +1,34 @@
 import os
 import shutil
 import signal
+import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from servegate.backends.launch import Checkpoint
+from servegate.catalog.cell import Cell, Model
 from servegate.catalog.site import Site
+from servegate.lifecycle.planning import plan
+from servegate.node import host
+from servegate.node.gpus import NoGpus
+from servegate.node.locks import Lock
 from servegate.node.owner import Owner
 from servegate.node.weights import expected, fetch, fetch_small, find, hub_finding, resolve_revision
 from servegate.record.verdict import FaultError, Verdict
 
-from support.hub import checkpoint_files, serve_hub
+from support.hub import checkpoint_files, etag, safetensors, serve_hub
 
 REPO = "org/tiny"
 COMMIT = "ab" * 20
 PINNED = Checkpoint(REPO, COMMIT)
 FILES = checkpoint_files()
 SHARD = "model-00002-of-00002.safetensors"
+SHARDS = {name for name in FILES if name.endswith(".safetensors")}
+CODE = {**FILES, "tokenization.py": b"from .parts.encoding import x", "parts/encoding.py": b"x = 1"}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +45,7 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture
 def site(tmp_path):
-    return Site(weights=(tmp_path / "shared", tmp_path / "local"))
+    return Site(weights=(tmp_path / "shared", tmp_path / "local"), cache=tmp_path / "cache")
 
 
 def unplug(hub):
@@ -43,14 +53,15 @@ def unplug(hub):
     hub.server_close()
 
 
-def cached(folder, commit=COMMIT):
+def cached(folder, commit=COMMIT, files=FILES):
     home = folder / "models--org--tiny"
     snapshot = home / "snapshots" / commit
     snapshot.mkdir(parents=True)
     (home / "blobs").mkdir()
-    for name, body in FILES.items():
-        (home / "blobs" / name).write_bytes(body)
-        (snapshot / name).symlink_to(f"../../blobs/{name}")
+    for name, body in files.items():
+        (blob := home / "blobs" / etag(name, body)).write_bytes(body)
+        (link := snapshot / name).parent.mkdir(exist_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
     return snapshot
 
 
@@ -60,8 +71,26 @@ def plain(folder, commit=None):
     for name, body in FILES.items():
         (folder / REPO / name).write_bytes(body)
         if commit:
-            (notes / f"{name}.metadata").write_text(f"{commit}\netag\n0\n")
+            (notes / f"{name}.metadata").write_text(f"{commit}\n{etag(name, body)}\n{time.time()}\n")
     return folder / REPO
+
+
+def contents(folder):
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if not path.is_dir()
+    }
+
+
+def links(folder):
+    return {path.name for path in folder.rglob("*") if path.is_symlink()}
+
+
+def assert_mounted(weights):
+    for path in weights.path.rglob("*"):
+        while path.is_symlink():
+            path = Path(os.path.normpath(path.parent / path.readlink()))
+            assert any(map(path.is_relative_to, weights.mounts))
+    assert weights.path in weights.mounts
 
 
 def test_a_local_folder_is_used_as_it_is_and_claims_no_revision(site, tmp_path):
@@ -228,3 +257,158 @@ def test_the_small_files_come_first_and_once_and_never_pass_for_the_checkpoint(s
     assert (whole.whole, whole.path, whole.mounts) == (True, first.path, first.mounts)
     assert sorted(hub.downloads) == sorted(files)
     assert fetch_small(checkpoint, site, print) == whole
+
+
+def test_the_small_files_do_not_wait_for_another_runs_download(site, hub):
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, CODE))
+    (site.weights[1] / ".locks").mkdir(parents=True)
+    impatient = site.model_copy(update={"node": site.node.model_copy(update={"lease_wait": 0.1})})
+    with Lock(site.weights[1] / ".locks/models--org--tiny.lock") as lock:
+        assert lock.take()
+        small = fetch_small(checkpoint, impatient, print)
+    assert (contents(small.path).keys(), links(small.path)) == (CODE.keys() - SHARDS, set())
+    assert find(checkpoint, site) is None
+    whole = fetch(checkpoint, site, print)
+    assert (whole.path, contents(whole.path), links(whole.path)) == (small.path, CODE, SHARDS)
+
+
+def test_remote_code_is_never_behind_a_link_and_any_user_can_read_it(site):
+    umask = os.umask(0o077)
+    try:
+        snapshot = cached(site.weights[0], files=CODE)
+        before = contents(site.weights[0])
+        with ThreadPoolExecutor() as pool:
+            (weights,) = set(pool.map(lambda _: fetch(PINNED, site, print), range(4)))
+    finally:
+        os.umask(umask)
+    assert (contents(weights.path), links(weights.path)) == (CODE, SHARDS)
+    assert str(weights.path).endswith(str(snapshot))
+    assert_mounted(weights)
+    for path in (weights.path, *weights.path.rglob("*")):
+        assert path.is_symlink() or path.stat().st_mode & 0o777 == (0o755 if path.is_dir() else 0o644)
+    assert contents(site.weights[0]) == before
+    assert find(PINNED, site) == expected(PINNED, site) == weights
+
+
+def test_a_half_made_folder_is_completed(site):
+    cached(site.weights[0], files=CODE)
+    weights = fetch(PINNED, site, print)
+    (weights.path / SHARD).rename(weights.view.root.with_suffix(".draft"))
+    (weights.path / "tokenization.py").write_text("")
+    (weights.path / "gone.json").touch()
+    assert contents(fetch(PINNED, site, print).path) == CODE
+
+
+def test_a_local_folder_of_links_is_followed_as_it_changes(site):
+    folder = cached(site.weights[0], files=CODE)
+    checkpoint = Checkpoint(str(folder))
+    assert fetch(checkpoint, site, print) == fetch(checkpoint, site, print)
+    (folder / "tokenization.py").write_bytes(b"patched")
+    (folder / SHARD).unlink()
+    path = fetch(checkpoint, site, print).path
+    assert (contents(path), links(path)) == (contents(folder), SHARDS - {SHARD})
+
+
+def test_remote_code_that_is_no_link_stays_where_it_is(site):
+    folder = plain(site.weights[0], COMMIT)
+    (folder / "tokenization.py").touch()
+    assert fetch(Checkpoint(str(folder)), site, print).path == folder
+
+
+def test_a_cache_that_cannot_be_written_costs_only_the_copies(site):
+    snapshot, said = cached(site.weights[0], files=CODE), []
+    site.cache.touch()
+    assert fetch(PINNED, site, said.append).path == snapshot
+    assert "behind links" in said[0]
+
+
+def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
+    cached(site.weights[0], files=CODE)
+    cell = Cell(id="m-c", model=Model(name="m", repo=REPO, revision=COMMIT), backend="vllm")
+    setup = plan(cell, [], site, NoGpus(), "docker").setup
+    making, server = setup.shell().split("\ndocker run")
+    assert not site.cache.exists()
+    subprocess.run(["bash", "-ec", f"{making}\n{making}"], check=True)
+    path = setup.weights[0].path
+    assert (contents(path), links(path)) == (CODE, SHARDS)
+    assert str(path) in server
+    assert setup.shell() == f"docker run{server}"
+    assert fetch(PINNED, site, print).path == path
+
+
+@pytest.fixture
+def small_disk(monkeypatch):
+    """Room for the small files, and for no shard of `LARGE`."""
+    usage = shutil.disk_usage("/")._replace(free=host.DISK_FLOOR + 2**20)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+
+
+LARGE = {**FILES, **{name: safetensors(2**21, name[10].encode()) for name in SHARDS}}
+
+
+def test_the_blobs_of_another_commit_need_neither_room_nor_download(site, hub, small_disk):
+    cached(site.weights[1], files=LARGE)
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, {**LARGE, "README.md": b"new"}))
+    assert hub_finding(checkpoint, site).ok
+    weights = fetch(checkpoint, site, print)
+    assert (hub.downloads, weights.path.name) == (["README.md"], checkpoint.revision)
+
+
+@pytest.mark.parametrize("stage", [cached, plain])
+def test_equal_shards_in_another_folder_are_used_where_they_are(site, hub, stage):
+    lender = stage(site.weights[0], COMMIT)
+    files = {**FILES, "config.json": b"{}", SHARD: safetensors(128, b"n")}
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, files))
+    weights = fetch(checkpoint, site, print)
+    assert (contents(weights.path), weights.revision) == (files, checkpoint.revision)
+    assert SHARDS & set(hub.downloads) == {SHARD}
+    assert_mounted(weights)
+    assert all(path.resolve().is_relative_to(site.weights[1]) for path in site.weights[1].rglob("*"))
+    hub.requests.clear()
+    assert (fetch(checkpoint, site, print), hub.requests) == (weights, [])
+
+    (lent,) = SHARDS - {SHARD}
+    if stage is plain:
+        (lender / lent).write_bytes(safetensors(64, b"x"))
+        os.utime(lender / lent, (time.time() + 5,) * 2)
+    else:
+        (lender / lent).resolve().unlink()
+    assert find(checkpoint, site) is None
+    assert contents(fetch(checkpoint, site, print).path) == files
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_borrowed_shards_need_no_room_and_a_plans_commands_link_them(site, hub, small_disk, mirror):
+    hub.names_only = mirror
+    cached(site.weights[0], files=LARGE)
+    checkpoint = Checkpoint(REPO, hub.publish(REPO, LARGE))
+    assert "4 MiB of equal files are used" in hub_finding(checkpoint, site).text
+    path = fetch(checkpoint, site, print).path
+    shutil.rmtree(site.cache)
+    subprocess.run(["bash", "-ec", "\n".join(expected(checkpoint, site).view.shell())], check=True)
+    assert contents(path) == LARGE
+
+
+@pytest.mark.parametrize(
+    ("stage", "option"),
+    [
+        (cached, f"model.revision={COMMIT}"),
+        (lambda folder: plain(folder, COMMIT), f"model.revision={COMMIT}"),
+        (plain, "model.repo={}"),
+    ],
+    ids=["cache", "plain", "no notes"],
+)
+def test_a_copy_that_was_passed_over_is_named_with_the_option_that_uses_it(
+    site, hub, small_disk, stage, option
+):
+    copy = stage(site.weights[0])
+    hint = f"`--cell-set {option.format(copy)}` would use it"
+    with pytest.raises(FaultError, match="free disk") as too_large:
+        fetch(Checkpoint(REPO, hub.publish(REPO, LARGE)), site, print)
+    said = []
+    fetch(Checkpoint(REPO, hub.publish(REPO, checkpoint_files(b"n"))), site, said.append)
+    unplug(hub)
+    offline = hub_finding(Checkpoint(REPO, "cd" * 20), site)
+    for text in (too_large.value.fault.cause, said[0], offline.advice):
+        assert str(copy) in text
+        assert hint in text

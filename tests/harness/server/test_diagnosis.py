@@ -52,6 +52,20 @@ def test_each_shipped_text_is_found_behind_a_rank_prefix(engine, entry, text):
     assert fault.deterministic == entry.deterministic
 
 
+@pytest.mark.parametrize(
+    ("name", "found"),
+    [
+        ("blobs/encoding_k3.py", True),
+        ("blobs/tool_declaration_ts.py", True),
+        (f"blobs/{'fea0' * 16}", False),
+        ("snapshots/9f62e4e/model-00002-of-00096.safetensors", False),
+    ],
+)
+def test_code_that_is_missing_among_the_blobs_is_told_from_a_missing_shard(engine, name, found):
+    line = f"FileNotFoundError: [Errno 2] No such file or directory: '/hub/models--org--k3/{name}'\n"
+    assert (died(engine, line).signature == "remote_code_behind_links") == found
+
+
 def test_the_earliest_specific_line_wins_over_echoes_and_later_faults(engine):
     lines = ["EngineDeadError", "HSA_STATUS_ERROR_OUT_OF_RESOURCES", "hipErrorUnknown", FAULT]
     assert died(engine, "\n".join(lines)).signature == "hsa_out_of_resources"

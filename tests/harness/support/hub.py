@@ -40,6 +40,8 @@ class Hub(ThreadingHTTPServer):
         self.gated = set()
         self.claimed_size = None
         """The size that listings give for every file, in place of the true one."""
+        self.names_only = False
+        """As some mirrors are: only the tree has sizes and hashes."""
         self.requests = []
         self.downloads = []
         self.stall_on = None
@@ -77,17 +79,24 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = found
         sizes = {name: hub.claimed_size or len(body) for name, body in files.items()}
         if route == "info":
-            siblings = [{"rfilename": name, "size": size} for name, size in sizes.items()]
+            siblings = [
+                {"rfilename": n, "size": sizes[n], **_hashes(n, files[n], "blobId", "sha256")} for n in files
+            ]
+            if hub.names_only:
+                siblings = [{"rfilename": name} for name in files]
             return self._send(json.dumps({"id": match["repo"], "sha": commit, "siblings": siblings}).encode())
         if route == "tree":
-            tree = [{"type": "file", "path": n, "size": sizes[n], "oid": _etag(files[n])} for n in files]
+            tree = [
+                {"type": "file", "path": n, "size": sizes[n], **_hashes(n, files[n], "oid", "oid")}
+                for n in files
+            ]
             return self._send(json.dumps(tree).encode())
         if match["repo"] in hub.gated:
             return self._send(b"", 403, {"X-Error-Code": "GatedRepo"})
         body = files[match["name"]]
         if self.command == "GET":
             hub.downloads.append(match["name"])
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{_etag(body)}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(match["name"], body)}"'}
         return self._send(body, 200, headers, stall=match["name"] == hub.stall_on)
 
     do_HEAD = do_GET
@@ -110,5 +119,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-def _etag(body):
-    return hashlib.sha1(body).hexdigest()
+def etag(name, body):
+    return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(body).hexdigest()
+
+
+def _hashes(name, body, git_key, lfs_key):
+    """For a file in LFS, git's hash is that of the pointer."""
+    if not name.endswith(".safetensors"):
+        return {git_key: etag(name, body)}
+    lfs = {lfs_key: etag(name, body), "size": len(body), "pointerSize": 130}
+    return {git_key: etag("pointer", lfs[lfs_key].encode()), "lfs": lfs}

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
+from servegate.backends.launch import Checkpoint
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.perf import Traces
@@ -72,10 +73,11 @@ class Replay:
             raise failure(Verdict.CONFIG, cause, advice="Use a fixed-length workload, or another backend.")
         self._figures = corpus.inspect(self._spec, self._cell)
         self._check_fit(backend.requested(self._cell).context_length)
-        for checkpoint in backend.checkpoints(self._cell):
+        local = [Checkpoint(self._tokenizer)] if Path(self._tokenizer).is_dir() else []
+        for checkpoint in local or backend.checkpoints(self._cell):
             # The node's own copy is the pinned revision, and needs no hub.
             if checkpoint.repo == self._tokenizer and (found := weights.find(checkpoint, self._site)):
-                self._tokenizer = str(found.path)
+                self._tokenizer = str(weights.ready(found, self._site, progress).path)
         self._agentx = AgentX(self._site, progress)
 
     def _fetch(self, progress: Callable[[str], None]) -> None:
