@@ -25,7 +25,6 @@ from servegate.lifecycle.reservation import Reservation
 from servegate.lifecycle.status import Status
 from servegate.lifecycle.supplies import Supplies
 from servegate.node import preflight, quiet
-from servegate.node.finding import Finding
 from servegate.node.gpus import GpuSource
 from servegate.node.owner import Owner
 from servegate.record.result import GpuRecord
@@ -204,12 +203,10 @@ class Deployment:
         with self._status.phase("wait"):
             findings = self._reservation.take(containers=supplies.image is not None)
         require(findings)
-        self._note([finding for finding in findings if finding.note][:1])
+        if noted := [finding for finding in findings if finding.note]:
+            more = f" {len(noted) - 1} more GPUs are not empty either." if noted[1:] else ""
+            self._recorder.note(f"{noted[0].text}.{more}")
         self._vram_before = {gpu.index: self._source.reading(gpu).vram_used for gpu in self._reservation.gpus}
-
-    def _note(self, findings: Sequence[Finding]) -> None:
-        for finding in findings:
-            self._recorder.note(f"{finding.text}.")
 
     def _rehearse(self, supplies: Supplies, *, engine: bool = True) -> Rehearsal:
         setup, progress = self._place(supplies), self._status.progress
@@ -312,5 +309,6 @@ class Deployment:
             self._status.progress,
             interrupted=lambda: bool(self._interrupts.signal),
         )
-        self._note([finding] if finding.note else [])
+        if finding.note:
+            self._recorder.note(f"{finding.text}.")
         return None if finding.ok else finding.error().fault

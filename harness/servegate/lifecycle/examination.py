@@ -60,8 +60,9 @@ def cell_findings(
         host = preflight.host_findings(
             cell, source, site, results=options.results, allocation=allocation, runtime=options.runtime
         )
+        vram = preflight.vram_findings(setup.gpus, source, fraction, balanced=cell.backend == "sglang")
         # The node's own section has shown those that pass.
-        yield from (f for f in [*host, *preflight.vram_findings(setup.gpus, source, fraction)] if not f.ok)
+        yield from (finding for finding in [*host, *vram] if not finding.ok)
     if (options.runtime or cell.runtime) == "docker" and cell.image:
         yield _tried("image", partial(_image, cell))
     for checkpoint in checkpoints(cell, options):

@@ -12,10 +12,12 @@ from servegate.record.verdict import Fault, FaultError, Verdict, failure
 from servegate.runtimes.overlay import dockerfile_of
 
 
-def require(findings: Iterable[Finding]) -> None:
+def require(findings: Iterable[Finding], note: Callable[[str], None] = lambda _: None) -> None:
     for finding in findings:
         if not finding.ok:
             raise finding.error()
+        if finding.note:
+            note(f"{finding.text}.")
 
 
 def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell:

@@ -157,8 +157,8 @@ class CellRun:
             with self._status.phase("preflight"):
                 if not options.url:
                     self._source = detect(options.site)
-                    require([preflight.fit(cell, self._source, options.site)])
-                    require(self._host_findings(cell))
+                    require([preflight.fit(cell, self._source, options.site)], self.recorder.note)
+                    require(self._host_findings(cell), self.recorder.note)
                 bench.check_inputs()
         except BaseException:
             bench.close()

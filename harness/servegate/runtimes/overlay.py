@@ -21,6 +21,7 @@ from servegate.runtimes.images import Image, find_image
 
 FOLDER = "overlay"
 REPOSITORY = "servegate-overlay"
+_OUTAGE = ("temporary failure", "could not resolve host", "network is unreachable", "connection timed out")
 
 
 def dockerfile_of(cell: Cell, overlay: Overlay) -> Path:
@@ -101,15 +102,13 @@ def build_args(overlay: Overlay, base: str) -> dict[str, str]:
 
 
 def _build_error(reason: str, tail: list[str]) -> FaultError:
-    full = "no space left" in " ".join([reason, *tail]).lower()
-    error = failure(
-        Verdict.NODE if full else Verdict.CONFIG,
-        "the overlay does not build",
-        evidence=reason[-300:],
-        advice="Free some of Docker's disk."
-        if full
-        else "Read build.log; mend the Dockerfile or its inputs.",
-    )
+    said = " ".join([reason, *tail]).lower()
+    verdict, advice = Verdict.CONFIG, "Read build.log; mend the Dockerfile or its inputs."
+    if "no space left" in said:
+        verdict, advice = Verdict.NODE, "Free some of Docker's disk."
+    elif any(sign in said for sign in _OUTAGE):
+        verdict, advice = Verdict.NODE, "Read build.log, and check this node's network."
+    error = failure(verdict, "the overlay does not build", evidence=reason[-300:], advice=advice)
     error.fault.log_tail = tail
     return error
 

@@ -10,6 +10,10 @@ from servegate.server.scanner import Hit, Scanner
 from servegate.server.signatures import Signature, Signatures
 
 _EXCEPTION = re.compile(r"(?:^|[\])]:? )((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$")
+_SIGNALLED = re.compile(r"exit code:? -(\d+)")
+_SELF_KILL = "include_parent=True"
+"""SGLang's last words when it ends its own processes, itself among them, with SIGKILL."""
+_KILLED_ADVICE = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
 _USAGE = re.compile(r"^ ?[Uu]sage: ", re.MULTILINE)
 
 
@@ -39,13 +43,13 @@ class Diagnosis:
         if ended.oom_killed:
             return self._out_of_memory()
         self.scanner.scan(final=True)
-        event = f"{self._who} {_describe(ended)}{' while starting' if self._ready_at is None else ''}"
+        killed = ended.code == 128 + signal.SIGKILL
+        gave_up = killed and self._gave_up()
+        how = "shut itself down" if gave_up else _describe(ended)
+        event = f"{self._who} {how}{' while starting' if self._ready_at is None else ''}"
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
-        advice = f"Read the end of {self.instance.log.name}."
-        if ended.code == 128 + signal.SIGKILL:
-            advice = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
-        return self.explain(event, advice)
+        return self.explain(event, _KILLED_ADVICE if killed and not gave_up else self._read_the_end)
 
     def explain(self, event: str, advice: str) -> Fault:
         """A crash, by the earliest specific line, else the earliest echo, else by the event alone."""
@@ -54,8 +58,14 @@ class Diagnosis:
             return self._fault(Verdict.CRASHED, event, self._last_words(), advice)
         signature = hit.signature
         detail = self._exception_after(hit) if signature.wrapper else None
+        advice = signature.advice
+        if signature.wrapper and not detail and (name := _signal_in(hit.line)):
+            detail = f"killed by {name}"
+            advice = _KILLED_ADVICE if name == "SIGKILL" else f"{self._read_the_end} Look in `dmesg` too."
+        elif "traceback" in advice and not log.holds(self.instance.log, "Traceback"):
+            advice = self._read_the_end if signature.wrapper else advice
         cause = f"{signature.cause}: {detail}" if detail else signature.cause
-        fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", hit.line, signature.advice)
+        fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", hit.line, advice)
         return fault.model_copy(
             update={"signature": signature.name, "deterministic": signature.deterministic}
         )
@@ -63,8 +73,11 @@ class Diagnosis:
     def lingering(self) -> Fault:
         """For a fatal line from a process that has not exited."""
         self.scanner.scan(1, final=True)
-        state = "never became ready" if self._ready_at is None else "stopped working"
-        return self.explain(f"{self._who} {state}, though its process lives", "")
+        # One that has refused to start is merely slow to exit.
+        state = (
+            "never became ready" if self._ready_at is None else "stopped working, though its process lives"
+        )
+        return self.explain(f"{self._who} {state}", "")
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
@@ -78,6 +91,15 @@ class Diagnosis:
             if entry.harmless and entry.advice and entry.found_in(line)
         )
         return self._fault(Verdict.HUNG, cause, evidence, f"{next(hints, '')} {advice}".strip())
+
+    @property
+    def _read_the_end(self) -> str:
+        return f"Read the end of {self.instance.log.name}."
+
+    def _gave_up(self) -> bool:
+        """Whether a SIGKILL was the engine's own, after a failure that it had reported."""
+        said = any(_SELF_KILL in line for line in log.last_lines(self.instance.log, 5))
+        return said or any(hit.signature.name == "scheduler_died" for hit in self.scanner.hits)
 
     def _culprit(self) -> Hit | None:
         order = self._signatures.entries.index
@@ -149,3 +171,9 @@ def _describe(ended: Exit) -> str:
     if ended.code in names:
         return f"was killed by {names[ended.code]}, exit code {ended.code}"
     return f"exited with code {ended.code}"
+
+
+def _signal_in(line: str) -> str | None:
+    """multiprocessing gives a child's signal as a negative exit code."""
+    found = _SIGNALLED.search(line)
+    return next((each.name for each in signal.Signals if found and each == int(found[1])), None)

@@ -3,79 +3,34 @@
 import json
 import shutil
 import signal
-import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
-from support.data import CHECKOUT, shared_data
-from support.images import docker, engine_image
-from support.project import until
+from support.protocol import assert_conforms, gate_cases
+from support.real_engines import main_job, strike
 from support.traces import write_traces
 
 pytestmark = pytest.mark.engines
 
-ENDLESS = "{input: 32, output: 3000, concurrency: [1], requests: 50, warmup: 0}"
 NOISE = 0.1
 """Of each tensor's own spread."""
 
 
 @pytest.fixture(scope="module")
 def first(real):
-    """The main job, as a user types it in the checkout. Its scores become the baseline."""
+    """Its scores become the baseline."""
     summary = real.root / "summary.md"
-    flags = [f"--cell-image={engine_image('vllm')}", f"--cell-data={shared_data()}", f"--cell-results={real.results}"]
-    process = real.start(
-        *("-c", CHECKOUT / "pyproject.toml", CHECKOUT / "tests/accuracy", CHECKOUT / "tests/perf"),
-        *("-m", "cpu_vllm", "-p", "no:cacheprovider", *flags),
-        program=(sys.executable, "-m", "pytest"),
-        env={"GITHUB_STEP_SUMMARY": str(summary)},
-    )
-    run = real.finish(process, timeout=1200)
+    run = main_job(real, "vllm", env={"GITHUB_STEP_SUMMARY": str(summary)})
     result, log = real.result("vllm"), real.log("vllm")
     real.servegate("baseline", "add", "results", "--to", "baselines")
     return run, result, log, summary.read_text()
 
 
 def struck(real, how, *flags):
-    """A run whose last point never ends, because the engine's worker gets the signal `how`."""
-    changes = [
-        "accuracy.gsm8k=null",
-        "perf.short=null",
-        f"perf.zz={ENDLESS}",
-        "timeouts.stall=45",
-        "timeouts.stop=10",
-    ]
-    process = real.start(
-        *("run", "--cell=smollm2-vllm", f"--cell-image={engine_image('vllm')}", "--cell-baselines=baselines", *flags),
-        *(f"--cell-set={change}" for change in changes),
-    )
-
-    def last_point_runs():
-        assert process.poll() is None, process.stdout.read()
-        result = real.result("vllm") if (real.results / "smollm2-vllm/result.json").exists() else {}
-        return (
-            "zz-c1" in result.get("planned", [])
-            and not result["finished"]
-            and len(result["outcomes"]) == len(result["planned"]) - 1
-        )
-
-    try:
-        until(last_point_runs, 1200)
-        seen = len(real.log("vllm"))
-        until(lambda: "Running: 1 reqs" in real.log("vllm")[seen:], 120)
-        (container,) = real.containers()
-        family = psutil.Process(int(docker("inspect", "--format={{.State.Pid}}", container))).children(
-            recursive=True
-        )
-        next(each for each in family if "VLLM::Worker" in " ".join(each.cmdline())).send_signal(how)
-    except BaseException:
-        process.terminate()
-        real.finish(process)
-        raise
-    return real.finish(process)
+    flags = ("--cell-baselines=baselines", *flags)
+    return strike(real, "vllm", "VLLM::Worker", how, *flags, at_work="Running: 1 reqs")
 
 
 @pytest.fixture(scope="module")
@@ -108,16 +63,20 @@ def damaged(real, first):
 
 def test_the_main_job_is_green_on_one_start(real, first):
     run, result, log, summary = first
-    assert (run.status, [case["test"] for case in run.cases]) == (
-        0,
-        ["arithmetic", "gsm8k", "short-c1", "short-c4"],
-    )
-    assert {case["verdict"] for case in run.cases} == {"passed"}
-    assert (run.cases[1]["questions"], run.cases[3]["failed_requests"]) == ("8", "0")
+    cases = gate_cases(run)
+    assert [case["test"] for case in cases] == ["arithmetic", "gsm8k", "short-c1", "short-c4"]
+    assert ({case["verdict"] for case in cases}, run.status) == ({"passed"}, 0)
+    assert (cases[1]["questions"], cases[3]["failed_requests"]) == ("8", "0")
+    assert result["used"]["components"].keys() >= {"vllm", "torch", "transformers"}
+    assert not [note for note in result["notes"] if "rehearsal" in note]
     assert (log.count("Application startup complete"), result["attempts"]) == (1, [])
     assert result["used"]["settings"]["context_length"] == 4096
     assert "smollm2-vllm" in summary.replace("\\", "")
     real.assert_clean()
+
+
+def test_it_speaks_as_the_stand_in_does(first):
+    assert_conforms(first[0])
 
 
 def test_a_baseline_passes_its_own_rerun(rerun):

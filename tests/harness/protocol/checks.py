@@ -1,6 +1,6 @@
 """What servegate takes for granted of vLLM and of SGLang, written as a user's own tests.
 
-test_standin_dialects.py runs this file against the stand-in, and engines/ runs it against the real engines.
+test_dialects.py runs this file against the stand-in, and engines/ runs it against the real engines.
 Where the two disagree, the stand-in is wrong. Both are started with a context of 4096 tokens.
 """
 
@@ -52,9 +52,10 @@ class Engine:
         """Of the counters, which may trail a reply by a moment."""
         time.sleep(0.3)
         before = self.counters()
-        usages = [self.post(**body).json()["usage"] for body in bodies]
+        for body in bodies:
+            self.post(**body).raise_for_status()
         time.sleep(0.3)
-        return self.counters().since(before), usages
+        return self.counters().since(before)
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def fresh_ids(count):
 
 
 def test_a_cold_server_has_no_hits_and_no_preemptions_rather_than_no_figures(engine):
-    growth, _ = engine.growth({"prompt": fresh_ids(32), "max_tokens": 1, "cache_salt": uuid.uuid4().hex})
+    growth = engine.growth({"prompt": fresh_ids(32), "max_tokens": 1, "cache_salt": uuid.uuid4().hex})
     assert (growth.hit_rate, growth.preemptions) == (0, 0)
 
 
@@ -124,15 +125,20 @@ def test_token_ids_are_taken_as_they_are(engine):
     [
         {"prompt": "Hi", "max_tokens": CONTEXT + 1},
         {"prompt": [11] * (CONTEXT + 1), "max_tokens": 1},
-        {"prompt": [10**7], "max_tokens": 1},
         {"prompt": "Hi", "max_tokens": 0},
     ],
-    ids=["long reply", "long prompt", "unknown token", "no reply"],
+    ids=["long reply", "long prompt", "no reply"],
 )
 def test_a_request_that_cannot_be_served_gets_400_with_a_message(engine, body, stream):
     reply = engine.post(**body, stream=stream)
     assert reply.status_code == 400
     assert engine.pick(vllm=reply.json().get("error"), sglang=reply.json())["message"]
+
+
+@pytest.mark.vllm
+def test_a_token_beyond_the_vocabulary_is_refused(engine):
+    """It kills SGLang's scheduler, which is why a point's ids stay below the smallest vocabulary's end."""
+    assert engine.post(prompt=[10**7], max_tokens=1).status_code == 400
 
 
 @pytest.mark.parametrize("form", [str, lambda stop: [stop]], ids=["text", "list"])
@@ -161,7 +167,7 @@ def test_tokenize_counts_as_generation_does(engine, body):
 
 def test_counters_grow_by_what_the_replies_say(engine):
     bodies = [{"prompt": fresh_ids(size), "max_tokens": 3, "ignore_eos": True} for size in (16, 24)]
-    growth, _ = engine.growth(*bodies)
+    growth = engine.growth(*bodies)
     assert (growth.prompt_tokens, growth.output_tokens, growth.prefix_queries) == (40, 6, 40)
     assert (growth.spec_steps, growth.offload_hits) == (None, 0)
 
@@ -169,8 +175,8 @@ def test_counters_grow_by_what_the_replies_say(engine):
 def test_a_repeated_prompt_hits_the_cache_unless_its_salt_differs(engine):
     body = {"prompt": fresh_ids(300), "max_tokens": 1}
     block = engine.backend.effective(engine.fetch, "")["block_size"]
-    assert engine.growth(body, body)[0].prefix_hits // block == 299 // block
-    assert engine.growth({**body, "cache_salt": "other"})[0].prefix_hits == 0
+    assert engine.growth(body, body).prefix_hits // block == 299 // block
+    assert engine.growth({**body, "cache_salt": "other"}).prefix_hits == 0
 
 
 def test_one_long_unstreamed_request_shows_as_work(engine):

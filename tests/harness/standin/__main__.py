@@ -47,7 +47,7 @@ Faults:
     wrong_model      serves under another name
     ignore_sigterm   only SIGKILL ends it
     crash            exits 1 in the middle of a reply
-    freeze           every reply stops for good; probes stay healthy
+    freeze           every reply stops for good; /health stays 200, except SGLang's
     oom              allocates until it is killed; exits 1 at 2 GB
     flood            logs invalid UTF-8 and control characters, then exits 1
     error_event      streams end with HTTP 200, an error event and [DONE]; others get 500

@@ -237,15 +237,8 @@ class AtomResponse(Response):
 # Counters
 
 
-def count(counts, request, steps):
-    """Once a request has ended: ffdf3bb5d scheduler.py:2396-2400."""
-    counts.update(finished_prompt=len(request.tokens), finished_output=steps[-1][1] if steps else 0)
-    # c84f29756 scheduler.py:1543-1548: the prefill's token is no step of speculation.
-    counts.update(("accepted", end - start - 1) for start, end in steps[1:])
-
-
 def mtp_stats(engine):
-    """c84f29756 llm_engine.py:319-331."""
+    """c84f29756 llm_engine.py:319-331. The prefill's token is no step: scheduler.py:1543-1548."""
     length = engine.config.draft_tokens
     spread = {accepted: engine.counts["accepted", accepted] for accepted in range(length + 1) if length}
     steps, accepted = sum(spread.values()), sum(tokens * times for tokens, times in spread.items())
@@ -270,6 +263,7 @@ def samples(engine, usage):
     yield "requests_running", counts["running"]  # :47
     yield "requests_waiting", counts["waiting"]  # :52
     yield "kv_cache_usage_ratio", usage  # :87
+    # ffdf3bb5d scheduler.py:2396-2400: these two move only once a request has ended.
     yield "prompt_tokens_total", counts["finished_prompt"]  # :104
     yield "generation_tokens_total", counts["finished_output"]  # :109
     yield "preemptions_total", 0  # :114

@@ -82,7 +82,7 @@ class Engine:
 
         steps = self._steps(len(reply.tokens))
         if fault in ("crash", "oom", "flood", "error_event"):
-            steps = steps[:1]
+            steps, response.cut_off = steps[:1], True
         due = []
         for start, end in steps:
             # Times count from the first token, so that a late wake-up does not add up.
@@ -97,8 +97,9 @@ class Engine:
             if request.stream:
                 due += response.tokens(start, end)
         send(due)
-        if config.dialect == "atom":
-            atom.count(self.counts, request, steps)
+        self.counts.update(finished=1, finished_prompt=len(request.tokens), verified=len(steps[1:]))
+        self.counts.update(finished_output=steps[-1][1] if steps else 0)
+        self.counts.update(("accepted", end - start - 1) for start, end in steps[1:])
 
         if fault in ("crash", "oom", "flood"):
             faults.die(settings, self.journal)

@@ -43,7 +43,7 @@ SGLANG = {
         disable-shared-experts-fusion enable-dp-attention enable-nsa-prefill-context-parallel
         enable-hierarchical-cache skip-server-warmup enable-amd-monokernel enable-aiter-allreduce-fusion
         enable-linear-replayssm-spec speculative-use-block-verification weight-loader-prefetch-checkpoints
-        disable-cuda-graph""",
+        disable-cuda-graph sleep-on-idle""",
     "int": """port tensor-parallel-size|tp-size data-parallel-size|dp-size expert-parallel-size|ep-size
         pipeline-parallel-size|pp-size dcp-size attn-cp-size context-length page-size max-running-requests
         chunked-prefill-size max-prefill-tokens max-total-tokens cuda-graph-max-bs cuda-graph-max-bs-decode
@@ -54,6 +54,7 @@ SGLANG = {
     "float": """mem-fraction-static swa-full-tokens-ratio hicache-ratio mamba-full-memory-ratio
         watchdog-timeout""",
     "text": """model-path|model host served-model-name revision tokenizer-path attention-backend api-key
+        admin-api-key device
         reasoning-parser tool-call-parser load-format quantization schedule-policy dcp-comm-backend
         nsa-decode-backend nsa-prefill-backend nsa-prefill-cp-mode speculative-draft-model-path
         speculative-draft-model-revision speculative-draft-attention-backend mamba-ssm-dtype

@@ -12,15 +12,17 @@ def speculation(engine):
     return steps, steps * config.draft_tokens, generated - steps
 
 
+def kv_use(engine):
+    return min(1, engine.counts["held_tokens"] / engine.config.pool)
+
+
 def exposition(engine):
     """The text of /metrics."""
     dialect = engine.config.dialect
     common = {} if dialect == "atom" else {"model_name": engine.config.name}
-    usage = min(1, engine.counts["held_tokens"] / engine.config.pool)
     lines, typed = [], set()
-    for name, value, *labels in {"vllm": _vllm, "sglang": _sglang, "atom": atom.samples}[dialect](
-        engine, usage
-    ):
+    samples = {"vllm": _vllm, "sglang": _sglang, "atom": atom.samples}[dialect]
+    for name, value, *labels in samples(engine, kv_use(engine)):
         if name not in typed:
             typed.add(name)
             lines.append(f"# TYPE {dialect}:{name} {'counter' if name.endswith('_total') else 'gauge'}")
@@ -65,20 +67,29 @@ def _vllm(engine, usage):
 
 
 def _sglang(engine, usage):
+    """Its request counters move when a request ends, and a counter has no series until it moves."""
     config, counts = engine.config, engine.counts
+    yield "startup_time_seconds", 1
     yield "num_running_reqs", counts["running"]
     yield "num_queue_reqs", counts["waiting"]
-    yield "token_usage", usage
+    yield "token_usage", round(usage, 2)
+    yield "full_token_usage", usage
     yield "max_total_num_tokens", config.pool
-    yield "prompt_tokens_total", counts["prompt"]
-    yield "generation_tokens_total", counts["generated"]
-    yield "num_retracted_requests_total", 0
     yield "cache_hit_rate", (counts["gpu_hits"] + counts["host_hits"]) / max(counts["prompt"], 1)
-    yield "cached_tokens_total", counts["gpu_hits"], {"cache_source": "device"}
+    computed = counts["prompt"] - counts["gpu_hits"] - counts["host_hits"]
+    counters = [
+        ("realtime_tokens_total", computed, {"mode": "prefill_compute"}),
+        ("realtime_tokens_total", counts["generated"], {"mode": "decode"}),
+        ("num_requests_total", counts["finished"]),
+        ("prompt_tokens_total", counts["finished_prompt"]),
+        ("generation_tokens_total", counts["finished_output"]),
+        ("cached_tokens_total", counts["gpu_hits"], {"cache_source": "device"}),
+        ("cached_tokens_total", counts["host_hits"], {"cache_source": "host"}),
+        ("spec_verify_calls_total", counts["verified"] * bool(config.draft_tokens)),
+    ]
+    yield from (counter for counter in counters if counter[1])
     if config.offload:
-        yield "cached_tokens_total", counts["host_hits"], {"cache_source": "host"}
         yield "hicache_host_total_tokens", engine.settings.host_pool
     if config.draft_tokens:
-        yield "spec_verify_calls_total", speculation(engine)[0]
         yield "spec_accept_length", config.accept
         yield "spec_accept_rate", (config.accept - 1) / config.draft_tokens

@@ -26,6 +26,7 @@ class Request:
         dialect = config.dialect
         self.chat = chat
         self._check(body, config)
+        self.model = body.get("model", config.name) if dialect == "sglang" else config.name
         self.text, self.tokens = self._prompt(body, dialect)
         room = config.context - len(self.tokens)
         default = {"atom": atom.MAX_TOKENS, "transformers": 1024}.get(dialect, max(room, 1) if chat else 16)
@@ -65,6 +66,8 @@ class Request:
         if dialect not in ("sglang", "atom") and body.get("model", config.name) != config.name:
             status = 404 if dialect == "vllm" else 400
             raise RefusalError(status, f"The model `{body['model']}` does not exist.")
+        if dialect in ("vllm", "sglang") and body.get("max_tokens") == 0:
+            raise RefusalError(400, "max_tokens must be positive")
         if dialect == "vllm" and body.get("tools") and not config.tools:
             raise RefusalError(400, '"auto" tool choice requires --enable-auto-tool-choice and a parser')
 

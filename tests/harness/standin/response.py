@@ -13,8 +13,12 @@ class Response:
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": chat_kind if request.chat else "text_completion",
             "created": int(time.time()),
-            "model": config.name + "@main" * (self.dialect == "transformers"),
+            "model": request.model + "@main" * (self.dialect == "transformers"),
         }
+        self.cut_off = False
+        # vLLM gives the reason with the last tokens. So does SGLang, but not in a chat.
+        merged = self.dialect == "vllm" or (self.dialect == "sglang" and not request.chat)
+        self.reason_with_tokens = merged and reply.reason == "max_tokens" and bool(reply.tokens)
         prompt, completion = len(request.tokens), len(reply.tokens)
         self.usage = {
             "prompt_tokens": prompt,
@@ -36,10 +40,11 @@ class Response:
         return [self._delta({"role": "assistant", "content": ""})] if self.request.chat else []
 
     def tokens(self, start, end):
-        return [self._delta(self._parts(start, end))]
+        last = self.reason_with_tokens and end == len(self.reply.tokens) and not self.cut_off
+        return [self._delta(self._parts(start, end), self._reason() if last else None)]
 
     def closing(self):
-        events = [self._delta({}, self._reason())]
+        events = [] if self.reason_with_tokens else [self._delta({}, self._reason())]
         if self.dialect == "transformers":
             return [events[0] | {"usage": self.usage}]
         if self.request.stream_usage:

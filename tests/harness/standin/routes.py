@@ -1,5 +1,6 @@
 """The routes that each engine has, and no others."""
 
+import asyncio
 import gzip
 import json
 import os
@@ -27,6 +28,16 @@ class Routes:
                 exchange.send({"error": "Unauthorized"}, 401)
             elif not self.engine.ready and route != "GET /v1/models":
                 exchange.send("", 503)
+            elif (
+                self.config.dialect == "sglang"
+                and route.endswith("_profile")
+                and not self._is_admin(exchange)
+            ):
+                exchange.send({"error": "Restart with --admin-api-key to enable."}, 403)
+            elif self.config.dialect == "sglang" and self.engine.frozen and "/health" in route:
+                # It generates a token for this, and gives up after 20 s.
+                await asyncio.sleep(20)
+                exchange.send("", 503)
             elif route in GENERATION:
                 await self.engine.generate(exchange, chat=GENERATION[route])
             elif route in self.table:
@@ -35,6 +46,10 @@ class Routes:
                 exchange.send({"detail": "Not Found"}, 404)
         except RefusalError as refusal:
             exchange.send(refusal.body(self.config.dialect), refusal.status)
+
+    def _is_admin(self, exchange):
+        key = self.config.flags.get("admin_api_key", os.environ.get("SGLANG_ADMIN_API_KEY"))
+        return key and exchange.headers.get("authorization") == f"Bearer {key}"
 
     def _table(self):
         config, dialect = self.config, self.config.dialect
@@ -52,6 +67,7 @@ class Routes:
             table |= dict.fromkeys(["POST /tokenize", "POST /v1/tokenize"], self.tokenize)
             table |= dict.fromkeys(["GET /server_info", "GET /get_server_info"], self.sglang_info)
             table |= dict.fromkeys(["GET /flush_cache", "POST /flush_cache"], self.flush_cache)
+            table["GET /v1/loads"] = self.sglang_loads
             table["GET /health_generate"] = table["GET /health"]
         elif dialect == "atom":
             table |= atom.routes(self.engine)
@@ -71,6 +87,15 @@ class Routes:
         if body.get("add_special_tokens") is False:
             tokens = tokens[1:]
         return {"count": len(tokens), "max_model_len": self.config.context, "tokens": tokens}
+
+    def sglang_loads(self, _):
+        counts, use = self.engine.counts, round(metrics.kv_use(self.engine), 4)
+        load = {
+            "num_running_reqs": counts["running"],
+            "num_waiting_reqs": counts["waiting"],
+            "token_usage": use,
+        }
+        return {"loads": [{"dp_rank": 0, **load}]}
 
     def sglang_info(self, _):
         config = self.config

@@ -13,7 +13,7 @@ import psutil
 
 from support.gpu_tree import GpuTree
 from support.images import docker, standin_image
-from support.standin import STANDIN, read_lines, settings_env
+from support.standin import STANDIN, engine_env, read_lines, settings_env
 
 SERVEGATE = (sys.executable, "-m", "servegate")
 POINT = {"input": 32, "output": 8, "concurrency": [2], "requests": 4, "warmup": 0}
@@ -109,6 +109,12 @@ class Project:
             "runtime": "process",
             "command": [*command, "--served-model-name", "{model}"],
         }
+        return self._cell(cell, accuracy, perf, {"starts": self.starts_file, **(standin or {})}, fields)
+
+    def engine(self, backend="vllm", *, accuracy=None, perf=None, standin=None, **fields):
+        """The same as a process that the engine's own command starts."""
+        fields["env"] = engine_env() | fields.get("env", {})
+        cell = {"backend": backend, "runtime": "process"}
         return self._cell(cell, accuracy, perf, {"starts": self.starts_file, **(standin or {})}, fields)
 
     def container(self, *, accuracy=None, perf=None, standin=None, **fields):
