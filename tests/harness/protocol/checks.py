@@ -174,7 +174,8 @@ def test_counters_grow_by_what_the_replies_say(engine):
 
 def test_a_repeated_prompt_hits_the_cache_unless_its_salt_differs(engine):
     body = {"prompt": fresh_ids(300), "max_tokens": 1}
-    block = engine.backend.effective(engine.fetch, "")["block_size"]
+    # The stand-in has no blocks under 16 tokens.
+    block = max(16, engine.backend.effective(engine.fetch, "")["block_size"])
     assert engine.growth(body, body).prefix_hits // block == 299 // block
     assert engine.growth({**body, "cache_salt": "other"}).prefix_hits == 0
 
