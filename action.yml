@@ -95,7 +95,9 @@ runs:
         "$BIN/python" -I -c "$split" EXTRA_ARGS > "$SCRATCH/extra-args"
         mapfile -d '' args < "$SCRATCH/args"
         # `run` and `submit` have no limit on cells, and tell for themselves what is wrong with a selection.
-        "$BIN/servegate" plan "${args[@]}" --format=github > "$SCRATCH/planned.json" || [ "$COMMAND" != plan ]
+        # A red plan that has a matrix goes on: a catalog that cannot be read is a red job in it.
+        "$BIN/servegate" plan "${args[@]}" --format=github > "$SCRATCH/planned.json" ||
+          [ -s "$SCRATCH/planned.json" ] || [ "$COMMAND" != plan ]
         echo "matrix=$(cat "$SCRATCH/planned.json")" >> "$GITHUB_OUTPUT"
 
     - name: Run the cells

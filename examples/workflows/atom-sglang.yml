@@ -165,7 +165,7 @@ jobs:
         with:
           command: plan
           args: >-
-            ${{ vars.SERVEGATE_CELLS || '-m atom_sglang --cell-set image=rocm/atom-dev:sglang-latest' }} --cell-strict
+            ${{ vars.SERVEGATE_CELLS || '-m atom_sglang --cell-require-gate --cell-set image=rocm/atom-dev:sglang-latest' }} --cell-strict
             --cell-set 'overlay={dockerfile: atom_checkout, inputs: {aiter: aiter-whl/amd_aiter*.whl, atom: atom}}'
 
   accuracy:

@@ -38,6 +38,7 @@ jobs:
           ref: ${{ vars.SERVEGATE_REF }}
           path: .servegate
           persist-credentials: false
+      # Add --cell-require-gate once every perf point has a limit or a baseline.
       - uses: ./.servegate
         env:
           HF_TOKEN: ${{ secrets.HF_TOKEN }}

@@ -26,6 +26,10 @@ class Document:
     model: Node | None
     problems: list[Problem]
     """They break each of its cells."""
+    unread: bool = False
+    """It may hold other cells than those that were made out, or hold them under another name."""
+    is_task: bool = False
+    """It looks like lm-eval's, which may lie in a folder of catalogs."""
     cells: dict[str, "Definition"] = field(default_factory=dict)
 
 
@@ -81,7 +85,15 @@ def _document(root: Node, file: Path, bundled: bool) -> Document:
     problems = [Problem.at(*finding) for finding in _findings(root)[:_SHOWN]]
     if name and (fault := marker_fault(name)):
         problems.append(Problem.at(children(model)["name"].place, ("model", "name"), fault))
-    return Document(file, bundled, safe, model, problems)
+    # A stray map may be a cell that lost its indentation, or a second `cells`.
+    stray = any(
+        isinstance(node, Flaw) or (key not in _TOP_LEVEL and isinstance(node, Map))
+        for key, node in top.items()
+    )
+    known = isinstance(root, Map) and name == safe and bool(children(top.get("cells"))) and not stray
+    newer = "schema" in top and text_of(top["schema"]) != str(SCHEMA)
+    is_task = "cells" not in top and bool(top.keys() & {"task", "include", "dataset_path"})
+    return Document(file, bundled, safe, model, problems, newer or not known, is_task)
 
 
 def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:

@@ -9,9 +9,9 @@ from servegate import bundled as shipped
 from servegate.catalog import checks, for_each, limits
 from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
-from servegate.catalog.definition import Definition, read_definitions
+from servegate.catalog.definition import Definition, Document, read_definitions
 from servegate.catalog.inheritance import Inheritance, Merged
-from servegate.catalog.names import BACKENDS, marker_fault, name_fault
+from servegate.catalog.names import BACKENDS, marker_fault, name_fault, tidy
 from servegate.catalog.overrides import OPTION, Override
 from servegate.catalog.paths import rebased
 from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, printable
@@ -37,6 +37,8 @@ class Entry:
     overridden: tuple[str, ...]
     """The dotted keys that `--cell-set` changed."""
     tree: Map = field(repr=False, compare=False)
+    unread: bool = False
+    """It stands for a given file or document whose cells are not known, so every selection has it."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -53,6 +55,10 @@ class Catalog:
     entries: dict[str, Entry]
     problems: list[Problem]
     """Those that belong to no cell."""
+
+    @property
+    def unread(self) -> list[Entry]:
+        return [entry for entry in self.entries.values() if entry.unread]
 
 
 def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundled: bool = True) -> Catalog:
@@ -71,16 +77,35 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
         if not read:
             problems.append(Problem(file, None, "", "is empty; a catalog needs model and cells"))
 
+    given = {file for path in paths if not Path(path).expanduser().is_dir() for file in catalog_files([path])}
     entries: dict[str, Entry] = {}
-    for entry in _entries(definitions, overrides):
+    guessed: dict[Document, list[Entry]] = {}
+    for document, entry in _entries(definitions, overrides):
         first = entries.get(entry.id)
-        if first and files[first.file] == files[entry.file]:
+        if document.unread and not document.bundled and (entry.file in given or not document.is_task):
+            guessed.setdefault(document, []).append(entry)
+        elif first and files[first.file] == files[entry.file]:
             message = f"cell {entry.id} is also defined at {Place(first.file, first.line)}; rename one"
             clash = Problem(entry.file, entry.line, "cells", message)
             tags = tuple(dict.fromkeys(first.tags + entry.tags))
-            entry = replace(first, cell=None, tags=tags, problems=[*first.problems, clash])
-        entries[entry.id] = entry
+            entries[entry.id] = replace(first, cell=None, tags=tags, problems=[*first.problems, clash])
+        else:
+            entries[entry.id] = entry
+    for group in [*guessed.values(), *([_blank(problem)] for problem in problems)]:
+        for entry in group:
+            cell_id, count = entry.id, 1
+            # Its id is a guess, which must not break a cell that has it by right.
+            while cell_id in entries and not files.get(entries[cell_id].file):
+                cell_id = f"{entry.id}_{(count := count + 1)}"
+            entries[cell_id] = replace(entry, id=cell_id, unread=entry is group[0])
     return Catalog(entries, problems)
+
+
+def _blank(problem: Problem) -> Entry:
+    """For a file or folder that holds nothing."""
+    file = Path(problem.file)
+    name = tidy(file.stem)
+    return Entry(f"{name}-unreadable", name, "", (), False, file, 1, None, [problem], (), Map(Place(file)))
 
 
 def catalog_files(paths: Sequence[Path]) -> list[Path]:
@@ -125,7 +150,9 @@ def _within(folder: Path) -> list[Path]:
     )
 
 
-def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -> Iterator[Entry]:
+def _entries(
+    definitions: Sequence[Definition], overrides: Sequence[Override]
+) -> Iterator[tuple[Document, Entry]]:
     inheritance = Inheritance(definitions)
     spent: Counter[Path] = Counter()
     for definition in definitions:
@@ -147,7 +174,7 @@ def _entries(definitions: Sequence[Definition], overrides: Sequence[Override]) -
             merged, variants = replace(merged, problems=(Problem.at(definition.body.place, (), message),)), []
         for suffix, values in variants or [("", {})]:
             body = rebased(for_each.fill(merged.body, values), file.parent)
-            yield _entry(definition, suffix, replace(merged, body=body), overrides)
+            yield definition.document, _entry(definition, suffix, replace(merged, body=body), overrides)
 
 
 def _whole(definition: Definition, merged: Merged) -> Map:

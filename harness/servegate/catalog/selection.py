@@ -10,9 +10,13 @@ from servegate.catalog.problem import nearest, printable
 from servegate.errors import InputError
 
 
-def named(catalog: Catalog, *, cells: Sequence[str], markexpr: str) -> list[Entry]:
-    """The entries that `--cell` or `-m` names, in file order. `-m` and `-k` then filter their tests."""
-    by_id = {cell_id for pattern in cells for cell_id in _matches(catalog, pattern)}
+def named(catalog: Catalog, *, cells: Sequence[str], markexpr: str, unread: bool = False) -> list[Entry]:
+    """The entries that `--cell` or `-m` names, in file order. `-m` and `-k` then filter their tests.
+
+    `unread` adds the catalogs that cannot be read. An id that matches nothing may then be one of theirs.
+    """
+    by_id = {entry.id for entry in catalog.unread if unread}
+    by_id |= {cell_id for pattern in cells for cell_id in _matches(catalog, pattern, required=not by_id)}
     names = positive_names(markexpr)
     return [
         entry
@@ -49,9 +53,10 @@ def _is_named(entry: Entry, names: set[str]) -> bool:
     return not names.isdisjoint(marker for marker in entry.markers if marker != entry.backend)
 
 
-def _matches(catalog: Catalog, pattern: str) -> list[str]:
+def _matches(catalog: Catalog, pattern: str, *, required: bool) -> list[str]:
     wanted = pattern.strip().lower()
-    if found := [cell_id for cell_id in catalog.entries if fnmatchcase(cell_id, wanted)]:
+    found = [cell_id for cell_id in catalog.entries if fnmatchcase(cell_id, wanted)]
+    if found or not required:
         return found
     if any(cell_id.startswith((f"{wanted}-", f"{wanted}_")) for cell_id in catalog.entries):
         close: str | None = f"{wanted}*"
@@ -60,5 +65,5 @@ def _matches(catalog: Catalog, pattern: str) -> list[str]:
     advice = (
         f"did you mean '{close}'?" if close else "a cell's id is <model>-<key>, and --cell-catalog adds yours"
     )
-    unread = "".join(f"\n{problem}" for problem in catalog.problems)
+    unread = "".join(f"\n{entry.problems[0]}" for entry in catalog.unread)
     raise InputError(printable(f"--cell {pattern} matches no cell; {advice}") + unread)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from servegate.catalog.problem import printable
 from servegate.gates.intake import add_results
+from servegate.lifecycle.options import baselines_to_write
 from servegate.record.store import find_results
 
 
@@ -15,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add.add_argument(
         "results", nargs="+", type=Path, metavar="RESULTS", help="results folders, or cells' folders"
     )
-    add.add_argument("--to", required=True, type=Path, metavar="DIR", help="the folder of baselines")
+    add.add_argument("--to", type=Path, metavar="DIR", help="default: the project's fixtures/baselines")
     add.add_argument("--attempts", action="store_true", help="also take the earlier runs under attempts/")
     add.add_argument("--allow-regressed", action="store_true", help="also take measurements that regressed")
     add.add_argument("--replace", action="store_true", help="drop the stored runs of each test that is added")
@@ -23,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folders = find_results(args.results, attempts=args.attempts)
-    intake = add_results(folders, args.to, replace=args.replace, allow_regressed=args.allow_regressed)
+    to = args.to or baselines_to_write()
+    intake = add_results(folders, to, replace=args.replace, allow_regressed=args.allow_regressed)
     for heading, lines in (("added", intake.added), ("left out", intake.left_out), ("wrote", intake.written)):
         for line in lines:
             print(printable(f"{heading} {line}"))

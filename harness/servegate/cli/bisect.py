@@ -1,7 +1,7 @@
-"""Find the first image on which a cell goes bad.
+"""Find the first image on which a cell fails as it does on the newest.
 
-Give the images oldest first. An image that gives `node` or `config` is stepped around. After an
-interruption the same command carries on. Other options go to pytest, such as -m accuracy.
+Give the images oldest first. One that fails in another way, or cannot be tested, is stepped around.
+After an interruption the same command carries on. Other options go to pytest, such as -m accuracy.
 
   servegate bisect kimi_k3-vllm --images nightly-0801 nightly-0802 nightly-0803
   servegate bisect kimi_k3-vllm --images tags.txt
@@ -10,16 +10,23 @@ interruption the same command carries on. Other options go to pytest, such as -m
 import argparse
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 from servegate.catalog.dump import definition
+from servegate.catalog.names import tidy
 from servegate.cli import BAD_INPUT, INTERRUPTED, cells
 from servegate.cli.pytest_process import call, shipped_tests
 from servegate.errors import InputError
-from servegate.lifecycle.bisection import State, bounds, next_to_try, state_of
+from servegate.gates.baseline import load_baseline
+from servegate.lifecycle.bisection import Bisection, ended, failures, lasting
+from servegate.lifecycle.flags import add_baselines_flag
+from servegate.lifecycle.options import baselines_to_read
 from servegate.lifecycle.preflight import require_sound
+from servegate.record.result import Result
 from servegate.record.store import RESULT, read_result
-from servegate.record.verdict import Verdict
+from servegate.reports.status import tally
+from servegate.reports.text import inert, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cell-results", type=Path, default=Path("results"), metavar="DIR", help="default: results"
     )
+    add_baselines_flag(parser.add_argument)
     parser.add_argument("--fresh", action="store_true", help="run again what an earlier bisect has run")
     parser.set_defaults(rest=[])
 
@@ -36,24 +44,43 @@ def run(args: argparse.Namespace) -> int:
     images = _images(args.images)
     args.cell_image = images[0]
     cell = require_sound(cells.the_cell(args, "bisect"))
-    flags = [f"--cell={cell.id}", *(f"--cell-catalog={path}" for path in args.cell_catalog)]
+    flags = [f"--cell={cell.id}", "--cell-alone", *(f"--cell-catalog={path}" for path in args.cell_catalog)]
+    flags += [f"--cell-baselines={args.cell_baselines}"] if args.cell_baselines else []
     flags += [*(f"--cell-set={change}" for change in args.cell_set), *args.rest]
-    states: list[State | None] = [None] * len(images)
-    while (index := next_to_try(states)) is not None:
+    # An earlier run stands only while all that it was judged by is the same.
+    baseline = load_baseline(baselines_to_read(args.cell_baselines), cell.id)
+    asked = [definition(cell) | {"image": None}, args.rest, baseline and baseline.model_dump(mode="json")]
+    search, folders = Bisection(images), {}
+    while (index := search.next_to_try()) is not None:
         image = images[index]
-        key = json.dumps([image, definition(cell) | {"image": None}, args.rest], sort_keys=True)
-        results = args.cell_results / "bisect" / hashlib.sha256(key.encode()).hexdigest()[:12]
-        states[index] = None if args.fresh else _earlier(results / cell.id)
-        note = "as found before" if states[index] else str(results / cell.id)
-        if states[index] is None:
-            print(f"bisect: trying {image}", flush=True)
+        key = hashlib.sha256(json.dumps([image, *asked], sort_keys=True).encode()).hexdigest()
+        results = args.cell_results / "bisect" / f"{tidy(image.rpartition('/')[2])[:40]}-{key[:8]}"
+        folders[index] = folder = results / cell.id
+        result, note = None if args.fresh else _stored(folder), "as found before"
+        if not (result and lasting(result)):
+            _say(f"trying {image}")
             status = call(shipped_tests(["-q", *flags, f"--cell-image={image}", f"--cell-results={results}"]))
-            states[index] = state_of(read_result(results / cell.id)) if status in (0, 1) else None
-            if states[index] is None:
-                print("bisect: that run did not come to an end; the same command carries on from here")
+            result, note = _stored(folder) if status in (0, 1) else None, str(folder)
+            if not (result and ended(result)):
+                _say("that run did not come to an end; the same command carries on from here")
                 return status if status in (INTERRUPTED, BAD_INPUT) else 1
-        print(f"bisect: {image} is {states[index]} ({note})", flush=True)
-    return _conclude(images, states)
+        known = search.sought
+        search.results[index] = result
+        # Until the newest image has run, it is not known which failure is the bad one.
+        state = "red" if failures(result) and not search.sought else search.states[index]
+        _say(f"{image} is {state} ({note})")
+        if search.sought != known:
+            _say(f"following {search.sought}")
+    if search.ungated:
+        _say(
+            f"{cell.id} has no gate that could decide {', '.join(search.ungated)}, so a worse figure may "
+            "pass as good; set a threshold, or store a good image's run with `servegate baseline add`"
+        )
+    if search.sought:
+        _say(f"the failure is {search.sought}")
+    _say(search.conclusion())
+    print(*map(inert, _table(search, folders)), sep="\n")
+    return 0 if search.found else 1
 
 
 def _images(given: list[str]) -> list[str]:
@@ -65,22 +92,20 @@ def _images(given: list[str]) -> list[str]:
     return images
 
 
-def _earlier(folder: Path) -> State | None:
-    """A node's fault may have passed, so it is tried again."""
-    if not (folder / RESULT).exists():
-        return None
-    result = read_result(folder)
-    return None if any(each.verdict is Verdict.NODE for each in result.outcomes) else state_of(result)
+def _stored(folder: Path) -> Result | None:
+    return read_result(folder) if (folder / RESULT).exists() else None
 
 
-def _conclude(images: list[str], states: list[State | None]) -> int:
-    good, bad = bounds(states)
-    if bad is None:
-        print("bisect: no image is bad" if good is not None else "bisect: no image could be tested")
-    elif good is None:
-        print(f"bisect: the oldest image that runs, {images[bad]}, is already bad; add older ones")
-    elif bad - good > 1:
-        print(f"bisect: the first bad image is one of {', '.join(images[good + 1 : bad + 1])}")
-    else:
-        print(f"bisect: the first bad image is {images[bad]}, and the last good one {images[good]}")
-    return 1 if good is None or bad is None else 0
+def _table(search: Bisection, folders: dict[int, Path]) -> Iterator[str]:
+    rows = [("image", "state", "verdicts", "folder")]
+    for index, (image, state) in enumerate(zip(search.images, search.states, strict=True)):
+        outcomes = search.results[index].outcomes if state else []
+        verdicts, folder = tally(each.verdict for each in outcomes), str(folders.get(index, ""))
+        rows.append((printable(image), state or "not tried", verdicts, printable(folder)))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
+def _say(text: str) -> None:
+    print(inert(f"bisect: {printable(text, 4000)}"), flush=True)

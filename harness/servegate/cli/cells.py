@@ -13,11 +13,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_selection_flags(parser.add_argument)
 
 
-def selected(args: argparse.Namespace, *, everything: bool = False) -> Chosen:
+def selected(args: argparse.Namespace, *, everything: bool = False, unread: bool = False) -> Chosen:
     """Empty only after saying why."""
     catalog = catalog_for(args)
-    chosen = choose(catalog, args, everything=everything)
-    for line in map(str, catalog.problems) if chosen else [nothing_selected(catalog, args.markexpr)]:
+    chosen = choose(catalog, args, everything=everything, unread=unread)
+    ids = {entry.id for entry, _ in chosen}
+    others = [str(entry.problems[0]) for entry in catalog.unread if entry.id not in ids]
+    for line in others if chosen else [nothing_selected(catalog, args.markexpr)]:
         print(f"servegate: {line}", file=sys.stderr)
     return chosen
 

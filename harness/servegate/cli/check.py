@@ -10,7 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from servegate.catalog.load import Entry
+from servegate.catalog.load import Entry, catalog_files
 from servegate.catalog.site import load_site
 from servegate.cli import NOTHING_SELECTED, cells
 from servegate.lifecycle.cases import cases_of
@@ -29,20 +29,22 @@ def run(args: argparse.Namespace) -> int:
     load_signatures(load_site())
     args.cell_catalog = [*args.cell_catalog, *args.paths]
     catalog = catalog_for(args)
-    entries = [entry for entry, _ in choose(catalog, args, everything=True)]
+    entries = [entry for entry, _ in choose(catalog, args, everything=True, unread=True)]
     if not entries:
         print(f"servegate: {nothing_selected(catalog, args.markexpr)}", file=sys.stderr)
         return NOTHING_SELECTED
     errors = {entry.id: _errors(entry) for entry in entries}
     # Cells that extend a broken one share its problem.
-    for line in dict.fromkeys(
-        [*map(str, catalog.problems), *(line for each in errors.values() for line in each)]
-    ):
+    for line in dict.fromkeys(line for each in errors.values() for line in each):
         print(line)
+    own = set(catalog_files(args.cell_catalog))
+    if own and not (args.cell or args.markexpr):
+        # The shipped cells are checked too, but counted only where they are broken.
+        entries = [entry for entry in entries if entry.file in own or errors[entry.id]]
     sound = [entry.cell for entry in entries if entry.cell and not errors[entry.id]]
     for cell in sound:
         if not cases_of(cell):
-            print(f"note: {cell.id} has no accuracy task and no workload, so only your own tests run on it")
+            print(f"note: {cell.id} has no task, workload or quick check, so only your own tests run on it")
     if floating := [cell for cell in sound if cell.image and not is_pinned(cell.image)]:
         print(f"note: {len(floating)} of the cells name an image by tag alone; `servegate pin` adds digests")
     broken = [cell for cell, lines in errors.items() if lines]
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
         f"{len(sound)} of {len(entries)} cells are valid"
         + (f"; broken: {', '.join(broken)}" if broken else "")
     )
-    return 1 if broken or catalog.problems else 0
+    return 1 if broken else 0
 
 
 def _errors(entry: Entry) -> list[str]:

@@ -57,11 +57,15 @@ def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
     """None where nothing is selected, and empty where none of the selected cells has changed."""
     if args.changed_since is not None:
         _name_the_catalog(args)
-    chosen = cells.selected(args, everything=everything)
+    chosen = cells.selected(args, everything=everything, unread=not args.cell_alone)
     if not chosen:
         return None
+    args.cell_alone |= any(entry.unread for entry, _ in chosen)
     if args.cell_test:
-        chosen = [(entry, [case for case in cases if case.test in args.cell_test]) for entry, cases in chosen]
+        chosen = [
+            (entry, [case for case in cases if case.test in args.cell_test or entry.unread])
+            for entry, cases in chosen
+        ]
     if args.changed_since is not None and not (chosen := changed(chosen, args, args.changed_since)):
         _remark(f"no selected cell has changed since {args.changed_since}")
     return chosen
@@ -92,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
             _remark(f"{entry.id}: {problem}")
     if args.format == "github":
         print(_matrix(requests(with_tests(chosen), args, site)))
-        return 0
+        return int(any(entry.unread for entry, _ in chosen))
     asked = requests(chosen, args, site)
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     source = detect(site)

@@ -99,7 +99,9 @@ def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
 
 
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
-    if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
+    if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED) and not (
+        outcome.lacks_gate and outcome.judgement
+    ):
         return f"it is {outcome.verdict}, so it has no measurement to trust"
     if not outcome.accuracy and not outcome.perf:
         return "only accuracy tasks and perf points have baselines"

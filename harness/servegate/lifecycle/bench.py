@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from servegate.backends.registry import backend_for
 from servegate.backends.tiers.capacity import tier_tokens
 from servegate.catalog.cell import Cell
 from servegate.catalog.perf import FixedLength, Traces
-from servegate.catalog.problem import shown
+from servegate.gates import required
 from servegate.gates.accuracy import judge_accuracy
 from servegate.gates.baseline import Baseline, baseline_path, load_baseline
 from servegate.gates.early_stop import hopeless
@@ -47,9 +47,9 @@ class Bench:
         self, cell: Cell, cases: Sequence[Case], options: Options, recorder: Recorder, status: Status
     ):
         self.left_out: dict[Case, Fault] = {}
-        """Optional tasks whose data cannot be had."""
+        """Optional tasks whose data cannot be had, and tests that lack a gate which is required."""
         self._cell = cell
-        self._pending = [case for case in cases if case.kind != "custom"]
+        self._pending = [case for case in cases if case.kind not in ("custom", "quick_check")]
         self._options = options
         self._recorder = recorder
         self._status = status
@@ -59,15 +59,19 @@ class Bench:
         self._evaluations: dict[Case, Evaluation] = {}
         self._loads: dict[Case, Point | Replay] = {}
 
-    def check_inputs(self) -> None:
+    def check_inputs(self, need_gate: Collection[Case] = ()) -> None:
         """Baselines, data sets, task names and trace files: all before anything large is fetched."""
         options, folder = self._options, self._recorder.folder
         if options.baselines and (baseline := load_baseline(options.baselines, self._cell.id)):
             self._baseline = baseline
             (folder / BASELINE).mkdir(exist_ok=True)
             shutil.copy(baseline_path(options.baselines, self._cell.id), folder / BASELINE)
-        elif options.baselines and any(options.baselines.glob("*.json")):
-            self._recorder.note(f"{shown(options.baselines)} has no baseline for this cell.")
+        elif options.no_baseline and any(case.kind != "offload" for case in self._pending):
+            self._recorder.note(options.no_baseline)
+        for case in need_gate:
+            if fault := required.foreseen(self._cell, case.outcome(Verdict.PASSED), self._baseline):
+                self.left_out[case] = fault
+        self._pending = [case for case in self._pending if case not in self.left_out]
         for case in list(self._pending):
             if case.kind == "accuracy":
                 self._check_task(case)

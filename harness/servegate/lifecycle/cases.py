@@ -21,7 +21,9 @@ class Case:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        kind = {"accuracy": ("accuracy",), "custom": ()}.get(self.kind, ("perf",))
+        kind = {"accuracy": ("accuracy",), "quick_check": ("accuracy",), "custom": ()}.get(
+            self.kind, ("perf",)
+        )
         return (*kind, "agentic") if self.agentic else kind
 
     def outcome(self, verdict: Verdict, fault: Fault | None = None) -> Outcome:
@@ -40,7 +42,7 @@ def cases_of(cell: Cell | None) -> list[Case]:
         # What a broken cell meant to measure is unknown, so it answers to either marker.
         return [Case("accuracy", "accuracy"), Case("perf", "perf")]
     offloads = cell.offload is not None and cell.offload.tier != "none"
-    return [
+    cases = [
         *(Case("accuracy", name, agentic=cell.agentic) for name in cell.accuracy),
         *([Case("offload", "offload", agentic=cell.agentic)] if offloads else []),
         *(
@@ -49,3 +51,5 @@ def cases_of(cell: Cell | None) -> list[Case]:
             for concurrency in workload.concurrency
         ),
     ]
+    # Beside other tests, the quick check is part of the server's start.
+    return [Case("quick_check", "quick_check")] if cell.quick_check and not cases else cases

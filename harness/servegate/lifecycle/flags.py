@@ -50,12 +50,18 @@ def add_place_flags(add: Add) -> None:
     add("--cell-results", metavar="DIR", type=Path, default=Path("results"), help="default: results")
 
 
+def add_baselines_flag(add: Add) -> None:
+    text = "gate on these; default: fixtures/baselines, here or in a folder above"
+    add("--cell-baselines", metavar="DIR", type=Path, help=text)
+
+
 def add_run_flags(add: Add) -> None:
     """How the tests are run."""
     switch = {"action": "store_true"}
     add("--cell-url", metavar="URL", help="use a server that is already up (one cell)")
-    add("--cell-baselines", metavar="DIR", type=Path, help="gate on these; default: fixtures/baselines")
+    add_baselines_flag(add)
     add("--cell-strict", help="for CI: a cell that would be skipped is `node` instead", **switch)
+    add("--cell-require-gate", help="for CI: an ungated or inconclusive test is `config`", **switch)
     add("--cell-keep", help="leave the server up afterwards, until its lease expires (one cell)", **switch)
     add(
         "--cell-retries",
@@ -76,3 +82,5 @@ def add_run_flags(add: Add) -> None:
     # For `servegate repro` and `servegate submit`.
     add("--cell-again", type=Path, help=argparse.SUPPRESS)
     add("--cell-test", action="append", default=[], help=argparse.SUPPRESS)
+    # A catalog that cannot be read has a job of its own, so the other jobs leave it out.
+    add("--cell-alone", help=argparse.SUPPRESS, **switch)

@@ -42,6 +42,7 @@ class Recorder:
                 catalog=str(entry.file),
                 overridden=[*options.overridden, *entry.overridden],
                 data=str(options.data) if options.data else None,
+                require_gate=options.require_gate,
             ),
         )
         name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:16]

@@ -1,12 +1,14 @@
 """One cell's run: one server, shared by all its tests."""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
+from servegate.gates import required
 from servegate.lifecycle import faults
 from servegate.lifecycle.bench import Bench
 from servegate.lifecycle.cases import Case
@@ -21,8 +23,9 @@ from servegate.lifecycle.status import Display, Status
 from servegate.lifecycle.supplies import Supplier, Supplies
 from servegate.node import preflight, quiet
 from servegate.node.gpus import GpuSource, NoGpus, detect
+from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome
-from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.record.verdict import Fault, FaultError, Verdict, failure
 from servegate.runtimes.overlay import FOLDER as OVERLAY
 from servegate.server.quick_check import quick_check
 from servegate.server.supervisor import Supervisor
@@ -40,7 +43,9 @@ class CellRun:
         display: Display,
         interrupts: Interrupts,
         following: Cell | None = None,
+        own: Sequence[Case] = (),
     ) -> None:
+        """`cases` has one for each test. `own` are those of a user's tests, each of which is its own gate."""
         self.entry = entry
         self.recorder = Recorder(entry, options, list(dict.fromkeys(case.test for case in cases)))
         self.fault: Fault | None = None
@@ -48,6 +53,8 @@ class CellRun:
         self.kept = False
         """Whether `close` left the server up."""
         self._cases = cases
+        self._own = set(own)
+        self._need_gate = set(Counter(cases) - Counter(own)) if options.require_gate else set()
         self._options = options
         self._interrupts = interrupts
         self._status = Status(entry.id, display, self.recorder.result.phases)
@@ -75,7 +82,7 @@ class CellRun:
             outcome.seconds = round(time.monotonic() - began, 3)
             if self._bench:
                 self._bench.done(case)
-            self._measured[case] = self.record(outcome)
+            self._measured[case] = self.record(outcome, need_gate=case in self._need_gate)
         return self._measured[case]
 
     def serve(self, case: Case, loan: ExitStack | None = None) -> Supervisor | Outcome:
@@ -89,7 +96,7 @@ class CellRun:
             self.fault = self._supervisor.settle() if suspect else self._supervisor.fault()
         return self.fault
 
-    def record(self, outcome: Outcome) -> Outcome:
+    def record(self, outcome: Outcome, *, need_gate: bool = False) -> Outcome:
         if outcome.verdict is Verdict.PASSED and self._first_crash:
             outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(self._first_crash)
         elif faults.is_known(outcome, self._known):
@@ -97,6 +104,9 @@ class CellRun:
         elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
             outcome.verdict = Verdict.NODE
             outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
+        elif need_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
+            outcome.fault = required.found(outcome.judgement)
+            outcome.verdict = outcome.fault.verdict if outcome.fault else outcome.verdict
         self._first_crash = None
         outcome.repro = outcome.repro or command(self.recorder, outcome)
         return self.recorder.add(outcome)
@@ -131,7 +141,9 @@ class CellRun:
                     return case.outcome(left_out.verdict, left_out)
                 supervisor = self._supervisor or self._start(bench)
                 starting = False
-                if case.kind != "custom":
+                if case.kind == "quick_check":
+                    outcome.judgement = self._quick_check_judgement()
+                elif case.kind != "custom":
                     self._take(bench, case, supervisor, outcome)
                 elif loan and self._deployment:
                     loan.enter_context(self._deployment.lent())
@@ -159,7 +171,7 @@ class CellRun:
                     self._source = detect(options.site)
                     require([preflight.fit(cell, self._source, options.site)], self.recorder.note)
                     require(self._host_findings(cell), self.recorder.note)
-                bench.check_inputs()
+                bench.check_inputs(self._need_gate - self._own)
         except BaseException:
             bench.close()
             raise
@@ -175,6 +187,7 @@ class CellRun:
     def _start(self, bench: Bench) -> Supervisor:
         cell, options = self.entry.cell, self._options
         assert cell
+        self.recorder.result.quick_check_passed = False
         self._deployment = Deployment(
             cell, options, self.recorder, self._status, self._source, self._interrupts
         )
@@ -198,8 +211,15 @@ class CellRun:
                         self.recorder.note(note)
                 except FaultError as error:
                     raise FaultError(supervisor.settle() or error.fault) from None
+            self.recorder.result.quick_check_passed = True
         self._supervisor = supervisor
         return supervisor
+
+    def _quick_check_judgement(self) -> Judgement:
+        """It ran as the server started, and a failure would have ended that."""
+        if not self.recorder.result.quick_check_passed:
+            raise failure(Verdict.SKIPPED, "under a forced acceptance length no answer can be checked")
+        return Judgement(verdict=Verdict.PASSED, gate="threshold", reason="the server started and answered")
 
     def _supply(self, cell: Cell, deployment: Deployment) -> Supplies:
         supplier = Supplier(cell, self._options, self.recorder, self._status)

@@ -46,12 +46,15 @@ def require_one(entries: Sequence[Entry], what: str) -> None:
         )
 
 
-def choose(catalog: Catalog, args: Namespace, *, everything: bool = False) -> Chosen:
-    """What pytest would run. With `everything`, naming no cell at all means the whole catalog."""
+def choose(catalog: Catalog, args: Namespace, *, everything: bool = False, unread: bool = False) -> Chosen:
+    """What pytest would run. With `everything`, naming no cell at all means the whole catalog.
+
+    With `unread`, the catalogs that cannot be read are among them, whatever the selection.
+    """
     if everything and not args.cell and not args.markexpr:
         entries = list(catalog.entries.values())
     else:
-        entries = named(catalog, cells=args.cell, markexpr=args.markexpr)
+        entries = named(catalog, cells=args.cell, markexpr=args.markexpr, unread=unread)
     by_marker, by_keyword = _expression("-m", args.markexpr), _expression("-k", args.keyword)
 
     def wanted(entry: Entry, case: Case) -> bool:
@@ -69,12 +72,15 @@ def choose(catalog: Catalog, args: Namespace, *, everything: bool = False) -> Ch
             not cases and wanted(entry, Case("custom", ""))
         ):
             chosen.append((entry, kept))
+        elif unread and entry.unread:
+            chosen.append((entry, cases[:1]))
     check_fit(args, [entry for entry, _ in chosen])
     return chosen
 
 
 def nothing_selected(catalog: Catalog, markexpr: str) -> str:
-    return "\n".join(["no cell is selected", *suggestions(catalog, markexpr), *map(str, catalog.problems)])
+    unread = (str(entry.problems[0]) for entry in catalog.unread)
+    return "\n".join(["no cell is selected", *suggestions(catalog, markexpr), *unread])
 
 
 def _expression(flag: str, text: str) -> Callable[[Callable[[str], bool]], bool]:

@@ -15,11 +15,20 @@ from servegate.plugin.fixtures import (
     cell,
     offload_proof,
     perf_point,
+    quick_check_outcome,
     server,
 )
-from servegate.plugin.rootdir import require_config
+from servegate.plugin.rootdir import find_shipped_tests, require_config
 
-__all__ = ["_servegate_cell", "accuracy_task", "cell", "offload_proof", "perf_point", "server"]
+__all__ = [
+    "_servegate_cell",
+    "accuracy_task",
+    "cell",
+    "offload_proof",
+    "perf_point",
+    "quick_check_outcome",
+    "server",
+]
 
 NAME = "servegate-cells"
 _WANTED_CELLS = pytest.StashKey[bool]()
@@ -44,6 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, text in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {text}")
+    find_shipped_tests(config)
     option = config.option
     if option.cell or option.cell_catalog or option.markers or _in_catalog(option.markexpr):
         from servegate.plugin.session import configure

@@ -15,20 +15,19 @@ from servegate.lifecycle.options import Options
 from servegate.lifecycle.run import CellRun
 from servegate.lifecycle.secrets import redact
 from servegate.lifecycle.status import Display
-from servegate.plugin import collection, workers
+from servegate.plugin import blame, collection, workers
 from servegate.plugin.fixtures import MEASURING
 from servegate.plugin.live_server import Server
-from servegate.plugin.slot import case_of, own_case, slot_of
+from servegate.plugin.slot import case_of, is_own, own_case, slot_of
 from servegate.record.result import Outcome
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.properties import properties
 from servegate.reports.rows import UNSERVED
 
 _OUTCOME = pytest.StashKey[Outcome]()
-_LENT = pytest.StashKey[bool]()
-_OWN_TEST = "own_test"
-"""Marks the failure of a user's own test, which keeps pytest's account of it."""
+_LENT = pytest.StashKey[str]()
+"""The address of the server that the test was given."""
 
 
 class Cells:
@@ -71,15 +70,18 @@ class Cells:
             served = run.serve(own_case(item), loan)
             if isinstance(served, Outcome):
                 self._end(item, served)
-            item.stash[_LENT] = True
+            item.stash[_LENT] = served.endpoint.url
             endpoint = served.endpoint
             yield Server(served.cell, endpoint.url, endpoint.model, run.recorder.folder, endpoint.headers)
 
     def measure(self, item: pytest.Item) -> Outcome:
         case, taken = case_of(item), MEASURING.keys() & getattr(item, "fixturenames", ())
         if case.kind == "custom" or len(taken) > 1:
-            pytest.fail(f"a test takes one of {', '.join(MEASURING)}, as an argument", pytrace=False)
-        item.stash[_OUTCOME] = outcome = self._run(item).measure(case)
+            raise pytest.UsageError(f"a test takes one of {', '.join(MEASURING)}, as an argument")
+        outcome = self._run(item).measure(case)
+        if outcome.lacks_gate and is_own(item):
+            outcome = outcome.model_copy(update={"verdict": Verdict.PASSED, "fault": None})
+        item.stash[_OUTCOME] = outcome
         if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
             self._end(item, outcome)
         return outcome
@@ -123,18 +125,21 @@ class Cells:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if slot_of(item) is None or report.when == "teardown" or (report.when == "setup" and report.passed):
             return report
         run = self._run(item)
-        item.stash[_OUTCOME] = outcome = _outcome(item, report, run)
+        item.stash[_OUTCOME] = outcome = _outcome(
+            item, report, run, call.excinfo.value if call.excinfo else None
+        )
         if outcome.verdict.junit == "skipped" and outcome.fault and not report.skipped:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, _reason(run, outcome))
-        elif outcome.verdict.red and not (outcome.fault and outcome.fault.signature == _OWN_TEST):
+        elif outcome.verdict.red:
             report.outcome = "failed"
-            report.longrepr = explain(run.recorder.result, outcome, run.recorder.folder)
+            if not (outcome.fault and outcome.fault.signature == OWN_TEST):
+                report.longrepr = explain(run.recorder.result, outcome, run.recorder.folder)
             # `xfail` must not swallow a dirty GPU.
             vars(report).pop("wasxfail", None)
             # Unofficial, and pinned by a test: junit calls a failed set-up an error.
@@ -175,6 +180,7 @@ class Cells:
                 display=self._display,
                 interrupts=self.interrupts,
                 following=after.entry.cell if after and not workers.is_worker(self._config) else None,
+                own=[case_of(each) for each in self._runs[slot.run] if is_own(each)],
             )
             self._live.fault = INTERRUPTED if self.interrupts.signal else self._called_off
         return self._live
@@ -199,12 +205,14 @@ class Cells:
         pytest.fail(outcome.cause, pytrace=False)
 
 
-def _outcome(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Outcome:
+def _outcome(
+    item: pytest.Item, report: pytest.TestReport, run: CellRun, error: BaseException | None
+) -> Outcome:
     """What the fixtures gave, unless the test itself went wrong."""
     given = item.stash.get(_OUTCOME, None)
     if given and given.verdict is not Verdict.PASSED:
         return given
-    fault = _fault(item, report, run)
+    fault = _fault(item, report, run, error)
     if given and not fault:
         return given
     case = own_case(item) if given else case_of(item)
@@ -221,7 +229,9 @@ def _outcome(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Outc
     )
 
 
-def _fault(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Fault | None:
+def _fault(
+    item: pytest.Item, report: pytest.TestReport, run: CellRun, error: BaseException | None
+) -> Fault | None:
     if report.skipped and not hasattr(report, "wasxfail"):
         return None
     if _LENT in item.stash and (fault := run.server_fault(suspect=not report.passed)):
@@ -232,10 +242,14 @@ def _fault(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Fault 
         return INTERRUPTED
     crash = getattr(report.longrepr, "reprcrash", None)
     text = redact(crash.message if crash else report.longreprtext, run.recorder.secrets)
-    verdict = Verdict.REGRESSED if report.when == "call" else Verdict.CONFIG
-    return Fault(
-        verdict=verdict, cause=(text.strip().splitlines() or ["failed"])[0][:300], signature=_OWN_TEST
+    cause = (text.strip().splitlines() or ["failed"])[0].removesuffix(" Requesting fixture stack:")[:300]
+    asserted = error and report.when == "call" and blame.is_assertion(error)
+    if asserted or (error and _LENT in item.stash and blame.is_servers(error, item.stash[_LENT])):
+        return Fault(verdict=Verdict.REGRESSED, cause=cause, signature=OWN_TEST)
+    advice = (
+        "Mend the test or its fixtures. Only a failed assertion or an error of the server is a regression."
     )
+    return Fault(verdict=Verdict.CONFIG, cause=cause, advice=advice, signature=OWN_TEST, deterministic=True)
 
 
 def _reason(run: CellRun, outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 
 Runs = dict[tuple[str, int], list[pytest.Item]]
 
-_ORDER = ("custom", "accuracy", "offload", "perf")
+_ORDER = ("quick_check", "custom", "accuracy", "offload", "perf")
 """Perf comes last, when the harness's own background work is over."""
 
 
@@ -28,14 +29,14 @@ def parameters(cells: Cells, metafunc: pytest.Metafunc, cell_markers: set[str]) 
     # A test that carries a model's, a backend's or a tag's marker is for those cells only.
     only = {mark.name for mark in metafunc.definition.iter_markers()} & cell_markers
     for entry in cells.entries:
-        if not only <= set(entry.markers):
+        if not (only <= set(entry.markers) or entry.unread):
             continue
         cases: Sequence[Case | None] = (
             [c for c in cases_of(entry.cell) if c.kind in kinds] if kinds else [None]
         )
         for repeat in range(option.cell_repeat):
             for case in cases:
-                if option.cell_test and not (case and case.test in option.cell_test):
+                if option.cell_test and not (entry.unread or (case and case.test in option.cell_test)):
                     continue
                 names = (*entry.markers, *(case.markers if case else ()))
                 marks = [pytest.mark.xdist_group(entry.id), *(getattr(pytest.mark, name) for name in names)]
@@ -57,6 +58,9 @@ def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, f
 
     def rank(run: tuple[str, int]) -> tuple[float, int, int]:
         cell = by_id[run[0]].cell
+        if by_id[run[0]].unread:
+            # Last, where neither a canary nor -x lets it stop the cells that were asked for.
+            return math.inf, place[run[0]], run[1]
         return cost(cell, list(map(case_of, runs[run]))) if canary and cell else 0, place[run[0]], run[1]
 
     runs = {

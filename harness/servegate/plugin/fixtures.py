@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 PARAMETER = "_servegate_cell"
 """Private, because users have a `cell` and a `server` of their own."""
 
-MEASURING = {"accuracy_task": "accuracy", "perf_point": "perf", "offload_proof": "offload"}
+MEASURING = {
+    "accuracy_task": "accuracy",
+    "perf_point": "perf",
+    "offload_proof": "offload",
+    "quick_check_outcome": "quick_check",
+}
 
 
 @pytest.fixture
@@ -53,4 +58,10 @@ def perf_point(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome
 @pytest.fixture
 def offload_proof(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
     """Whether the cell's host tier served prompts that were pushed out of the GPU."""
+    return _servegate_cell.cells.measure(request.node)
+
+
+@pytest.fixture
+def quick_check_outcome(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
+    """Whether the server started and answered, for a cell that has a quick check and no other test."""
     return _servegate_cell.cells.measure(request.node)

@@ -1,10 +1,11 @@
-"""Explains the trap in `--cell-data DIR`: pytest takes DIR for a test path, and seeks its config there."""
+"""Where pytest looks for its config and for the shipped tests."""
 
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
+from servegate import bundled
 from servegate.lifecycle.flags import PATH_FLAGS
 
 _SECTIONS = {
@@ -16,7 +17,16 @@ _SECTIONS = {
 }
 
 
+def find_shipped_tests(config: pytest.Config) -> None:
+    """`--pyargs servegate._bundled` names a package that holds the tests only in a wheel."""
+    package = "servegate._bundled"
+    if config.option.pyargs and package in config.args and bundled.PYTEST_INI.parent != bundled.ROOT:
+        at = config.args.index(package)
+        config.args[at : at + 1] = map(str, bundled.TESTS)
+
+
 def require_config(config: pytest.Config) -> None:
+    """The trap in `--cell-data DIR`: pytest takes DIR for a test path, and seeks its config there."""
     here = config.invocation_params.dir
     spaced = [
         (a, b) for a, b in pairwise(config.invocation_params.args) if a in PATH_FLAGS and (here / b).exists()

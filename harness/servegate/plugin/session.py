@@ -17,7 +17,7 @@ def configure(config: pytest.Config, name: str) -> None:
 def _configure(config: pytest.Config, name: str) -> None:
     option = config.option
     catalog = catalog_for(option)
-    entries = named(catalog, cells=option.cell, markexpr=option.markexpr)
+    entries = named(catalog, cells=option.cell, markexpr=option.markexpr, unread=not option.cell_alone)
     kinds = {entry.model: "model" for entry in catalog.entries.values() if entry.model in entry.markers}
     tags = {tag: "tag" for entry in catalog.entries.values() for tag in entry.tags}
     for marker, kind in (tags | kinds).items():
@@ -32,11 +32,12 @@ def _configure(config: pytest.Config, name: str) -> None:
     from servegate.plugin.cells import Cells
     from servegate.plugin.discretion import Discretion
     from servegate.plugin.summary import Summary
+    from servegate.plugin.unread import Unread
 
     options = Options.for_testing(option)
     if option.cell_set or option.cell_image or options.url or options.keep:
         # A filter may speak of a user's own tests, which only collection can tell.
-        chosen = [entry for entry, _ in choose(catalog, option)] or entries
+        chosen = [entry for entry, _ in choose(catalog, option, unread=True) if not entry.unread] or entries
         check_fit(option, chosen)
         if options.url or options.keep:
             require_one(chosen, "--cell-url" if options.url else "--cell-keep")
@@ -45,6 +46,8 @@ def _configure(config: pytest.Config, name: str) -> None:
     workers.configure(config)
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
+    if unread := [entry for entry in entries if entry.unread]:
+        config.pluginmanager.register(Unread(unread))
     if secrets := secret_values(options.site):
         config.pluginmanager.register(Discretion(secrets))
     if not workers.is_worker(config):

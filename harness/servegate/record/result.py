@@ -10,11 +10,11 @@ from servegate.record.activity import Activity, OffloadProof
 from servegate.record.base import Record
 from servegate.record.judgement import Gate, Judgement
 from servegate.record.perf import Perf
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import NO_GATE, Fault, Verdict
 
 SCHEMA = 1
 
-Kind = Literal["accuracy", "perf", "offload", "custom"]
+Kind = Literal["accuracy", "perf", "offload", "quick_check", "custom"]
 
 
 class GpuRecord(Record):
@@ -89,10 +89,11 @@ class Provenance(Record):
     """The keys that `--cell-set` or `--cell-image` changed."""
     data: str | None = None
     """The folder that `--cell-data` named."""
+    require_gate: bool = False
 
 
 class Outcome(Record):
-    """One test: an accuracy task, a perf point, the offload proof, or a user's own."""
+    """One test: an accuracy task, a perf point, the offload proof, a lone quick check, or a user's own."""
 
     test: str
     """`gsm8k` for a task, `8k1k-c8` for a point."""
@@ -115,6 +116,11 @@ class Outcome(Record):
     @property
     def gate(self) -> Gate:
         return self.judgement.gate if self.judgement else "none"
+
+    @property
+    def lacks_gate(self) -> bool:
+        """It is red for that alone, so any figures that it has can be trusted."""
+        return self.fault is not None and self.fault.signature == NO_GATE
 
     @property
     def cause(self) -> str:
@@ -153,6 +159,7 @@ class Result(Record):
     used: Provenance = Provenance()
     phases: dict[str, float] = {}
     """Seconds: `pull`, `rehearse`, `download`, `wait`, `start`, `accuracy`, `perf`, `stop`, and others."""
+    quick_check_passed: bool = False
     outcomes: list[Outcome] = []
     attempts: list[Attempt] = []
     shutdown: Fault | None = None

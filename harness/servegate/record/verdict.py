@@ -5,6 +5,11 @@ from typing import Literal
 
 from servegate.record.base import Record
 
+NO_GATE = "no_gate"
+"""The signature of a test that `--cell-require-gate` turned down."""
+OWN_TEST = "own_test"
+"""The signature of an exception in a user's own test, which keeps pytest's account of it."""
+
 
 class Verdict(StrEnum):
     PASSED = "passed"

@@ -6,7 +6,7 @@ from pathlib import Path
 from servegate.catalog.problem import shown
 from servegate.record.judgement import Paired
 from servegate.record.result import Outcome, Result
-from servegate.record.verdict import Verdict
+from servegate.record.verdict import OWN_TEST, Verdict
 from servegate.reports.text import ending, excerpt, inert, printable
 
 WHOSE = {
@@ -35,13 +35,19 @@ def explain(result: Result, outcome: Outcome, folder: Path | None) -> str:
     return inert("\n".join(lines))
 
 
+def other_culprit(outcome: Outcome) -> str:
+    """Who is at fault, where the verdict alone would name another."""
+    own = outcome.verdict is Verdict.CONFIG and outcome.fault and outcome.fault.signature == OWN_TEST
+    return "the test itself" if own else ""
+
+
 def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[tuple[str, str]]:
     fault, judgement, used = outcome.fault, outcome.judgement, result.used
     first = next((each.test for each in result.outcomes if fault and each.fault == fault), outcome.test)
     if first != outcome.test:
         yield from (("details", f"as for {first}"), ("repro", outcome.repro))
         return
-    yield "fault", WHOSE.get(outcome.verdict, "")
+    yield "fault", other_culprit(outcome) or WHOSE.get(outcome.verdict, "")
     yield "evidence", fault.evidence if fault else ""
     if judgement and not fault:
         others = [each.text for each in judgement.checks if each.verdict.red and each.text != outcome.cause]

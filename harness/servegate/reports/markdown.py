@@ -8,7 +8,16 @@ from pathlib import Path
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import by_cell, exit_status, failure_rates, headline, incidents, names_of, tally
+from servegate.reports.status import (
+    by_cell,
+    exit_status,
+    failure_rates,
+    headline,
+    incidents,
+    names_of,
+    tally,
+    unjudged,
+)
 from servegate.reports.text import counted, inert, markdown
 
 GITHUB_LIMIT = 1024 * 1024
@@ -67,7 +76,7 @@ def append_summary(path: Path, rows: Sequence[Row], *, planned: Sequence[str] = 
 
 
 def _headline(rows: list[Row]) -> str:
-    state = f"{'❌' if exit_status(rows) else '✅'} servegate: {headline(rows)}"
+    state = f"{'❌' if exit_status(rows) else '✅'} servegate: {headline(rows)}{unjudged(rows)}"
     return f"## {state}\n\n{tally(row.verdict for row in rows) or 'No test has a result.'}\n\n"
 
 
@@ -85,7 +94,7 @@ def _details(row: Row) -> str:
     fields = {
         "Fault": phrases.whose(row),
         "Evidence": f"<code>{markdown(row['evidence'], 400)}</code>" if row["evidence"] else "",
-        "Advice": markdown(row["advice"], 400),
+        "Advice": _advice(row["advice"]),
         "Ran on": markdown(phrases.place(row), 200),
         "Artifacts": markdown(row["artifacts"], 200),
     }
@@ -94,6 +103,11 @@ def _details(row: Row) -> str:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", repro)), default=0))
         text += f"{fence}\n{inert(repro)}\n{fence}\n\n"
     return text
+
+
+def _advice(text: str) -> str:
+    """What stands in backticks is code. It is escaped all the same."""
+    return re.sub("&#96;(.+?)&#96;", r"<code>\1</code>", markdown(text, 400))
 
 
 def _sections(rows: list[Row]) -> Iterator[_Section]:

@@ -102,7 +102,7 @@ def measured(row: Row) -> bool:
 
 def whose(row: Row) -> str:
     """Nothing is known of why a test that is not a cell's failed."""
-    return "" if row["kind"] == FOREIGN else WHOSE.get(row.verdict, "")
+    return "" if row["kind"] == FOREIGN else row["whose"] or WHOSE.get(row.verdict, "")
 
 
 def place(row: Row) -> str:

@@ -42,7 +42,9 @@ def _lines(plan: Plan) -> Iterator[str]:
     if forced := plan.setup.launch.forced_acceptance:
         yield f"  forced   acceptance length {forced:g}"
     for case in {(case.kind, case.name): case for case in plan.cases}.values():
-        if case.kind != "offload":
+        if case.kind == "quick_check":
+            yield "  check    quick_check: a few short requests"
+        elif case.kind != "offload":
             yield f"  {case.kind:<8} {case.name}: {_workload(plan, case)}"
 
 

@@ -18,7 +18,7 @@ def trusted(outcome: Outcome) -> bool:
         return False
     if outcome.judgement and outcome.judgement.verdict not in measured:
         return False
-    return outcome.verdict in (*measured, Verdict.FLAKY, Verdict.KNOWN_FAILURE)
+    return outcome.lacks_gate or outcome.verdict in (*measured, Verdict.FLAKY, Verdict.KNOWN_FAILURE)
 
 
 def defined(result: Result, *keys: str) -> JsonValue:

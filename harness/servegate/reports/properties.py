@@ -10,6 +10,7 @@ from servegate.catalog.problem import shown
 from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
+from servegate.reports.failure import other_culprit
 from servegate.reports.text import printable
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
@@ -32,6 +33,8 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "cause": outcome.cause,
         "evidence": fault.evidence if fault else "",
         "advice": outcome.advice,
+        "whose": other_culprit(outcome),
+        "quick_check": "passed" if result.quick_check_passed else "",
         "node": used.host,
         "slurm_job": used.slurm_job or "",
         "started": result.started.isoformat(),
@@ -80,12 +83,14 @@ def figures(outcome: Outcome) -> dict[str, float]:
 def marks(result: Result, outcome: Outcome) -> list[str]:
     """What a reader must know before quoting the figures."""
     used, accuracy, perf = result.used, outcome.accuracy, outcome.perf
-    if not (accuracy or perf):
+    ran = outcome.verdict in (Verdict.PASSED, Verdict.REGRESSED) or other_culprit(outcome)
+    if not (accuracy or perf or ran or outcome.lacks_gate):
         return []
+    unopposed = outcome.lacks_gate or ((accuracy or perf) and outcome.verdict is Verdict.PASSED)
     cut = f"accuracy.{outcome.name}.limit" in used.overridden
     applies = {
         "forced acceptance": used.forced_acceptance is not None,
-        "ungated": outcome.verdict is Verdict.PASSED and outcome.gate == "none",
+        "ungated": unopposed and outcome.gate == "none",
         "inconclusive": outcome.gate == "inconclusive",
         "shortened": accuracy and cut and accuracy.planned < accuracy.total,
         "stopped early": accuracy and accuracy.questions < accuracy.planned,

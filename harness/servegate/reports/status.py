@@ -25,6 +25,16 @@ def headline(rows: Sequence[Row]) -> str:
     return "nothing was measured" if exit_status(rows) else f"{cells}, none red"
 
 
+def unjudged(rows: Sequence[Row]) -> str:
+    """The end of a headline: `; 2 tests ungated, 1 inconclusive`, or nothing."""
+    counts = {mark: sum(mark in row.items("marks") for row in rows) for mark in ("ungated", "inconclusive")}
+    found = [(mark, count) for mark, count in counts.items() if count]
+    return "".join(
+        f", {count} {mark}" if at else f"; {counted(count, 'test')} {mark}"
+        for at, (mark, count) in enumerate(found)
+    )
+
+
 def tally(verdicts: Iterable[Verdict]) -> str:
     """`1 crashed, 4 passed`, red first."""
     counts = Counter(verdicts)

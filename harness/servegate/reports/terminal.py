@@ -11,7 +11,7 @@ from rich.text import Text
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import by_cell, failure_rates, tally
+from servegate.reports.status import by_cell, failure_rates, tally, unjudged
 from servegate.reports.text import counted, inert, printable
 
 
@@ -34,9 +34,15 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             grid.add_row(Text(row.test), Text(row.verdict.value), Text(lines))
         console.print(Padding(grid, (0, 0, 0, 2)))
         rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(own).items()]
-        for remark in [*rates, *(f"note: {text}" for text in phrases.cell_remarks(own))]:
+        checked = any(row["quick_check"] and row["kind"] != "quick_check" for row in own)
+        for remark in [
+            *["quick check: passed"] * checked,
+            *rates,
+            *(f"note: {text}" for text in phrases.cell_remarks(own)),
+        ]:
             console.print(Padding(Text(remark), (0, 0, 0, 2)))
-    console.print(Text(f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"))
+    total = f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"
+    console.print(Text(total + unjudged(rows)), soft_wrap=True)
     return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))
 
 

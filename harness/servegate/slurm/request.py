@@ -23,6 +23,7 @@ _MARGIN = 3
 _BROKEN_MINUTES = 10
 
 _VALUES = ("image", "runtime", "data", "url", "baselines", "retries", "repeat")
+_SWITCHES = ("strict", "require_gate", "profile", "alone")
 _DEFAULTS = {"retries": 0, "repeat": 1}
 
 
@@ -88,7 +89,7 @@ def _words(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:
     for name in _VALUES:
         if (value := getattr(args, f"cell_{name}")) != _DEFAULTS.get(name):
             words.append(f"--cell-{name}={_relative(value) if isinstance(value, Path) else value}")
-    return words + [f"--cell-{name}" for name in ("strict", "profile") if getattr(args, f"cell_{name}")]
+    return words + [f"--cell-{name}".replace("_", "-") for name in _SWITCHES if getattr(args, f"cell_{name}")]
 
 
 def _applies(text: str, entry: Entry) -> bool:

@@ -112,7 +112,57 @@ def test_a_key_reaches_no_file_and_no_output(pytester, own, project, monkeypatch
             call(key)
     """)
     run = own(*project.selection(), "-o", "junit_logging=all", *flags)
-    assert (run.verdicts("a"), "ValueError" in run.cases[0].text) == (["regressed"], True)
+    assert (run.verdicts("a"), "ValueError" in run.cases[0].text) == (["config"], True)
     files = [pytester.path / "junit.xml", *(path for path in project.results.rglob("*") if path.is_file())]
     assert [path.name for path in files if KEY[:10] in path.read_text()] == []
     assert KEY[:10] not in run.output
+
+
+def test_only_an_assertion_or_an_error_of_the_server_is_the_engines_fault(pytester, own, project):
+    project.write(a=project.process(standin={"context": 64}))
+    pytester.makepyfile("""
+        import http.client, socket, urllib.error
+        import pytest, requests
+
+        def answer(server, status):
+            reply = requests.Response()
+            reply.status_code, reply.request = status, requests.Request("GET", server.url).prepare()
+            reply.raise_for_status()
+
+        @pytest.fixture
+        def unsound(server): assert False
+
+        @pytest.fixture
+        def unwell(server): answer(server, 503)
+
+        @pytest.fixture(scope="module")
+        def client(server): pass
+
+        def test_regressed_assert(server): assert server.complete("Hi") is None
+        def test_regressed_fail(server): pytest.fail("no")
+        def test_regressed_raises(server):
+            with pytest.raises(ValueError): pass
+        def test_regressed_500(server): answer(server, 500)
+        def test_regressed_urllib(server): raise urllib.error.HTTPError(server.url, 502, "", {}, None)
+        def test_regressed_cut(server): raise http.client.RemoteDisconnected()
+        def test_regressed_fixture(unwell): pass
+        def test_config_typo(server): servr.complete("Hi")
+        def test_config_long(server): server.complete("The sky is blue. " * 200)
+        def test_config_fixture(unsound): pass
+        def test_config_scope(client): pass
+        def test_config_slip(server):
+            try: answer(server, 500)
+            except requests.HTTPError: servr
+        def test_config_address(server):
+            with socket.socket() as deaf:
+                deaf.bind(("127.0.0.1", 0))
+                requests.get(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+    """)
+    run = own(*project.selection())
+    junit = {"regressed": "failure", "config": "error"}
+    assert len(run.cases) == 13
+    for case in run.cases:
+        verdict = case.name.split("_")[1]
+        assert (case["verdict"], case.status) == (verdict, junit[verdict]), case.name
+        assert ("whose" in case.properties) == (verdict == "config")
+    assert "the test itself" in project.servegate("report", project.results).output

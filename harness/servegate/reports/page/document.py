@@ -10,7 +10,7 @@ from servegate.reports.inputs import Inputs
 from servegate.reports.page import data
 from servegate.reports.page.cells import CellView, began, cells_of, glyph, nodes_of
 from servegate.reports.rows import Row
-from servegate.reports.status import headline, tally
+from servegate.reports.status import headline, tally, unjudged
 from servegate.reports.text import counted, inert
 
 
@@ -29,7 +29,7 @@ def page(inputs: Inputs) -> str:
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     return environment.from_string(_own("page.html.j2")).render(
-        headline=_headline(cells, rows),
+        headline=_headline(cells, rows) + unjudged(rows),
         tally=tally(row.verdict for row in rows),
         days=" to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         backends=sorted({cell.backend for cell in cells}, key=lambda name: (name == "unknown", name)),
