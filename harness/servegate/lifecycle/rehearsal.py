@@ -32,7 +32,10 @@ _POLL = 0.05
 _RUN_SCRIPT = f"import json, os; exec(json.loads(os.environ['{script.JOB}'])['source'])"
 _NO_GPUS = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "-1")
 _GPU = re.compile(r"cuda|\bhip|gpu|device|rocm|driver|triton", re.IGNORECASE)
-_WAY_OUT = "`rehearse: false` in the cell skips this check."
+_LOAD_ADVICE = (
+    "Check the model's revision, --trust-remote-code, and the image's transformers. A run keeps the "
+    f"traceback in {NAME}.log, and `rehearse: false` skips this check."
+)
 
 
 class _Line(BaseModel):
@@ -162,7 +165,8 @@ class _Judge:
         for check in ("devices", "caches", "checkpoints"):
             if check in failed:
                 self._host_failure(failed[check])
-            elif job[check]:
+                return rehearsal
+            if job[check]:
                 rehearsal.passed.append(check)
         if job["argv"]:
             if not any(line.parsed for line in lines):
@@ -241,8 +245,7 @@ class _Judge:
             advice = "Check the checkpoint's permissions, and that the server's home folder can be written."
             self._refuse(Verdict.NODE, cause, line.error, advice)
         elif usual and sure.get(line.origin):
-            advice = f"Check the revision, --trust-remote-code and the image's transformers. {_WAY_OUT}"
-            self._refuse(Verdict.CONFIG, cause, line.error, advice, anywhere=anywhere)
+            self._refuse(Verdict.CONFIG, cause, line.error, _LOAD_ADVICE, anywhere=anywhere)
         else:
             what = f"the {line.check}, which the engine may load in another way"
             self._undecided(what, line.error, anywhere=anywhere)
@@ -268,7 +271,6 @@ class _Judge:
                 advice=advice,
                 signature=signature,
                 deterministic=verdict is Verdict.CONFIG,
-                log_tail=[log.clip(line) for line in self._output(30)],
             )
 
     def _undecided(self, what: str, evidence: str, *, anywhere: bool = True) -> None:
@@ -279,8 +281,5 @@ class _Judge:
             f"The rehearsal{' had no GPU and' * lacking} could not judge {what}{said}"
         )
 
-    def _output(self, count: int) -> list[str]:
-        return [line for line in log.last_lines(self._log, count + 10) if script.MARK not in line][-count:]
-
     def _last_line(self) -> str:
-        return "".join(self._output(1))
+        return "".join([line for line in log.last_lines(self._log, 10) if script.MARK not in line][-1:])

@@ -12,8 +12,8 @@ from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.daemon import daemon, explanation
 
 _REFUSED = re.compile(
-    r"manifest unknown|name unknown|not found|does not exist|no matching manifest|no match for platform"
-    r"|invalid reference|invalid checksum digest"
+    r"manifest unknown|name unknown|(?<!host )not found|does not exist|no matching manifest"
+    r"|no match for platform|invalid reference|invalid checksum digest"
     r"|(?<!permission )denied|unauthorized|authentication required|no basic auth credentials",
     re.IGNORECASE,
 )

@@ -46,6 +46,8 @@ _OTHER_READINGS = (
 )
 _UNSET: tuple[object, ...] = (None, "", "auto", "huggingface", "{}", {})
 _NODE_ERRNOS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_REMOTE_CODE = "transformers_modules"
+"""The folder to which transformers copies a checkpoint's code."""
 _NETWORK = re.compile(r"httpx|httpcore|requests|urllib|socket|huggingface_hub\.errors\.(?!Strict)")
 
 
@@ -92,7 +94,7 @@ def _read_from(path: str) -> None:
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(file))
 
 
-def _try_host(job: dict[str, Any]) -> None:
+def _host_is_sound(job: dict[str, Any]) -> bool:
     attempts = {"devices": _open_device, "caches": _write_in, "checkpoints": _read_from}
     for check, attempt in attempts.items():
         for path in job[check]:
@@ -100,7 +102,8 @@ def _try_host(job: dict[str, Any]) -> None:
                 attempt(path)
             except OSError as error:
                 _report(check=check, path=path, error=_words(error))
-                break
+                return False
+    return True
 
 
 def _loader(names: list[str]) -> Callable[..., Any] | None:
@@ -132,7 +135,7 @@ def _origin(error: BaseException, folder: str) -> str:
         return "node"
     if any(isinstance(each, FileNotFoundError) and ".py" not in str(each) for each in chain):
         return "missing file"
-    if any(re.search(rf"transformers_modules|dynamic_module_utils|^{re.escape(folder)}/", f) for f in files):
+    if any(re.search(rf"{_REMOTE_CODE}|dynamic_module_utils|^{re.escape(folder)}/", f) for f in files):
         return "remote code"
     # The tokenizers library reports bad JSON as a bare Exception.
     if any(re.match(r"(JSONDecodeError|Exception): .*line \d+ column \d+", _words(each)) for each in chain):
@@ -140,6 +143,14 @@ def _origin(error: BaseException, folder: str) -> str:
     if any(re.search(r"/(transformers|huggingface_hub)/", name) for stack in stacks for name in stack[-1:]):
         return "transformers"
     return "unknown"
+
+
+def _explained(error: BaseException) -> str:
+    """The error that began it, with its line in the checkpoint's code, and what the engine made of it."""
+    *_, first = _chain(error)
+    frames = [frame for frame in traceback.extract_tb(first.__traceback__) if _REMOTE_CODE in frame.filename]
+    place = f"{Path(frames[-1].filename).name}:{frames[-1].lineno}: " if frames else ""
+    return place + (_words(error) if str(first) in str(error) else f"{_words(first)}; then {_words(error)}")
 
 
 def _load(job: dict[str, Any], options: dict[str, Any]) -> None:
@@ -160,10 +171,8 @@ def _load(job: dict[str, Any], options: dict[str, Any]) -> None:
                 loaded.decode(loaded.encode("Hello"))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - the caller decides what it means
             traceback.print_exc()
-            *_, first = _chain(error)
-            words = _words(error) if str(first) in str(error) else f"{_words(first)}; then {_words(error)}"
             facts = {"own": bool(own), "trust": trust, "usual": usual and bool(own or not more)}
-            _report(check=step, path=folder, error=words, origin=_origin(error, folder), **facts)
+            _report(check=step, path=folder, error=_explained(error), origin=_origin(error, folder), **facts)
         else:
             _report(loaded=step)
 
@@ -206,8 +215,9 @@ def _run_hidden_sitecustomize() -> None:
 
 
 def _main(job: dict[str, Any]) -> None:
-    _try_host(job)
     _report(started=True, hooked=not job["argv"], components=_components())
+    if not _host_is_sound(job):
+        _finish()
     if not job["argv"]:
         if job["model"]:
             _load(job, {})

@@ -7,6 +7,7 @@ import requests
 
 from servegate.backends.registry import BACKENDS
 from servegate.record.activity import Counters
+from servegate.server.pulse import advanced
 
 from support.data import shared_data
 from support.launches import make_cell
@@ -97,6 +98,45 @@ sglang:cached_tokens_total{cache_source="storage_file"} 1
     assert counters("sglang", {"/metrics": "sglang:cached_tokens_total 10"}) == Counters(prefix_hits=10)
 
 
+def real_sglang(page, **fields):
+    return counters("sglang", {"/metrics": shared_data("sglang-capture", page).read_text()}, **fields)
+
+
+def test_a_real_sglang_that_has_had_no_hit_reports_none_rather_than_nothing():
+    fresh = real_sglang("metrics-fresh.txt")
+    assert (fresh.hit_rate, fresh.offload_hits, fresh.preemptions) == (0, 0, 0)
+    assert real_sglang("metrics-fresh.txt", args={"--disable-radix-cache": True}).hit_rate is None
+
+
+@pytest.mark.parametrize(
+    ("page", "computed", "kv_use"),
+    [("metrics.txt", 2956 + 356, 0.0064697265625), ("metrics-0.5.12.post1.txt", 2716 + 317, 0.02587890625)],
+)
+def test_a_real_sglang_gives_its_work_step_by_step_and_its_kv_use_unrounded(page, computed, kv_use):
+    found = real_sglang(page)
+    assert (found.computed_tokens, found.kv_use) == (computed, kv_use)
+    assert advanced(found, found.model_copy(update={"computed_tokens": computed + 1}))
+
+
+@pytest.mark.parametrize(("page", "running"), [("metrics.txt", 5), ("metrics-0.5.12.post1.txt", 1)])
+def test_sglangs_load_is_asked_for_only_where_that_does_not_reach_its_scheduler(page, running):
+    ranks = [{"num_running_reqs": count, "num_waiting_reqs": 0, "token_usage": 0.5} for count in (2, 3)]
+    routes = {
+        "/metrics": shared_data("sglang-capture", page).read_text(),
+        "/v1/loads?include=core": json.dumps({"loads": ranks}),
+    }
+    assert counters("sglang", routes).running == running
+
+
+def test_a_prefills_token_is_no_accepted_draft_on_sglang():
+    """Ten requests of 1 + 2 x 4 tokens: every draft was accepted."""
+    page = (
+        "sglang:generation_tokens_total 90\nsglang:spec_verify_calls_total 20\nsglang:num_requests_total 10"
+    )
+    found = counters("sglang", {"/metrics": page}, args=SPECULATIVE["sglang"])
+    assert (found.acceptance_rate, found.acceptance_length) == (1, 4)
+
+
 def test_sglangs_settings_hold_no_key_and_the_limit_that_its_scheduler_chose():
     info = {"api_key": "sk-1", "admin_api_key": "sk-2", "page_size": 64, "max_running_requests": 64}
     log = "[TP0] max_total_num_tokens=900, max_running_requests=62, context_len=4096\n" * 2
@@ -139,13 +179,13 @@ def test_acceptance_is_read_from_each_dialect(backend, metrics):
     argv = [word for pair in cell.args.items() for word in pair]
     with serve(backend, argv=argv, accept=2.5, metrics=metrics) as server:
         before = BACKENDS[backend].counters(cell, fetcher(server))
-        body = {"model": server.model, "prompt": "go", "max_tokens": 100, "ignore_eos": True}
+        # The prefill gives one token, and 40 steps the rest.
+        body = {"model": server.model, "prompt": "go", "max_tokens": 101, "ignore_eos": True}
         requests.post(f"{server.url}/v1/completions", json=body, timeout=30).raise_for_status()
         growth = BACKENDS[backend].counters(cell, fetcher(server)).since(before)
     assert growth.acceptance_length == pytest.approx(2.5)
     assert growth.acceptance_rate == pytest.approx(0.5)
-    sent = 101 if backend == "atom" else 100
-    assert growth.output_tokens == (sent if metrics else None)
+    assert growth.output_tokens == (101 if metrics else None)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def first(real):
 
 
 def struck(real, how):
-    flags = ("--cell-set=accuracy=null", "--cell-set=quick_check=false")
+    flags = ("--cell-set=accuracy.arithmetic=null", "--cell-set=quick_check=false")
     run = strike(real, "sglang", "sglang::scheduler", how, *flags, at_work="Decode batch")
     real.assert_clean()
     return run.cases[-1]

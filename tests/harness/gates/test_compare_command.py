@@ -37,6 +37,23 @@ def test_ports_paths_and_the_order_of_flags_are_no_difference(tmp_path, compare)
     assert not re.search("better|worse", text)
 
 
+def test_the_packages_that_a_new_image_changed_are_listed_as_part_of_it(tmp_path, compare):
+    runs = {"a": ("engine:1", "0.1.8"), "b": ("engine:2", "0.1.9"), "unrehearsed": ("engine:1", None)}
+    for name, (image, aiter) in runs.items():
+        write_run(tmp_path / name, image=image)
+        (file,) = (tmp_path / name).rglob("result.json")
+        result = json.loads(file.read_text())
+        result["used"]["components"] = {"aiter": aiter, "torch": "2.10.0"} if aiter else {}
+        file.write_text(json.dumps(result))
+    text = compare("a", "b")
+    assert ("component aiter: 0.1.8 -> 0.1.9" in text, "torch" in text, "Warning" in text) == (
+        True,
+        False,
+        False,
+    )
+    assert "aiter" not in compare("unrehearsed", "b")
+
+
 def test_one_move_is_shown_and_two_are_warned_of(tmp_path, compare):
     write_run(tmp_path / "a", argv=["engine", "--seqs", "64"])
     write_run(tmp_path / "b", argv=["engine", "--seqs", "128"])

@@ -62,7 +62,7 @@ def matrix(tmp_path_factory):
         ("unknown_flag", ["config"], "unrecognized arguments: --no-such-flag"),
         ("wrong_model", ["node"], "acme/tiny"),
         ("no_program", ["config"], "no-such-program"),
-        ("no_image", ["config"], "cannot be pulled"),
+        ("no_image", ["node"], "connection refused"),
         ("in_accuracy", ["crashed", "crashed"], "Memory access fault by GPU node-4"),
         ("in_perf", ["crashed", "crashed"], "servegate repro"),
         ("freeze", ["hung", "hung"], "servegate repro"),

@@ -8,7 +8,7 @@ from servegate.backends.registry import backend_for
 from servegate.catalog.load import load_catalog
 
 from support.data import shared_data
-from support.gpu_tree import GIB
+from support.gpu_tree import GIB, IDLE_AT_MOST
 from support.images import standin_image
 from support.project import POINT, Project
 from support.standin import engine_env
@@ -27,21 +27,30 @@ def stocked(tmp_path):
     return project
 
 
-def test_the_kimi_k3_cells_pass_in_all_three_dialects(stocked):
-    run = stocked.servegate(
-        "run",
-        "-m",
-        "kimi_k3",
-        f"--cell-data={shared_data()}",
-        f"--cell-set=image={standin_image()}",
-        "--cell-set=accuracy.gsm8k=null",
-        "--cell-set=accuracy.gsm8k_chat.limit=4",
-        "--cell-set=accuracy.gsm8k_chat.threshold=0",
-        "--cell-set=perf.8k1k.concurrency=[8]",
-        "--cell-set=perf.8k1k.requests=8",
-    )
+def kimi_k3(project, *changes):
+    changes = (f"image={standin_image()}", "accuracy.gsm8k=null", *changes)
+    flags = [f"--cell-data={shared_data()}", *(f"--cell-set={change}" for change in changes)]
+    return project.servegate("run", "-m", "kimi_k3", *flags)
+
+
+def test_the_kimi_k3_cells_pass_back_to_back_while_vram_drains_to_an_idle_level(stocked):
+    def serving():
+        folders = [log.parent for log in stocked.results.glob("*/server.log")]
+        return any("Shutting down" not in (folder / "server.log").read_text() for folder in folders)
+
+    chat = ["accuracy.gsm8k_chat.limit=4", "accuracy.gsm8k_chat.threshold=0"]
+    with stocked.tree.slow_drain(serving) as found:
+        run = kimi_k3(stocked, *chat, "perf.8k1k.concurrency=[8]", "perf.8k1k.requests=8")
     assert (run.status, [case["verdict"] for case in run.cases]) == (0, ["passed"] * 8)
+    assert found[1:] == [IDLE_AT_MOST] * 3
     assert stocked.containers("kimi_k3") == []
+
+
+def test_the_kimi_k3_cells_blame_a_partitioned_node(stocked):
+    stocked.tree.partition("CPX")
+    run = kimi_k3(stocked)
+    assert (run.status, {case["verdict"] for case in run.cases}) == (1, {"node"})
+    assert all("SPX" in case.text for case in run.cases)
 
 
 @pytest.mark.engines
@@ -54,6 +63,8 @@ def test_every_shipped_cell_starts_and_serves(stocked):
         "perf.short": POINT,
         "env.STANDIN_METRICS": 1,
         "known_failure": "null",
+        # The stand-in's start parses the same flags.
+        "rehearse": "false",
         # The tiers' real pools would not fit this machine's /dev/shm.
         "offload.dram_share": "null",
         "offload.gb": 16,

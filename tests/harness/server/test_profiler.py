@@ -13,14 +13,14 @@ from support.standin import serve
 
 
 def traced(server, watch=None):
-    return profiling(Endpoint(server.url, "stand-in"), watch or QuietWatch())
+    return profiling(Endpoint(server.url, "stand-in", admin_key="admin-1"), watch or QuietWatch())
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "atom"])
 def test_a_trace_is_written_when_the_block_ends(dialect, tmp_path):
     argv = {
         "vllm": ["--profiler-config", json.dumps({"profiler": "torch", "torch_profiler_dir": str(tmp_path)})],
-        "sglang": [],
+        "sglang": ["--admin-api-key", "admin-1"],
         "atom": ["--torch-profiler-dir", tmp_path],
     }[dialect]
     with (

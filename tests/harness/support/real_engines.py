@@ -8,12 +8,21 @@ import psutil
 
 from support.data import shared_data
 from support.images import docker, engine_image
-from support.project import until
+from support.project import Project, until
 from support.protocol import CHECKS, GATES, run_pytest
 
 ENDLESS = "{input: 32, output: 3000, concurrency: [1], requests: 50, warmup: 0}"
 SOUND_CODE = "from transformers import PreTrainedTokenizerFast as Base\n"
 BROKEN_CODE = "from transformers.tokenization_utils_base import a_name_that_was_removed as Base\n"
+
+
+def real_project(folder):
+    """A project that has the hub, and this user's own caches: engines and weights are large."""
+    project = Project(folder)
+    (project.root / "servegate.toml").write_text('[node]\nlocks = "locks"\n')
+    project.env.pop("HF_HUB_OFFLINE")
+    project.model = "smollm2"
+    return project
 
 
 def shipped(engine):
