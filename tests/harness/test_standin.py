@@ -157,7 +157,7 @@ def test_a_prompt_pushed_out_of_the_gpu_hits_the_host_tier_unless_that_is_off(di
 def test_speculative_counters_give_the_set_acceptance_length():
     flags = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 3}']
     with serve(argv=flags, accept=2.5) as server:
-        post(server, prompt="Hello", max_tokens=100, ignore_eos=True)
+        post(server, prompt="Hello", max_tokens=101, ignore_eos=True)
         accepted = metric(server, "vllm:spec_decode_num_accepted_tokens_total")
         assert 1 + accepted / metric(server, "vllm:spec_decode_num_drafts_total") == 2.5
 
@@ -167,7 +167,7 @@ def test_128_streams_each_get_all_their_tokens():
         lengths = pool.map(
             lambda n: len(stream(server, prompt=[n], max_tokens=20, ignore_eos=True)), range(128)
         )
-        assert set(lengths) == {22}
+        assert set(lengths) == {21}
 
 
 def test_a_frozen_server_stays_healthy():

@@ -190,7 +190,8 @@ class _Judge:
             self._refuse(Verdict.CONFIG, cause, line.error, "Name a folder that it can write to.")
         else:
             action = "write to" if line.check == "caches" else "read"
-            advice = ROOT_SQUASH if self._setup.image else "Check the folder's owner and mode."
+            advice = "Check that the folder's owner and mode suit the server's user."
+            advice += f" {ROOT_SQUASH}" if self._setup.image else ""
             self._refuse(Verdict.NODE, f"the server could not {action} {line.path}", line.error, advice)
 
     def _unparsed(self, ended: Exit | None, unrun: _Line | None) -> None:

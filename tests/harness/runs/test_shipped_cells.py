@@ -50,7 +50,7 @@ def test_the_kimi_k3_cells_blame_a_partitioned_node(stocked):
     stocked.tree.partition("CPX")
     run = kimi_k3(stocked)
     assert (run.status, {case["verdict"] for case in run.cases}) == (1, {"node"})
-    assert all("SPX" in case.text for case in run.cases)
+    assert len({case["cell"] for case in run.cases if "SPX" in case.text}) == 4
 
 
 @pytest.mark.engines

@@ -7,9 +7,8 @@ from standin import atom
 
 def speculation(engine):
     """Verification steps, draft tokens and accepted tokens so far."""
-    config, generated = engine.config, engine.counts["generated"]
-    steps = round(generated / config.accept)
-    return steps, steps * config.draft_tokens, generated - steps
+    counts, steps = engine.counts, engine.counts["verified"]
+    return steps, steps * engine.config.draft_tokens, counts["finished_output"] - counts["finished"] - steps
 
 
 def kv_use(engine):

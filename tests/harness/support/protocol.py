@@ -9,7 +9,7 @@ GATES = (CHECKOUT / "tests/accuracy", CHECKOUT / "tests/perf")
 
 
 def run_pytest(project, *arguments, env=None, timeout=300):
-    """In the checkout's configuration, with the results in the project."""
+    """In the checkout's configuration, but without the conftest.py of servegate's own tests."""
     options = (
         "-c",
         CHECKOUT / "pyproject.toml",
@@ -17,7 +17,9 @@ def run_pytest(project, *arguments, env=None, timeout=300):
         "no:cacheprovider",
         f"--cell-results={project.results}",
     )
-    process = project.start(*options, *arguments, program=(sys.executable, "-m", "pytest"), env=env)
+    process = project.start(
+        "--noconftest", *options, *arguments, program=(sys.executable, "-m", "pytest"), env=env
+    )
     return project.finish(process, timeout=timeout)
 
 
