@@ -24,7 +24,8 @@ from servegate.lifecycle.flags import add_baselines_flag
 from servegate.lifecycle.options import baselines_to_read
 from servegate.lifecycle.preflight import require_sound
 from servegate.record.result import Result
-from servegate.record.store import RESULT, read_result
+from servegate.record.store import RESULT
+from servegate.reports.inputs import gather
 from servegate.reports.status import tally
 from servegate.reports.text import inert, printable
 
@@ -93,7 +94,11 @@ def _images(given: list[str]) -> list[str]:
 
 
 def _stored(folder: Path) -> Result | None:
-    return read_result(folder) if (folder / RESULT).exists() else None
+    """Under --cell-repeat, the first run that failed speaks for the image."""
+    if not (folder / RESULT).exists():
+        return None
+    results = [run.result for run in gather([folder / RESULT]).runs]
+    return next(filter(failures, results), results[-1])
 
 
 def _table(search: Bisection, folders: dict[int, Path]) -> Iterator[str]:

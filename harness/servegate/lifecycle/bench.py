@@ -2,7 +2,7 @@
 
 import random
 import shutil
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -59,7 +59,7 @@ class Bench:
         self._evaluations: dict[Case, Evaluation] = {}
         self._loads: dict[Case, Point | Replay] = {}
 
-    def check_inputs(self, need_gate: Collection[Case] = ()) -> None:
+    def check_inputs(self) -> None:
         """Baselines, data sets, task names and trace files: all before anything large is fetched."""
         options, folder = self._options, self._recorder.folder
         if options.baselines and (baseline := load_baseline(options.baselines, self._cell.id)):
@@ -68,7 +68,7 @@ class Bench:
             shutil.copy(baseline_path(options.baselines, self._cell.id), folder / BASELINE)
         elif options.no_baseline and any(case.kind != "offload" for case in self._pending):
             self._recorder.note(options.no_baseline)
-        for case in need_gate:
+        for case in self._pending if options.require_gate else ():
             if fault := required.foreseen(self._cell, case.outcome(Verdict.PASSED), self._baseline):
                 self.left_out[case] = fault
         self._pending = [case for case in self._pending if case not in self.left_out]

@@ -1,7 +1,6 @@
 """One cell's run: one server, shared by all its tests."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
@@ -43,9 +42,7 @@ class CellRun:
         display: Display,
         interrupts: Interrupts,
         following: Cell | None = None,
-        own: Sequence[Case] = (),
     ) -> None:
-        """`cases` has one for each test. `own` are those of a user's tests, each of which is its own gate."""
         self.entry = entry
         self.recorder = Recorder(entry, options, list(dict.fromkeys(case.test for case in cases)))
         self.fault: Fault | None = None
@@ -53,8 +50,6 @@ class CellRun:
         self.kept = False
         """Whether `close` left the server up."""
         self._cases = cases
-        self._own = set(own)
-        self._need_gate = set(Counter(cases) - Counter(own)) if options.require_gate else set()
         self._options = options
         self._interrupts = interrupts
         self._status = Status(entry.id, display, self.recorder.result.phases)
@@ -82,7 +77,7 @@ class CellRun:
             outcome.seconds = round(time.monotonic() - began, 3)
             if self._bench:
                 self._bench.done(case)
-            self._measured[case] = self.record(outcome, need_gate=case in self._need_gate)
+            self._measured[case] = self.record(outcome)
         return self._measured[case]
 
     def serve(self, case: Case, loan: ExitStack | None = None) -> Supervisor | Outcome:
@@ -96,7 +91,7 @@ class CellRun:
             self.fault = self._supervisor.settle() if suspect else self._supervisor.fault()
         return self.fault
 
-    def record(self, outcome: Outcome, *, need_gate: bool = False) -> Outcome:
+    def record(self, outcome: Outcome) -> Outcome:
         if outcome.verdict is Verdict.PASSED and self._first_crash:
             outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(self._first_crash)
         elif faults.is_known(outcome, self._known):
@@ -104,7 +99,7 @@ class CellRun:
         elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
             outcome.verdict = Verdict.NODE
             outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
-        elif need_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
+        elif self._options.require_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
             outcome.fault = required.found(outcome.judgement)
             outcome.verdict = outcome.fault.verdict if outcome.fault else outcome.verdict
         self._first_crash = None
@@ -171,7 +166,7 @@ class CellRun:
                     self._source = detect(options.site)
                     require([preflight.fit(cell, self._source, options.site)], self.recorder.note)
                     require(self._host_findings(cell), self.recorder.note)
-                bench.check_inputs(self._need_gate - self._own)
+                bench.check_inputs()
         except BaseException:
             bench.close()
             raise

@@ -18,7 +18,7 @@ from servegate.lifecycle.status import Display
 from servegate.plugin import blame, collection, workers
 from servegate.plugin.fixtures import MEASURING
 from servegate.plugin.live_server import Server
-from servegate.plugin.slot import case_of, is_own, own_case, slot_of
+from servegate.plugin.slot import case_of, own_case, slot_of
 from servegate.record.result import Outcome
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
@@ -78,10 +78,7 @@ class Cells:
         case, taken = case_of(item), MEASURING.keys() & getattr(item, "fixturenames", ())
         if case.kind == "custom" or len(taken) > 1:
             raise pytest.UsageError(f"a test takes one of {', '.join(MEASURING)}, as an argument")
-        outcome = self._run(item).measure(case)
-        if outcome.lacks_gate and is_own(item):
-            outcome = outcome.model_copy(update={"verdict": Verdict.PASSED, "fault": None})
-        item.stash[_OUTCOME] = outcome
+        item.stash[_OUTCOME] = outcome = self._run(item).measure(case)
         if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
             self._end(item, outcome)
         return outcome
@@ -152,6 +149,10 @@ class Cells:
     ) -> Generator[None, None, None]:
         try:
             return (yield)
+        except (Exception, pytest.fail.Exception, BaseExceptionGroup) as error:
+            if self._live and _OUTCOME in item.stash:
+                item.stash[_OUTCOME] = _after_teardown(item, self._live, error)
+            raise
         finally:
             slot, following, run = slot_of(item), slot_of(nextitem), self._live
             if slot and run:
@@ -180,7 +181,6 @@ class Cells:
                 display=self._display,
                 interrupts=self.interrupts,
                 following=after.entry.cell if after and not workers.is_worker(self._config) else None,
-                own=[case_of(each) for each in self._runs[slot.run] if is_own(each)],
             )
             self._live.fault = INTERRUPTED if self.interrupts.signal else self._called_off
         return self._live
@@ -241,9 +241,30 @@ def _fault(
     if run.fault is INTERRUPTED:
         return INTERRUPTED
     crash = getattr(report.longrepr, "reprcrash", None)
-    text = redact(crash.message if crash else report.longreprtext, run.recorder.secrets)
+    text = crash.message if crash else report.longreprtext
+    return _own_fault(item, run, text, error, in_body=report.when == "call")
+
+
+def _after_teardown(item: pytest.Item, run: CellRun, error: BaseException) -> Outcome:
+    """pytest is red when a fixture fails as it ends, so the record must be too."""
+    given, outcomes = item.stash[_OUTCOME], run.recorder.result.outcomes
+    if given.verdict.red:
+        return given
+    if given.kind == "custom" and given in outcomes:
+        outcomes.remove(given)
+    fault = _LENT in item.stash and run.server_fault(suspect=True)
+    fault = fault or _own_fault(
+        item, run, f"{type(error).__name__} in teardown: {error}", error, in_body=False
+    )
+    return run.record(own_case(item).outcome(fault.verdict, fault))
+
+
+def _own_fault(
+    item: pytest.Item, run: CellRun, text: str, error: BaseException | None, *, in_body: bool
+) -> Fault:
+    text = redact(text, run.recorder.secrets)
     cause = (text.strip().splitlines() or ["failed"])[0].removesuffix(" Requesting fixture stack:")[:300]
-    asserted = error and report.when == "call" and blame.is_assertion(error)
+    asserted = error and in_body and blame.is_assertion(error)
     if asserted or (error and _LENT in item.stash and blame.is_servers(error, item.stash[_LENT])):
         return Fault(verdict=Verdict.REGRESSED, cause=cause, signature=OWN_TEST)
     advice = (

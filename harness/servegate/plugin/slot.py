@@ -40,11 +40,6 @@ def case_of(item: pytest.Item) -> Case:
     return slot.case if slot and slot.case else own_case(item)
 
 
-def is_own(item: pytest.Item) -> bool:
-    """The shipped tests are told by name, so that a copy of one is still held to the cell's gates."""
-    return not item.path.stem == getattr(item, "originalname", "") == f"test_{case_of(item).kind}"
-
-
 def own_case(item: pytest.Item) -> Case:
     """Named as pytest would take it here. A node id starts at the rootdir, and outside it lacks the file."""
     file = os.path.relpath(item.path, item.config.invocation_params.dir)

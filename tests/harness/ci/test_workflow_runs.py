@@ -135,6 +135,7 @@ def test_the_default_matrix_is_atoms_six_cells_on_the_overlay(site):
     assert sorted(row["gpus"] for row in rows) == [2, 4, 8, 8, 8, 8]
     assert all("atom_checkout" in row["args"] and "--cell-strict" in row["args"] for row in rows)
     assert all("image=rocm/atom-dev:sglang-latest" in row["args"] for row in rows)
+    assert all("--cell-require-gate" in row["args"] for row in rows)
 
 
 @pytest.mark.engines
@@ -170,6 +171,19 @@ def test_the_nightly_sweep_is_strict_and_reports_when_red(site):
     assert [case["verdict"] for case in read_junit(results / "junit.xml")] == ["passed", "node"]
     assert (results / "report.html").exists()
     site.assert_clean(containers=False)
+
+
+@pytest.mark.engines
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_the_action_is_red_for_a_missing_gate_and_for_an_unread_catalog(site, command):
+    site.write(ungated=site.process())
+    (typo := site.root / "typo.yaml").write_text("model: {nmae: bad}\ncells: {a: {}}")
+    args = shlex.join([*site.selection(), f"--cell-catalog={typo}", "--cell-require-gate"])
+    job = site.action(command=command, args=args)
+    assert not job.green
+    assert "2 of 2 cells red; 1 test ungated" in job.summary
+    cases = read_junit(site.runner.artifacts / "servegate-results" / "junit.xml")
+    assert [case["verdict"] for case in cases] == ["config", "config"]
 
 
 def test_the_nightly_sweep_says_which_variable_it_lacks(site):

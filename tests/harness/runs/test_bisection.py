@@ -108,3 +108,14 @@ def test_earlier_runs_stand_until_the_baseline_changes(search, project):
     (folder := project.root / "fixtures" / "baselines").mkdir(parents=True)
     (folder / f"{project.id('a')}.json").write_text('{"schema": 1, "cell": "a"}')
     assert search(".nr")[2] == [0, 2, 1]
+
+
+def test_under_repeats_one_failed_run_makes_an_image_bad(search, monkeypatch):
+    def write(root, result):
+        repeated = {"cell": result.cell, "series": "s"}
+        write_one(root, result.model_copy(update=repeated), "attempts", "1")
+        write_one(root, ran(scored()).model_copy(update=repeated | {"started": result.finished}))
+
+    write_one = results.write
+    monkeypatch.setattr(results, "write", write)
+    assert "the first bad image is v2," in search("..rr", "--cell-repeat=2")[1]

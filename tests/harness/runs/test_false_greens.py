@@ -58,16 +58,14 @@ def test_a_required_gate_fails_only_the_tests_that_lack_one(project, cli, monkey
     ]
 
 
-def test_a_users_test_is_its_own_gate_beside_the_shipped_ones(pytester, own, project):
+def test_a_users_test_needs_a_gate_only_if_it_takes_a_measurement(pytester, own, project):
     project.write(a=project.process(), quick=project.process(perf={}, quick_check=True))
-    pytester.makepyfile(
-        test_mine="def test_live(server): pass\ndef test_fast(perf_point): assert perf_point.verdict == 'passed'"
-    )
+    pytester.makepyfile(test_mine="def test_live(server): pass\ndef test_fast(perf_point): pass")
     both = ("test_mine.py", "--pyargs", "servegate._bundled")
     run = own(*project.selection(), "--cell-require-gate", *both)
     assert [(case.name.partition("[")[0], case["verdict"]) for case in run.cases] == [
         ("test_live", "passed"),
-        ("test_fast", "passed"),
+        ("test_fast", "config"),
         ("test_perf", "config"),
         ("test_quick_check", "passed"),
         ("test_live", "passed"),
@@ -124,7 +122,7 @@ def test_a_lone_quick_check_is_a_test_and_an_unread_catalog_is_red_beside_it(pro
         f"model: {{nmae: bad, repo: r}}\n{CELLS}",
         f"modle: {{name: bad, repo: r}}\n{CELLS}",
         f"model:\n  name:\xa0bad\n  repo: r\n{CELLS}",
-        f"model: {{name: Bad, repo: r}}\n{CELLS}",
+        f"model: {{name: bad one, repo: r}}\n{CELLS}",
         f"model: {{name: bad, repo: r}}\n{CELLS}b: {{backend: vllm}}\n",
         f"model: {{name: one, repo: r}}\n{CELLS}model: {{name: bad, repo: r}}\n{CELLS}",
         f"model: {{name: typo, repo: r}}\n{CELLS}---\nmodel: {{nmae: bad, repo: r}}\n{CELLS}",

@@ -135,10 +135,15 @@ def test_only_an_assertion_or_an_error_of_the_server_is_the_engines_fault(pytest
         @pytest.fixture
         def unwell(server): answer(server, 503)
 
+        @pytest.fixture
+        def untidy(server):
+            yield
+            servr.close()
+
         @pytest.fixture(scope="module")
         def client(server): pass
 
-        def test_regressed_assert(server): assert server.complete("Hi") is None
+        def test_regressed_assert(server): assert server.complete("Hi", max_tokens=2) is None
         def test_regressed_fail(server): pytest.fail("no")
         def test_regressed_raises(server):
             with pytest.raises(ValueError): pass
@@ -149,6 +154,7 @@ def test_only_an_assertion_or_an_error_of_the_server_is_the_engines_fault(pytest
         def test_config_typo(server): servr.complete("Hi")
         def test_config_long(server): server.complete("The sky is blue. " * 200)
         def test_config_fixture(unsound): pass
+        def test_config_teardown(untidy): pass
         def test_config_scope(client): pass
         def test_config_slip(server):
             try: answer(server, 500)
@@ -160,9 +166,10 @@ def test_only_an_assertion_or_an_error_of_the_server_is_the_engines_fault(pytest
     """)
     run = own(*project.selection())
     junit = {"regressed": "failure", "config": "error"}
-    assert len(run.cases) == 13
+    assert len(run.cases) == 14
     for case in run.cases:
         verdict = case.name.split("_")[1]
         assert (case["verdict"], case.status) == (verdict, junit[verdict]), case.name
         assert ("whose" in case.properties) == (verdict == "config")
-    assert "the test itself" in project.servegate("report", project.results).output
+    stored = project.servegate("report", project.results).output
+    assert ("the test itself" in stored, "7 regressed, 7 config\n" in stored) == (True, True), stored
