@@ -101,6 +101,7 @@ def test_a_users_test_on_an_unpinned_image_is_marked():
     assert rows_of(results.result(outcome, used={"image": "engine:latest"}))[0]["marks"] == "unpinned image"
 
 
+@pytest.mark.engines
 def test_a_lone_quick_check_is_a_test_and_an_unread_catalog_is_red_beside_it(project, cli):
     quick = {"perf": {}, "quick_check": True}
     project.write(ok=project.process(**quick), wrong=project.process(**quick, standin={"wrong": 1}))
