@@ -10,6 +10,7 @@ from servegate.accuracy.messages import Graded, Job, Plan, Report, Target
 from servegate.accuracy.process import WorkerProcess
 from servegate.catalog.accuracy import AccuracyTask
 from servegate.record.accuracy import Accuracy, Answer
+from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.server.endpoint import Endpoint, Watch
@@ -69,6 +70,7 @@ class Evaluation:
                         model=endpoint.model,
                         api_key=endpoint.api_key,
                         unsupported=unsupported,
+                        secrets=[each.encode(errors="replace").decode() for each in endpoint.secrets],
                     )
                 )
                 count = self._collect(plan.planned, watch, hopeless)
@@ -78,7 +80,7 @@ class Evaluation:
             self._graded = {index: self._graded[index] for index in range(count)}
         finally:
             self.close()
-            unsaved = self._save()
+            unsaved = self._save(Masker(endpoint.secrets))
         if unsaved:
             raise unsaved
         return self._accuracy(plan)
@@ -154,10 +156,12 @@ class Evaluation:
         self._finished |= report.finished
         return report
 
-    def _save(self) -> FaultError | None:
+    def _save(self, masker: Masker) -> FaultError | None:
         """Returns its failure instead of raising it, so as not to hide an earlier one."""
         path = self._output / self._answers_file.name
-        rows = (self._graded[index].answer.model_dump_json() + "\n" for index in sorted(self._graded))
+        answers = masker.record([self._graded[index].answer for index in sorted(self._graded)])
+        rows = (answer.model_dump_json() + "\n" for answer in answers)
+        masker.files([self._log])
         try:
             write_atomically(path, "".join(rows))
         except OSError as error:

@@ -19,6 +19,7 @@ from servegate.accuracy.messages import Job, Plan, Report, Target
 from servegate.accuracy.rows import content_hash
 from servegate.accuracy.task import examples, load_task
 from servegate.backends.dialect import Dialect
+from servegate.record.masking import Masker
 from servegate.record.verdict import Verdict, failure
 from servegate.server.endpoint import Endpoint
 from servegate.server.reply import Reply
@@ -37,6 +38,7 @@ class Exam:
         self._job = job
         self._report = report
         self._await_target = await_target
+        self._masker = Masker(())
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
         self._task = load_task(job.spec, job.data)
@@ -55,6 +57,7 @@ class Exam:
             apply_chat_template=self._chat,
             fewshot_as_multiturn=self._chat,
         )
+        results = self._masker.record(results)
         samples = results.pop("samples")
         tracker = EvaluationTracker(output_path=str(self._job.output / "results.json"))
         tracker.general_config_tracker.model_name = self._model.model
@@ -73,7 +76,14 @@ class Exam:
 
         target = self._await_target()
         self._model.model = target.model
-        endpoint = Endpoint(target.url, target.model, Dialect(unsupported=target.unsupported), target.api_key)
+        self._masker = Masker(target.secrets)
+        endpoint = Endpoint(
+            target.url,
+            target.model,
+            Dialect(unsupported=target.unsupported),
+            target.api_key,
+            secrets=tuple(target.secrets),
+        )
         texts = [""] * len(instances)
 
         def answered(index: int, reply: Reply) -> None:

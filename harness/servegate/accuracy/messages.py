@@ -25,6 +25,7 @@ class Target(BaseModel):
     model: str
     api_key: str | None
     unsupported: frozenset[str]
+    secrets: list[str] = []
 
 
 class Plan(BaseModel):

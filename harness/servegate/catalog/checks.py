@@ -11,17 +11,15 @@ from servegate.catalog.cell import Cell, Gpus
 from servegate.catalog.names import folder_fault, marker_fault
 from servegate.catalog.perf import METRICS, FixedLength, Range, Workload
 from servegate.catalog.problem import FieldPath, hint, quoted
+from servegate.catalog.secrets import looks_secret
 
 Findings = Iterator[tuple[FieldPath, str]]
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
-_SECRET = re.compile(
-    r"(^|_)(api_?keys?|(secret|access|private|license)_key|password|passwd|secret"
-    r"|(hf|hub|auth|access|api|bearer|session|secret|github|gh|gitlab|slack|modelscope)_token)$|^token$"
-)
-_TOKEN = re.compile(r"(?<!_PER)(?<!_EOS)(?<!_BOS)(?<!_PAD)_TOKEN$")
+# The dynamic loader expands these three itself.
+_UNEXPANDED = re.compile(r"\$(?!\{?(?:ORIGIN|LIB|PLATFORM)\b)[{(]?[A-Za-z_]")
 SECRET_ADVICE = (
     "looks like a secret, and a cell is stored with its results; "
     "export it, and list the variable's name under `secrets` in servegate.toml"
@@ -69,12 +67,14 @@ def findings(cell: Cell) -> Findings:
             yield ("overlay", "inputs", name), fault
 
 
-def looks_secret(name: str, value: object = None) -> bool:
-    if value is True or value == "":
-        return False
-    if _TOKEN.search(name) and not re.fullmatch(r"(?i)\d{1,9}|true|false|on|off", str(value)):
-        return True
-    return bool(_SECRET.search(name.lower().replace("-", "_").strip("_")))
+def warnings(cell: Cell) -> list[str]:
+    """What is allowed, but seldom meant."""
+    return [
+        f"env.{name}: `$` is not expanded, so the server gets this text as written, in place of any value "
+        "that its image sets; write the whole value out"
+        for name, value in cell.env.items()
+        if _UNEXPANDED.search(value)
+    ]
 
 
 def arch_of(text: str) -> str | None:

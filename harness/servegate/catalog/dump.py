@@ -19,10 +19,14 @@ def definition(cell: Cell) -> dict[str, Any]:
 
 
 def from_definition(data: Mapping[str, Any]) -> Cell:
+    """Without the fields, tasks and workloads that only a later release knows."""
     try:
-        return Cell.model_validate(data)
+        return Cell.model_validate(data, extra="ignore")
     except ValidationError as error:
         first = error.errors()[0]
+        if len(first["loc"]) > 1 and (kind := str(first["loc"][0])) in ("accuracy", "perf"):
+            rest = {name: each for name, each in data[kind].items() if name != first["loc"][1]}
+            return from_definition({**data, kind: rest})
         where = ".".join(map(str, first["loc"]))
         raise InputError(
             f"the stored cell cannot be read by this servegate: {where}: {first['msg']}"

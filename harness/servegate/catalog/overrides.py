@@ -9,10 +9,11 @@ from pydantic import JsonValue
 from servegate.catalog import limits
 from servegate.catalog.builder import DIRECTIVES, boolean
 from servegate.catalog.cell import Cell
-from servegate.catalog.checks import SECRET_ADVICE, looks_secret
+from servegate.catalog.checks import SECRET_ADVICE
 from servegate.catalog.longhand import longhand
 from servegate.catalog.parser import Parser
 from servegate.catalog.problem import FieldPath, Place, hint, printable
+from servegate.catalog.secrets import looks_secret
 from servegate.catalog.shape import Shape, alternatives, choose, fields, is_dict, is_spec
 from servegate.catalog.text import UnreadableError
 from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of

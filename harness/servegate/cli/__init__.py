@@ -4,12 +4,14 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr, redirect_stdout
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
 from servegate.errors import InputError
+from servegate.reports.console import InertStream, replace_unencodable
 
 COMMANDS = {
     "run": "run the shipped tests on the named cells, from any folder",
@@ -37,6 +39,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    replace_unencodable()
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "help"):
         print(_usage())
@@ -85,11 +88,17 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         args, rest = parser.parse_known_args(words)
         args.rest = rest
     args.words = words
-    return int(module.run(args))
+    # These two print annotations, and defuse all else themselves.
+    if name in ("report", "submit"):
+        return int(module.run(args))
+    with redirect_stdout(InertStream(sys.stdout)), redirect_stderr(InertStream(sys.stderr)):
+        return int(module.run(args))
 
 
 def _complain(status: int, first: str, *more: str) -> int:
-    print(f"servegate: {first}", *(f"  {line}" for line in more if line), sep="\n", file=sys.stderr)
+    print(
+        f"servegate: {first}", *(f"  {line}" for line in more if line), sep="\n", file=InertStream(sys.stderr)
+    )
     return status
 
 

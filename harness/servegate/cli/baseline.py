@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 from servegate.catalog.problem import printable
+from servegate.catalog.secrets import secret_values
+from servegate.catalog.site import load_site
 from servegate.gates.intake import add_results
 from servegate.record.store import find_results
 
@@ -23,7 +25,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folders = find_results(args.results, attempts=args.attempts)
-    intake = add_results(folders, args.to, replace=args.replace, allow_regressed=args.allow_regressed)
+    intake = add_results(
+        folders,
+        args.to,
+        replace=args.replace,
+        allow_regressed=args.allow_regressed,
+        secrets=secret_values(load_site()),
+    )
     for heading, lines in (("added", intake.added), ("left out", intake.left_out), ("wrote", intake.written)):
         for line in lines:
             print(printable(f"{heading} {line}"))

@@ -10,6 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from servegate.catalog.checks import warnings
 from servegate.catalog.load import Entry
 from servegate.catalog.site import load_site
 from servegate.cli import NOTHING_SELECTED, cells
@@ -41,6 +42,8 @@ def run(args: argparse.Namespace) -> int:
         print(line)
     sound = [entry.cell for entry in entries if entry.cell and not errors[entry.id]]
     for cell in sound:
+        for warning in warnings(cell):
+            print(f"warning: {cell.id}: {warning}")
         if not cases_of(cell):
             print(f"note: {cell.id} has no accuracy task and no workload, so only your own tests run on it")
     if floating := [cell for cell in sound if cell.image and not is_pinned(cell.image)]:

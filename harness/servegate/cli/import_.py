@@ -44,7 +44,8 @@ def run(args: argparse.Namespace) -> int:
     _list("To mend before these cells can run:", broken)
     if not cells:
         raise InputError(printable(f"{args.file}: none of its entries could be imported"))
-    print(to_yaml(cells), end="")
+    # A catalog is UTF-8, whatever the locale.
+    sys.stdout.buffer.write(to_yaml(cells).encode())
     print(f"Imported {len(cells)} cell{'s' * (len(cells) != 1)}.", file=sys.stderr)
     return 0
 

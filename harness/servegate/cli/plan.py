@@ -14,6 +14,7 @@ import shlex
 import sys
 from collections.abc import Sequence
 
+from servegate.catalog.checks import warnings
 from servegate.catalog.markexpr import positive_names
 from servegate.catalog.names import BACKENDS, KINDS
 from servegate.catalog.site import load_site
@@ -25,7 +26,7 @@ from servegate.lifecycle.planning import Plan, plan
 from servegate.lifecycle.selection import Chosen, catalog_for, problems_of
 from servegate.node.gpus import detect
 from servegate.reports.plan import overview
-from servegate.reports.text import inert, printable
+from servegate.reports.text import inert, inert_json, inert_shell, printable
 from servegate.slurm.request import Request, requests
 
 _COMMANDS_SHOWN = 8
@@ -90,6 +91,8 @@ def run(args: argparse.Namespace) -> int:
     for entry, _ in chosen:
         for problem in problems_of(entry):
             _remark(f"{entry.id}: {problem}")
+        for warning in warnings(entry.cell) if entry.cell else ():
+            _remark(f"warning: {entry.id}: {warning}")
     if args.format == "github":
         print(_matrix(requests(with_tests(chosen), args, site)))
         return 0
@@ -120,8 +123,7 @@ def _matrix(asked: Sequence[Request]) -> str:
             "narrow the selection, or give it all to one `servegate submit`"
         )
     include = [each.model_dump(exclude={"stop_seconds"}) | {"args": shlex.join(each.args)} for each in asked]
-    # Escaped, it is the same JSON and no command to the runner that logs it.
-    return json.dumps({"include": include}).replace("##[", "#\\u0023[")
+    return inert_json(json.dumps({"include": include}))
 
 
 def _table(plans: Sequence[Plan]) -> str:
@@ -129,7 +131,7 @@ def _table(plans: Sequence[Plan]) -> str:
 
 
 def _commands(plans: Sequence[Plan]) -> str:
-    return "\n\n".join(f"# {each.setup.cell.id}\n{each.setup.shell()}" for each in plans)
+    return "\n\n".join(f"# {each.setup.cell.id}\n{inert_shell(each.setup.shell())}" for each in plans)
 
 
 def _json(plans: Sequence[Plan]) -> str:
@@ -137,4 +139,4 @@ def _json(plans: Sequence[Plan]) -> str:
     listed = [
         {"id": cell.id, "image": cell.image, "argv": it.argv, "env": dict(it.env)} for cell, it in launches
     ]
-    return json.dumps(listed, indent=1)
+    return inert_json(json.dumps(listed, indent=1))

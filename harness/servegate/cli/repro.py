@@ -8,15 +8,20 @@ Other options go to pytest, such as --cell-repeat=10, --cell-keep or --cell-data
 """
 
 import argparse
+import shlex
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
+from servegate.catalog.cell import Cell
 from servegate.catalog.dump import to_yaml
+from servegate.catalog.problem import printable
 from servegate.cli.pytest_process import PYTEST, call, shipped_tests
 from servegate.errors import InputError
 from servegate.lifecycle.cases import cases_of
-from servegate.lifecycle.repro import BASELINE, pinned
+from servegate.lifecycle.repro import BASELINE, departures, pinned
+from servegate.lifecycle.task_files import FOLDER as TASKS
 from servegate.record.result import Result
 from servegate.record.store import RESULT, find_results, read_result
 from servegate.runtimes.overlay import FOLDER as OVERLAY
@@ -38,22 +43,60 @@ def run(args: argparse.Namespace) -> int:
         copy = Path(scratch)
         shutil.copy(folder / RESULT, copy)
         (copy / BASELINE).mkdir()
-        for name in (BASELINE, OVERLAY):
+        for name in (BASELINE, OVERLAY, TASKS):
             if (folder / name).is_dir():
                 shutil.copytree(folder / name, copy / name, symlinks=True, dirs_exist_ok=True)
         cell = pinned(result, copy)
         (copy / "cell.yaml").write_text(to_yaml([cell]), encoding="utf-8")
         flags = [*_as_before(result, copy), *args.rest]
-        if own := [test for test in args.test if "::" in test]:
-            if own != args.test:
-                raise InputError("--test: give either your own tests or the cell's tasks and points")
-            return call([*PYTEST, *(test.partition("[")[0] for test in own), *flags])
-        known = [case.test for case in cases_of(cell)]
-        for test in args.test:
-            if test not in known:
-                raise InputError(f"--test={test}: {result.cell} has the tests {', '.join(known)}")
-        tests = args.test or [test for test in result.planned if test in known]
+        for departure in departures(result):
+            _remark(departure)
+        own, tests = _tests(result, cell, args.test)
+        if own and not tests:
+            return call([*PYTEST, *_own_arguments(own), *flags])
+        if own:
+            again = shlex.join(["servegate", "repro", str(folder), *(f"--test={test}" for test in own)])
+            _remark(f"your own tests are left out; with their files here, run: {again}")
+        _require_task_files(cell, tests)
         return call(shipped_tests([*(f"--cell-test={test}" for test in tests), *flags]))
+
+
+def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], list[str]]:
+    """The user's own, and the cell's."""
+    known, wanted = [case.test for case in cases_of(cell)], asked or result.planned
+    own, tests = [test for test in wanted if "::" in test], [test for test in wanted if test in known]
+    if asked and own and own != asked:
+        raise InputError("--test: give either your own tests or the cell's tasks and points")
+    for test in (test for test in wanted if test not in (*own, *tests)):
+        if asked:
+            raise InputError(f"--test={test}: {result.cell} has the tests {', '.join(known)}")
+        _remark(f"{test} is unknown to this servegate, and is left out")
+    if wanted and not (own or tests):
+        raise InputError(f"{result.cell}: none of its tests is left to run; upgrade servegate")
+    return own, tests
+
+
+def _own_arguments(own: list[str]) -> list[str]:
+    files = dict.fromkeys(test.partition("::")[0] for test in own)
+    if missing := [file for file in files if not Path(file).exists()]:
+        raise InputError(
+            f"{', '.join(missing)}: no such file; your own tests are not kept with the results, "
+            "so run this in the folder in which they ran"
+        )
+    return list(dict.fromkeys(test.partition("[")[0] for test in own))
+
+
+def _require_task_files(cell: Cell, tests: list[str]) -> None:
+    for name, task in cell.accuracy.items():
+        if name in tests and task.task.endswith((".yaml", ".yml")) and not Path(task.task).is_file():
+            raise InputError(
+                f"{task.task}: no such file, and the results hold no copy of this task; "
+                "run this where that file is"
+            )
+
+
+def _remark(text: str) -> None:
+    print(f"servegate: {printable(text)}", file=sys.stderr)
 
 
 def _as_before(result: Result, copy: Path) -> list[str]:

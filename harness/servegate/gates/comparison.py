@@ -8,7 +8,7 @@ from typing import NamedTuple
 from servegate.errors import InputError
 from servegate.gates.baseline import TaskBaseline, ending
 from servegate.gates.intake import whole_answers
-from servegate.gates.moves import Move, moves
+from servegate.gates.moves import COMPONENT, Move, moves, unknown
 from servegate.gates.paired import Truncation, compare_answers, compare_truncation
 from servegate.gates.protocol import differences
 from servegate.gates.shift import Shift, between_requests, between_runs, read_rows
@@ -98,7 +98,14 @@ def compare(before: Side, after: Side, *, attempts: bool = False) -> Comparison:
 def _reruns(side: Side, other: Side) -> list[Result]:
     results = map(read_result, find_results([side.folder], attempts=True))
     taken = (side.result.started, other.result.started)
-    return [result for result in results if result.started not in taken and not moves(result, side.result)]
+    # What is unknown of one run may differ, except for the packages of one image.
+    hidden = {COMPONENT, *unknown(side.result)}
+    return [
+        result
+        for result in results
+        if result.started not in taken and not moves(result, side.result)
+        if result.used.url == side.result.used.url and hidden.issuperset(unknown(result))
+    ]
 
 
 def _repeats(latest: Outcome, reruns: Sequence[Result]) -> list[Perf]:

@@ -15,7 +15,8 @@ from servegate.errors import InputError
 from servegate.gates.baseline import Baseline, PointBaseline, Run, TaskBaseline, load_baseline, save_baseline
 from servegate.gates.protocol import differences, hardware, point_conditions
 from servegate.record.accuracy import Accuracy, Answer
-from servegate.record.result import Outcome, Result
+from servegate.record.masking import Masker
+from servegate.record.result import KINDS, Outcome, Result
 from servegate.record.store import read_answers, read_result
 from servegate.record.verdict import Verdict
 
@@ -44,16 +45,22 @@ class Measurement:
 
 
 def add_results(
-    folders: Sequence[Path], to: Path, *, replace: bool = False, allow_regressed: bool = False
+    folders: Sequence[Path],
+    to: Path,
+    *,
+    replace: bool = False,
+    allow_regressed: bool = False,
+    secrets: Sequence[str] = (),
 ) -> Intake:
     """Nothing is written until every result has been read and found to fit.
 
-    `replace` drops the stored runs of each test that is added.
+    `replace` drops the stored runs of each test that is added. `secrets` are for results that were stored
+    with one unmasked.
     """
     intake = Intake()
     cells: dict[str, list[Measurement]] = {}
     for folder in folders:
-        for measured in _measurements(folder, intake, allow_regressed):
+        for measured in _measurements(folder, intake, allow_regressed, secrets):
             cells.setdefault(measured.result.cell, []).append(measured)
     if not cells:
         return intake
@@ -71,8 +78,12 @@ def add_results(
     return intake
 
 
-def _measurements(folder: Path, intake: Intake, allow_regressed: bool) -> Iterator[Measurement]:
+def _measurements(
+    folder: Path, intake: Intake, allow_regressed: bool, secrets: Sequence[str]
+) -> Iterator[Measurement]:
     result = read_result(folder)
+    masker = Masker(secrets, result)
+    result = masker.record(result)
     if not result.outcomes:
         intake.left_out.append(f"{result.cell} ({folder}): no test ended")
     run = f"{result.started.isoformat()} {result.used.host}".strip()
@@ -80,7 +91,7 @@ def _measurements(folder: Path, intake: Intake, allow_regressed: bool) -> Iterat
         if why := _unfit(outcome, allow_regressed):
             intake.left_out.append(f"{result.cell} {outcome.test} ({folder}): {why}")
         elif outcome.accuracy:
-            answers = whole_answers(folder, outcome.accuracy)
+            answers = masker.record(whole_answers(folder, outcome.accuracy))
             yield Measurement(folder, result, outcome, run, outcome.accuracy.protocol, answers)
         elif outcome.perf:
             yield Measurement(folder, result, outcome, run, point_conditions(outcome.perf, result.used), [])
@@ -101,14 +112,17 @@ def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
     if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
         return f"it is {outcome.verdict}, so it has no measurement to trust"
+    if outcome.kind not in KINDS:
+        return f"its kind, {outcome.kind}, is unknown to this servegate"
     if not outcome.accuracy and not outcome.perf:
         return "only accuracy tasks and perf points have baselines"
     if outcome.accuracy and outcome.accuracy.questions < max(1, outcome.accuracy.planned):
         return "it stopped early"
-    if outcome.judgement and (
-        checks := [c for c in outcome.judgement.checks if c.verdict is Verdict.INVALID]
-    ):
-        return f"part of it is invalid: {checks[0].text}"
+    if (judgement := outcome.judgement) and not judgement.verdict.known:
+        return f"it was judged {judgement.verdict}, so it has no measurement to trust"
+    for check in judgement.checks if judgement else ():
+        if check.verdict is Verdict.INVALID or not check.verdict.known:
+            return f"part of it is {check.verdict}: {check.text}"
     if outcome.verdict is Verdict.REGRESSED and not allow_regressed:
         return "it regressed; give --allow-regressed to accept that as normal"
     return None
@@ -143,11 +157,13 @@ def _merge(baseline: Baseline, measurements: Sequence[Measurement], intake: Inta
         elif outcome.perf:
             metrics = outcome.perf.metrics.items()
             entry.runs[measured.run] = {name: value for name, value in metrics if math.isfinite(value)}
-        baseline.runs[measured.run] = _provenance(measured.result)
+        baseline.runs.setdefault(measured.run, _provenance(measured.result))
         intake.added.append(f"{measured.label}: run {len(entry.runs)} of its baseline")
     entries: list[TaskBaseline | PointBaseline] = [*baseline.accuracy.values(), *baseline.perf.values()]
     used = {run for entry in entries for run in entry.runs}
-    baseline.runs = {run: origin for run, origin in baseline.runs.items() if run in used}
+    # A later release's sections name runs too.
+    unknown = repr([each.model_extra for each in (baseline, *entries)])
+    baseline.runs = {run: origin for run, origin in baseline.runs.items() if run in used or run in unknown}
     return len(intake.added) > count
 
 

@@ -11,7 +11,10 @@ FLAG = re.compile(r"--?[A-Za-z]")
 INCIDENTAL_FLAG = re.compile(r"--(host|(.+-)?port|model|model-path|served-model-name)")
 INCIDENTAL_VARIABLE = re.compile(r"(.+_)?PORT|.+_VISIBLE_DEVICES")
 SNAPSHOT = re.compile(r"/[^\s\"'=]*/models--([^/]+)/snapshots/\w+")
+VIEW = re.compile(r"(?:^/[^\"'=]*|/[^\s\"'=]*)/checkpoints-\d+/[0-9a-f]{12}(?=/)")
+"""What `node.view` puts before a checkpoint's own path."""
 LOCAL_PORT = re.compile(r"(localhost|127\.0\.0\.1):\d+|(port\"?: ?)\d+")
+_OF_THE_LAUNCH = ("argv", "env", "hardware")
 
 
 class Move(NamedTuple):
@@ -22,12 +25,26 @@ class Move(NamedTuple):
 
 
 def moves(before: Result, after: Result) -> list[Move]:
+    """Among what both runs recorded."""
     old, new = _setup(before), _setup(after)
-    # A run that was not rehearsed says nothing of its packages.
-    if before.used.components and after.used.components:
-        old |= {(COMPONENT, name): version for name, version in before.used.components.items()}
-        new |= {(COMPONENT, name): version for name, version in after.used.components.items()}
-    return [Move(*key, old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)]
+    if not (before.used.image_digest and after.used.image_digest):
+        old["image", ""], new["image", ""] = before.used.image, after.used.image
+    hidden = {*unknown(before), *unknown(after)}
+    found = (Move(*key, old.get(key), new.get(key)) for key in old | new if key[0] not in hidden)
+    return [move for move in found if move.before != move.after]
+
+
+def unknown(result: Result) -> list[str]:
+    """The kinds of setting of which a run says nothing."""
+    used = result.used
+    if used.url:
+        return ["image", "revision", *_OF_THE_LAUNCH, COMPONENT]
+    unstarted = not used.argv and all(outcome.fault for outcome in result.outcomes)
+    return [
+        *(["revision"] if unstarted and not used.revision else []),
+        *(_OF_THE_LAUNCH if unstarted else ()),
+        *([] if used.components else [COMPONENT]),
+    ]
 
 
 def _setup(result: Result) -> dict[tuple[str, str], str | None]:
@@ -41,8 +58,11 @@ def _setup(result: Result) -> dict[tuple[str, str], str | None]:
         ("hardware", "GPUs"): hardware(used),
         ("hardware", "driver"): used.driver,
     }
+    setup |= {(COMPONENT, name): version for name, version in used.components.items()}
     setup |= {("revision", repo): revision for repo, revision in used.drafts.items()}
-    setup |= {("argv", flag): _steady(" ".join(values)) or "set" for flag, values in _flags(result).items()}
+    setup |= {
+        ("argv", flag): " ".join(map(_steady, values)) or "set" for flag, values in _flags(result).items()
+    }
     return setup | {
         ("env", name): _steady(value)
         for name, value in used.env.items()
@@ -75,5 +95,5 @@ def _flags(result: Result) -> dict[str, list[str]]:
 
 
 def _steady(value: str) -> str:
-    value = SNAPSHOT.sub(lambda path: path[1].replace("--", "/"), value)
+    value = SNAPSHOT.sub(lambda path: path[1].replace("--", "/"), VIEW.sub("", value))
     return LOCAL_PORT.sub(lambda port: f"{port[1]}:PORT" if port[1] else f"{port[2]}PORT", value)

@@ -25,6 +25,7 @@ from servegate.lifecycle.options import Options
 from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.repro import BASELINE
 from servegate.lifecycle.status import Status
+from servegate.lifecycle.task_files import carry
 from servegate.node.weights import Weights
 from servegate.perf.point import Point
 from servegate.record.result import Outcome
@@ -151,6 +152,9 @@ class Bench:
 
     def _check_task(self, case: Case) -> None:
         spec, options = self._cell.accuracy[case.name], self._options
+        if (file := self._cell.locate(spec.task)).is_file():
+            for left in carry(file, self._recorder.folder, case.name, self._recorder.masker):
+                self._recorder.note(f"Not kept with the results, so `servegate repro` needs it here: {left}.")
         try:
             data = prepare_data(
                 spec, data_dir=options.data, site=options.site, progress=self._status.progress

@@ -13,6 +13,7 @@ from functools import partial
 from servegate.backends.launch import HOST
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
+from servegate.catalog.secrets import spellings
 from servegate.lifecycle import keeper, rehearsal
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.interrupts import Interrupts
@@ -195,8 +196,7 @@ class Deployment:
     def _admin_key(self, default: str | None = None) -> str | None:
         variable = self._backend.admin_key_env
         key = self._backend.admin_key(self._cell) or (variable and os.environ.get(variable)) or default
-        if key and key == default:
-            self._recorder.secrets.append(key)
+        self._recorder.secrets.extend(spellings(key or "").difference(self._recorder.secrets))
         return key
 
     def _reserve(self, supplies: Supplies) -> None:
@@ -254,6 +254,8 @@ class Deployment:
 
     def _launch(self, setup: Setup, name: str, argv: Sequence[str], env: Mapping[str, str]) -> Instance:
         log, masked = self._recorder.folder / f"{name}.log", self._recorder.secrets
+        if name == rehearsal.NAME:
+            masked = rehearsal.maskable(masked)
         instance: Instance
         # The daemon goes on creating a container after its caller has gone.
         with self._interrupts.put_off():
@@ -273,7 +275,7 @@ class Deployment:
         self.supervisor = supervisor = Supervisor(
             self._cell,
             self._backend,
-            endpoint,
+            replace(endpoint, secrets=tuple(self._recorder.secrets)),
             self._instances,
             folder=self._recorder.folder,
             signatures=self._signatures,

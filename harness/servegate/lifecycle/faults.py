@@ -5,9 +5,9 @@ import traceback
 from contextlib import suppress
 
 from servegate.catalog.cell import KnownFailure
+from servegate.catalog.secrets import redact
 from servegate.errors import InputError
 from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.secrets import redact
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, FaultError, Verdict
 

@@ -12,13 +12,17 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from servegate.catalog.checks import warnings
 from servegate.catalog.dump import definition
 from servegate.catalog.load import Entry
+from servegate.catalog.secrets import secret_values
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.secrets import redact, secret_values
+from servegate.record.masking import Masker
 from servegate.record.result import Attempt, Outcome, Provenance, Result
 from servegate.record.store import RESULT, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
+
+_OF_THE_LAUNCH = ("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload")
 
 
 class Recorder:
@@ -44,6 +48,11 @@ class Recorder:
                 data=str(options.data) if options.data else None,
             ),
         )
+        self.masker = Masker(self.secrets, self.result)
+        if options.url:
+            self._note_unapplied()
+        elif entry.cell:
+            self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
         name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:16]
         self._lock = FileLock(options.site.cache / "results" / f"{name}.lock")
 
@@ -65,7 +74,7 @@ class Recorder:
         self.save()
 
     def add(self, outcome: Outcome) -> Outcome:
-        outcome = Outcome.model_validate_json(redact(outcome.model_dump_json(), self.secrets))
+        outcome = self.masker.record(outcome.model_copy(deep=True))
         self.result.outcomes.append(outcome)
         try:
             self.save()
@@ -107,7 +116,7 @@ class Recorder:
         )
 
     def note(self, text: str) -> None:
-        if text not in self.result.notes:
+        if (text := self.masker.text(text)) not in self.result.notes:
             self.result.notes.append(text)
 
     def save(self) -> None:
@@ -121,9 +130,13 @@ class Recorder:
             self.save()
         self._lock.release()
 
+    def _note_unapplied(self) -> None:
+        if keys := [key for key in self.result.used.overridden if key.partition(".")[0] in _OF_THE_LAUNCH]:
+            self.note(f"Not applied, as the server at --cell-url was already running: {', '.join(keys)}.")
+
     def _write(self, result: Result, folder: Path) -> None:
         try:
-            write_atomically(folder / RESULT, redact(result.model_dump_json(indent=1), self.secrets) + "\n")
+            write_atomically(folder / RESULT, self.masker.record(result).model_dump_json(indent=1) + "\n")
         except OSError as error:
             raise _unwritable(error) from None
 

@@ -88,6 +88,12 @@ def rehearse(
     return _Judge(setup, instance.log, signatures).judge(ended, job)
 
 
+def maskable(secrets: Sequence[str]) -> list[str]:
+    """Its findings are read from its log. A word of the script's own is no secret, and must stay."""
+    source = Path(script.__file__).read_text(encoding="utf-8")
+    return [secret for secret in secrets if secret not in source]
+
+
 def _off_gpus(setup: Setup) -> bool:
     return bool(setup.cell.gpus.count and not setup.gpus)
 

@@ -1,17 +1,19 @@
 """How to run again what ran: the command, a stand-alone script, and the cell pinned to what it used."""
 
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from servegate.catalog.cell import Cell, OverlayInput
-from servegate.catalog.dump import from_definition
+from servegate.catalog.dump import definition, from_definition
 from servegate.catalog.perf import Traces
 from servegate.catalog.problem import shown
+from servegate.catalog.secrets import MASK
 from servegate.errors import InputError
 from servegate.lifecycle.commands import Setup
 from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.secrets import redact
+from servegate.lifecycle.task_files import restore
 from servegate.record.result import Outcome, Result
 from servegate.runtimes.overlay import build_args
 
@@ -44,12 +46,28 @@ def write_script(setup: Setup, recorder: Recorder) -> None:
     if setup.launch.sidecars:
         lines.append("trap 'kill $(jobs -p)' EXIT")
     lines.append(replace(setup, image=image, jit_cache=None, profile_dir=None).shell())
-    script.write_text(redact("\n".join(lines), recorder.secrets) + "\n", encoding="utf-8")
+    script.write_text(recorder.masker.command("\n".join(lines)) + "\n", encoding="utf-8")
     script.chmod(0o755)
 
 
+def departures(result: Result) -> Iterator[str]:
+    """Where a new run cannot be as the recorded one was."""
+
+    def walk(stored: object, known: object, path: str) -> Iterator[str]:
+        if isinstance(stored, dict) and isinstance(known, dict):
+            for key, value in stored.items():
+                if key in known:
+                    yield from walk(value, known[key], f"{path}{key}.")
+                else:
+                    yield f"{path}{key} is unknown to this servegate, and is left out"
+        elif MASK in str(stored) and path.startswith(("command.", "args.", "env.")):
+            yield f"{path[:-1]} was stored with a secret masked; give it again with --cell-set"
+
+    return walk(result.definition, definition(from_definition(result.definition)), "")
+
+
 def pinned(result: Result, folder: Path) -> Cell:
-    """The cell as it ran, needing nothing from its catalog. `folder` holds its artifacts."""
+    """The cell as it ran, needing nothing from its catalog. `folder` holds a copy of its artifacts."""
     if not result.definition:
         raise InputError(f"{result.cell} never ran, as its catalog entry is broken: see `servegate check`")
     used = result.used
@@ -62,7 +80,8 @@ def pinned(result: Result, folder: Path) -> Cell:
         "image": used.image_digest or cell.image,
         "model": cell.model.model_copy(update={"revision": used.revision or cell.model.revision}),
         "accuracy": {
-            k: task.model_copy(update={"task": found(task.task)}) for k, task in cell.accuracy.items()
+            key: task.model_copy(update={"task": str(restore(folder, key) or found(task.task))})
+            for key, task in cell.accuracy.items()
         },
         "perf": {
             key: load.model_copy(update={"traces": found(load.traces)}) if isinstance(load, Traces) else load

@@ -19,6 +19,7 @@ from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.repro import BASELINE, SCRIPT, command
 from servegate.lifecycle.status import Display, Status
 from servegate.lifecycle.supplies import Supplier, Supplies
+from servegate.lifecycle.task_files import FOLDER as TASKS
 from servegate.node import preflight, quiet
 from servegate.node.gpus import GpuSource, NoGpus, detect
 from servegate.record.result import Outcome
@@ -242,7 +243,7 @@ class CellRun:
         self._status.say(f"{outcome.verdict}: {outcome.cause}; trying again")
         self._stop(keep=False)
         try:
-            self.recorder.retry(outcome, needs=(BASELINE, OVERLAY, SCRIPT))
+            self.recorder.retry(outcome, needs=(BASELINE, OVERLAY, SCRIPT, TASKS))
         except FaultError:
             return False
         if outcome.verdict is not Verdict.NODE:

@@ -9,10 +9,10 @@ from pathlib import Path
 from servegate.backends.launch import Checkpoint
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
+from servegate.catalog.secrets import without_secret_names
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.preflight import image_of
 from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.secrets import without_secret_names
 from servegate.lifecycle.status import Status
 from servegate.node import quiet, weights
 from servegate.node.environments import environment, find_environment
@@ -132,8 +132,16 @@ class Supplier:
                 self._used.overlay = record = overlay.stage(cell, cell.overlay, image, folder)
                 record.commits |= self._options.commits
                 cache, progress = self._options.site.cache, self._status.progress
-                image = overlay.build(record, cell.overlay, image, folder, cache=cache, progress=progress)
-        self._used.image_env = without_secret_names(image.env)
+                image = overlay.build(
+                    record,
+                    cell.overlay,
+                    image,
+                    folder,
+                    cache=cache,
+                    progress=progress,
+                    secrets=self._recorder.secrets,
+                )
+        self._used.image_env = without_secret_names(image.env, self._options.site)
         return image
 
     @contextmanager

@@ -9,11 +9,12 @@ import pytest
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
+from servegate.catalog.secrets import redact
 from servegate.lifecycle.faults import INTERRUPTED
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
+from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.run import CellRun
-from servegate.lifecycle.secrets import redact
 from servegate.lifecycle.status import Display
 from servegate.plugin import collection, workers
 from servegate.plugin.fixtures import MEASURING
@@ -52,6 +53,9 @@ class Cells:
 
     def parameters(self, metafunc: pytest.Metafunc) -> list[Any]:
         return list(collection.parameters(self, metafunc, self._markers))
+
+    def live_recorder(self) -> Recorder | None:
+        return self._live.recorder if self._live else None
 
     def cell(self, item: pytest.Item) -> Cell:
         run = self._run(item)

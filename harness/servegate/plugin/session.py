@@ -25,14 +25,17 @@ def _configure(config: pytest.Config, name: str) -> None:
     if not entries or option.markers or option.help:
         return
 
+    from servegate.catalog.secrets import secret_values
     from servegate.lifecycle.options import Options
-    from servegate.lifecycle.secrets import secret_values
     from servegate.lifecycle.selection import check_fit, choose, require_one
     from servegate.plugin import workers
     from servegate.plugin.cells import Cells
     from servegate.plugin.discretion import Discretion
     from servegate.plugin.summary import Summary
+    from servegate.reports.console import replace_unencodable
 
+    # pytest would escape the whole of a text for one such character.
+    replace_unencodable()
     options = Options.for_testing(option)
     if option.cell_set or option.cell_image or options.url or options.keep:
         # A filter may speak of a user's own tests, which only collection can tell.
@@ -45,8 +48,7 @@ def _configure(config: pytest.Config, name: str) -> None:
     workers.configure(config)
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
-    if secrets := secret_values(options.site):
-        config.pluginmanager.register(Discretion(secrets))
+    config.pluginmanager.register(Discretion(secret_values(options.site), cells.live_recorder))
     if not workers.is_worker(config):
         config.pluginmanager.register(Summary(config, catalog, entries, options, cells.interrupts))
         if not (option.collectonly or getattr(option, "xmlpath", True)):

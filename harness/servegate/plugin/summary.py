@@ -10,12 +10,13 @@ import pytest
 from servegate import bundled
 from servegate.catalog.load import Catalog, Entry
 from servegate.catalog.problem import shown
+from servegate.catalog.secrets import secret_values
 from servegate.lifecycle.cases import cases_of
 from servegate.lifecycle.faults import INTERRUPTED
 from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.secrets import redact, secret_values
 from servegate.plugin import workers
+from servegate.record.masking import Masker
 from servegate.record.verdict import FaultError, Verdict
 from servegate.reports.annotations import annotations
 from servegate.reports.markdown import append_summary
@@ -124,7 +125,7 @@ class Summary:
             "verdict": Verdict.CANCELLED.value,
             "gate": "none",
             "image": (entry.cell and entry.cell.image) or "",
-            "repro": redact(shlex.join(repro), secret_values(self._options.site)),
+            "repro": Masker(secret_values(self._options.site)).command(shlex.join(repro)),
             "test": next((case.test for case in named), report.nodeid),
             "cause": cause,
         }

@@ -1,17 +1,21 @@
 """What the gates made of a measurement."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import GetPydanticSchema
 
 from servegate.record.base import Record
-from servegate.record.verdict import Verdict
+from servegate.record.verdict import StoredVerdict
 
 Gate = Literal["threshold", "baseline", "none", "inconclusive"]
+StoredGate = Annotated[Gate, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
+"""We write only these, and read any."""
 
 
 class Check(Record):
     metric: str
-    gate: Gate
-    verdict: Verdict
+    gate: StoredGate
+    verdict: StoredVerdict
     text: str
     """One line that a person can act on, with the figures."""
     value: float | None = None
@@ -50,8 +54,8 @@ class Paired(Record):
 
 
 class Judgement(Record):
-    verdict: Verdict
-    gate: Gate = "none"
+    verdict: StoredVerdict
+    gate: StoredGate = "none"
     reason: str = ""
     """One line."""
     advice: str = ""

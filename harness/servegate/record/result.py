@@ -1,7 +1,7 @@
 """`result.json`: the one record of a cell's run. Every report is a view of it."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Literal, get_args
 
 from pydantic import Field, JsonValue
 
@@ -10,11 +10,12 @@ from servegate.record.activity import Activity, OffloadProof
 from servegate.record.base import Record
 from servegate.record.judgement import Gate, Judgement
 from servegate.record.perf import Perf
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import Fault, StoredVerdict
 
 SCHEMA = 1
 
 Kind = Literal["accuracy", "perf", "offload", "custom"]
+KINDS = get_args(Kind)
 
 
 class GpuRecord(Record):
@@ -96,11 +97,12 @@ class Outcome(Record):
 
     test: str
     """`gsm8k` for a task, `8k1k-c8` for a point."""
-    kind: Kind
+    kind: Kind | str
+    """A later release may have more kinds, as it may have more verdicts and gates."""
     name: str = ""
     """The key under `accuracy` or `perf`."""
     concurrency: int | None = None
-    verdict: Verdict
+    verdict: StoredVerdict
     fault: Fault | None = None
     judgement: Judgement | None = None
     accuracy: Accuracy | None = None

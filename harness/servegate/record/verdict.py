@@ -1,7 +1,9 @@
 """Verdicts, and the fault that explains one."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from servegate.record.base import Record
 
@@ -21,6 +23,11 @@ class Verdict(StrEnum):
     SKIPPED = "skipped"
 
     @property
+    def known(self) -> bool:
+        """False for one that a later release stored. It is red, as nothing here can vouch for it."""
+        return self.name in Verdict.__members__
+
+    @property
     def junit(self) -> Literal["passed", "failure", "error", "skipped"]:
         if self is Verdict.PASSED:
             return "passed"
@@ -33,10 +40,22 @@ class Verdict(StrEnum):
         return self.junit in ("failure", "error")
 
 
+def _stored(value: object, known: ValidatorFunctionWrapHandler) -> object:
+    if not isinstance(value, str) or not value or value in list(Verdict):
+        return known(value)
+    # Not the enum's `_missing_`, which would also let a mistyped verdict into a user's signatures.
+    later = str.__new__(Verdict, value)
+    later._name_, later._value_ = f"?{value}", str(value)
+    return later
+
+
+StoredVerdict = Annotated[Verdict, WrapValidator(_stored)]
+
+
 class Fault(Record):
     """Why there is no measurement to trust, and whose doing that is."""
 
-    verdict: Verdict
+    verdict: StoredVerdict
     cause: str
     """One line."""
     evidence: str = ""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from servegate.catalog.problem import printable
 from servegate.gates.band import SMALLEST_DROP, higher_is_better
 from servegate.gates.comparison import Comparison, Contrast
-from servegate.gates.moves import COMPONENT
+from servegate.gates.moves import COMPONENT, unknown
 from servegate.gates.paired import ALPHA, CONFIDENCE, describe
 from servegate.gates.ruling import figure
 from servegate.gates.shift import Shift
@@ -33,8 +33,16 @@ def _setup(comparison: Comparison) -> Iterator[str]:
         details = (f"{result.started:%Y-%m-%d %H:%M}", result.used.host, result.used.image)
         yield f"{name}: {result.cell} in {folder} ({', '.join(filter(None, details))})"
     yield ""
+    old, new = unknown(comparison.before.result), unknown(comparison.after.result)
+    for name, side, own, other in (("A", comparison.before, old, new), ("B", comparison.after, new, old)):
+        if kinds := ", ".join(kind for kind in own if kind != COMPONENT):
+            why = "ran on a server that was already up" if side.result.used.url else "started no server"
+            yield f"{name} {why}, so these are unknown and may differ: {kinds}."
+        elif own and not other:
+            yield f"{name} was not rehearsed, so the versions of its packages are unknown."
     if not comparison.moves:
-        yield "No difference in image, argv, env, revision or hardware."
+        whole = {*old, *new} <= {COMPONENT}
+        yield f"No difference in {'image, argv, env, revision or hardware' if whole else 'what is known'}."
         return
     yield "What differs, A -> B:"
     for kind, name, before, after in comparison.moves:

@@ -27,7 +27,7 @@ CHECKS = 4
 
 
 def explain(result: Result, outcome: Outcome, folder: Path | None) -> str:
-    head = f"{printable(result.cell)} {printable(outcome.test)}: {outcome.verdict}"
+    head = f"{printable(result.cell)} {printable(outcome.test)}: {printable(outcome.verdict)}"
     lines = [f"{head}: {printable(outcome.cause, 600)}"]
     for label, text in _fields(result, outcome, folder):
         if text:

@@ -101,8 +101,8 @@ def measured(row: Row) -> bool:
 
 
 def whose(row: Row) -> str:
-    """Nothing is known of why a test that is not a cell's failed."""
-    return "" if row["kind"] == FOREIGN else WHOSE.get(row.verdict, "")
+    """Nothing is known of why a test that is not a cell's failed, or of a later release's verdict."""
+    return "" if row["kind"] == FOREIGN or row["verdict"] != row.verdict else WHOSE.get(row.verdict, "")
 
 
 def place(row: Row) -> str:

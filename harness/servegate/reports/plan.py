@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from servegate.catalog.perf import Range, Traces
+from servegate.catalog.problem import printable
 from servegate.lifecycle.cases import Case
 from servegate.lifecycle.planning import Plan
 from servegate.record.verdict import FaultError
@@ -20,7 +21,7 @@ def overview(plans: Sequence[Plan]) -> str:
         f"weights to download: {' and '.join(sizes) or 'none'}; "
         f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
     )
-    return "\n\n".join([*("\n".join(_lines(each)) for each in plans), total])
+    return "\n\n".join([*("\n".join(map(printable, _lines(each))) for each in plans), total])
 
 
 def _lines(plan: Plan) -> Iterator[str]:

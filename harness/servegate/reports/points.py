@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import JsonValue
 
 from servegate.record.perf import Perf
-from servegate.record.result import Outcome, Result
+from servegate.record.result import KINDS, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.properties import figures
 
@@ -74,7 +74,7 @@ class Point:
 def points(results: Iterable[Result]) -> Iterator[Point]:
     for result in results:
         for outcome in result.outcomes:
-            if outcome.perf and trusted(outcome):
+            if outcome.perf and outcome.kind in KINDS and trusted(outcome):
                 yield Point(result, outcome, outcome.perf, figures(outcome))
 
 

@@ -4,11 +4,12 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import get_args
 
 from servegate.catalog.perf import METRICS
 from servegate.catalog.problem import shown
-from servegate.record.judgement import Judgement
-from servegate.record.result import Outcome, Result
+from servegate.record.judgement import Gate, Judgement
+from servegate.record.result import KINDS, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.text import printable
 
@@ -48,7 +49,11 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
             for each in result.attempts
             if each.test == outcome.test
         ],
-        "notes": [*(judgement.notes if judgement else ()), *(outcome.perf.notes if outcome.perf else ())],
+        "notes": [
+            *_unknown(outcome),
+            *(judgement.notes if judgement else ()),
+            *(outcome.perf.notes if outcome.perf else ()),
+        ],
         "cell_notes": [*result.notes, str(result.definition.get("note") or "")],
     }
     facts = {name: printable(text, 2000 if name == "repro" else 1000) for name, text in texts.items()}
@@ -100,6 +105,11 @@ def changed_settings(result: Result) -> list[str]:
         f"{name}: asked {json.dumps(setting.requested)}, got {json.dumps(setting.effective)}"
         for name, setting in result.used.changed_settings.items()
     ]
+
+
+def _unknown(outcome: Outcome) -> list[str]:
+    found = (("kind", outcome.kind, KINDS), ("gate", outcome.gate, get_args(Gate)))
+    return [f"this servegate does not know the {what} {it}" for what, it, known in found if it not in known]
 
 
 def _expectations(judgement: Judgement) -> Mapping[str, float | None]:

@@ -20,6 +20,7 @@ FOREIGN = "foreign"
 """The `kind` of a failed testcase that is not a cell's."""
 UNSERVED = ("served", "false")
 """The property of a user's test that had no server, and so measured nothing."""
+_UNKNOWN = "this servegate does not know the verdict"
 _LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
 _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
 
@@ -41,7 +42,10 @@ class Row:
             printable(name, 100): printable(value, 8000, lines=name in _LISTS)
             for name, value in given.items()
         }
-        return cls(facts["cell"], facts.get("test", ""), _verdict(facts["verdict"]), facts, detail)
+        verdict, cause = _verdict(facts["verdict"]), facts.get("cause", "")
+        if verdict != facts["verdict"] and not cause.startswith(_UNKNOWN):
+            facts["cause"] = ": ".join(filter(None, (f"{_UNKNOWN} {facts['verdict'][:60]}", cause)))
+        return cls(facts["cell"], facts.get("test", ""), verdict, facts, detail)
 
     @classmethod
     def red_for(cls, cell: str, test: str, verdict: Verdict, cause: str, **facts: str) -> "Row":

@@ -28,7 +28,7 @@ def headline(rows: Sequence[Row]) -> str:
 def tally(verdicts: Iterable[Verdict]) -> str:
     """`1 crashed, 4 passed`, red first."""
     counts = Counter(verdicts)
-    order = sorted(Verdict, key=lambda verdict: not verdict.red)
+    order = sorted(dict.fromkeys([*Verdict, *counts]), key=lambda verdict: not verdict.red)
     return ", ".join(f"{counts[verdict]} {verdict}" for verdict in order if counts[verdict])
 
 

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
 _UNUSUAL = re.compile(r"[^ -~]")
-_WORKFLOW_COMMAND = re.compile(r"^(\s*:)(?=:)|(##)(?=\[)", re.MULTILINE)
+_WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=\r))(\s*:)(?=:)|(##)(?=\[)", re.MULTILINE)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_OWN_COMMAND = re.compile(r"(?<!\S)&#96;(servegate(?: [a-z-]+)+)&#96;(?!&#96;)")
 _MARKDOWN = re.compile(r"[\\*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
 _HTML = re.compile(r"[&<>|`]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _REFERENCE = re.compile(r"@(?=\w)|(?<!&)#(?=\d)")
@@ -44,9 +46,21 @@ def inert(output: str) -> str:
     return _WORKFLOW_COMMAND.sub(r"\g<0> ", output)
 
 
+def inert_shell(script: str) -> str:
+    """The same for words that `shlex` has quoted, which keep their meaning to bash."""
+    script = _CONTROL.sub(lambda match: f"'$'\\x{ord(match[0]):02x}''", script)
+    return _WORKFLOW_COMMAND.sub(r"\g<0>''", script)
+
+
+def inert_json(text: str) -> str:
+    """The same for JSON, which keeps its meaning too."""
+    return text.replace("##[", "#\\u0023[")
+
+
 def markdown(text: str, limit: int = 500) -> str:
     """Inline Markdown that renders as `text`, in a table too, with no link or mention."""
     text = _HTML.sub(lambda match: _ENTITIES.get(match[0], f"&#{ord(match[0])};"), printable(text, limit))
+    text = _OWN_COMMAND.sub(r"`\1`", text)
     # GitHub finds mentions, addresses and issue numbers after rendering, so escaping does not stop it.
     return _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
 

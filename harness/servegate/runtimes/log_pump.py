@@ -16,7 +16,9 @@ MASK = b"***"
 
 
 def redacted(chunks: Iterable[bytes], secrets: Sequence[str]) -> Iterator[bytes]:
-    values = sorted((secret.encode() for secret in secrets if secret), key=len, reverse=True)
+    values = sorted(
+        (each.encode(errors="surrogateescape") for each in secrets if each), key=len, reverse=True
+    )
     held = b""
     for chunk in chunks:
         data = held + chunk

@@ -6,7 +6,7 @@ import json
 import shutil
 import subprocess
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -14,10 +14,12 @@ from filelock import FileLock
 
 from servegate import bundled
 from servegate.catalog.cell import Cell, Overlay, OverlayInput
+from servegate.catalog.secrets import redact
 from servegate.record.result import OverlayRecord
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.daemon import daemon
 from servegate.runtimes.images import Image, find_image
+from servegate.runtimes.log_pump import redacted
 
 FOLDER = "overlay"
 REPOSITORY = "servegate-overlay"
@@ -70,14 +72,22 @@ def build(
     *,
     cache: Path,
     progress: Callable[[str], None],
+    secrets: Sequence[str] = (),
 ) -> Image:
     """The staged overlay's image, built unless it is here."""
     with FileLock(cache / "builds" / f"{record.tag.partition(':')[2]}.lock"):
         if image := find_image(record.tag):
             return image
         tail: deque[str] = deque(maxlen=12)
-        with daemon("build the overlay") as client, (folder / "build.log").open("w", encoding="utf-8") as log:
-            for event in client.api.build(
+
+        def output(events: Iterator[dict[str, str]]) -> Iterator[bytes]:
+            for event in events:
+                if "error" in event:
+                    raise _build_error(redact(event["error"], secrets), list(tail))
+                yield event.get("stream", "").encode(errors="replace")
+
+        with daemon("build the overlay") as client, (folder / "build.log").open("wb") as log:
+            events = client.api.build(
                 str(folder / FOLDER),
                 tag=record.tag,
                 buildargs=build_args(overlay, base.id),
@@ -85,11 +95,10 @@ def build(
                 rm=True,
                 forcerm=True,
                 decode=True,
-            ):
-                if "error" in event:
-                    raise _build_error(event["error"], list(tail))
-                log.write(text := event.get("stream", ""))
-                tail.extend(line[:300] for line in text.splitlines() if line.strip())
+            )
+            for data in redacted(output(events), secrets):
+                log.write(data)
+                tail.extend(line[:300] for line in data.decode(errors="replace").splitlines() if line.strip())
                 progress(tail[-1] if tail else "")
         if image := find_image(record.tag):
             return image

@@ -52,6 +52,13 @@ class ProcessInstance:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
+        except UnicodeEncodeError as error:
+            raise failure(
+                Verdict.CONFIG,
+                f"this locale's {error.encoding} cannot hold a character of the cell's command, args or env",
+                evidence=f"the character is U+{ord(error.object[error.start]):04X}",
+                advice="Run with a UTF-8 locale, such as LC_ALL=C.UTF-8.",
+            ) from None
         except (OSError, ValueError) as error:
             raise failure(
                 Verdict.CONFIG,

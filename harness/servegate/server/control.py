@@ -45,7 +45,7 @@ def fetch(endpoint: Endpoint, route: str, timeout: float = 3) -> str | None:
         reply = request(endpoint, route, timeout)
     except requests.RequestException:
         return None
-    return endpoint.redact(reply.content.decode(errors="replace")) if reply.status_code == 200 else None
+    return endpoint.without_keys(reply.content.decode(errors="replace")) if reply.status_code == 200 else None
 
 
 def generate(endpoint: Endpoint, timeout: float) -> requests.Response:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from servegate.backends.dialect import Dialect
+from servegate.catalog.secrets import redact
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,19 @@ class Endpoint:
     context_length: int | None = None
     admin_key: str | None = field(default=None, repr=False)
     """For the control routes, where they have a key of their own."""
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    """What else the server may know, and must not be quoted on."""
 
     @property
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
     def redact(self, text: str) -> str:
-        """Servers echo a key that they refuse."""
+        """For text that is shown or stored."""
+        return self.without_keys(redact(text, self.secrets))
+
+    def without_keys(self, text: str) -> str:
+        """For text that is yet to be parsed. Servers echo a key that they refuse."""
         for key in filter(None, (self.api_key, self.admin_key)):
             text = text.replace(key, "***")
         return text

@@ -25,11 +25,11 @@ def save_hang(
     """Any of these may hang too, so they run side by side and the late ones are left behind."""
     deadline = time.monotonic() + _SECONDS
 
-    def save(name: str, read: Callable[[], str | None]) -> None:
+    def save(name: str, read: Callable[[], str | None], mask: Callable[[str], str] = endpoint.redact) -> None:
         # A full disk must not hide the hang.
         with suppress(OSError):
             if text := read():
-                write_atomically(folder / name, endpoint.redact(text))
+                write_atomically(folder / name, mask(text))
 
     def side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
         threads = [threading.Thread(target=job, name="servegate-hang", daemon=True) for job in jobs]
@@ -52,7 +52,7 @@ def save_hang(
     side_by_side(
         [
             partial(save, "metrics.txt", partial(control.fetch, endpoint, "/metrics")),
-            partial(save, "gpus.json", gpu_state),
+            partial(save, "gpus.json", gpu_state, mask=str),
             *(partial(stacks, instance) for instance in instances),
         ]
     )

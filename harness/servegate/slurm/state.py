@@ -9,7 +9,7 @@ from servegate.errors import InputError
 from servegate.record.base import Record
 from servegate.record.result import Attempt, Result
 from servegate.record.store import write_atomically
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import Fault, StoredVerdict
 from servegate.slurm.request import Request
 
 FOLDER = "slurm"
@@ -41,7 +41,7 @@ class Task(Record):
     """The last folder under attempts/ that was there before its latest job."""
     avoid: list[str] = Field(default_factory=list)
     attempts: list[Attempt] = Field(default_factory=list)
-    verdicts: list[Verdict] = Field(default_factory=list)
+    verdicts: list[StoredVerdict] = Field(default_factory=list)
     """Empty until the cell has ended."""
 
     @property

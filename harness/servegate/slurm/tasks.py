@@ -14,9 +14,7 @@ from servegate.lifecycle.cases import Case
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.preflight import require_sound
 from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.secrets import redact, secret_values
 from servegate.lifecycle.selection import Chosen
-from servegate.record.result import Result
 from servegate.record.store import set_aside
 from servegate.record.verdict import FaultError, Verdict
 from servegate.slurm.ending import settle
@@ -56,11 +54,10 @@ def needed_paths(chosen: Chosen, args: Namespace, options: Options) -> Iterator[
 
 
 def _task(request: Request, entry: Entry, cases: Sequence[Case], options: Options) -> Task:
-    secrets = secret_values(options.site)
-    if any(secret in word for secret in secrets for word in request.args):
+    recorder = Recorder(entry, options, [case.test for case in cases])
+    if any(recorder.masker.command(word) != word for word in request.args):
         raise InputError("an option holds a secret, which would reach a job's script; export it instead")
-    stored = Recorder(entry, options, [case.test for case in cases]).result.model_dump_json()
-    blank = Result.model_validate_json(redact(stored, secrets))
+    blank = recorder.masker.record(recorder.result)
     repro = shlex.join(["servegate", "submit", *request.args])
     blank.outcomes = [case.outcome(Verdict.CANCELLED).model_copy(update={"repro": repro}) for case in cases]
     return Task(request=request, blank=blank)

@@ -103,3 +103,19 @@ def test_a_models_text_cannot_steer_the_terminal(tmp_path, compare):
     path = write_run(tmp_path / "b", marks="x" + "." * 39) / "accuracy/gsm8k/answers.jsonl"
     path.write_text(path.read_text().replace("It is -1", r"\u001b[2J\n::error::no"))
     assert r"B: \x1b[2J\n::error::no" in compare("a", "b")
+
+
+def test_what_a_run_did_not_record_is_unknown_and_no_change(tmp_path, compare):
+    write_run(tmp_path / "a", argv=["engine", "--seqs", "64"], env={"A": "1"}, components={"aiter": "1"})
+    write_run(tmp_path / "b", url="http://127.0.0.1:8000", image=None, gpus=[])
+    write_run(tmp_path / "c", argv=["engine", "--seqs", "64"], env={"A": "1"})
+    attached, unrehearsed = compare("a", "b"), compare("a", "c")
+    assert "already up, so these are unknown and may differ: image, revision, argv, env, hardware" in attached
+    assert "B was not rehearsed" in unrehearsed
+    assert "unset" not in attached + unrehearsed
+
+
+def test_a_copy_of_the_weights_under_the_cache_is_no_difference(tmp_path, compare):
+    write_run(tmp_path / "a", argv=["engine", "--draft", "/models/d"])
+    write_run(tmp_path / "b", argv=["engine", "--draft", "/my cache/checkpoints-0/0123456789ab/models/d"])
+    assert "No difference in image" in compare("a", "b")

@@ -8,8 +8,9 @@ from typing import Literal
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Gpus
-from servegate.catalog.checks import VARIABLE, VISIBILITY, looks_secret
+from servegate.catalog.checks import VARIABLE, VISIBILITY
 from servegate.catalog.command_line import parse_flags, split_words
+from servegate.catalog.secrets import looks_secret
 from servegate.catalog.tree import same_key
 from servegate.errors import InputError
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from servegate.catalog.secrets import secret_values
 from servegate.catalog.site import Site
 from servegate.node.environments import environment
 from servegate.perf.traces import tap
@@ -133,7 +134,7 @@ class AgentX:
         }
         if offline:
             env["HF_HUB_OFFLINE"] = "1"
-        secrets = [key, *(os.environ.get(name) for name in ("HF_TOKEN", *self._site.secrets))]
+        secrets = [key, *secret_values(self._site)]
         command = [str(self._python), "-P", tap.__file__, *argv]
         process = ProcessInstance("agentx", command, env, output, secrets=list(filter(None, secrets)))
         try:

@@ -22,6 +22,7 @@ from servegate.perf.traces import agentx, corpus, soundness, tap
 from servegate.perf.traces.agentx import AgentX
 from servegate.perf.traces.records import read_records
 from servegate.perf.traces.traffic import Traffic
+from servegate.record.masking import Masker
 from servegate.record.perf import Perf
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, FaultError, Verdict, failure
@@ -90,6 +91,13 @@ class Replay:
             _fetched.add((tool.cache, self._tokenizer, named))
 
     def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
+        try:
+            return self._replay(endpoint, watch)
+        finally:
+            # Only now, as AgentX's files have been read.
+            Masker(endpoint.secrets).files(list(self._folder.rglob("*")))
+
+    def _replay(self, endpoint: Endpoint, watch: Watch) -> Perf:
         if self._agentx is None:
             _meanwhile(watch, lambda: self._set_up(watch.progress), ours=True)
         if not Path(self._tokenizer).is_dir():

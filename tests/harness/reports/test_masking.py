@@ -1,0 +1,75 @@
+import json
+import shlex
+from urllib.parse import quote
+
+import pytest
+
+from servegate.catalog.secrets import looks_secret, redact, secret_values, spellings, without_secret_names
+from servegate.catalog.site import Site
+from servegate.record.masking import Masker
+from servegate.record.result import Result
+
+from support.results import failed, fault, point, result, scored
+
+SECRET = "Zq81\"x\\y'é  Wm42pLk9"
+REFUSED = ["AWS_SECRET_KEY", "DB_PASSWD", "MY_PRIVATE_KEY", "db_password", "X_APIKEY", "TOKEN", "MY_TOKEN"]
+SETTINGS = {"QUANT_PER_TOKEN": "dynamic", "MY_EOS_TOKEN": "<|end|>", "MAX_TOKEN": "1000000"}
+
+
+@pytest.mark.parametrize(("name", "value"), [*((name, "hunter2") for name in REFUSED), *SETTINGS.items()])
+def test_all_that_a_catalog_refuses_is_masked_and_it_takes_settings(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    assert looks_secret(name, value) == (name in REFUSED)
+    assert value in secret_values(Site())
+    assert without_secret_names({name: value, "PATH": "/bin"}, Site()) == {name: "***", "PATH": "/bin"}
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        *(spell(SECRET) for spell in (str, repr, json.dumps, shlex.quote, quote)),
+        json.dumps(json.dumps(SECRET)),
+        repr(SECRET.encode()),
+        " ".join(SECRET.split()),
+        f"key {SECRET[:9]}",
+        f"'{SECRET[:7]}...{SECRET[-8:]}'",
+    ],
+)
+def test_a_secret_is_found_escaped_and_clipped(said):
+    masked = redact(said, spellings(SECRET))
+    assert "Zq81" not in masked
+    assert "Wm42" not in masked
+
+
+@pytest.mark.parametrize(
+    "weak", ["servegate", "000000", "passed", "kimi_k3", "threshold", "accuracy", "standin"]
+)
+def test_a_weak_password_leaves_a_result_usable(weak):
+    definition = {"command": ["sh", "-c", "exec ./standin.py --len 1000000"], "perf": {"a": {"api": weak}}}
+    stored = result(scored(), point(), failed("b", fault(cause=f"saw {weak}")), definition=definition)
+    masked = Result.model_validate_json(Masker([weak], stored).record(stored).model_dump_json())
+    assert masked.outcomes[2].cause == "saw ***"
+    assert masked.model_dump(exclude={"outcomes"}) == stored.model_dump(exclude={"outcomes"})
+    for before, after in zip(stored.outcomes, masked.outcomes, strict=True):
+        for name in ("test", "kind", "verdict", "gate", "repro", "accuracy", "perf"):
+            assert getattr(before, name) == getattr(after, name)
+
+
+@pytest.mark.parametrize("secret", ["hunter2", "hf_abcdefghijklmnop"])
+def test_a_secret_that_was_pasted_into_a_cell_is_masked(secret):
+    env = {"STORE": f"redis://me:{secret}@store"}
+    used = {"env": env, "argv": ["serve", f"--store={secret}"]}
+    stored = result(
+        failed(f"test_a.py::test_it[{secret}]", name=""), definition={"env": env, "note": secret}, used=used
+    )
+    assert secret not in Masker([secret], stored).record(stored).model_dump_json()
+
+
+def test_another_programs_files_stay_readable(tmp_path):
+    row = {"000000": 1000000, "error": f"no {SECRET}"}
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    (tmp_path / "table.csv").write_bytes(b"\xff," + SECRET.encode())
+    Masker([*spellings(SECRET), "000000"]).files([tmp_path, *tmp_path.iterdir()])
+    rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
+    assert rows == [row | {"error": "no ***"}] * 2
+    assert (tmp_path / "table.csv").read_bytes() == b"\xff,***"

@@ -1,0 +1,98 @@
+"""A secret that the server echoes, and weak passwords, in one run."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from servegate.cli import main
+
+from support.project import POINT, Project
+
+SECRET = "Zq81\"x\\y'é-Wm42pLk9"
+ENV = {"DB_PASSWD": SECRET, "A_PASSWORD": "servegate", "B_PASSWORD": "000000", "C_PASSWORD": "passed"}
+TASK = """include: base.yaml
+task: mine
+doc_to_target: !function helpers.target
+dataset_kwargs: {data_files: {test: tasks/*.jsonl}}
+"""
+BASE = """dataset_path: json
+test_split: test
+output_type: generate_until
+doc_to_text: "Question: {{q}}\\nAnswer:"
+generation_kwargs: {until: ["\\n"]}
+filter_list: [{name: all, filter: [{function: regex, regex_pattern: '^(\\w+)'}, {function: take_first}]}]
+metric_list: [{metric: exact_match, aggregation: mean, higher_is_better: true}]
+"""
+
+
+@pytest.fixture(scope="module")
+def ran(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("secrets"))
+    (tasks := project.root / "tasks").mkdir()
+    (tasks / "mine.yaml").write_text(TASK)
+    (tasks / "base.yaml").write_text(BASE)
+    (tasks / "helpers.py").write_text("def target(doc): return doc['a']")
+    (tasks / "qa.jsonl").write_text('{"q": "Did it?", "a": "passed"}\n')
+    server = [sys.executable, str(Path(__file__).parents[1] / "support/echo_server.py"), "{port}"]
+    cell = {"backend": "custom", "runtime": "process", "env": {"N": "1000000", "P": "/a:${P}"}}
+    point = POINT | {"prompts": "token_ids", "at_most": {"mean_ttft_ms": 1000000}}
+    project.write(
+        answers=cell | {"command": server, "accuracy": {"mine": {"task": "tasks/mine.yaml", "threshold": 1}}},
+        errors=cell | {"command": [*server, "refuse"], "perf": {"short": point}},
+    )
+    return project, project.run(env=ENV | {"D_PASSWORD": project.model})
+
+
+def test_no_file_holds_any_part_of_it(ran, tmp_path):
+    project, run = ran
+    assert main(["baseline", "add", str(project.results), "--to", str(tmp_path)]) == 0
+    files = {
+        path: path.read_bytes()
+        for root in (project.results, tmp_path)
+        for path in root.rglob("*.*")
+        if path.is_file()
+    }
+    assert [path for path, content in files.items() if b"Zq81" in content or b"Wm42" in content] == []
+    assert "Zq81" not in run.output
+    masked = {path.name.partition("_")[0] for path, content in files.items() if b"key ***" in content}
+    assert masked >= {"server.log", "answers.jsonl", "samples", "requests.jsonl", "result.json", "junit.xml"}
+    assert b"key ***" in files[tmp_path / f"{project.id('answers')}.json"]
+
+
+def test_weak_passwords_change_no_grade_and_no_name(ran):
+    project, run = ran
+    (passed,), (failed,) = run.of("answers"), run.of("errors")
+    assert (passed["verdict"], passed["score"]) == ("passed", "1.0")
+    assert failed["repro"] == f"servegate repro results/{project.id('errors')} --test=short-c2"
+    assert failed["repro"] in failed.text
+    stored = project.result("errors")
+    assert stored["definition"]["perf"]["short"]["at_most"] == {"mean_ttft_ms": 1000000}
+    assert stored["used"]["env"]["N"] == "1000000"
+    assert "env.P: `$` is not expanded" in failed["cell_notes"]
+    assert main(["compare", *[str(project.results)] * 2]) == 0
+
+
+def test_the_folder_alone_runs_an_own_task_again_past_unknown_fields(ran, tmp_path):
+    project, elsewhere = ran[0], Project(tmp_path)
+    folder = shutil.copytree(project.results / project.id("answers"), tmp_path / "copy")
+    shutil.rmtree(project.root / "tasks")
+    stored = json.loads((folder / "result.json").read_text())
+    stored["definition"]["timeouts"]["drain"] = 5
+    stored["definition"]["perf"]["soak"] = {"hours": 8}
+    (folder / "result.json").write_text(json.dumps(stored))
+    run = elsewhere.servegate("repro", "copy")
+    assert (run.status, run.verdicts("answers")) == (0, ["passed"])
+    assert "timeouts.drain is unknown" in run.output
+    assert "perf.soak is unknown" in run.output
+    again = json.loads((elsewhere.results / stored["cell"] / "result.json").read_text())
+    assert again["outcomes"][0]["accuracy"]["protocol"] == stored["outcomes"][0]["accuracy"]["protocol"]
+
+
+def test_repro_names_the_test_file_that_it_lacks(ran, tmp_path, capsys):
+    stored = ran[0].result("errors") | {"planned": ["tests/test_gone.py::test_it[a]"]}
+    (tmp_path / "result.json").write_text(json.dumps(stored))
+    assert main(["repro", str(tmp_path)]) == 4
+    assert "tests/test_gone.py: no such file; your own tests are not kept" in capsys.readouterr().err
