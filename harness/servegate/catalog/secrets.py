@@ -75,7 +75,11 @@ def redact(text: str, secrets: Iterable[str]) -> str:
     """Also what is left of a secret where the text was clipped: at its ends, and at an ellipsis."""
     longest_first = sorted(secrets, key=len, reverse=True)
     for secret in longest_first:
-        text = text.replace(secret, MASK)
+        if secret.isdecimal():
+            # Within a longer number, it is part of a figure.
+            text = re.sub(rf"(?<!\d)(?<!\d\.){secret}(?!\d)", MASK, text)
+        else:
+            text = text.replace(secret, MASK)
     for secret in longest_first:
         if secret[:SHORTEST] in text or secret[-SHORTEST:] in text:
             text = "".join(_without_halves(piece, secret) for piece in _ELLIPSIS.split(text))

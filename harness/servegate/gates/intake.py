@@ -54,8 +54,8 @@ def add_results(
 ) -> Intake:
     """Nothing is written until every result has been read and found to fit.
 
-    `replace` drops the stored runs of each test that is added. `secrets` are for results that were stored
-    with one unmasked.
+    `replace` drops the stored runs of each test that is added. `secrets` are for results and baselines that
+    were stored with one unmasked.
     """
     intake = Intake()
     cells: dict[str, list[Measurement]] = {}
@@ -72,6 +72,8 @@ def add_results(
                 baseline.cell = cell
                 if _merge(baseline, measurements, intake, replace):
                     changed.append(baseline)
+                for task in baseline.accuracy.values():
+                    task.right, task.wrong = Masker(secrets).record((task.right, task.wrong))
             intake.written = [save_baseline(to, baseline) for baseline in changed]
     except OSError as error:
         raise InputError(f"{to}: {error.strerror}; give --to a folder that you can write to") from None

@@ -22,7 +22,7 @@ T = TypeVar("T")
 NAMES = frozenset(
     {
         *("servegate", "cell", "model", "backend", "name", "series", "kind", "gate", "verdict", "signature"),
-        *("metric", "protocol", "definition", "finish_reason", "tier", "runtime", "overridden", "marks"),
+        *("metric", "finish_reason", "tier", "runtime", "overridden", "marks"),
         *("answers_file", "requests_file", "profile", "folder", "artifacts", "catalog", "data", "overlay"),
         *("image", "image_digest", "revision", "drafts", "components", "gpus", "driver"),
         *("host", "node", "slurm_job", "started"),
@@ -33,6 +33,8 @@ COMMANDS = frozenset(
     {"test", "planned", "repro", "url", "argv", "command", "args", "env", "packages", "gen_kwargs"}
 )
 """Those that are run again, but into which a user can paste a secret."""
+_SETTINGS = frozenset({"definition", "protocol"})
+"""Maps with keys of ours, and values that are mostly words of ours."""
 _PROSE = frozenset({"note", "source", "reason", "waive"})
 _BY_CHANCE = 12
 """A secret of this length is not part of another word by chance."""
@@ -50,12 +52,8 @@ class Masker:
 
     def command(self, text: str) -> str:
         """A short secret stays where it is a number, a program or part of a longer word or path."""
-        for secret in sorted((each for each in self._secrets if each in text), key=len, reverse=True):
-            if any(secret in name for name in self._names()):
-                continue
-            if len(secret) >= _BY_CHANCE:
-                text = text.replace(secret, MASK)
-            elif not (secret.isdecimal() or shutil.which(secret)):
+        for secret in self._found(text := self._setting(text)):
+            if not (secret.isdecimal() or shutil.which(secret)):
                 text = re.sub(rf"(?<![\w./-]){re.escape(secret)}(?![\w./-])", MASK, text)
         return text
 
@@ -75,6 +73,16 @@ class Masker:
                     parts = text.split("\n") if path.suffix == ".jsonl" else [text]
                     mask = self._json if path.suffix in (".json", ".jsonl") else self.text
                     path.write_bytes("\n".join(map(mask, parts)).encode(errors="surrogateescape"))
+
+    def _setting(self, text: str) -> str:
+        for secret in self._found(text):
+            if len(secret) >= _BY_CHANCE:
+                text = text.replace(secret, MASK)
+        return text
+
+    def _found(self, text: str) -> list[str]:
+        found = sorted((secret for secret in self._secrets if secret in text), key=len, reverse=True)
+        return [secret for secret in found if not any(secret in name for name in self._names())]
 
     def _json(self, text: str) -> str:
         try:
@@ -97,9 +105,9 @@ class Masker:
         if isinstance(value, BaseModel):
             return value.model_copy(update={key: self._field(key, item, mask) for key, item in value})
         if isinstance(value, dict):
-            # Only a definition or a protocol has keys of ours.
+            ours = mask in (None, self._setting)
             return {
-                key: self._walk(item, mask) if mask else self._field(key, item, None)
+                key: self._field(key, item, mask) if ours else self._walk(item, mask)
                 for key, item in value.items()
             }
         if type(value) in (list, tuple):
@@ -109,4 +117,6 @@ class Masker:
     def _field(self, name: str, value: Any, mask: Callable[[str], str] | None) -> Any:
         if name in COMMANDS:
             return self._walk(value, self.command)
+        if name in _SETTINGS:
+            return self._walk(value, self._setting)
         return self._walk(value, None if name in NAMES else self.text if name in _PROSE else mask)

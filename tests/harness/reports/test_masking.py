@@ -65,6 +65,16 @@ def test_a_secret_that_was_pasted_into_a_cell_is_masked(secret):
     assert secret not in Masker([secret], stored).record(stored).model_dump_json()
 
 
+def test_a_password_of_digits_is_not_taken_out_of_a_figure():
+    assert redact("pin 000000: 0.000000 is below 1000000", ["000000"]) == "pin ***: 0.000000 is below 1000000"
+
+
+def test_a_long_secret_is_masked_in_any_setting():
+    stored = result(definition={"perf": {"a": {"traces": "/runs/hf_abcdefghijklmnop/traces.jsonl"}}})
+    masked = Masker(["hf_abcdefghijklmnop"], stored).record(stored)
+    assert masked.definition == {"perf": {"a": {"traces": "/runs/***/traces.jsonl"}}}
+
+
 def test_another_programs_files_stay_readable(tmp_path):
     row = {"000000": 1000000, "error": f"no {SECRET}"}
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 2)

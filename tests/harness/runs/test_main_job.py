@@ -152,6 +152,16 @@ def test_a_server_that_is_already_up_is_measured_and_left_running(project):
         assert project.run(f"--cell-url={up.url}").verdicts("a") == ["config"]
 
 
+def test_a_setting_that_cannot_reach_a_running_server_is_noted(project):
+    project.write(a=project.process())
+    with serve(model="acme/tiny") as up:
+        run = project.run(
+            f"--cell-url={up.url}", "--cell-set=args.--dtype=half", "--cell-set=timeouts.stop=9"
+        )
+    assert run.status == 0
+    assert "was already running: args.--dtype." in run.cases[0]["cell_notes"]
+
+
 def test_an_earlier_run_moves_to_attempts(project):
     project.write(a=project.process())
     for _ in range(3):

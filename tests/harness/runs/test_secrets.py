@@ -34,8 +34,9 @@ def ran(tmp_path_factory):
     (tasks := project.root / "tasks").mkdir()
     (tasks / "mine.yaml").write_text(TASK)
     (tasks / "base.yaml").write_text(BASE)
-    (tasks / "helpers.py").write_text("def target(doc): return doc['a']")
-    (tasks / "qa.jsonl").write_text('{"q": "Did it?", "a": "passed"}\n')
+    # The right answer is one of the passwords, and a file that held it would not be kept.
+    (tasks / "helpers.py").write_text("def target(doc): return doc['a'] + 'ed'")
+    (tasks / "qa.jsonl").write_text('{"q": "Did it?", "a": "pass"}\n')
     server = [sys.executable, str(Path(__file__).parents[1] / "support/echo_server.py"), "{port}"]
     cell = {"backend": "custom", "runtime": "process", "env": {"N": "1000000", "P": "/a:${P}"}}
     point = POINT | {"prompts": "token_ids", "at_most": {"mean_ttft_ms": 1000000}}
@@ -75,6 +76,7 @@ def test_weak_passwords_change_no_grade_and_no_name(ran):
     assert main(["compare", *[str(project.results)] * 2]) == 0
 
 
+@pytest.mark.engines
 def test_the_folder_alone_runs_an_own_task_again_past_unknown_fields(ran, tmp_path):
     project, elsewhere = ran[0], Project(tmp_path)
     folder = shutil.copytree(project.results / project.id("answers"), tmp_path / "copy")

@@ -53,6 +53,15 @@ def test_a_result_that_is_written_again_keeps_it(later):
     assert (third["verdict"], third["fault"]["more"], third["judgement"]["gate"]) == ("melted", 1, "trend")
 
 
+def test_a_baseline_that_was_stored_with_a_secret_loses_it(later, monkeypatch):
+    stored = json.loads((path := Path("baselines/demo-a.json")).read_text())
+    stored["accuracy"]["gsm8k"]["wrong"]["0"] = "key hunter2"
+    path.write_text(json.dumps(stored))
+    monkeypatch.setenv("DB_PASSWD", "hunter2")
+    assert main(["baseline", "add", "results", "--to", "baselines"]) == 0
+    assert json.loads(path.read_text())["accuracy"]["gsm8k"]["wrong"]["0"] == "key ***"
+
+
 def test_a_baseline_keeps_what_it_did_not_know_and_takes_none_of_it_in(later, capsys):
     stored = json.loads((path := Path("baselines/demo-a.json")).read_text())
     stored["runs"]["only soaked"] = {"started": "2029-01-01T00:00:00Z", "rack": 7}
