@@ -31,9 +31,11 @@ def test_any_flag_and_variable_survives_yaml(load, cell, flag, variable):
     assert json.dumps(definition(again)) == json.dumps(definition(original))
 
 
-def test_a_definition_from_a_later_release_is_one_line(cell):
-    with pytest.raises(InputError, match=r"cannot be read by this servegate: novelty: [^\n]*$"):
-        from_definition(definition(cell()) | {"novelty": 1})
+def test_a_definition_from_a_later_release_is_read_or_refused_in_one_line(cell):
+    stored = definition(cell())
+    assert definition(from_definition(stored | {"novelty": 1})) == stored
+    with pytest.raises(InputError, match=r"cannot be read by this servegate: runtime: [^\n]*$"):
+        from_definition(stored | {"runtime": "novelty"})
 
 
 def test_an_architecture_with_no_gpus_survives_the_round_trip(cell, load):
