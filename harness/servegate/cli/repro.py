@@ -1,6 +1,7 @@
 """Run again exactly what a cell's results record: image digest, model revision, flags, overrides and seeds.
 
-It needs only the cell's folder, so it works on another machine and after the catalog has changed.
+The cell comes from its folder, so this works on another machine and after the catalog has changed.
+Your own tests are not kept there: for those, run it in the folder in which they ran.
 Other options go to pytest, such as --cell-repeat=10, --cell-keep or --cell-data=DIR.
 
   servegate repro results/kimi_k3-vllm
