@@ -12,12 +12,6 @@ from servegate.catalog.site import Site
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, FaultError, Verdict, failure
 
-_SET_ELSEWHERE = {
-    **dict.fromkeys(("max_tokens", "max_gen_toks", "max_completion_tokens"), "set the task's max_tokens"),
-    **dict.fromkeys(("stop", "until"), "set the task's stop"),
-    **dict.fromkeys(("model", "prompt", "messages", "n", "stream", "stream_options"), "remove it"),
-}
-
 
 class DataUnavailable(FaultError):
     """Nothing is wrong with the task, but its data cannot be had here."""
@@ -39,8 +33,6 @@ class Data:
 def prepare_data(
     spec: AccuracyTask, *, data_dir: Path | None, site: Site, progress: Callable[[str], None]
 ) -> Data:
-    for name in sorted(spec.gen_kwargs.keys() & _SET_ELSEWHERE.keys()):
-        raise failure(Verdict.CONFIG, f"gen_kwargs.{name}: servegate sets this; {_SET_ELSEWHERE[name]}")
     if spec.task == arithmetic.NAME:
         return Data("generated")
     # lm-eval's gsm8k_cot and its kin ask the same questions.

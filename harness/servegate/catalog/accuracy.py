@@ -6,6 +6,15 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from servegate.catalog.spec import Spec
 
+SET_ELSEWHERE = {
+    **dict.fromkeys(("max_tokens", "max_gen_toks", "max_completion_tokens"), "set the task's own max_tokens"),
+    **dict.fromkeys(("stop", "until"), "set the task's own stop"),
+    **dict.fromkeys(("prompt", "messages"), "the task sets it"),
+    **dict.fromkeys(("model", "stream", "stream_options"), "the harness sets it"),
+    "n": "each question gets one answer",
+}
+"""What `gen_kwargs` cannot hold, and why."""
+
 
 class AccuracyTask(Spec):
     task: str
@@ -28,7 +37,16 @@ class AccuracyTask(Spec):
     seed: int = 1234
     threshold: float | None = Field(default=None, ge=0, le=1)
     """The lowest score that passes."""
+    threshold_limit: NonNegativeInt | None = None
+    """The `limit` that the threshold was set for, or 0 for all questions. Defaults to `limit`."""
     early_stop: bool = True
     """End the evaluation once the threshold is plainly out of reach."""
     optional: bool = False
     """Leave this task out, instead of failing, where its data cannot be had."""
+
+    @property
+    def shortened(self) -> bool:
+        """Its limit is below the one that the threshold was set for."""
+        if self.limit is None or self.threshold_limit is None:
+            return False
+        return self.threshold_limit == 0 or self.limit < self.threshold_limit

@@ -7,7 +7,9 @@ from itertools import pairwise
 
 from pydantic import JsonValue
 
+from servegate.catalog.accuracy import SET_ELSEWHERE
 from servegate.catalog.cell import Cell, Gpus
+from servegate.catalog.limits import CONCURRENCY, REQUESTS, TOKENS, TOKENS_IN_FLIGHT
 from servegate.catalog.names import folder_fault, marker_fault
 from servegate.catalog.perf import METRICS, FixedLength, Range, Workload
 from servegate.catalog.problem import FieldPath, hint, quoted
@@ -26,15 +28,6 @@ SECRET_ADVICE = (
     "looks like a secret, and a cell is stored with its results; "
     "export it, and list the variable's name under `secrets` in servegate.toml"
 )
-_HARNESS_FIELDS = {
-    "model": "the harness sets it",
-    "prompt": "the task sets it",
-    "messages": "the task sets it",
-    "stream": "the harness sets it",
-    "max_tokens": "set the task's own max_tokens",
-    "max_completion_tokens": "set the task's own max_tokens",
-    "max_gen_toks": "set the task's own max_tokens",
-}
 _ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
 _FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
 
@@ -133,8 +126,8 @@ def _accuracy(cell: Cell) -> Findings:
         if fault := folder_fault(name):
             yield ("accuracy", name), fault
         for key in task.gen_kwargs:
-            if key in _HARNESS_FIELDS:
-                yield ("accuracy", name, "gen_kwargs", key), f"cannot be set here; {_HARNESS_FIELDS[key]}"
+            if key in SET_ELSEWHERE:
+                yield ("accuracy", name, "gen_kwargs", key), f"cannot be set here; {SET_ELSEWHERE[key]}"
 
 
 def _workload(workload: Workload) -> Findings:
@@ -156,8 +149,24 @@ def _workload(workload: Workload) -> Findings:
             highest = max(limit.values(), default=0) if isinstance(limit, dict) else limit
             if metric in _FRACTIONS and highest > 1:
                 yield (side, metric), f"is a fraction from 0 to 1, not a percentage; write {highest / 100:g}"
+    yield from _sizes(workload)
     if isinstance(workload, FixedLength):
         yield from _lengths(workload)
+
+
+def _sizes(workload: Workload) -> Findings:
+    streams = max(workload.concurrency, default=0)
+    sizes = {"concurrency": (streams, CONCURRENCY)}
+    if isinstance(workload, FixedLength):
+        for key, length in (("input", workload.input), ("output", workload.output)):
+            sizes[key] = length.max if isinstance(length, Range) else length, TOKENS
+        sizes |= {"requests": (workload.requests or 0, REQUESTS), "warmup": (workload.warmup or 0, REQUESTS)}
+    over = {key: (size, most) for key, (size, most) in sizes.items() if size > most}
+    for key, (size, most) in over.items():
+        yield (key,), f"{size:,} is more than the load client can build; the limit is {most:,}"
+    if not over and "input" in sizes and (tokens := streams * sizes["input"][0]) > TOKENS_IN_FLIGHT:
+        fix = f"the limit is {TOKENS_IN_FLIGHT:,}, so lower it or input"
+        yield ("concurrency",), f"puts {tokens:,} prompt tokens in flight; {fix}"
 
 
 def _lengths(workload: FixedLength) -> Findings:

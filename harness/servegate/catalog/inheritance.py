@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from servegate.catalog import for_each, limits
+from servegate.catalog import for_each, limits, shortening
 from servegate.catalog.definition import Definition
 from servegate.catalog.names import BACKENDS
 from servegate.catalog.problem import Problem, hint, quoted
@@ -49,7 +49,7 @@ class Inheritance:
         except InputError as error:
             problem = Problem.at(cell.extends.place, ("extends",), str(error))
             return Merged(cell.body, model, (*cell.problems, problem))
-        body = merge(base.body, cell.body)
+        body = shortening.extended(base.body, cell.body)
         found = (*_other_engine(cell, body), *_missed_removals(cell.body, base.body))
         return Merged(
             body, _model(base.model, model), (*base.problems, *cell.problems, *found), base.depth + 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from servegate import bundled as shipped
-from servegate.catalog import checks, for_each, limits
+from servegate.catalog import checks, for_each, limits, shortening
 from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
 from servegate.catalog.definition import Definition, read_definitions
@@ -165,6 +165,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     for override in overrides:
         tree, keys = override.apply(tree)
         overridden += keys
+    tree = shortening.overridden(merged.body, tree, overridden)
 
     cell = None
     if not problems:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from servegate.catalog.accuracy import AccuracyTask
 from servegate.catalog.cell import Speculation
 from servegate.gates.baseline import Baseline, TaskBaseline
+from servegate.gates.flaws import DEGENERATE, EXCUSES, Flaw, overruns
 from servegate.gates.paired import (
     ALPHA,
     FEWEST_LOSSES,
@@ -12,16 +13,22 @@ from servegate.gates.paired import (
     compare_truncation,
     describe,
     passing_edge,
+    rests_on_truncated,
+    usual_score,
 )
 from servegate.gates.protocol import differences
+from servegate.gates.reading import BROKEN, SAMPLES, Reading, sample
 from servegate.gates.ruling import EPSILON, Ruling, figure, figures
 from servegate.gates.speculation import check_speculation
+from servegate.gates.threshold import Threshold, at_most
 from servegate.record.accuracy import Accuracy, Answer
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, Gate, Judgement
 from servegate.record.verdict import Verdict
 
-LOCATE = "Read the wrong answers, then find what changed with `servegate compare` or `servegate bisect`."
+FEWEST_LOOPS = 10
+"""A small healthy model can loop on each of a handful of questions."""
+FEWEST_OVERRUNS = 3
 
 
 def judge_accuracy(
@@ -34,27 +41,34 @@ def judge_accuracy(
     speculation: Speculation | None,
     counters: Counters,
     shortened: bool,
+    stops_by_token: bool = False,
 ) -> Judgement:
-    """`shortened`: the limit came from the command line, so the threshold was set on more questions."""
-    ruling = Ruling()
-    shortened = shortened and accuracy.planned < accuracy.total
-    budget = _budget_advice(spec, accuracy, name)
-    gate: Gate = "none"
-    reason = f"score {figure(accuracy.score)} on {_extent(accuracy)}, ungated"
+    """`shortened`: the threshold was set for a higher limit.
 
+    `stops_by_token`: the engine may run past a stop string and still be healthy.
+    """
+    ruling, reading = Ruling(), Reading(spec, accuracy, answers, name)
+    shortened = shortened and accuracy.planned < accuracy.total
+    task = baseline.accuracy.get(name) if baseline else None
+    gate: Gate = "none"
+    reason = f"score {_score(figure(accuracy.score))} on {_extent(accuracy)}, ungated"
+    doubtful = False
+
+    overran = _check_stops(ruling, spec, answers, stops_by_token)
     if accuracy.empty >= accuracy.questions:
-        text = f"all {accuracy.questions} answers are empty" if accuracy.questions else "nothing was answered"
         gate = "none" if spec.threshold is None else "threshold"
-        check = Check(metric="empty", gate=gate, verdict=Verdict.INVALID, text=text, value=accuracy.empty)
-        ruling.add(check, budget)
+        _all_empty(ruling, reading, gate)
     if spec.threshold is not None:
-        check = _threshold(spec.threshold, accuracy, answers, name, shortened)
-        ruling.add(check, budget if check.verdict is Verdict.INVALID else LOCATE)
+        comparable = shortened and task and not differences(task.protocol, accuracy.protocol)
+        usual = usual_score(task, answers) if task and comparable else None
+        threshold = Threshold(spec.threshold, shortened, usual)
+        check = _threshold(ruling, threshold, accuracy, reading, name)
         gate, reason = check.gate, check.text
+        doubtful = accuracy.score < spec.threshold - EPSILON
         if shortened:
             ruling.notes.append(
-                f"Shortened to {accuracy.planned} of {accuracy.total} questions: "
-                "this run cannot clear a threshold that was set on the full set."
+                f"Shortened to {accuracy.planned} of {accuracy.total} questions: this run cannot clear a "
+                "threshold that was set for more, and misses it only by more than chance explains."
             )
     if accuracy.questions < accuracy.planned:
         ruling.notes.append(
@@ -67,50 +81,126 @@ def judge_accuracy(
                 Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text), "Run it again."
             )
 
-    if baseline and name not in baseline.accuracy:
+    if baseline and not task:
         ruling.notes.append(f"The baseline has no task `{name}`; add one with `servegate baseline add`.")
-    elif baseline:
-        check = _against(ruling, baseline.accuracy[name], accuracy, answers, budget)
+    elif task:
+        check = _against(ruling, task, accuracy, reading)
         reason = f"{reason.removesuffix(', ungated')}; {check.text}"
-        if check.gate == "baseline" or gate == "none":
+        if (check.gate == "baseline" and not doubtful) or gate == "none":
             gate = check.gate
+    held = gate == "baseline" or (bool(spec.threshold) and not doubtful)
+    _check_degeneracy(ruling, reading, held)
     check_speculation(ruling, speculation, counters)
-    return ruling.close(gate, reason)
+
+    judgement = ruling.close(gate, reason)
+    judgement.shortened = shortened
+    if overran:
+        judgement.samples = [sample(answer, past_stop=True) for answer in overran[:SAMPLES]]
+    elif judgement.verdict.red:
+        judgement.samples = reading.samples(EXCUSES if judgement.verdict is Verdict.INVALID else DEGENERATE)
+    return judgement
+
+
+def _check_stops(
+    ruling: Ruling, spec: AccuracyTask, answers: Sequence[Answer], stops_by_token: bool
+) -> list[Answer]:
+    """Gives the answers that prove the engine to ignore stop strings."""
+    if not (overran := overruns(answers, spec)):
+        return []
+    text = f"{len(overran)} of {len(answers)} answers went on past a stop string"
+    if stops_by_token or len(overran) < min(FEWEST_OVERRUNS, len(answers)):
+        why = ", as they may where stop strings are matched by token" * stops_by_token
+        ruling.notes.append(f"{text}{why}. They were cut there before grading.")
+        return []
+    ruling.add(
+        Check(
+            metric="past_stop",
+            gate="none",
+            verdict=Verdict.REGRESSED,
+            text=f"the engine ignored the stop strings: {text}",
+            value=len(overran),
+        ),
+        "They were cut there before grading, but other clients get all of it. `past_stop` holds the rest.",
+    )
+    return overran
+
+
+def _all_empty(ruling: Ruling, reading: Reading, gate: Gate) -> None:
+    count = len(reading.answers)
+    text = f"all {count} answers are empty" if count else "nothing was answered"
+    check = Check(metric="empty", gate=gate, verdict=Verdict.INVALID, text=text, value=count)
+    if 2 * len(reading.having(DEGENERATE)) > count:
+        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {reading.tell(DEGENERATE)}"
+    ruling.add(check, BROKEN if check.verdict is Verdict.REGRESSED else reading.remedy(EXCUSES))
+
+
+def _check_degeneracy(ruling: Ruling, reading: Reading, held: bool) -> None:
+    """`held`: a gate was met, so the model is known to be as good as it should be."""
+    count, broken = len(reading.answers), len(reading.having(DEGENERATE))
+    if not broken or any(check.verdict is Verdict.REGRESSED for check in ruling.checks):
+        return
+    most = broken >= FEWEST_LOOPS and at_most(count - broken, count, 0.5) <= ALPHA
+    every = count > 1 and len(reading.having((Flaw.RUN, Flaw.BLANK))) == count
+    text = reading.tell(DEGENERATE)
+    if (most or every) and not held:
+        check = Check(metric="degenerate", gate="none", verdict=Verdict.REGRESSED, text=text, value=broken)
+        ruling.add(check, BROKEN)
+    else:
+        ruling.notes.append(f"{text}.")
 
 
 def _threshold(
-    threshold: float, accuracy: Accuracy, answers: Sequence[Answer], name: str, shortened: bool
+    ruling: Ruling, threshold: Threshold, accuracy: Accuracy, reading: Reading, name: str
 ) -> Check:
-    score, limit = figures(accuracy.score, threshold)
+    score, limit = figures(accuracy.score, threshold.score)
+    count, right = accuracy.questions, round(accuracy.score * accuracy.questions)
+    met = threshold.met(right, count)
     check = Check(
         metric="score",
         gate="threshold",
         verdict=Verdict.PASSED,
-        text="",
+        text=f"score {_score(score)} {'meets' if met else 'is below'} the threshold of {limit} "
+        f"on {_extent(accuracy)}",
         value=accuracy.score,
-        limit=threshold,
+        limit=threshold.score,
     )
-    if accuracy.score >= threshold - EPSILON:
-        check.text = f"score {score} meets the threshold of {limit} on {_extent(accuracy)}"
-        if shortened:
+    cut = len(reading.having([Flaw.CUT], correct=True))
+    looped = len(reading.having(DEGENERATE, correct=True))
+    excused = len(reading.having(EXCUSES, correct=False))
+    advice = ""
+    if not threshold.missed(right - cut - looped, count):
+        if threshold.shortened:
             check.gate = "inconclusive"
-            check.text += ", but a shortened run cannot clear a threshold set on the full set"
-        return check
-    check.verdict = Verdict.REGRESSED
-    check.text = f"score {score} is below the threshold of {limit} on {_extent(accuracy)}"
-    excused = sum(not answer.correct and (answer.truncated or answer.empty) for answer in answers)
-    if excused and accuracy.score + excused / accuracy.questions >= threshold - EPSILON:
-        check.verdict = Verdict.INVALID
-        check.text += f", and those could explain it: raise accuracy.{name}.max_tokens"
-    elif shortened:
-        check.text += "; the run was shortened, and the threshold was set on the full set"
+            check.text += (
+                ", but a shortened run cannot clear a threshold set for more questions"
+                if met
+                else ", but the run was shortened, and the choice of questions can explain that"
+            )
+    elif threshold.missed(right - looped + excused, count):
+        check.verdict = Verdict.REGRESSED
+        advice = reading.blame(threshold.score * count - right + looped)
+        if threshold.shortened and not met:
+            check.text += ", by more than chance explains in a shortened run"
+        if broken := reading.tell(DEGENERATE):
+            check.text += f", but only with credit for broken output: {broken}" if met else f": {broken}"
+    elif threshold.missed(right, count):
+        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES, correct=False)
+        check.text += f"; {reading.tell(EXCUSES, correct=False)}, which could explain it"
+        if reading.having([Flaw.CUT], correct=False):
+            check.text += f": raise accuracy.{name}.max_tokens"
+    else:
+        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES)
+        check.text += (
+            f", {'but' if met else 'and'} it rests on {cut + looped} answers that were cut off; "
+            f"without credit for them it is {(right - cut - looped) / count:.4f}"
+        )
+    ruling.add(check, advice)
     return check
 
 
-def _against(
-    ruling: Ruling, task: TaskBaseline, accuracy: Accuracy, answers: Sequence[Answer], budget: str
-) -> Check:
+def _against(ruling: Ruling, task: TaskBaseline, accuracy: Accuracy, reading: Reading) -> Check:
     """Adds the baseline's checks, and gives the one on the score."""
+    answers = reading.answers
     check = Check(metric="score", gate="inconclusive", verdict=Verdict.PASSED, text="", value=accuracy.score)
     differing = differences(task.protocol, accuracy.protocol)
     paired = None if differing else compare_answers(task, answers)
@@ -121,28 +211,39 @@ def _against(
         ruling.add(check)
         return check
 
+    broken = reading.tell(DEGENERATE)
     if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
         rise = Check(
             metric="truncated",
             gate="baseline",
             verdict=Verdict.REGRESSED,
             text=f"{cut.after} of {paired.questions} answers were truncated, against {figure(cut.before)} "
-            f"in the baseline under the same budget (p = {cut.p_value:.2g})",
+            f"in the baseline under the same budget (p = {cut.p_value:.2g}){f': {broken}' if broken else ''}",
             value=cut.after,
             reference=cut.before,
         )
-        ruling.add(rise, "The engine now runs on where it used to stop. Look for loops in those answers.")
+        ruling.add(rise, "The engine now runs on where it used to stop. Read how those answers end.")
 
     ruling.paired = paired
     check.gate, check.text = "baseline", f"against the baseline, {describe(paired)}"
     check.value, check.reference = paired.after, paired.before
     check.limit = passing_edge(paired)
-    advice = LOCATE
+    advice = ""
     if paired.p_value <= ALPHA:
         check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"
-        if _empty_answers_explain(task, answers):
-            check.verdict, advice = Verdict.INVALID, budget
-            check.text += f"; {accuracy.empty} empty answers could explain it"
+        advice = reading.blame(paired.drop * paired.questions)
+        # Truncation and a stop string are no excuse here: the baseline had the same.
+        excuses = (Flaw.EMPTY, Flaw.MISREAD)
+        if _explain_drop(task, answers, reading.having(excuses)):
+            check.verdict, advice = Verdict.INVALID, reading.remedy(excuses)
+            check.text += f"; {reading.tell(excuses)}, which could explain it"
+        elif broken:
+            check.text += f"; {broken}"
+    elif accuracy.truncated and rests_on_truncated(task, answers):
+        check.verdict, advice = Verdict.INVALID, reading.remedy([Flaw.CUT])
+        check.text = f"the score rests on answers that were cut off, and falls without them; {check.text}"
+        if len(reading.having(DEGENERATE, correct=True)) > len(reading.having([Flaw.CUT], correct=True)):
+            check.verdict, check.text, advice = Verdict.REGRESSED, f"{broken}: {check.text}", BROKEN
     elif paired.before * paired.questions < FEWEST_LOSSES - EPSILON:
         check.gate = "inconclusive"
         check.text = f"the baseline has too few right answers on {paired.questions} questions to show a drop"
@@ -156,13 +257,16 @@ def _against(
     return check
 
 
-def _empty_answers_explain(task: TaskBaseline, answers: Sequence[Answer]) -> bool:
-    """Truncation is no excuse here: the baseline had the same budget."""
-    spoken = [answer for answer in answers if answer.truncated or not answer.empty]
-    if len(spoken) == len(answers):
+def _explain_drop(task: TaskBaseline, answers: Sequence[Answer], excused: Sequence[Answer]) -> bool:
+    if not (left_out := {answer.index for answer in excused}):
         return False
-    rest = compare_answers(task, spoken)
+    rest = compare_answers(task, [answer for answer in answers if answer.index not in left_out])
     return rest is None or rest.p_value > ALPHA
+
+
+def _score(shown: str) -> str:
+    """A bare 0 or 1 looks like an index."""
+    return f"{shown}.0000" if shown.isdecimal() else shown
 
 
 def _extent(accuracy: Accuracy) -> str:
@@ -172,13 +276,3 @@ def _extent(accuracy: Accuracy) -> str:
     if accuracy.truncated or accuracy.empty:
         text += f" ({accuracy.truncated} truncated, {accuracy.empty} empty)"
     return text
-
-
-def _budget_advice(spec: AccuracyTask, accuracy: Accuracy, name: str) -> str:
-    advice = f"Raise `accuracy.{name}.max_tokens` (now {spec.max_tokens})."
-    if accuracy.empty > accuracy.truncated:
-        advice += (
-            f" Answers that are empty without being truncated point to `accuracy.{name}.stop`, "
-            "the chat template or the reasoning parser."
-        )
-    return advice

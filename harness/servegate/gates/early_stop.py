@@ -4,6 +4,10 @@ import math
 from collections.abc import Sequence
 
 from servegate.catalog.accuracy import AccuracyTask
+from servegate.gates.baseline import TaskBaseline
+from servegate.gates.flaws import DEGENERATE, EXCUSES, flaw_of
+from servegate.gates.paired import usual_score
+from servegate.gates.threshold import Threshold
 from servegate.record.accuracy import Answer
 
 FEWEST_ANSWERS = 30
@@ -14,15 +18,24 @@ UNSORTED = ("gsm8k", "servegate_arithmetic")
 """Tasks whose first questions are a fair sample. Others may be sorted by subject or difficulty."""
 
 
-def hopeless(spec: AccuracyTask, answers: Sequence[Answer], planned: int) -> bool:
+def hopeless(
+    spec: AccuracyTask,
+    answers: Sequence[Answer],
+    planned: int,
+    *,
+    shortened: bool = False,
+    baseline: TaskBaseline | None = None,
+) -> bool:
     """Whether the threshold is lost, and it is already clear if that is `invalid` or `regressed`."""
     count = len(answers)
     if not spec.early_stop or not spec.threshold or not FEWEST_ANSWERS <= count < planned:
         return False
     bar = spec.threshold - min(NARROW_MISS, spec.threshold / 2)
+    threshold = Threshold(spec.threshold, shortened)
 
     def lost(right: int) -> bool:
-        if right + planned - count < bar * planned:
+        best = right + planned - count
+        if best < bar * planned and threshold.missed(best, planned):
             return True
         if not spec.task.startswith(UNSORTED):
             return False
@@ -33,8 +46,17 @@ def hopeless(spec: AccuracyTask, answers: Sequence[Answer], planned: int) -> boo
     right = sum([answer.correct for answer in answers])
     if not lost(right):
         return False
-    excused = sum([answer.correct or answer.truncated or answer.empty for answer in answers])
-    return excused >= spec.threshold * count or lost(excused)
+    if shortened and baseline:
+        # These questions may be hard ones, which the baseline missed too.
+        usual = Threshold(spec.threshold, shortened, usual_score(baseline, answers))
+        if not usual.missed(right, count):
+            return False
+    flaws = [flaw_of(answer, spec) for answer in answers]
+    excused = sum(
+        flaw in EXCUSES or (answer.correct and flaw not in DEGENERATE)
+        for answer, flaw in zip(answers, flaws, strict=True)
+    )
+    return threshold.met(excused, count) or lost(excused)
 
 
 def _log_chance(right: int, count: int, rate: float) -> float:

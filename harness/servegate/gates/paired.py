@@ -3,10 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from statistics import NormalDist
+from statistics import NormalDist, fmean
 from typing import NamedTuple
 
-from servegate.gates.baseline import CORRECT, ENDING, NOT_ASKED, WHOLE, TaskBaseline, ending
+from servegate.gates.baseline import CORRECT, ENDING, MARKS, NOT_ASKED, WHOLE, TaskBaseline, ending
 from servegate.record.accuracy import Answer
 from servegate.record.judgement import Flip, Paired
 
@@ -85,6 +85,22 @@ def compare_truncation(task: TaskBaseline, answers: Sequence[Answer]) -> Truncat
     tally = _tally(zip(_marks(task, answers), whole, strict=True), WHOLE)
     before = math.fsum((1 - pair.good / pair.runs) * times for pair, times in tally.items())
     return Truncation(before, sum(times for pair, times in tally.items() if not pair.now), p_value(tally))
+
+
+def rests_on_truncated(task: TaskBaseline, answers: Sequence[Answer]) -> bool:
+    """Whether the score falls against the baseline once truncated answers get no credit."""
+    earned = [answer.correct and not answer.truncated for answer in answers]
+    if not (credited := sum(answer.correct for answer in answers) - sum(earned)):
+        return False
+    # The baseline loses its own such credit, or a rerun would fail. Not so where that is most of the score.
+    good = CORRECT if credited > sum(earned) else MARKS[True, False]
+    return p_value(_tally(zip(_marks(task, answers), earned, strict=True), good)) <= ALPHA
+
+
+def usual_score(task: TaskBaseline, answers: Sequence[Answer]) -> float | None:
+    """The baseline's score on these questions, with any that it lacks taken as right."""
+    pairs = [_pair(marks, False, CORRECT) for marks in _marks(task, answers)]
+    return fmean(pair.good / pair.runs if pair.runs else 1 for pair in pairs) if pairs else None
 
 
 def p_value(tally: Counter[Pair]) -> float:
@@ -178,5 +194,5 @@ def describe(paired: Paired) -> str:
         f"{paired.before:.4f} -> {paired.after:.4f} on {paired.questions} shared questions: "
         f"{0 - 100 * paired.drop:+.2f} points ({paired.confidence:.0%} interval {-100 * high:+.2f} to "
         f"{-100 * low:+.2f}), {paired.lost} lost and {paired.gained} gained, p = {paired.p_value:.2g}; "
-        f"a drop of {100 * paired.detectable:.2f} points could be seen"
+        f"smallest detectable drop: {100 * paired.detectable:.2f} points"
     )

@@ -16,6 +16,7 @@ SHARED_TOKENS = {"completions": 4, "chat": 128}
 """What unrelated prompts may still have in common: a BOS token, or the opening of a chat template."""
 READ_ROWS = "Read their errors in the per-request rows, and the server's log."
 LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
+MISSED = "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
 
 
 def judge_perf(
@@ -98,7 +99,7 @@ def _check_limits(ruling: Ruling, spec: Workload, perf: Perf) -> None:
             shown, edge = figures(value, limit)
             check.value, check.verdict = value, Verdict.PASSED if met else Verdict.REGRESSED
             check.text = f"{metric} {shown} {'meets' if met else f'is {side}'} its {kind} of {edge}"
-            ruling.add(check, LOCATE)
+            ruling.add(check, MISSED)
 
 
 def _check_baseline(
@@ -136,8 +137,9 @@ def _check_baseline(
 
 def _against(ruling: Ruling, metric: str, value: float, edges: Band) -> Check:
     sign = 1 if higher_is_better(metric) else -1
+    change = value / edges.reference - 1
     moved = (
-        f"{metric} {figure(value)} is {value / edges.reference - 1:+.1%} from the baseline's "
+        f"{metric} {figure(value)} is {abs(change):.1%} {'below' if change < 0 else 'above'} the baseline's "
         f"{figure(edges.reference)}"
     )
     allowed = f"{edges.width:.1%} ({edges.basis})"

@@ -17,6 +17,7 @@ from servegate.catalog.problem import shown
 from servegate.gates.accuracy import judge_accuracy
 from servegate.gates.baseline import Baseline, baseline_path, load_baseline
 from servegate.gates.early_stop import hopeless
+from servegate.gates.flaws import overruns
 from servegate.gates.offload import judge_offload
 from servegate.gates.perf import judge_perf
 from servegate.lifecycle.cases import Case
@@ -27,12 +28,14 @@ from servegate.lifecycle.repro import BASELINE
 from servegate.lifecycle.status import Status
 from servegate.node.weights import Weights
 from servegate.perf.point import Point
+from servegate.record.accuracy import Answer
 from servegate.record.result import Outcome
 from servegate.record.store import read_answers
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.server import control, log
 from servegate.server.offload_proof import prove_offload
 from servegate.server.profiler import profiling
+from servegate.server.quick_check import stops_work
 from servegate.server.supervisor import Supervisor
 
 if TYPE_CHECKING:
@@ -213,22 +216,43 @@ class Bench:
 
     def _accuracy(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         spec, evaluation = self._cell.accuracy[case.name], self._evaluation(case)
+        shortened = spec.shortened
+        if spec.threshold_limit is None:
+            # A repro of a result whose cell was stored without it.
+            shortened = f"accuracy.{case.name}.limit" in self._recorder.result.used.overridden
+        earlier = self._baseline.accuracy.get(case.name) if self._baseline else None
+        lost = partial(hopeless, spec, shortened=shortened, baseline=earlier)
         with supervisor.watch(self._status.progress) as watch:
             try:
-                accuracy = evaluation.run(supervisor.endpoint, watch, partial(hopeless, spec))
+                accuracy = evaluation.run(supervisor.endpoint, watch, lost)
             finally:
                 outcome.activity = watch.activity()
         outcome.accuracy = accuracy
+        answers = read_answers(self._recorder.folder, accuracy)
         outcome.judgement = judge_accuracy(
             spec,
             accuracy,
-            read_answers(self._recorder.folder, accuracy),
+            answers,
             name=case.name,
             baseline=self._baseline,
             speculation=self._cell.speculation,
             counters=outcome.activity.counters,
-            shortened=f"accuracy.{case.name}.limit" in self._recorder.result.used.overridden,
+            shortened=shortened,
+            stops_by_token=bool(overruns(answers, spec)) and self._stops_by_token(supervisor, answers),
         )
+
+    def _stops_by_token(self, supervisor: Supervisor, answers: Sequence[Answer]) -> bool:
+        """Whether answers ran past a stop string only because it was spelt in other tokens, as on ATOM."""
+        if "stop" in supervisor.endpoint.dialect.unsupported:
+            return True
+        if self._cell.backend not in ("atom", "custom"):
+            return False
+        # ATOM's word for a stop string that it did match.
+        if any(answer.finish_reason == "stop_sequence" for answer in answers):
+            return True
+        with supervisor.watch(self._status.progress) as watch:
+            works = stops_work(supervisor.endpoint, watch)
+        return self._cell.backend == "atom" if works is None else works
 
     def _perf(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
         load, used = self._load(case), self._recorder.result.used

@@ -135,7 +135,7 @@ class Point:
         return self._perf(rows, problems=problems).model_copy(
             update={
                 "metrics": metrics(rows, gpus=self._gpus, gaps_ms=harvest.gaps_ms),
-                "notes": notes + validity.unstreamed(rows),
+                "notes": notes + validity.unstreamed(rows) + validity.bundled(rows),
                 "client": validity.readings(rows, harvest.strains),
             }
         )

@@ -22,6 +22,7 @@ class Reply:
         """The last text, or the finish reason if that came later: a token may have no text."""
         self.gaps_ms = array("f")
         self.chunks = 0
+        self._size = self._opening_size = self._opening_chunks = 0
         self.finish_reason: str | None = None
         self.usage: tuple[int, int] | None = None
         self.error: str | None = None
@@ -46,7 +47,7 @@ class Reply:
             self._line.clear()
         for line in lines:
             if line.startswith(self._head) and line.endswith(self._tail) and self._is_plain(line):
-                self._count_text(at)
+                self._count_text(at, len(line) - len(self._head) - len(self._tail))
             elif line.startswith(b"data:"):
                 self._read_data(line[5:], at)
             elif line or self._data:
@@ -77,6 +78,13 @@ class Reply:
         elif self.first is None:
             self.fail("the stream held no text")
 
+    def opening_tokens(self) -> int | None:
+        """About how many tokens came at the first instant: by their share of the text, as none is counted."""
+        if not (self.usage and self._size):
+            return None
+        tokens, later = self.usage[1], self.chunks - self._opening_chunks
+        return max(1, min(round(tokens * self._opening_size / self._size), tokens - later))
+
     def fail(self, error: str) -> None:
         self.error = self.error or error
 
@@ -92,13 +100,16 @@ class Reply:
             if len(parts) == 2:
                 self._head, self._tail = b'data:%s"' % parts[0], b'"' + parts[1]
 
-    def _count_text(self, at: float) -> None:
+    def _count_text(self, at: float, size: int) -> None:
         if self.first is None:
             self.first = at
         else:
             self.gaps_ms.append((at - self._previous) * 1000)
         self.last = self._previous = at
         self.chunks += 1
+        self._size += size
+        if at == self.first:
+            self._opening_size, self._opening_chunks = self._size, self.chunks
         if self.chunks > self._most_chunks:
             self.fail("the stream runs on far beyond `max_tokens`")
 
@@ -144,7 +155,7 @@ class Reply:
         choices = event.get("choices") or ()
         for choice in choices:
             if text := output(choice):
-                self._count_text(at)
+                self._count_text(at, len(str(text).encode(errors="replace")))
                 if len(choices) == 1 and not event.get("usage"):
                     self._learn(data, text)
             if reason := choice.get("finish_reason"):

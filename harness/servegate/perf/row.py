@@ -19,6 +19,8 @@ class Row:
     asked_output: int | None = None
     chunks: int | None = None
     """Events that carried text."""
+    opening_tokens: int | None = None
+    """An estimate of how many tokens came together with the first."""
     finish_reason: str | None = None
     connect_ms: float | None = None
     """Only where a connection was opened for this request."""

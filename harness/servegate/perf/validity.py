@@ -12,6 +12,7 @@ from servegate.perf.row import Row
 _TTFT_SHARE = 0.10
 _E2E_SHARE = 0.05
 _FROZEN_SHARE = 0.05
+_TPOT_SHARE = 0.05
 _JITTER_MS = 10
 _HICCUP_SECONDS = 0.4
 _SATURATED = 0.9
@@ -61,6 +62,26 @@ def unstreamed(rows: Sequence[Row]) -> list[str]:
     """A note, not a problem: the figures are what a user would see."""
     whole = sum(row.error is None and row.output_tokens > 1 and row.tpot_ms is None for row in rows)
     return [f"{whole} of {len(rows)} replies came in one piece, and are left out of TPOT"] if whole else []
+
+
+def bundled(rows: Sequence[Row]) -> list[str]:
+    """A note: TPOT keeps its usual definition, which takes the first chunk for one token."""
+    timed = [
+        (tpot, min(row.opening_tokens or 1, row.output_tokens - 1), row.output_tokens)
+        for row in rows
+        if row.error is None and (tpot := row.tpot_ms) is not None
+    ]
+    if not timed:
+        return []
+    shown = fmean(tpot for tpot, _, _ in timed)
+    paced = fmean(tpot * (tokens - 1) / (tokens - held) for tpot, held, tokens in timed)
+    if shown >= (1 - _TPOT_SHARE) * paced:
+        return []
+    return [
+        f"TPOT is too low, and user_tok_s too high: a reply's first chunk held about "
+        f"{fmean(held for _, held, _ in timed):.0f} tokens, and the rest came at about {paced:.3g} ms "
+        f"a token, not {shown:.3g}; a longer `output` shrinks the error"
+    ]
 
 
 def readings(rows: Sequence[Row], strains: Sequence[Strain]) -> dict[str, float]:

@@ -147,6 +147,7 @@ class Worker:
             asked_input=ask.input,
             asked_output=ask.output,
             chunks=reply.chunks,
+            opening_tokens=reply.opening_tokens(),
             finish_reason=reply.finish_reason,
             e2e_doubt_ms=(min(self._lag.doubt(last), last - sent) + exchange.dispatch_seconds) * 1000,
         )

@@ -30,6 +30,15 @@ class Flip(Record):
     lost: bool
 
 
+class Sample(Record):
+    """An answer that is shown with a failure."""
+
+    index: int
+    question: str
+    target: str
+    text: str
+
+
 class Paired(Record):
     """A question-by-question comparison. Figures are fractions of the score."""
 
@@ -58,3 +67,6 @@ class Judgement(Record):
     checks: list[Check] = []
     paired: Paired | None = None
     notes: list[str] = []
+    samples: list[Sample] = []
+    shortened: bool = False
+    """It asked fewer questions than its threshold was set for."""

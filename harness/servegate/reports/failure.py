@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from servegate.catalog.problem import shown
-from servegate.record.judgement import Paired
+from servegate.record.judgement import Judgement, Paired
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.text import ending, excerpt, inert, printable
@@ -49,13 +49,29 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
     yield "advice", outcome.advice
     for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):
         yield "" if at else "log", f"| {line}"
-    if judgement and judgement.paired:
-        yield from _flips(judgement.paired)
+    if judgement:
+        yield from _answers(judgement)
+    if outcome.accuracy:
+        file = outcome.accuracy.answers_file
+        yield "answers", shown(folder / file) if folder else file
     if tries := [each.fault.verdict for each in result.attempts if each.test == outcome.test]:
         yield "retried", f"after {', '.join(tries)}"
     yield "node", used.host + (f", Slurm job {used.slurm_job}" if used.slurm_job else "")
     yield "artifacts", shown(folder) if folder else ""
     yield "repro", outcome.repro
+
+
+def _answers(judgement: Judgement) -> Iterator[tuple[str, str]]:
+    lost = list(_flips(judgement.paired)) if judgement.paired else []
+    yield from lost
+    if lost and judgement.gate == "baseline":
+        return
+    for sample in judgement.samples:
+        yield (
+            "asked",
+            f"#{sample.index} (expects {ending(sample.target, 20)}) {printable(sample.question, 70)}",
+        )
+        yield "", f"got: {ending(sample.text, 100)}"
 
 
 def _flips(paired: Paired) -> Iterator[tuple[str, str]]:

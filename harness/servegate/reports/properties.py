@@ -83,6 +83,7 @@ def marks(result: Result, outcome: Outcome) -> list[str]:
     if not (accuracy or perf):
         return []
     cut = f"accuracy.{outcome.name}.limit" in used.overridden
+    cut |= bool(outcome.judgement and outcome.judgement.shortened)
     applies = {
         "forced acceptance": used.forced_acceptance is not None,
         "ungated": outcome.verdict is Verdict.PASSED and outcome.gate == "none",

@@ -18,6 +18,7 @@ _EXAMPLES = "Question: What is 3 + 4?\nAnswer: 7\n\nQuestion: What is 12 + 19?\n
 _COUNTING = "Go on counting: one, two, three, four,"
 _RIDDLE = "How many whole numbers below 30 are sums of two different primes? Think, then answer briefly."
 _THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
+_WENT_ON = "the reply went on past the stop string"
 _SHORT_TOKENS = 24
 _THOUGHT_TOKENS = 256
 _CHAT_TOKENS = 4096
@@ -43,6 +44,17 @@ def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> list[
     if requested.tool_parser:
         probe.tool_call()
     return probe.notes
+
+
+def stops_work(endpoint: Endpoint, watch: Watch) -> bool | None:
+    """Whether any stop string ends a reply. None where that cannot be told."""
+    probe = _Probe(endpoint, watch)
+    try:
+        probe.stop()
+    except FaultError as error:
+        watch.check()
+        return False if _WENT_ON in error.fault.cause else None
+    return None if probe.notes else True
 
 
 class _Probe:
@@ -81,7 +93,7 @@ class _Probe:
                 ignored.append((stop, text))
         if ignored:
             stop, text = ignored[0]
-            raise self._failed("stop", f"the reply went on past the stop string {stop!r}", text)
+            raise self._failed("stop", f"{_WENT_ON} {stop!r}", text)
         self.notes.append(
             "The quick check could not tell whether stop strings work: the reply was too short, or varied."
         )

@@ -159,11 +159,6 @@ def test_a_hub_in_trouble_is_asked_again_and_then_is_the_nodes_fault(tmp_path, h
         assert gsm8k.download("test") == ROWS
 
 
-def test_gen_kwargs_cannot_undo_the_budget(tmp_path):
-    with pytest.raises(FaultError, match=r"gen_kwargs\.max_tokens"):
-        prepare(tmp_path, task=arithmetic.NAME, gen_kwargs={"max_tokens": 9})
-
-
 def test_the_sums_are_right_distinct_and_never_change():
     splits = arithmetic.splits()
     rows = splits["test"] + splits["train"]

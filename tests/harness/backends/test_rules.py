@@ -265,3 +265,30 @@ def test_a_missing_variable_breaks_a_precision_rule_once_no_image_can_supply_it(
 def test_a_precision_rule_holds_flags_too_and_can_be_waived(args):
     assert [violation.field for violation in violations(precise(args=args))] == [("args", *args)]
     assert broken(precise(args=args, waive={"bf16": "an experiment"})) == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "given", "tokens"),
+    [
+        ("vllm", "8K", 8192),
+        ("vllm", "8k", 8000),
+        ("vllm", "25.6k", 25600),
+        ("vllm", "1M", 2**20),
+        ("vllm", "1.5K", None),
+        ("sglang", "8Ki", 8192),
+        ("sglang", "1M", 10**6),
+        ("sglang", "8K", None),
+        ("atom", "8k", None),
+    ],
+)
+def test_a_context_with_a_suffix_is_read_as_its_engine_reads_it(backend, given, tokens):
+    args = {"--context-length" if backend == "sglang" else "--max-model-len": given}
+
+    def breaches(length):
+        cell = make_cell(backend=backend, args=args, perf={"p": {"input": length - 1, "output": 1}})
+        return [each.rule for each in violations(cell)]
+
+    if tokens:
+        assert (breaches(tokens), breaches(tokens + 1)) == ([], ["context_length"])
+    else:
+        assert breaches(2) == ["flag_value"]

@@ -37,6 +37,22 @@ P = "perf: {p: {input: 8, output: 8, %s}}"
             "accuracy.g.threshold: is a fraction from 0 to 1, not a percentage; write 0.93",
         ),
         ("accuracy: {g: {threshold: }}", "accuracy.g.threshold: has no value"),
+        *(
+            (
+                f"accuracy: {{g: {{gen_kwargs: {{{key}: 2}}}}}}",
+                f"accuracy.g.gen_kwargs.{key}: cannot be set here",
+            )
+            for key in ("max_tokens", "n", "stop", "until", "stream_options")
+        ),
+        ("perf: {p: {input: 1000000000, output: 1}}", "perf.p.input: 1,000,000,000 is more than"),
+        ("perf: {p: {input: 8, output: {min: 1, max: 1000000000}}}", "perf.p.output: 1,000,000,000 is more"),
+        ("perf: {p: {input: 8, output: 1, requests: 1000000000}}", "perf.p.requests: 1,000,000,000 is more"),
+        ("perf: {p: {input: 8, output: 1, warmup: 1000000000}}", "perf.p.warmup: 1,000,000,000 is more"),
+        ("perf: {p: {traces: t, concurrency: [1, 1000000000]}}", "perf.p.concurrency: 1,000,000,000 is more"),
+        (
+            "perf: {p: {input: 10000000, output: 1, concurrency: 10000}}",
+            "perf.p.concurrency: puts 100,000,000,000",
+        ),
         ("accuracy: {g: {gen_kwargs: {stream: true}}}", "accuracy.g.gen_kwargs.stream: cannot be set here"),
         ("perf: {p: {output: 8}}", "perf.p.input: is required"),
         ("perf: {p: {inptu: 8, output: 8}}", "perf.p.inptu: unknown key; did you mean 'input'?"),

@@ -62,7 +62,7 @@ def test_a_pass_shows_its_truncated_and_empty_answers():
 def test_a_miss_that_cut_or_empty_answers_could_explain_is_invalid(excuse):
     judgement = judge("." * 80 + excuse + "x" * 10, 0.9)
     assert judgement.verdict == "invalid"
-    assert "accuracy.gsm8k.max_tokens" in judgement.reason
+    assert ("accuracy.gsm8k.max_tokens" in judgement.reason) == ("t" in excuse)
 
 
 @pytest.mark.parametrize("marks", ["." * 80 + "t" * 9 + "x" * 11, "c" * 80 + "x" * 20])

@@ -130,7 +130,7 @@ def test_points_that_move_together_count_as_one_measure_of_the_noise():
 def test_a_clear_gain_is_reported():
     judgement = judge(perf({"output_tok_s": 1200}), baseline(*STEADY))
     assert judgement.verdict == "passed"
-    assert "clear gain: output_tok_s 1200 is +20.0%" in judgement.notes[0]
+    assert "clear gain: output_tok_s 1200 is 20.0% above" in judgement.notes[0]
 
 
 @pytest.mark.parametrize("other", [{"gpu_model": "MI350X"}, {"gpu_count": 8}, {"forced_acceptance": 2.5}])

@@ -3,6 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from servegate.perf.reply import Reply
+from servegate.perf.row import Row
+from servegate.perf.validity import bundled
 
 from support.raw_server import event, token, usage
 
@@ -128,3 +130,21 @@ def test_a_complete_stream_fails_if_its_connection_broke():
 
 def test_an_http_error_quotes_the_body():
     assert read(b'{"error":', b' "no"}', status=400).error == 'HTTP 400: {"error": "no"}'
+
+
+@pytest.mark.parametrize(
+    ("pieces", "held"),
+    [
+        ([token(" the")] * 16, 1),
+        ([token(" extraordinarily")] + [token(" a")] * 15, 1),
+        ([token(" the")] + [token(" the" * 3)] * 5, 1),
+        ([token(" the" * 8)] + [token(" the")] * 8, 8),
+        ([token(" the") * 8] + [token(" the")] * 8, 8),
+    ],
+    ids=["steady", "a long first token", "speculation", "held back", "a burst"],
+)
+def test_tokens_that_come_with_the_first_get_a_note_on_tpot(pieces, held):
+    reply = read(*pieces, token("", "length") + usage(9, 16))
+    assert reply.opening_tokens() == held
+    row = Row(0, e2e_ms=100 + 10 * (16 - held), ttft_ms=100, output_tokens=16, opening_tokens=held)
+    assert ["about 10 ms a token, not 5.33" in note for note in bundled([row])] == [True] * (held > 1)
