@@ -90,7 +90,7 @@ class Atom(Engine):
         flags = self.flags(cell)
         return Requested(
             memory_fraction=flags.number("--gpu-memory-utilization"),
-            context_length=flags.integer("--max-model-len"),
+            context_length=flags.tokens("--max-model-len"),
             block_size=flags.integer("--block-size"),
             prefix_caching=flags.switch("--enable-prefix-caching"),
             kv_dtype=flags.text("--kv-cache-dtype"),

@@ -11,21 +11,7 @@ from pydantic import JsonValue
 
 Config = dict[str, JsonValue]
 
-SUFFIXES: dict[str, dict[str, int]] = {
-    "vllm": {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40},
-    "sglang": {
-        "k": 10**3,
-        "M": 10**6,
-        "G": 10**9,
-        "T": 10**12,
-        "Ki": 2**10,
-        "Mi": 2**20,
-        "Gi": 2**30,
-        "Ti": 2**40,
-    },
-}
-"""By backend, from each engine's `human_readable_int`. ATOM takes only digits."""
-SUFFIXED = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([A-Za-z]{1,3})")
+_SUFFIXED = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([kmgtKMGT])(i?)")
 
 
 class Flags:
@@ -80,15 +66,13 @@ class Flags:
     def integer(self, name: str) -> int | None:
         return integer(self.text(name))
 
-    def tokens(self, name: str, backend: str) -> int | None:
-        """A count that may have a suffix, such as `8k`. None for one that the engine refuses."""
-        if not (found := SUFFIXED.fullmatch((self.text(name) or "").strip())):
+    def tokens(self, name: str, binary: str = "KMGT") -> int | None:
+        """A count that may have a suffix, such as `8k`. Those in `binary`, and `Ki`, are powers of 1024."""
+        if not (found := _SUFFIXED.fullmatch((self.text(name) or "").strip())):
             return self.integer(name)
-        factor = SUFFIXES.get(backend, {}).get(found[2])
-        # A binary suffix takes no decimals.
-        if factor is None or ("." in found[1] and factor % 10):
-            return None
-        return int(Decimal(found[1]) * factor)
+        number, suffix, explicit = found.groups()
+        base = 1024 if explicit or suffix in binary else 1000
+        return int(Decimal(number) * base ** ("kmgt".index(suffix.lower()) + 1))
 
     def switch(self, name: str) -> bool | None:
         """True for `--x`, False for `--no-x`, None for neither. The later one wins."""

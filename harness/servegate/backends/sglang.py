@@ -90,7 +90,7 @@ class Sglang(Engine):
         verified = flags.integer("--speculative-num-draft-tokens")
         return Requested(
             memory_fraction=flags.number("--mem-fraction-static"),
-            context_length=flags.tokens("--context-length", "sglang"),
+            context_length=flags.tokens("--context-length", binary="K"),
             block_size=flags.integer("--page-size"),
             prefix_caching=False if "--disable-radix-cache" in flags else True if cell.offload else None,
             kv_dtype=flags.text("--kv-cache-dtype"),

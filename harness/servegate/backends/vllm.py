@@ -92,7 +92,7 @@ class Vllm(Engine):
 
     def requested(self, cell: Cell) -> Requested:
         flags = self.flags(cell)
-        context, caching = flags.tokens("--max-model-len", "vllm"), flags.switch("--enable-prefix-caching")
+        context, caching = flags.tokens("--max-model-len"), flags.switch("--enable-prefix-caching")
         return Requested(
             memory_fraction=flags.number("--gpu-memory-utilization"),
             context_length=None if context == -1 else context,  # -1 asks for whatever fits

@@ -88,6 +88,10 @@ def judge_accuracy(
         reason = f"{reason.removesuffix(', ungated')}; {check.text}"
         if (check.gate == "baseline" and not doubtful) or gate == "none":
             gate = check.gate
+    if gate != "baseline" and spec.threshold is None and (cut := reading.having([Flaw.CUT], correct=True)):
+        ruling.notes.append(
+            f"The score gives credit for {len(cut)} of {len(answers)} answers that were cut off."
+        )
     held = gate == "baseline" or (bool(spec.threshold) and not doubtful)
     _check_degeneracy(ruling, reading, held)
     check_speculation(ruling, speculation, counters)

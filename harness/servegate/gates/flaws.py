@@ -44,7 +44,8 @@ def flaw_of(answer: Answer, spec: AccuracyTask, stops: Sequence[object] = ()) ->
     if answer.truncated and _blank(answer, spec):
         return Flaw.BLANK
     # Reasoning that reached an answer has not kept the model from giving one.
-    if loop := loop_in(answer.text) or (loop_in(answer.reasoning) if answer.empty else None):
+    thought = answer.reasoning if answer.empty else ""
+    if loop := loop_in(answer.text, answer.completion_tokens) or loop_in(thought, answer.completion_tokens):
         return Flaw.RUN if loop == "run" else Flaw.LOOP
     if answer.truncated:
         return Flaw.LOOP if answer.reasoning and loop_in(answer.reasoning) else Flaw.CUT
@@ -69,10 +70,12 @@ def overruns(answers: Sequence[Answer], spec: AccuracyTask) -> list[Answer]:
     return [
         answer
         for answer in answers
-        if answer.past_stop
-        and goes_on(answer.past_stop)
-        and (len(answer.past_stop) > _OVERRUN or (answer.completion_tokens or 0) >= spec.max_tokens)
+        if goes_on(answer.past_stop) and (len(answer.past_stop) > _OVERRUN or _ran_out(answer, spec))
     ]
+
+
+def _ran_out(answer: Answer, spec: AccuracyTask) -> bool:
+    return answer.finish_reason != "stop" and (answer.completion_tokens or 0) >= spec.max_tokens
 
 
 def _blank(answer: Answer, spec: AccuracyTask) -> bool:

@@ -14,27 +14,32 @@ _LINE = 80
 _TOKEN = 4
 _SHORTEST = 6
 _REPEATS = 3
-_FEW_CHARACTERS, _FEW_CHARACTERS_IN = 4, 200
-_PHRASE, _PHRASES_IN, _NEW_PHRASES = 24, 4000, 0.2
-_COUNTS, _LONG_COUNT = 12, 40
+_FEW_CHARACTERS = {200: 4, 400: 8}
+"""In so many last characters, so few kinds are a handful of tokens in any order."""
+_PHRASE, _PHRASES_IN = 24, 4000
+_NEW_PHRASES, _NEW_PHRASES_LATE = 0.2, 0.08
+_COUNT, _TABLE = 24, 60
+"""Rows around one counter, and rows in which several numbers move in step."""
 _COLUMNS = 12
 _NUMBER = re.compile(r"\d{1,18}")
 
 
 # Early stopping asks about the same answers again and again.
 @lru_cache(maxsize=1 << 15)
-def loop_in(text: str) -> Loop | None:
-    """How the text ends, if not sanely."""
+def loop_in(text: str, tokens: int | None = None) -> Loop | None:
+    """How the text ends, if not sanely. `tokens` is its length, where the server counted it."""
+    token = max(_TOKEN, 1.5 * len(text) / tokens if tokens else 0)
     text = text[-_TAIL:]
     # The budget may end inside a character.
     for whole in dict.fromkeys((text, text.rstrip("\ufffd"))):
         for period in _periods(whole):
             # A short reply has no room for a whole line of anything, and a number may end in zeros.
-            unit = 2 if period == 1 and whole[-1].isdigit() else min(period, 2 * _TOKEN)
+            number = period == 1 and whole[-1].isdigit() and len(set(whole.strip())) > 1
+            unit = 2 if number else min(period, 2 * _TOKEN)
             most = max(len(whole) * 2 // 3, _SHORTEST * unit)
             if _repeats(whole, period, max(_REPEATS * period, min(_LINE + 1, most))):
-                return "run" if period <= _TOKEN else "loop"
-    if len(text) >= _FEW_CHARACTERS_IN and len(set(text[-_FEW_CHARACTERS_IN:])) <= _FEW_CHARACTERS:
+                return "run" if period <= token else "loop"
+    if any(len(text) >= last and len(set(text[-last:])) <= few for last, few in _FEW_CHARACTERS.items()):
         return "loop"
     return "loop" if _says_nothing_new(text[-_PHRASES_IN:]) or _counts(text) else None
 
@@ -55,15 +60,19 @@ def _repeats(text: str, period: int, length: int) -> bool:
 
 def _says_nothing_new(text: str) -> bool:
     """Catches a loop that varies, or that breaks off just before the end."""
-    places = len(text) - _PHRASE
-    return len({text[at : at + _PHRASE] for at in range(places)}) < _NEW_PHRASES * places
+    phrases = [text[at : at + _PHRASE] for at in range(len(text) - _PHRASE)]
+    half, distinct = len(phrases) // 2, set(phrases)
+    # The same long sentence around ever new figures keeps adding phrases.
+    return len(distinct) < _NEW_PHRASES * len(phrases) and len(distinct.difference(phrases[:half])) < max(
+        _NEW_PHRASES_LATE * half, 2 * _PHRASE
+    )
 
 
 def _counts(text: str) -> bool:
-    """The same words again and again around one counter. A table's columns move by different steps."""
+    """The same words again and again around a counter. A table's columns move by different steps."""
     found = list(_NUMBER.finditer(text))[:-1]  # The last may be cut.
     for columns in range(1, _COLUMNS + 1):
-        for rows in (_COUNTS, _LONG_COUNT):
+        for rows in (_COUNT, _TABLE):
             if len(last := found[-columns * rows :]) < columns * rows:
                 break
             values = [int(number[0]) for number in last]
@@ -71,19 +80,9 @@ def _counts(text: str) -> bool:
             if steps[columns:] != steps[:-columns] or len(set(steps) - {0}) != 1:
                 break
             words = _NUMBER.split(text[last[0].start() : last[-1].end()])[1:-1]
-            if words[columns:] != words[:-columns] or len(text) - last[-1].end() > 3 * sum(
-                len(word) + _TOKEN for word in words[:columns]
-            ):
+            row = sum(len(word) + _TOKEN for word in words[:columns])
+            if words[columns:] != words[:-columns] or len(text) - last[-1].end() > 3 * row:
                 break
-            if rows == _LONG_COUNT or _count_start(found, columns) <= len(text) / 2:
+            if rows == _TABLE or steps[:columns].count(0) == columns - 1:
                 return True
     return False
-
-
-def _count_start(found: list[re.Match[str]], columns: int) -> int:
-    """Where the numbers began to move as they do at the end."""
-    values = [int(number[0]) for number in found]
-    at = len(values) - 2 * columns
-    while at > 0 and values[at - 1] + values[at - 1 + 2 * columns] == 2 * values[at - 1 + columns]:
-        at -= 1
-    return found[at].start()

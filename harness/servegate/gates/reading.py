@@ -41,11 +41,10 @@ class Reading:
 
     def remedy(self, flaws: Collection[Flaw], *, correct: bool | None = None) -> str:
         """For the excuses among `flaws` that the answers have."""
-        stop = f"`{self._setting}.stop`"
         remedies = {
             Flaw.CUT: f"Raise `{self._setting}.max_tokens` (now {self._spec.max_tokens}).",
             Flaw.EMPTY: "The empty answers ended by themselves, with room to spare. "
-            f"A stop string may fire inside the reasoning, so try {stop}: []. "
+            f"A stop string may fire inside the reasoning, so try `{self._setting}.stop: []`. "
             "Otherwise look at the chat template and the reasoning parser.",
             Flaw.STOPPED: self._blank_line(),
             Flaw.MISREAD: "The grading is lm-eval's, which compares text. "

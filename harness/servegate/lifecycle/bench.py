@@ -243,8 +243,6 @@ class Bench:
 
     def _stops_by_token(self, supervisor: Supervisor, answers: Sequence[Answer]) -> bool:
         """Whether answers ran past a stop string only because it was spelt in other tokens, as on ATOM."""
-        if "stop" in supervisor.endpoint.dialect.unsupported:
-            return True
         if self._cell.backend not in ("atom", "custom"):
             return False
         # ATOM's word for a stop string that it did match.

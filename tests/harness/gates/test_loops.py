@@ -28,7 +28,9 @@ LOOPS = {
     "broken off": "So it is 9. " * 150 + "No, wait, it is",
     "counting": ", ".join(map(str, range(1, 90))),
     "counting down": " ".join(map(str, range(500, 200, -5))),
-    "counting steps": "".join(f"Step {n}: add 1 to get {n + 1}.\n" for n in range(20)) + "Step 2",
+    "counting steps": "".join(f"Step {n}: add 1 to get {n + 1}.\n" for n in range(70)) + "Step 7",
+    "a numbered refrain": "".join(f"{n}. The answer is 18.\n" for n in range(28)),
+    "three tokens in any order": "".join(draw.choices(["数据", "模型", " foo"], k=256)),
     "counting in chinese": "".join(f"第{n}步。" for n in range(60)),
     "counting in arabic digits": " ".join(
         str(n).translate({48 + d: 0x660 + d for d in range(10)}) for n in range(90)
@@ -42,6 +44,13 @@ SANE_TEXTS = {
     "ruler": SANE + "\n" + "=" * 72 + "\n" + SANE[::-1],
     "chinese": "她每天有十六个鸡蛋，早餐吃掉三个，再用四个烤松饼，所以还剩九个。每个卖两元，一共十八元。",  # noqa: RUF001
     "large number": "1000000",
+    "short list": "The numbers are " + ", ".join(map(str, range(1, 21))),
+    "ages": "".join(f"In year {n}, Ann is {n + 10} and Bob is {n + 14}.\n" for n in range(30)),
+    "long refrain": "".join(
+        f"Let me now carefully check the next case, which is {n * n}, against what the problem states; it "
+        "does not divide the total evenly, and so it cannot be the answer that we seek; we go on. "
+        for n in range(20)
+    ),
 }
 
 
@@ -51,10 +60,11 @@ def test_a_loop_is_found_in_any_script(kind, start):
     assert loop_in(start + LOOPS[kind])
 
 
-def test_a_run_of_one_token_is_found_in_a_small_budget_and_after_long_reasoning():
-    assert [loop_in(text) for text in (" 1!!!!!!!", PARAGRAPH + "数" * 100, "0,1,1,0," * 9)] == [
-        "run"
-    ] * 2 + ["loop"]
+@pytest.mark.parametrize("token", ["!", "0", "数", "我们", " Question", "<|endoftext|>"])
+def test_a_run_of_one_token_is_found_in_a_small_budget_and_after_long_reasoning(token):
+    assert loop_in(token * 8, 8) == "run"
+    assert loop_in(PARAGRAPH + token * 2000, 2200) == "run"
+    assert loop_in(f"{token} a, b" * 50, 200) == "loop"
 
 
 def cuts(text, step):

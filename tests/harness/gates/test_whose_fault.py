@@ -25,6 +25,7 @@ KINDS = {
     "$": ("x", {"text": "It is $1,200.00.", "extracted": "$1,200.00.", "target": "1200"}),
     "p": ("x", {"text": "Let us work through it.", "extracted": "[invalid]"}),
     "s": (".", {"past_stop": " Ann has 9 cups.\nAnswer: 987" * 9}),
+    "o": (".", {"past_stop": " Ann has", "completion_tokens": 256, "finish_reason": "stop"}),
     "S": (".", {"past_stop": "\n"}),
 }
 
@@ -86,7 +87,7 @@ def test_sane_text_that_ran_out_of_room_is_invalid_even_where_it_got_credit(mark
 
 @pytest.mark.parametrize(
     ("marks", "threshold"),
-    [("." * 18 + "cc", 0.9), ("." * 18 + "lL", 0.9), ("l" * 8, None), ("l!xx" * 9, None), ("S" * 20, 0.9)],
+    [("." * 18 + "cc", 0.9), ("." * 18 + "lL", 0.9), ("l" * 8, None), ("l!xx" * 9, None), ("So" * 10, 0.9)],
 )
 def test_a_few_loops_or_cut_answers_are_no_red(marks, threshold):
     assert judge(marks, threshold).verdict == "passed"
@@ -95,6 +96,12 @@ def test_a_few_loops_or_cut_answers_are_no_red(marks, threshold):
 @pytest.mark.parametrize("marks", ["!!!!", "bbbb", "l" * 19 + "."])
 def test_an_engine_that_says_nothing_sane_needs_no_gate_to_fail(marks):
     assert judge(marks).verdict == "regressed"
+
+
+def test_an_ungated_score_says_how_much_of_it_was_cut_off():
+    judgement = judge("cttx")
+    assert judgement.verdict == "passed"
+    assert judgement.notes == ["The score gives credit for 1 of 4 answers that were cut off."]
 
 
 def test_a_baseline_is_not_met_by_answers_that_were_cut_off():

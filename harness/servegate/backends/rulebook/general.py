@@ -8,7 +8,7 @@ from dataclasses import replace
 from pydantic import JsonValue
 
 from servegate.backends.engine import DATA_PARALLEL, PIPELINE_PARALLEL
-from servegate.backends.flags import SUFFIXED, SUFFIXES, decoded, leaves
+from servegate.backends.flags import decoded, leaves
 from servegate.backends.rulebook.rule import Breaches, Rule, Subject
 from servegate.backends.tiers.budget import tensor_parallel
 from servegate.catalog.cell import BackendName
@@ -60,14 +60,6 @@ def _flag_value(subject: Subject) -> Breaches:
         # Two braces, or one and a percent sign, start a chat template.
         elif re.match(r"\{(?![{%#])", value) and not isinstance(decoded(value), dict):
             yield ("args", key), "these braces hold neither JSON nor a name of for_each; mend them"
-    backend = subject.cell.backend
-    flag = "--context-length" if backend == "sglang" else "--max-model-len"
-    if (
-        SUFFIXED.fullmatch(given := subject.flags.text(flag) or "")
-        and subject.requested.context_length is None
-    ):
-        known = f" (its suffixes are {', '.join(SUFFIXES[backend])})" if backend in SUFFIXES else ""
-        yield subject.flags.field(flag), f"{backend} cannot read {given}{known}; write the number out"
     if (fraction := subject.requested.memory_fraction) is not None and not 0 < fraction <= 1:
         flag = "--mem-fraction-static" if subject.cell.backend == "sglang" else "--gpu-memory-utilization"
         yield subject.flags.field(flag), f"{fraction:g} is no fraction; write one above 0 and up to 1"

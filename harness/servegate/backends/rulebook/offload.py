@@ -53,11 +53,7 @@ def _chunk(subject: Subject) -> Breaches:
 def _batch(subject: Subject) -> Breaches:
     flag, block = "--max-num-batched-tokens", block_size(subject)
     hybrid_lmcache = "lmcache" in subject.tiers and subject.cell.model.hybrid
-    if (
-        hybrid_lmcache
-        and block
-        and not block <= (subject.flags.tokens(flag, subject.cell.backend) or 0) < 2 * block
-    ):
+    if hybrid_lmcache and block and not block <= (subject.flags.tokens(flag) or 0) < 2 * block:
         yield subject.flags.field(flag), f"set {flag} to between {block} and {2 * block - 1}"
 
 
