@@ -101,8 +101,10 @@ def measured(row: Row) -> bool:
 
 
 def whose(row: Row) -> str:
-    """Nothing is known of why a test that is not a cell's failed."""
-    return "" if row["kind"] == FOREIGN else row["whose"] or WHOSE.get(row.verdict, "")
+    """Nothing is known of why a test that is not a cell's failed, or of a later release's verdict."""
+    if row["kind"] == FOREIGN or row["verdict"] != row.verdict:
+        return ""
+    return row["whose"] or WHOSE.get(row.verdict, "")
 
 
 def place(row: Row) -> str:
