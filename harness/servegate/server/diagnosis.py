@@ -6,11 +6,11 @@ import signal
 from servegate.record.verdict import Fault, Verdict
 from servegate.runtimes.instance import Exit, Instance
 from servegate.server import log
-from servegate.server.scanner import Hit, Scanner
-from servegate.server.signatures import Signature, Signatures
+from servegate.server.reasons import Ending, Reason
+from servegate.server.scanner import Scanner
+from servegate.server.signatures import Signatures
 
-_EXCEPTION = re.compile(r"(?:^|[\])]:? )((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$")
-_SIGNALLED = re.compile(r"exit code:? -(\d+)")
+_SIGNALLED = re.compile(r"exit ?code[:=]? ?-(\d+)")
 _SELF_KILL = "include_parent=True"
 """SGLang's last words when it ends its own processes, itself among them, with SIGKILL."""
 _KILLED_ADVICE = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
@@ -49,26 +49,14 @@ class Diagnosis:
         event = f"{self._who} {how}{' while starting' if self._ready_at is None else ''}"
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
-        return self.explain(event, _KILLED_ADVICE if killed and not gave_up else self._read_the_end)
+        advice = _KILLED_ADVICE if killed and not gave_up else self._read_the_end
+        return self.explain(event, advice, sudden=ended.code in (128 + signal.SIGKILL, 128 + signal.SIGSEGV))
 
-    def explain(self, event: str, advice: str) -> Fault:
-        """A crash, by the earliest specific line, else the earliest echo, else by the event alone."""
-        hit = self._culprit()
-        if hit is None:
-            return self._fault(Verdict.CRASHED, event, self._last_words(), advice)
-        signature = hit.signature
-        detail = self._exception_after(hit) if signature.wrapper else None
-        advice = signature.advice
-        if signature.wrapper and not detail and (name := _signal_in(hit.line)):
-            detail = f"killed by {name}"
-            advice = _KILLED_ADVICE if name == "SIGKILL" else f"{self._read_the_end} Look in `dmesg` too."
-        elif "traceback" in advice and not log.holds(self.instance.log, "Traceback"):
-            advice = self._read_the_end if signature.wrapper else advice
-        cause = f"{signature.cause}: {detail}" if detail else signature.cause
-        fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", hit.line, advice)
-        return fault.model_copy(
-            update={"signature": signature.name, "deterministic": signature.deterministic}
-        )
+    def explain(self, event: str, advice: str, *, sudden: bool = False) -> Fault:
+        """A crash, by what failed first, else by the earliest echo, else by the event alone."""
+        ending = self._ending(self._ready_at or 0)
+        reason = ending.first_failure(exited=self.instance.exit() is not None, sudden=sudden)
+        return self._blame(reason, ending.echo(), event, advice)
 
     def lingering(self) -> Fault:
         """For a fatal line from a process that has not exited."""
@@ -81,16 +69,17 @@ class Diagnosis:
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
-        recent = log.last_lines(self.instance.log, 5, after=after)
-        if recent:
-            evidence = f"{evidence}; last log line: {log.clip(recent[-1])}"
-        hints = (
-            entry.advice
-            for line in reversed(recent)
-            for entry in self._signatures
-            if entry.harmless and entry.advice and entry.found_in(line)
-        )
-        return self._fault(Verdict.HUNG, cause, evidence, f"{next(hints, '')} {advice}".strip())
+        ending = self._ending(max(after, self._ready_at or 0))
+        reason = ending.first_failure()
+        if reason and (reason.sure or (reason.raised and reason.signature)):
+            return self._blame(reason, ending.echo(), cause, self._read_the_end)
+        lines, hint = ending.wait()
+        if reason and reason.raised:
+            lines.insert(0, reason.evidence)
+        last = [log.clip(line) for line in log.last_lines(self.instance.log, 1, after=after)]
+        cited = [f"its log says: {line}" for line in lines if line not in last]
+        evidence = "; ".join((evidence, *cited, *(f"last log line: {line}" for line in last)))
+        return self._fault(Verdict.HUNG, cause, evidence, f"{hint} {advice}".strip())
 
     @property
     def _read_the_end(self) -> str:
@@ -101,26 +90,32 @@ class Diagnosis:
         said = any(_SELF_KILL in line for line in log.last_lines(self.instance.log, 5))
         return said or any(hit.signature.name == "scheduler_died" for hit in self.scanner.hits)
 
-    def _culprit(self) -> Hit | None:
-        order = self._signatures.entries.index
-        hits = sorted(self.scanner.hits, key=lambda hit: (hit.offset, order(hit.signature)))
-        # A line that servers also outlive counts only among the last words, and after the fatal ones.
-        hits += [
-            Hit(entry, log.clip(line, text), log.size(self.instance.log), 0)
-            for line, entry, text in self._late_lines()
-        ]
-        return min(hits, key=lambda hit: hit.signature.wrapper, default=None)
+    def _ending(self, after: int) -> Ending:
+        starting = self._ready_at is None
+        return Ending(self.instance.log, self._signatures, self.scanner.hits, after=after, starting=starting)
 
-    def _late_lines(self) -> list[tuple[str, Signature, str]]:
-        recent = log.last_lines(self.instance.log, 5, after=self._ready_at or 0)
-        return [
-            (line, entry, text)
-            for line in recent
-            for entry in self._signatures
-            if not entry.fatal and not entry.harmless
-            for text in entry.match
-            if self._signatures.accuses(line, text)
-        ]
+    def _blame(self, reason: Reason | None, echo: Reason | None, event: str, advice: str) -> Fault:
+        signature = (reason and reason.signature) or (echo and echo.signature)
+        detail = reason.detail if reason else ""
+        cited = [reason.evidence] if reason else []
+        if not signature:
+            cause = f"{event}: {detail}" if reason and reason.raised else event
+            return self._fault(Verdict.CRASHED, cause, "".join(cited) or self._last_words(), advice)
+        advice = signature.advice
+        if echo and signature.wrapper:
+            cited.append(echo.evidence)
+            if reason and reason.raised:
+                advice = f"Read the first traceback in {self.instance.log.name}."
+            elif name := _signal_in(echo.evidence):
+                detail = f"killed by {name}"
+                advice = _KILLED_ADVICE if name == "SIGKILL" else f"{self._read_the_end} Look in `dmesg` too."
+            elif reason or ("traceback" in advice and not log.holds(self.instance.log, "Traceback")):
+                advice = self._read_the_end
+        cause = f"{signature.cause}: {detail}" if detail else signature.cause
+        fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", "; ".join(cited), advice)
+        return fault.model_copy(
+            update={"signature": signature.name, "deterministic": signature.deterministic}
+        )
 
     def _refusal(self, ended: Exit, event: str) -> Fault | None:
         """A command that could not be run, or that printed its usage."""
@@ -145,19 +140,8 @@ class Diagnosis:
         )
         return fault.model_copy(update={"signature": "oom_kill"})
 
-    def _exception_after(self, hit: Hit) -> str | None:
-        """The end of the traceback that a wrapper line introduces."""
-        following = log.lines(log.read(self.instance.log, hit.offset, 1 << 16))
-        if not any("Traceback" in line for line in following[:2]):
-            return None
-        return next(
-            (log.clip(found[1]) for line in following[1:] if (found := _EXCEPTION.search(line))), None
-        )
-
     def _last_words(self) -> str:
-        recent = log.last_lines(self.instance.log, 10, after=self._ready_at or 0)
-        errors = [line for line in recent if _EXCEPTION.search(line)]
-        return log.clip((errors or recent or [""])[-1])
+        return log.clip("".join(log.last_lines(self.instance.log, 1, after=self._ready_at or 0)))
 
     def _fault(self, verdict: Verdict, cause: str, evidence: str, advice: str) -> Fault:
         tail = log.tail(self.instance.log)

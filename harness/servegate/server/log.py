@@ -8,7 +8,7 @@ WIDTH = 400
 CHUNK = 1 << 20
 
 _TAIL_BYTES = CHUNK // 2
-_POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats|v1/loads\S*) HTTP/')
+POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats|v1/loads\S*) HTTP/')
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,200}(?:\x07|\x1b\\))")
 
 
@@ -53,7 +53,7 @@ def lines(data: bytes) -> list[str]:
 def last_lines(log: Path, count: int, *, after: int = 0) -> list[str]:
     """Without the echoes of our own polling, which are all that a hung engine logs."""
     recent = read(log, max(after, size(log) - _TAIL_BYTES), _TAIL_BYTES).splitlines()
-    shown = (line for raw in reversed(recent) if not _POLLED.search(raw) for line in lines(raw))
+    shown = (line for raw in reversed(recent) if not POLLED.search(raw) for line in lines(raw))
     return list(islice(shown, count))[::-1]
 
 

@@ -18,7 +18,10 @@ from servegate.errors import InputError
 
 # Applied to what stands before a match. Such lines quote source code or prompts, or report what
 # the engine has already dealt with.
-_QUOTED = re.compile(r'(?:^|[\])]:?) {4,}|\braise \w|\bFile "|│ +(?:❱ +)?\d+ |\b(?:DEBUG|INFO|WARNING)\b')
+_QUOTED = re.compile(
+    r'(?:^|[\])]:?) {4,}|\braise \w|\bFile "|│ +(?:❱ +)?\d+ |\b(?:DEBUG|INFO|WARNING)\b'
+    r"|\b[IW]\d{3,4} \d\d:|\wWarning: |\b(?:Receive|Finish): obj="
+)
 
 
 class Signature(Spec):
@@ -57,6 +60,8 @@ class Signature(Spec):
 class Signatures:
     entries: tuple[Signature, ...]
     """Where several match one line, the first counts."""
+    shipped: frozenset[str] = frozenset()
+    """The names of those that are not the site's own."""
 
     def __iter__(self) -> Iterator[Signature]:
         return iter(self.entries)
@@ -66,12 +71,21 @@ class Signatures:
         before, found, _ = line.partition(text)
         if not found or _QUOTED.search(before):
             return False
-        return not any(entry.harmless and entry.found_in(line) for entry in self)
+        return not self.excuses(line)
+
+    def excuses(self, line: str) -> bool:
+        return any(entry.harmless and entry.found_in(line) for entry in self)
+
+    def accusing(self, line: str, *, wrapper: bool = False) -> Signature | None:
+        """The first specific entry, or the first wrapper, that this line reports."""
+        entries = (entry for entry in self if entry.wrapper == wrapper and not entry.harmless)
+        return next((entry for entry in entries for text in entry.match if self.accuses(line, text)), None)
 
 
 def load_signatures(site: Site) -> Signatures:
     """Later files come first, and change the fields they give of an entry with the same name."""
     table: dict[str, Signature] = {}
+    shipped: frozenset[str] = frozenset()
     for path in (FIXTURES / "signatures.yaml", *site.signatures):
         added: dict[str, Signature] = {}
         for number, entry in enumerate(_entries(path), start=1):
@@ -80,7 +94,8 @@ def load_signatures(site: Site) -> Signatures:
                 raise InputError(f"{path}: entry {number}: name: {signature.name} is used twice; rename one")
             added[signature.name] = signature
         table = added | {name: signature for name, signature in table.items() if name not in added}
-    return Signatures(tuple(table.values()))
+        shipped = shipped or frozenset(table)
+    return Signatures(tuple(table.values()), shipped)
 
 
 def _entries(path: Path) -> list[object]:

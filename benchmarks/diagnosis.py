@@ -1,0 +1,155 @@
+"""How often the diagnosis gives a log the right verdict, and cites its cause.
+
+python benchmarks/diagnosis.py FOLDER...
+
+A folder holds NAME.log files and an expected.json, which tests/harness/server/logs/README.md describes.
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from unittest.mock import patch
+
+from servegate.catalog.site import Site
+from servegate.record.activity import Counters
+from servegate.record.verdict import FaultError
+from servegate.runtimes.instance import Exit
+from servegate.server import readiness, watchdog
+from servegate.server.diagnosis import Diagnosis
+from servegate.server.endpoint import Endpoint
+from servegate.server.probe import Probe
+from servegate.server.signatures import load_signatures
+
+TARGET = 0.9
+SIGNATURES = load_signatures(Site())
+UNASKED = Endpoint("http://127.0.0.1", "m")
+
+
+@dataclass
+class Server:
+    log: Path
+    name: str = "server"
+    ended: Exit | None = None
+
+    def exit(self):
+        return self.ended
+
+    def oom_killed(self):
+        return False
+
+
+class Unanswered(Probe):
+    def start(self):
+        pass
+
+
+def while_starting(diagnosis):
+    """A look by the wait for readiness, after every grace period. `overdue` is after timeouts.start too."""
+
+    def look(*, overdue):
+        probe = Unanswered(UNASKED)
+        try:
+            readiness.await_probe(
+                probe,
+                [diagnosis],
+                who="the server",
+                timeout=-1 if overdue else math.inf,
+                advice="",
+                progress=lambda _: probe.done.set(),
+            )
+        except FaultError as error:
+            return error.fault
+        return None
+
+    return look
+
+
+def while_serving(diagnosis):
+    """The same by the watchdog, in a measurement that gets no token."""
+    diagnosis.mark_ready(0)
+    dog = watchdog.Watchdog(UNASKED, [diagnosis], stall=1e9, read_counters=Counters, save_hang=lambda: None)
+    dog._demand = watchdog.Demand(timed=True, telemetry=False)
+    dog._look()
+
+    def look(*, overdue):
+        dog._stall = -1 if overdue else 1e9
+        dog._look()
+        return dog.fault
+
+    return look
+
+
+def diagnose(path, expected):
+    """A healthy server pauses after each of its lines, as it would for a long load or prefill."""
+    healthy = expected["verdict"] == "passed"
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(readiness, _POLL=0, _LINGER=-1),
+        patch.multiple(watchdog, _SILENCE=-1),
+    ):
+        server = Server(Path(folder, "server.log"))
+        diagnosis = Diagnosis(server, SIGNATURES)
+        look = {"start": while_starting, "serving": while_serving}[expected["phase"]](diagnosis)
+        if not healthy and expected["exit_code"] is not None:
+            server.ended = Exit(expected["exit_code"])
+        text = path.read_bytes()
+        for piece in text.splitlines(keepends=True) if healthy else [text]:
+            with server.log.open("ab") as file:
+                file.write(piece)
+            diagnosis.scanner.scan(final=True)
+            if fault := look(overdue=False):
+                return fault
+        return None if healthy else look(overdue=True)
+
+
+def is_right(fault, expected):
+    return (fault.verdict if fault else "passed") in (expected["verdict"], *expected.get("also_ok", ()))
+
+
+def is_cited(fault, expected):
+    wanted = expected["cause_substring"]
+    texts = [wanted] if isinstance(wanted, str) else wanted
+    return any(text in fault.cause or text in fault.evidence for text in texts)
+
+
+def score(folder, *, misses):
+    failures = right = exact = cited = healthy = red = 0
+    for name, expected in json.loads((folder / "expected.json").read_text()).items():
+        fault = diagnose(folder / f"{name}.log", expected)
+        good = is_right(fault, expected)
+        if expected["verdict"] == "passed":
+            healthy += 1
+            red += not good
+        else:
+            failures += 1
+            right += good
+            exact += fault.verdict == expected["verdict"]
+            cited += is_cited(fault, expected)
+            good = good and is_cited(fault, expected)
+        if misses and not good:
+            print(f"{name}: wanted {expected['verdict']}, citing {expected['cause_substring']!r}")
+            print(f"  {fault.verdict}: {fault.cause}\n  {fault.evidence}")
+    print(
+        f"{folder}: right verdicts {right} of {failures} ({exact} without also_ok), "
+        f"causes cited {cited} of {failures}, healthy logs red {red} of {healthy}"
+    )
+    return min(right, cited) >= TARGET * failures and not red
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folders", nargs="+", type=Path, metavar="FOLDER")
+    parser.add_argument(
+        "--misses", action="store_true", help="show what was said of each log that was missed"
+    )
+    options = parser.parse_args()
+    met = [score(folder, misses=options.misses) for folder in options.folders]
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,157 @@
+"""Tells whose fault an error is from its kind, where no signature knows its words."""
+
+import errno
+import os
+import re
+
+from servegate.server.signatures import Signature
+from servegate.server.tracebacks import Raised
+
+
+def _kind(name: str, verdict: str, cause: str, advice: str) -> Signature:
+    fields = {"name": name, "verdict": verdict, "cause": cause, "advice": advice}
+    return Signature.model_validate(fields | {"match": name, "deterministic": verdict == "config"})
+
+
+_DOCTOR = "Run `servegate doctor` on this node."
+_REFUSED = _kind(
+    "refused_config",
+    "config",
+    "the engine refused its configuration",
+    "Change the cell's args, env or model as the message says, or use an image that supports them.",
+)
+_OS = _kind("os_error", "node", "the operating system refused the engine something", _DOCTOR)
+_NETWORK = _kind(
+    "network_error", "node", "the engine could not reach a host", "Check the node's network, DNS and proxy."
+)
+_DRIVER = _kind("gpu_driver", "node", "the GPU driver or a device failed the engine", _DOCTOR)
+_RCCL = _kind(
+    "rccl_setup",
+    "node",
+    "RCCL could not set up shared memory, IPC or the network",
+    "Run `servegate doctor`, and set NCCL_DEBUG=INFO in the cell's env to see which call fails.",
+)
+_TIMEOUT = _kind(
+    "engine_timeout",
+    "hung",
+    "the engine gave up waiting for one of its parts",
+    "Look in server.log for the process that fell silent first.",
+)
+
+_NODE_ERRNOS = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.ESTALE, errno.EMFILE, errno.ENFILE),
+    *(errno.ENOMEM, errno.EACCES, errno.ENODEV, errno.EADDRINUSE, errno.EADDRNOTAVAIL),
+    *(errno.ENETUNREACH, errno.EHOSTUNREACH),
+}
+_ERRNO = re.compile(r"(?:\[Errno|os error|errno[:=]?) ?(\d+)")
+_OS_WORDS = re.compile(
+    "|".join(re.escape(os.strerror(number)) for number in sorted(_NODE_ERRNOS))
+    + r"|^PermissionError|Disk quota exceeded|can't start new thread|pthread_create failed|Bus error"
+    + r"|(?:[Tt]hread|fork).*Resource temporarily unavailable"
+)
+_UNREACHABLE = re.compile(
+    r"gaierror|NameResolutionError|name resolution|Name or service not known|ProxyError|SSLError"
+    r"|HTTPSConnectionPool|couldn't connect to 'http|(?:429 Client|5\d\d Server) Error.*https:"
+    r"|Unable to find (?:address|interface) for|connectFullMesh failed|client socket has (?:timed out|failed)"
+)
+_DEVICES = re.compile(
+    r"/dev/kfd|/dev/dri|hipError(?:NoDevice|InsufficientDriver|NotInitialized|ECC)|no \w+-capable device"
+    r"|AMDSMI_STATUS_|AmdSmi\w*Exception|[Dd]river (?:not (?:initialized|loaded)|version is insufficient)"
+    r"|Found no \w+ driver|\b0 active drivers|ROCk module|hsa_init|\bhipInit\b|Failed to infer device type"
+    r"|No accelerator|rocminfo|uncorrectable|busy or unavailable|hipIpc(?:Get|Open)MemHandle"
+    r"|\bibv_\w+.{0,40}fail|[Nn]o (?:active |available )?(?:RDMA|IB) device"
+)
+COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")
+_NOT_SET_UP = re.compile(r"out of memory|captur|illegal|launch failure|invalid usage")
+_TIMED_OUT = re.compile(r"^[\w.]*Timeout\w*\b|\b[Tt]imed out\b|\bwait timeout\b")
+
+_REFUSING = re.compile(
+    r"(?:HFValidation|RepositoryNotFound|RevisionNotFound|EntryNotFound|Argument|ArgumentType)Error$"
+    r"|OfflineModeIsEnabled$"
+)
+_VALIDATION = re.compile(r"validation errors? for \w*(?:Config|Args)")
+_DELIBERATE = re.compile(
+    r"(?:^|\.)(?:\w*Value|\w*Validation|NotImplemented|Assertion|Runtime|OS|Import|FileNotFound)Error$|^Exception$"
+)
+_BUG = re.compile(
+    r"values to unpack|invalid literal|could not convert|math domain|is not in list|empty sequence|zip\(\)"
+    r"|truth value|cannot import name|undefined symbol|shared object file|(?:HIP|CUDA|CUBLAS|HIPBLAS) error"
+    r"|\b(?:shapes?|strides?|contiguous)\b|[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
+    r"|[Pp]lease (?:report|file)|\bbug\b|out of memory|already (?:registered|used)|[Cc]ommand '|GEMM problem"
+)
+_CHECKING = re.compile(
+    r"(?:/(?:vllm|atom)/config(?:/\w+)?|/arg_utils|/server_args|/cli_args|/arg_groups/[\w/]+|/model_config"
+    r"|/transformers_utils/config|/configuration_(?:auto|utils)|/utils/hub)\.py:"
+    r"|:_?(?:verify|validate|check)_\w*(?:config|args|support\w*|quant\w*|dtype|memory|model\w*)$"
+    r"|:get_attn_backend_cls$"
+)
+_COMPUTING = re.compile(r":forward\w*$|/(?:aiter|triton|_inductor|_dynamo)/")
+_SETTING = re.compile(
+    r"(?<![\w-])--[a-z]+[\w-]+|\b(?:VLLM|SGLANG|ATOM|AITER|HSA|HIP|ROCR|[NR]CCL|HF)_[A-Z_]{3,}"
+    r"|(?i:\b(?:tensor|pipeline|data|expert|context)[ _-](?:model[ _])?parallel|\b(?:tp|pp|dp|ep)(?:[ _]size|\b)"
+    r"|max[ _-](?:model[ _-]len|num[ _-]\w+)|gpu[ _-]memory[ _-]utilization|mem[ _-]fraction|context[ _-]length"
+    r"|kv[ _-]cache[ _-]dtype|trust[ _-]remote[ _-]code|world[ _]size|enforce[ _-]eager)"
+)
+_FEATURE = re.compile(
+    r"(?i)architecture|model|quantiz|backend|dtype|\b(?:mx|nv)?fp[48]|speculative|\bmtp\b|eagle|lora|parser"
+    r"|(?:block|page)[ _-]size|prefix cach|chunked prefill|heads|tokenizer|checkpoint|config|rocm|gfx\d|platform"
+)
+_REFUSAL = re.compile(
+    r"(?i)(?:not|n't|only) (?:\w+ ){0,2}(?:support|compatible|allowed|recogni[sz]e|valid|divisible)"
+    r"|unsupported|supports? (?:\w+ ){0,3}only|incompatible|unrecognized|\bunknown\b|\bno (?:valid|supported|\w+ implementation)"
+    r"|cannot be (?:used|enabled|combined)|mutually exclusive|must be (?:divisible|one of|a multiple|set)"
+    r"|(?:cannot|can't|could not) (?:find|load)|does not (?:exist|appear)|please (?:install|upgrade)|pip install"
+)
+_DEMAND = re.compile(
+    r"(?i)\b(?:must|should|requires?|required|needs?|please|try|set|pass|use|cannot|invalid|exceeds?|only"
+    r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match)\b"
+)
+
+
+def of_text(text: str, *, starting: bool) -> Signature | None:
+    """Faults of the machine read alike in an exception and in a library's own line."""
+    if _DEVICES.search(text):
+        return _DRIVER
+    if _UNREACHABLE.search(text) and starting:
+        return _NETWORK
+    if _OS_WORDS.search(text) or any(int(number) in _NODE_ERRNOS for number in _ERRNO.findall(text)):
+        return _OS
+    return None
+
+
+def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
+    text = f"{raised.line.text} {raised.sequel}"
+    if kind := of_text(text, starting=starting):
+        return kind
+    if starting and COLLECTIVE.search(text) and not _NOT_SET_UP.search(text):
+        return _RCCL
+    if _TIMED_OUT.search(raised.line.text):
+        return _TIMEOUT
+    return _REFUSED if starting and _refuses(raised) else None
+
+
+def _refuses(raised: Raised) -> bool:
+    """Whether someone wrote this exception to turn a setting down. In doubt it is the engine's bug."""
+    if _REFUSING.search(raised.name) or _VALIDATION.search(raised.message):
+        return True
+    message = raised.summary.partition(":")[2]
+    if not _DELIBERATE.search(raised.name) or not message or _BUG.search(message):
+        return False
+    if raised.frames and _CHECKING.search(raised.frames[-1]):
+        return True
+    refusal = _REFUSAL.search(message)
+    if _SETTING.search(message):
+        return bool(refusal or _DEMAND.search(message))
+    # A kernel that lacks a case names no setting, and the engine chose that kernel.
+    if any(map(_COMPUTING.search, raised.frames)):
+        return False
+    feature = _FEATURE.search(message)
+    if raised.name in ("ValueError", "NotImplementedError"):
+        return bool(refusal or (feature and re.search(r"\b(?:requires?|supports|must be)\b", message)))
+    return bool(refusal and feature)
+
+
+def of_last_words(text: str, *, starting: bool) -> Signature | None:
+    """For a process that logs its reason and exits, with no exception."""
+    refused = starting and _SETTING.search(text) and _REFUSAL.search(text) and not _BUG.search(text)
+    return of_text(text, starting=starting) or (_REFUSED if refused else None)

@@ -1,0 +1,61 @@
+"""Takes a log's lines apart: which process wrote each, at what level, and what it said."""
+
+import re
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from servegate.server import log
+
+_MOST = 10_000
+_RAW = re.compile(rb"[^\r\n]+")
+_TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
+_LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
+# vLLM, Ray and PyTorch put these before every line of a process.
+_STREAM = re.compile(r"(?:\([\w .:-]{1,60} pid=\d+[^)]{0,40}\) ?|\[rank\d+\]: ?)*")
+_STAMPS = [
+    re.compile(pattern)
+    for pattern in (
+        rf"(?P<level>{_LEVEL}) [\d-]+ {_TIME} \[?[^\s\]]+\] ?",  # vLLM
+        rf"\[?(?P<level>[IWEF])\d{{3,4}} {_TIME} [^\]]{{1,200}}\] ?(?:\[[\d/_]+\] )?",  # PyTorch
+        rf"\[(?:[\d-]+|atom) {_TIME}(?P<rank>[^\]]{{0,60}})\] ?(?:(?P<level>{_LEVEL}):? +)?",  # SGLang, ATOM
+        rf"(?:[\d-]+ {_TIME}[ -]+)?\[?(?P<level>{_LEVEL})\b[\]:]? *",  # uvicorn, and Python's default
+    )
+]
+_GROUP_MARGIN = re.compile(r"^ +\| ")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    offset: int
+    whole: str
+    text: str
+    """Without its prefixes, and with its indent."""
+    stream: str
+    """The prefix that all lines of its process have, if there is one."""
+    process: str
+    level: str
+    """Its first letter. SGLang and ATOM give none."""
+    stamped: bool
+    """Whether a logger wrote it."""
+
+    @property
+    def calm(self) -> bool:
+        return self.level in ("D", "I", "W")
+
+
+def read_lines(path: Path, start: int, stop: int) -> list[Line]:
+    """The last few thousand in a range, without the echoes of our own polling."""
+    raws = _RAW.finditer(log.read(path, start, max(0, stop - start)))
+    kept = deque(((raw.start(), raw[0]) for raw in raws if not log.POLLED.search(raw[0])), maxlen=_MOST)
+    return [parse(whole, start + at) for at, raw in kept for whole in log.lines(raw)]
+
+
+def parse(whole: str, offset: int) -> Line:
+    text = _STREAM.sub("", whole, count=1)
+    stream = whole[: len(whole) - len(text)].strip()
+    stamp = next(filter(None, (pattern.match(text) for pattern in _STAMPS)), None)
+    fields = stamp.groupdict("") if stamp else {}
+    text = _GROUP_MARGIN.sub("", text[stamp.end() if stamp else 0 :]).rstrip()
+    process = stream + fields.get("rank", "")
+    return Line(offset, whole, text, stream, process, fields.get("level", "")[:1], stamp is not None)

@@ -1,0 +1,218 @@
+"""The diagnosis by a log's structure. The logs here are model-written, unless they are captures."""
+
+import pytest
+
+from servegate.catalog.cell import KnownFailure
+from servegate.catalog.site import Site
+from servegate.lifecycle.faults import is_known, worth_retrying
+from servegate.record.result import Outcome
+from servegate.runtimes.instance import Exit
+from servegate.server.diagnosis import Diagnosis
+from servegate.server.scanner import Scanner
+from servegate.server.signatures import load_signatures
+
+from support.data import shared_data
+from support.scripted import ScriptedInstance
+from support.supervised import SIGNATURES
+
+DIED = "(EngineCore pid=2) ERROR 03-01 10:00:00 [core.py:1] Worker proc VllmWorker-1 died unexpectedly"
+HANDLING = "During handling of the above exception, another exception occurred:"
+MODEL = "vllm/model_executor/models/m.py:__init__"
+KERNEL = "aiter/fused_moe.py:fused_moe"
+
+
+def traceback(exception, where=MODEL):
+    path, function = where.split(":")
+    frame = f'  File "/opt/{path}", line 1, in {function}'
+    return ["Traceback (most recent call last):", frame, "    step()", *exception.split("\n")]
+
+
+def worker(lines, rank=0, level="ERROR"):
+    return [f"(Worker_TP{rank} pid=1{rank}) {level} 03-01 10:00:00 [x.py:1] {line}" for line in lines]
+
+
+def sglang(text, rank=0):
+    return f"[2026-03-01 10:00:00 TP{rank}] {text}"
+
+
+@pytest.fixture
+def diagnose(tmp_path):
+    def diagnose(lines, code=1, *, serving=False, signatures=SIGNATURES):
+        engine = ScriptedInstance(tmp_path / "server.log")
+        engine.log.unlink(missing_ok=True)
+        diagnosis = Diagnosis(engine, signatures)
+        if serving:
+            diagnosis.mark_ready(0)
+        engine.write("\n".join([*lines, ""]))
+        if code is None:
+            return diagnosis.hang("silent", "no probe", "Wait longer.")
+        engine.ended = Exit(code)
+        return diagnosis.death()
+
+    return diagnose
+
+
+def outcome(fault):
+    return Outcome.model_construct(verdict=fault.verdict, cause=fault.cause, fault=fault)
+
+
+@pytest.mark.parametrize(
+    ("exception", "where", "verdict"),
+    [
+        ("ValueError: 'x' lacks a draft", "vllm/config/speculative.py:__post_init__", "config"),
+        ("AssertionError: chunks outgrow pages", "sglang/srt/server_args.py:check_server_args", "config"),
+        ("ValueError: Selected backend X is not valid for this configuration.", MODEL, "config"),
+        ("ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`", MODEL, "config"),
+        ("AssertionError: MLA needs 16 heads. Try another tensor_parallel_size.", KERNEL, "config"),
+        ("huggingface_hub.errors.HFValidationError: Repo id must be in the form", MODEL, "config"),
+        ("AttributeError: 'NoneType' object has no attribute 'x'", "vllm/config/model.py:__post_init__", "crashed"),
+        ("ValueError: too many values to unpack (expected 2)", "vllm/config/model.py:__post_init__", "crashed"),
+        ("AssertionError", "sglang/srt/server_args.py:check_server_args", "crashed"),
+        ("TypeError: f() got an unexpected keyword argument 'tp_size'", MODEL, "crashed"),
+        ("RuntimeError: Unsupported dtype for this kernel", KERNEL, "crashed"),
+        ("RuntimeError: The size of tensor a (8) must match the size of tensor b (4)", MODEL, "crashed"),
+        ("ImportError: cannot import name 'gemm' from 'aiter'", MODEL, "crashed"),
+        ("PermissionError: [Errno 13] Permission denied: '/root/.cache'", MODEL, "node"),
+        ("OSError: [Errno 116] Stale file handle", "vllm/config/model.py:__post_init__", "node"),
+        ("socket.gaierror: [Errno -2] Name or service not known", MODEL, "node"),
+        ("RuntimeError: NCCL error: internal error - please report this issue", MODEL, "node"),
+        ("RuntimeError: Failed to infer device type, please set VLLM_LOGGING_LEVEL=DEBUG", MODEL, "node"),
+        ("TimeoutError: Timed out waiting for engine core processes to start.", MODEL, "hung"),
+    ],
+)  # fmt: skip
+def test_the_kind_of_an_exception_tells_whose_fault_it_is(diagnose, exception, where, verdict):
+    fault = diagnose(worker(["WorkerProc failed to start.", *traceback(exception, where)]))
+    assert fault.verdict == verdict
+    assert exception in fault.cause
+    assert worth_retrying(outcome(fault)) == (verdict != "config")
+
+
+def test_a_refusal_by_a_server_that_was_ready_is_a_crash(diagnose):
+    assert diagnose(traceback("ValueError: fp8 is not supported"), serving=True).verdict == "crashed"
+
+
+def test_a_validation_error_is_told_by_its_reason(diagnose):
+    error = "pydantic.ValidationError: 1 validation error for CacheConfig\nblock_size\n  Input should be 16"
+    fault = diagnose([f"(APIServer pid=1) {line}" for line in traceback(error)])
+    assert (fault.verdict, fault.deterministic) == ("config", True)
+    assert "block_size Input should be 16" in fault.cause
+
+
+def test_interleaved_ranks_are_kept_apart_and_a_lost_peer_is_no_cause(diagnose):
+    ranks = [
+        worker(["WorkerProc failed to start.", *traceback(exception)], rank)
+        for rank, exception in enumerate(["RuntimeError: Connection closed by peer", "kernels.Odd: no tile"])
+    ]
+    fault = diagnose([line for pair in zip(*ranks, strict=True) for line in pair])
+    assert "kernels.Odd: no tile" in fault.cause
+
+
+@pytest.mark.parametrize(
+    "caught",
+    [
+        worker(traceback("ImportError: No module named 'x'"), level="WARNING"),
+        worker(traceback("ImportError: No module named 'x'")) + worker(["Loading weights"], level="INFO"),
+        [sglang("Failed to load x, falling back"), *traceback("OSError: [Errno 13] Permission denied")],
+        ["Exception ignored in: <function __del__>", *traceback("OSError: [Errno 5] Input/output error")],
+    ],
+)
+def test_a_traceback_that_the_server_outlived_is_not_the_cause(diagnose, caught):
+    fault = diagnose([*caught, DIED])
+    assert (fault.verdict, fault.signature, fault.evidence) == ("crashed", "worker_died", DIED)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [sglang("Ignore import error when loading x"), "WARNING 03-01 10:00:00 [x.py:1] failed, skipping"],
+)
+def test_a_notice_does_not_excuse_the_traceback_that_ends_the_log(diagnose, before):
+    assert "KeyError: 'kda'" in diagnose([before, *traceback("KeyError: 'kda'")]).cause
+
+
+def test_of_a_chain_a_handled_refusal_does_not_count_and_a_handled_fault_does(diagnose):
+    def chain(first):
+        return diagnose([*traceback(first), "", HANDLING, "", *traceback("KeyError: 'kda'")])
+
+    assert chain("ModuleNotFoundError: No module named 'x'").verdict == "crashed"
+    assert chain("OSError: [Errno 28] No space left on device").verdict == "node"
+
+
+def test_native_code_is_cited_for_what_it_said_before_it_went(diagnose):
+    said = "python: gemm.cu:9: void run(): Assertion `k % 64 == 0' failed."
+    assert said in diagnose([said, "Fatal Python error: Aborted", DIED]).evidence
+
+
+def test_a_worker_that_left_a_reason_is_not_said_to_have_left_none(diagnose):
+    fault = diagnose(["LLVM ERROR: Cannot select: intrinsic", DIED])
+    assert "LLVM ERROR" in fault.cause
+    assert "no known reason" not in fault.advice
+
+
+def test_the_first_failure_is_found_far_before_the_end(diagnose):
+    lines = ["Process ModelRunner0/8:", *traceback("KeyError: 'kda'"), DIED, *["x" * 999] * 3000]
+    assert "KeyError: 'kda'" in diagnose(lines).cause
+
+
+@pytest.mark.parametrize(
+    "signature", ["engine_start_failed", "EngineCore failed to start", "KeyError: 'kda'"]
+)
+def test_a_known_failure_may_name_the_echo_or_the_exception(diagnose, signature):
+    lines = worker(["WorkerProc hit an exception.", *traceback("KeyError: 'kda'")])
+    fault = diagnose([*lines, "(EngineCore pid=2) ERROR 03-01 10:00:00 [x.py:1] EngineCore failed to start."])
+    assert is_known(outcome(fault), KnownFailure.model_construct(verdict="crashed", signature=signature))
+
+
+def test_a_site_signature_wins_over_an_exception_that_has_none(diagnose, tmp_path):
+    (tmp_path / "site.yaml").write_text(
+        "- {name: fabric, match: link is down, verdict: node, cause: no link}"
+    )
+    signatures = load_signatures(Site(signatures=(tmp_path / "site.yaml",)))
+    lines = worker(["WorkerProc failed to start.", *traceback("KeyError: 3"), "the link is down"])
+    assert diagnose(lines, signatures=signatures).signature == "fabric"
+
+
+def test_a_hang_cites_what_it_waits_for_behind_any_number_of_notices(diagnose):
+    notices = worker(["No available shared memory broadcast block found in 60 seconds."] * 99, 1, "INFO")
+    fault = diagnose([sglang("waiting for baton release at /jit/lock"), *notices], None)
+    assert fault.verdict == "hung"
+    assert "/jit/lock" in fault.evidence
+    assert fault.advice.startswith("It was waiting for a compile lock")
+
+
+def test_a_wait_that_ended_is_not_blamed_for_a_hang(diagnose):
+    lines = ["waiting for baton release at /jit/lock", "Load weight end.", "Capture graph begin."]
+    fault = diagnose(map(sglang, lines), None)
+    assert "lock" not in fault.evidence + fault.advice
+
+
+def test_a_silence_after_a_rank_failed_is_that_failure(diagnose):
+    fault = diagnose(["Process Rank3:", *traceback("torch.OutOfMemoryError: HIP out of memory.")], None)
+    assert (fault.verdict, fault.signature) == ("crashed", "gpu_out_of_memory")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        sglang("The memory capacity is unbalanced. Some GPUs may be occupied by other processes."),
+        "[rank0]:E0301 10:00:00.1 9 select_algorithm.py:1] HIP out of memory. Ignoring this choice.",
+        sglang("Could not write the tuning cache: [Errno 28] No space left on device"),
+        sglang("Address already in use, trying the next port"),
+        sglang("Receive: obj=GenerateReqInput(text='what is Fatal Python error: Aborted?')"),
+    ],
+)
+def test_a_line_that_servers_live_through_does_not_end_one(tmp_path, line):
+    (tmp_path / "server.log").write_text(f"{line}\n")
+    scanner = Scanner(tmp_path / "server.log", SIGNATURES)
+    scanner.scan(final=True)
+    assert scanner.hits == []
+
+
+def test_real_sglang_that_is_killed_while_loading_is_not_blamed_for_imports_that_it_skipped(diagnose):
+    text = shared_data("sglang-capture", "startup.log").read_text()
+    fault = diagnose([text[: text.index("'torchaudio'")] + "'torchaudio'"], 137)
+    assert (fault.verdict, fault.signature) == ("crashed", None)
+
+
+def test_real_sglang_with_its_scheduler_killed_says_so(diagnose):
+    fault = diagnose([shared_data("sglang-capture", "scheduler-killed.log").read_text()], 137, serving=True)
+    assert "killed by SIGKILL" in fault.cause
