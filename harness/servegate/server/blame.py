@@ -31,6 +31,12 @@ _RCCL = _kind(
     "RCCL could not set up shared memory, IPC or the network",
     "Run `servegate doctor`, and set NCCL_DEBUG=INFO in the cell's env to see which call fails.",
 )
+_WEIGHTS = _kind(
+    "damaged_weights",
+    "node",
+    "this node's copy of the weights is cut short or damaged",
+    "Delete the copy and download it again.",
+)
 _TIMEOUT = _kind(
     "engine_timeout",
     "hung",
@@ -48,11 +54,18 @@ _OS_WORDS = re.compile(
     "|".join(re.escape(os.strerror(number)) for number in sorted(_NODE_ERRNOS))
     + r"|^PermissionError|Disk quota exceeded|can't start new thread|pthread_create failed|Bus error"
     + r"|(?:[Tt]hread|fork).*Resource temporarily unavailable"
+    + r"|(?:[Ii]nsufficient|[Nn]ot enough) (?:\w+ )?(?:space|disk)|shared memory segment|is not writable"
+    + r"|\bEADDRINUSE|[Pp]ort\b.{0,30} is (?:not available|(?:already )?in use|used by)"
 )
 _UNREACHABLE = re.compile(
     r"gaierror|NameResolutionError|name resolution|Name or service not known|ProxyError|SSLError"
     r"|HTTPSConnectionPool|couldn't connect to 'http|(?:429 Client|5\d\d Server) Error.*https:"
     r"|Unable to find (?:address|interface) for|connectFullMesh failed|client socket has (?:timed out|failed)"
+    r"|(?i:no socket interface|no usable listening interface|transfer engine init\w* failed)|NIXL_ERR_BACKEND"
+)
+_DAMAGED = re.compile(
+    r"(?i)SafetensorError|incomplete download|checksum mismatch|consistency check failed"
+    r"|(?:checkpoint|shard|safetensors).*\b(?:corrupt|is incomplete|truncated)|No such file.*-of-\d+\.safetensors"
 )
 _DEVICES = re.compile(
     r"/dev/kfd|/dev/dri|hipError(?:NoDevice|InsufficientDriver|NotInitialized|ECC)|no \w+-capable device"
@@ -63,13 +76,19 @@ _DEVICES = re.compile(
 )
 COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")
 _NOT_SET_UP = re.compile(r"out of memory|captur|illegal|launch failure|invalid usage")
-_TIMED_OUT = re.compile(r"^[\w.]*Timeout\w*\b|\b[Tt]imed out\b|\bwait timeout\b")
+_TIMED_OUT = re.compile(
+    r"^[\w.]*Timeout\w*\b|\b[Tt]imed out\b|\b(?:wait|[Ss]ocket|within) [Tt]imeout\b|Timeout waiting"
+    r"|\bnot .* within [\d.]+ ?(?:s\b|seconds|minutes)|ranks that didn't finish"
+)
 
 _REFUSING = re.compile(
     r"(?:HFValidation|RepositoryNotFound|RevisionNotFound|EntryNotFound|Argument|ArgumentType)Error$"
     r"|OfflineModeIsEnabled$"
 )
-_VALIDATION = re.compile(r"validation errors? for \w*(?:Config|Args)")
+_PLAINLY_REFUSED = re.compile(
+    r"validation errors? for \w*(?:Config|Args)|\b40[134] Client Error.*https:"
+    r"|\((?:choo?se from|[Aa]vailable)|\bgfx\d.*(?:not |un)supported|(?:[Uu]nsupported|not support).*\bgfx\d"
+)
 _DELIBERATE = re.compile(
     r"(?:^|\.)(?:\w*Value|\w*Validation|NotImplemented|Assertion|Runtime|OS|Import|FileNotFound)Error$|^Exception$"
 )
@@ -78,6 +97,7 @@ _BUG = re.compile(
     r"|truth value|cannot import name|undefined symbol|shared object file|(?:HIP|CUDA|CUBLAS|HIPBLAS) error"
     r"|\b(?:shapes?|strides?|contiguous)\b|[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
     r"|[Pp]lease (?:report|file)|\bbug\b|out of memory|already (?:registered|used)|[Cc]ommand '|GEMM problem"
+    r"|[NR]CCL error|failed to be inspected|\bleak"
 )
 _CHECKING = re.compile(
     r"(?:/(?:vllm|atom)/config(?:/\w+)?|/arg_utils|/server_args|/cli_args|/arg_groups/[\w/]+|/model_config"
@@ -90,7 +110,8 @@ _SETTING = re.compile(
     r"(?<![\w-])--[a-z]+[\w-]+|\b(?:VLLM|SGLANG|ATOM|AITER|HSA|HIP|ROCR|[NR]CCL|HF)_[A-Z_]{3,}"
     r"|(?i:\b(?:tensor|pipeline|data|expert|context)[ _-](?:model[ _])?parallel|\b(?:tp|pp|dp|ep)(?:[ _]size|\b)"
     r"|max[ _-](?:model[ _-]len|num[ _-]\w+)|gpu[ _-]memory[ _-]utilization|mem[ _-]fraction|context[ _-]length"
-    r"|kv[ _-]cache[ _-]dtype|trust[ _-]remote[ _-]code|world[ _]size|enforce[ _-]eager)"
+    r"|kv[ _-]cache[ _-]dtype|trust[ _-]remote[ _-]code|world[ _]size|enforce[ _-]eager"
+    r"|max[ _-](?:running|total)[ _-]\w+|(?:available|visible) (?:GPU|device)|hierarchical cache|chunked[ _-]prefill)"
 )
 _FEATURE = re.compile(
     r"(?i)architecture|model|quantiz|backend|dtype|\b(?:mx|nv)?fp[48]|speculative|\bmtp\b|eagle|lora|parser"
@@ -99,12 +120,14 @@ _FEATURE = re.compile(
 _REFUSAL = re.compile(
     r"(?i)(?:not|n't|only) (?:\w+ ){0,2}(?:support|compatible|allowed|recogni[sz]e|valid|divisible)"
     r"|unsupported|supports? (?:\w+ ){0,3}only|incompatible|unrecognized|\bunknown\b|\bno (?:valid|supported|\w+ implementation)"
+    r"|can only be used|\binvalid (?:\w+ ){0,2}(?:backend|method|parser|choice|format)|\bno model weights"
     r"|cannot be (?:used|enabled|combined)|mutually exclusive|must be (?:divisible|one of|a multiple|set)"
     r"|(?:cannot|can't|could not) (?:find|load)|does not (?:exist|appear)|please (?:install|upgrade)|pip install"
+    r"|requires the \S+ package"
 )
 _DEMAND = re.compile(
     r"(?i)\b(?:must|should|requires?|required|needs?|please|try|set|pass|use|cannot|invalid|exceeds?|only"
-    r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match)\b"
+    r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match|not equal|raise|lower|is zero)\b"
 )
 
 
@@ -112,6 +135,8 @@ def of_text(text: str, *, starting: bool) -> Signature | None:
     """Faults of the machine read alike in an exception and in a library's own line."""
     if _DEVICES.search(text):
         return _DRIVER
+    if _DAMAGED.search(text) and starting and not _OS_WORDS.search(text):
+        return _WEIGHTS
     if _UNREACHABLE.search(text) and starting:
         return _NETWORK
     if _OS_WORDS.search(text) or any(int(number) in _NODE_ERRNOS for number in _ERRNO.findall(text)):
@@ -132,7 +157,7 @@ def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
 
 def _refuses(raised: Raised) -> bool:
     """Whether someone wrote this exception to turn a setting down. In doubt it is the engine's bug."""
-    if _REFUSING.search(raised.name) or _VALIDATION.search(raised.message):
+    if _REFUSING.search(raised.name) or _PLAINLY_REFUSED.search(raised.message):
         return True
     message = raised.summary.partition(":")[2]
     if not _DELIBERATE.search(raised.name) or not message or _BUG.search(message):
@@ -148,7 +173,8 @@ def _refuses(raised: Raised) -> bool:
     feature = _FEATURE.search(message)
     if raised.name in ("ValueError", "NotImplementedError"):
         return bool(refusal or (feature and re.search(r"\b(?:requires?|supports|must be)\b", message)))
-    return bool(refusal and feature)
+    # Sizes are divided among the ranks as the model is built.
+    return bool(refusal and (feature or "divisible" in message))
 
 
 def of_last_words(text: str, *, starting: bool) -> Signature | None:

@@ -29,6 +29,7 @@ _COMPLAINT = re.compile(
     r"\b(?:[Ee]rror|ERROR|FATAL|[Ff]atal)\b ?[:\]]|what\(\):|Assertion .*failed|[Cc]heck failed|[NR]CCL WARN"
     r"|HSA_STATUS_ERROR|hipError[A-Z]|(?:HIP|CUDA|Hip) (?:error|failure)|\[AITER\]|panicked at|Bus error"
     r"|Segmentation fault|Illegal instruction|core dumped|Caught signal|double free|\(\): (?:invalid|corrupt)"
+    r"|Unable to open|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
 )
 _TROUBLE = re.compile(r"(?i)error|fail|cannot|could not|unable|not found|invalid|unsupported|not support")
 _WAITING = re.compile(
@@ -36,6 +37,7 @@ _WAITING = re.compile(
 )
 _MILESTONE = re.compile(r"(?i)\b(?:finish(?:ed)?|took|ends?|done|loaded|ready|complete)\b|100%")
 _BUILD = re.compile(r"\bbuild|ninja|hipcc|CalledProcessError|PassManager|[Cc]ompil")
+_VAGUE = re.compile(r"(?:HIP|CUDA) error|hipError|_STATUS_|rocminfo")
 _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
 
 
@@ -214,7 +216,7 @@ class Ending:
         return Reason(traceback.opening.offset, evidence, signature, detail, sure, raised=True)
 
     def _is_echo(self, raised: Raised) -> bool:
-        text = raised.line.text
+        text = raised.summary
         return bool(self._signatures.accusing(text, wrapper=True)) and not self._signatures.accusing(text)
 
     def _named(self, chain: list[Raised]) -> Iterator[tuple[Raised, Signature]]:
@@ -229,11 +231,11 @@ class Ending:
         """Code tries an import or a setting, and goes another way if that is refused."""
         return raised is last or not raised.handled or signature.verdict != "config"
 
-    def _lead_up(self, offset: int) -> list[Line]:
-        """The lines before an offset, back to where the server was plainly at work."""
+    def _lead_up(self, offset: int, *, steps: int = 3) -> list[Line]:
+        """The lines before an offset, back through the server's last few steps of work."""
         lines = [line for line in self._others if line.offset < offset][-_LEAD_UP:]
-        steps = [line.offset for line in self._steps if line.offset < offset and line.stamped]
-        since = steps[-3] if len(steps) >= 3 else -1
+        taken = [line.offset for line in self._steps if line.offset < offset and line.stamped]
+        since = taken[-steps] if len(taken) >= steps else -1
         return [
             line
             for line in lines
@@ -245,16 +247,16 @@ class Ending:
     def _with_lead_up(self, reason: Reason) -> Reason:
         """RCCL, compilers and native code print their reason, and then fail in general terms."""
         native = reason.signature is not None and reason.signature.name == "native_abort"
-        if not (native or blame.COLLECTIVE.search(reason.evidence) or _BUILD.search(reason.detail)):
-            return reason
-        lines = [line for line in self._lead_up(reason.offset) if _COMPLAINT.search(line.text)]
+        vague = blame.COLLECTIVE.search(reason.evidence) or _VAGUE.search(reason.detail)
+        explained = native or vague or _BUILD.search(reason.detail)
+        lead_up = self._lead_up(reason.offset, steps=3 if explained else 1)
+        lines = [line for line in lead_up if _COMPLAINT.search(line.text)]
         if not lines:
             return reason
-        named = ((line, self._signatures.accusing(line.whole)) for line in lines)
-        line, signature = next(((line, entry) for line, entry in named if entry), (lines[0], None))
-        if native and not signature:
-            line = lines[-1]
-            signature = blame.of_text(line.text, starting=self._starting)
+        named = [(line, self._signatures.accusing(line.whole)) for line in lines]
+        if native or not reason.signature:
+            named += [(line, blame.of_text(line.text, starting=self._starting)) for line in lines[-2:]]
+        line, signature = next((pair for pair in named if pair[1] and explained), (lines[0], None))
         cited = dict.fromkeys((log.clip(line.whole), log.clip(lines[-1].whole), reason.evidence))
         return replace(reason, evidence="; ".join(cited), signature=signature or reason.signature)
 

@@ -108,7 +108,10 @@ class _Stream:
 
     def _open(self, line: Line) -> None:
         awaited = self._frames is not None and not line.stamped
-        if not self._chained and not awaited:
+        # An exception may end in a colon, and quote the traceback of a subprocess.
+        raised = self._raised
+        quoted = raised and _OPENING in line.text and re.search(r"subprocess:$|[Tt]raceback:$", raised.message)
+        if not (self._chained or awaited or quoted):
             before = line.text.partition(_OPENING)[0].strip() if _OPENING in line.text else ""
             previous = self._previous
             opening, heading = line, before

@@ -1,5 +1,7 @@
 """The diagnosis by a log's structure. The logs here are model-written, unless they are captures."""
 
+import re
+
 import pytest
 
 from servegate.catalog.cell import KnownFailure
@@ -65,6 +67,12 @@ def outcome(fault):
         ("ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`", MODEL, "config"),
         ("AssertionError: MLA needs 16 heads. Try another tensor_parallel_size.", KERNEL, "config"),
         ("huggingface_hub.errors.HFValidationError: Repo id must be in the form", MODEL, "config"),
+        ("KeyError: 'invalid tool call parser: x (chose from { a,b })'", MODEL, "config"),
+        ("AssertionError: 7168 is not divisible by 6", MODEL, "config"),
+        ("AssertionError: One of GPU archs of ['gfx1201'] is invalid or not supported", KERNEL, "config"),
+        ("RuntimeError: index.json references 3 shard file(s) missing (incomplete download?)", MODEL, "node"),
+        ("ValueError: rpc_port at 30236 is not available in 30 seconds.", MODEL, "node"),
+        ("RuntimeError: Did not receive response from front-end process within 5 minutes", MODEL, "hung"),
         ("AttributeError: 'NoneType' object has no attribute 'x'", "vllm/config/model.py:__post_init__", "crashed"),
         ("ValueError: too many values to unpack (expected 2)", "vllm/config/model.py:__post_init__", "crashed"),
         ("AssertionError", "sglang/srt/server_args.py:check_server_args", "crashed"),
@@ -216,3 +224,55 @@ def test_real_sglang_that_is_killed_while_loading_is_not_blamed_for_imports_that
 def test_real_sglang_with_its_scheduler_killed_says_so(diagnose):
     fault = diagnose([shared_data("sglang-capture", "scheduler-killed.log").read_text()], 137, serving=True)
     assert "killed by SIGKILL" in fault.cause
+    assert "OOM killer in `dmesg`" in fault.advice
+    assert "shut itself down" in fault.cause
+
+
+def test_a_server_that_is_killed_from_outside_points_to_the_oom_killer(diagnose):
+    fault = diagnose([sglang("Load weight begin.")], 137)
+    assert "was killed by SIGKILL, exit code 137" in fault.cause
+    assert "OOM killer in `dmesg`" in fault.advice
+
+
+@pytest.mark.parametrize(
+    "farewell", ["Received sigquit from a child process.", "kill_process_tree called: include_parent=True"]
+)
+def test_sglang_that_kills_itself_after_an_exception_is_not_said_to_be_killed(diagnose, farewell):
+    fault = diagnose([*traceback("KeyError: 'kda'"), sglang(farewell)], 137)
+    assert "KeyError: 'kda'" in fault.cause
+    assert "shut itself down while starting" in fault.cause
+    assert not re.search("SIGKILL|137|dmesg", fault.cause + fault.advice)
+
+
+@pytest.mark.parametrize("serving", [False, True])
+def test_only_a_server_that_was_ready_is_said_to_live_on(tmp_path, serving):
+    engine = ScriptedInstance(tmp_path / "server.log")
+    diagnosis = Diagnosis(engine, SIGNATURES)
+    if serving:
+        diagnosis.mark_ready(0)
+    engine.write("serve: error: unrecognized arguments: --x\n")
+    cause = diagnosis.lingering().cause
+    assert ("though its process lives" in cause, "never became ready" in cause) == (serving, not serving)
+
+
+@pytest.mark.parametrize(
+    ("said", "exception", "verdict"),
+    [
+        ("[AITER] fail to call hipIpcGetMemHandle(&h, p)", "RuntimeError: HIP error: invalid argument", "node"),
+        ("h:1:1 [0] NCCL WARN Bootstrap : no socket interface found", "RuntimeError: NCCL error: invalid usage", "node"),
+        ("h:1:1 [0] NCCL WARN Duplicate GPU detected", "RuntimeError: NCCL error: invalid usage", "config"),
+        ("error: cannot write the cache: Permission denied", "KeyError: 'kda'", "crashed"),
+    ],
+)  # fmt: skip
+def test_what_a_library_printed_decides_only_where_the_exception_is_vague(diagnose, said, exception, verdict):
+    fault = diagnose([said, *worker(["WorkerProc failed to start.", *traceback(exception)])])
+    assert fault.verdict == verdict
+    assert said in fault.evidence
+
+
+def test_a_model_whose_code_cannot_be_imported_is_not_a_refused_one(diagnose):
+    inner = [*traceback("RuntimeError: Error raised in subprocess:"), *traceback("ImportError: undefined symbol")]
+    outer = "ValidationError: 1 validation error for ModelConfig\n  Value error, ['X'] failed to be inspected."
+    fault = diagnose([*worker(inner), *traceback(outer)])
+    assert fault.verdict == "crashed"
+    assert "undefined symbol" in fault.cause
