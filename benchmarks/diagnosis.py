@@ -111,13 +111,14 @@ def is_right(fault, expected):
 
 
 def is_cited(fault, expected):
-    wanted = expected["cause_substring"]
+    """True also for a log that states no cause."""
+    wanted = expected.get("cause_substring") or ""
     texts = [wanted] if isinstance(wanted, str) else wanted
     return any(text in fault.cause or text in fault.evidence for text in texts)
 
 
 def score(folder, *, misses):
-    failures = right = exact = cited = healthy = red = 0
+    failures = right = exact = causes = cited = healthy = red = 0
     for name, expected in json.loads((folder / "expected.json").read_text()).items():
         fault = diagnose(folder / f"{name}.log", expected)
         good = is_right(fault, expected)
@@ -128,16 +129,18 @@ def score(folder, *, misses):
             failures += 1
             right += good
             exact += fault.verdict == expected["verdict"]
-            cited += is_cited(fault, expected)
+            if expected.get("cause_substring"):
+                causes += 1
+                cited += is_cited(fault, expected)
             good = good and is_cited(fault, expected)
         if misses and not good:
-            print(f"{name}: wanted {expected['verdict']}, citing {expected['cause_substring']!r}")
+            print(f"{name}: wanted {expected['verdict']}, citing {expected.get('cause_substring')!r}")
             print(f"  {fault.verdict}: {fault.cause}\n  {fault.evidence}")
     print(
         f"{folder}: right verdicts {right} of {failures} ({exact} without also_ok), "
-        f"causes cited {cited} of {failures}, healthy logs red {red} of {healthy}"
+        f"causes cited {cited} of {causes}, healthy logs red {red} of {healthy}"
     )
-    return min(right, cited) >= TARGET * failures and not red
+    return right >= TARGET * failures and cited >= TARGET * causes and not red
 
 
 def main():
