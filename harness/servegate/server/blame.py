@@ -20,6 +20,21 @@ _REFUSED = _kind(
     "the engine refused its configuration",
     "Change the cell's args, env or model as the message says, or use an image that supports them.",
 )
+_IMAGE = _kind(
+    "broken_image",
+    "config",
+    "the image lacks a library, or its packages do not fit each other",
+    "Use an image built for this backend and GPU, and check the cell's overlays and packages.",
+)
+_TOO_LARGE = _kind(
+    "gpu_out_of_memory",
+    "config",
+    "the weights do not fit the GPUs",
+    "Give the cell more GPUs, or a smaller model.",
+)
+_OCCUPIED = _kind(
+    "vram_taken", "node", "the GPU ran out of memory, most of which others hold", _DOCTOR
+)
 _OS = _kind("os_error", "node", "the operating system refused the engine something", _DOCTOR)
 _NETWORK = _kind(
     "network_error", "node", "the engine could not reach a host", "Check the node's network, DNS and proxy."
@@ -73,7 +88,18 @@ _DEVICES = re.compile(
     r"|Found no \w+ driver|\b0 active drivers|ROCk module|hsa_init|\bhipInit\b|Failed to infer device type"
     r"|No accelerator|rocminfo|uncorrectable|busy or unavailable|hipIpc(?:Get|Open)MemHandle"
     r"|\bibv_\w+.{0,40}fail|[Nn]o (?:active |available )?(?:RDMA|IB) device"
+    r"|NET/IB ?: Got completion|transport retry counter exceeded"
 )
+_GPU_ERROR = re.compile(r"(?:HIP|CUDA) error: (?!unspecified launch)")
+_OPENING_DEVICE = re.compile(r"/torch/cuda/\w+\.py:(?:_lazy_init|set_device|mem_get_info|get_device_\w+)$")
+_MISFIT = re.compile(
+    r"undefined symbol|cannot open shared object file|version `\w+_[\d.]+' not found|Failed to find C compiler"
+    r"|cannot import name(?!.*partially initialized)|^AttributeError: (?:module |'_OpNamespace' )'"
+    r"|operator \w+::\w+ does not exist|\b(?:hipcc|ninja|nvcc)'?: (?:command )?not found|Ninja is required"
+    r"|No such file or directory: '[\w/.-]*\b(?:hipcc|ninja|nvcc)'|PackageNotFoundError"
+)
+_VRAM = re.compile(r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes|MiB) is free.* (\d+)\.\d+ ([MG])iB is allocated by")
+_BUILDING_MODEL = re.compile(r":(?:create_weights|_?initialize_model)$|/models/\w+\.py:__init__$")
 COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")
 _NOT_SET_UP = re.compile(r"out of memory|captur|illegal|launch failure|invalid usage")
 _TIMED_OUT = re.compile(
@@ -87,6 +113,7 @@ _REFUSING = re.compile(
 )
 _PLAINLY_REFUSED = re.compile(
     r"validation errors? for \w*(?:Config|Args)|\b40[134] Client Error.*https:"
+    r"|^'\w+For(?:CausalLM|ConditionalGeneration)'$"
     r"|\((?:choo?se from|[Aa]vailable)|\bgfx\d.*(?:not |un)supported|(?:[Uu]nsupported|not support).*\bgfx\d"
 )
 _DELIBERATE = re.compile(
@@ -94,8 +121,8 @@ _DELIBERATE = re.compile(
 )
 _BUG = re.compile(
     r"values to unpack|invalid literal|could not convert|math domain|is not in list|empty sequence|zip\(\)"
-    r"|truth value|cannot import name|undefined symbol|shared object file|(?:HIP|CUDA|CUBLAS|HIPBLAS) error"
-    r"|\b(?:shapes?|strides?|contiguous)\b|[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
+    r"|truth value|cannot import name|(?:HIP|CUDA|CUBLAS|HIPBLAS) error"
+    r"|\b(?:shapes?|strides?|contiguous)\b|(?<![\w-])[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
     r"|[Pp]lease (?:report|file)|\bbug\b|out of memory|already (?:registered|used)|[Cc]ommand '|GEMM problem"
     r"|[NR]CCL error|failed to be inspected|\bleak"
 )
@@ -105,7 +132,7 @@ _CHECKING = re.compile(
     r"|:_?(?:verify|validate|check)_\w*(?:config|args|support\w*|quant\w*|dtype|memory|model\w*)$"
     r"|:get_attn_backend_cls$"
 )
-_COMPUTING = re.compile(r":forward\w*$|/(?:aiter|triton|_inductor|_dynamo)/")
+_KERNEL = re.compile(r"/(?:aiter|triton|_inductor|_dynamo)/")
 _SETTING = re.compile(
     r"(?<![\w-])--[a-z]+[\w-]+|\b(?:VLLM|SGLANG|ATOM|AITER|HSA|HIP|ROCR|[NR]CCL|HF)_[A-Z_]{3,}"
     r"|(?i:\b(?:tensor|pipeline|data|expert|context)[ _-](?:model[ _])?parallel|\b(?:tp|pp|dp|ep)(?:[ _]size|\b)"
@@ -141,7 +168,7 @@ def of_text(text: str, *, starting: bool) -> Signature | None:
         return _NETWORK
     if _OS_WORDS.search(text) or any(int(number) in _NODE_ERRNOS for number in _ERRNO.findall(text)):
         return _OS
-    return None
+    return _IMAGE if _MISFIT.search(text) else None
 
 
 def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
@@ -150,9 +177,23 @@ def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
         return kind
     if starting and COLLECTIVE.search(text) and not _NOT_SET_UP.search(text):
         return _RCCL
+    if starting and _GPU_ERROR.search(text) and _OPENING_DEVICE.search(raised.innermost):
+        return _DRIVER
     if _TIMED_OUT.search(raised.line.text):
         return _TIMEOUT
     return _REFUSED if starting and _refuses(raised) else None
+
+
+def narrowed(signature: Signature, raised: Raised, first: Raised) -> Signature:
+    """At start-up, two signatures say what happened and leave open why."""
+    if signature.name == "graph_capture" and first is not raised:
+        return of_exception(first, starting=True) or signature
+    if signature.name != "gpu_out_of_memory" or signature.verdict != "crashed":
+        return signature
+    vram = _VRAM.search(raised.message)
+    if vram and (vram[3] == "M" or int(vram[2]) < int(vram[1]) / 2):
+        return _OCCUPIED
+    return _TOO_LARGE if any(map(_BUILDING_MODEL.search, raised.frames)) else signature
 
 
 def _refuses(raised: Raised) -> bool:
@@ -162,13 +203,14 @@ def _refuses(raised: Raised) -> bool:
     message = raised.summary.partition(":")[2]
     if not _DELIBERATE.search(raised.name) or not message or _BUG.search(message):
         return False
-    if raised.frames and _CHECKING.search(raised.frames[-1]):
+    if _CHECKING.search(raised.innermost):
         return True
     refusal = _REFUSAL.search(message)
     if _SETTING.search(message):
         return bool(refusal or _DEMAND.search(message))
     # A kernel that lacks a case names no setting, and the engine chose that kernel.
-    if any(map(_COMPUTING.search, raised.frames)):
+    native = raised.name == "RuntimeError" and any(":forward" in frame for frame in raised.frames)
+    if native or _KERNEL.search(raised.innermost):
         return False
     feature = _FEATURE.search(message)
     if raised.name in ("ValueError", "NotImplementedError"):

@@ -24,12 +24,12 @@ _AFTERMATH = re.compile(
     r"(?i)shut(?:ting)? ?down|\bexit|terminat|abort|clean(?:ing)? ?up|kill|destroy|sig(?:quit|term)|dump"
     r"|leaked|stopp|clos(?:ed|ing)|finished server"
 )
-_PERIODIC = re.compile(r' HTTP/1\.\d"|Avg prompt throughput|(?:Decode|Prefill) batch|Health check failed')
+_PERIODIC = re.compile(r' HTTP/1\.\d"|Avg prompt throughput|(?:Decode|Prefill) batch')
 _COMPLAINT = re.compile(
     r"\b(?:[Ee]rror|ERROR|FATAL|[Ff]atal)\b ?[:\]]|what\(\):|Assertion .*failed|[Cc]heck failed|[NR]CCL WARN"
     r"|HSA_STATUS_ERROR|hipError[A-Z]|(?:HIP|CUDA|Hip) (?:error|failure)|\[AITER\]|panicked at|Bus error"
     r"|Segmentation fault|Illegal instruction|core dumped|Caught signal|double free|\(\): (?:invalid|corrupt)"
-    r"|Unable to open|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
+    r"|^:[01]:\w+\.cpp|Unable to open|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
 )
 _TROUBLE = re.compile(r"(?i)error|fail|cannot|could not|unable|not found|invalid|unsupported|not support")
 _WAITING = re.compile(
@@ -59,11 +59,13 @@ def _shape(line: Line) -> str:
     return re.sub(r"\d+", "", line.text)
 
 
+def _is_timeout(reason: Reason) -> bool:
+    return reason.signature is not None and reason.signature.verdict == "hung"
+
+
 def _may_follow(fault: Reason) -> bool:
     """An exception in one rank makes it abort, or the others wait."""
-    return bool(
-        fault.signature and (fault.signature.verdict == "hung" or fault.signature.name == "native_abort")
-    )
+    return _is_timeout(fault) or bool(fault.signature and fault.signature.name == "native_abort")
 
 
 class Ending:
@@ -114,6 +116,9 @@ class Ending:
         sure = [reason for reason in raised if reason.sure]
         sure += [reason for reason in faults if not _may_follow(reason)]
         candidates = (sure or raised) + faults
+        # Those who wait for a dead worker time out.
+        if died := [hit.offset for hit in self._hits if hit.signature.name == "worker_died" or _SUDDEN.search(hit.line)]:
+            candidates = [each for each in candidates if each.offset < died[0] or not _is_timeout(each)]
         first = min(candidates, key=lambda reason: reason.offset, default=None)
         if first is None or first.detail:
             first = next(self._sites_own(faults), first)
@@ -155,8 +160,8 @@ class Ending:
 
     def _telling(self, line: Line) -> int:
         if hint := self._hint(line):
-            # Any wait of one rank makes the others say this.
-            return 2 if hint.name == "rank_waiting" else 5
+            # Any wait of one process makes the others say this.
+            return 2 if hint.name in ("rank_waiting", "slow_health_check") else 5
         if _SHRUGGED.search(line.text) and not _WAITING.search(line.text):
             return 0
         if _COMPLAINT.search(line.text) or line.level in ("E", "C", "F"):
@@ -204,6 +209,8 @@ class Ending:
         last = chain[-1]
         known, signature = next(self._named(chain), (last, None))
         detail = "" if signature else last.summary
+        if signature and self._starting:
+            signature = blame.narrowed(signature, known, chain[0])
         if signature is None:
             kinds = ((each, blame.of_exception(each, starting=self._starting)) for each in reversed(chain))
             known, signature = next(

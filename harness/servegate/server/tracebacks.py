@@ -29,15 +29,23 @@ class Raised:
     message: str
     frames: list[str]
     """Each as `path:function`, the innermost last."""
+    source: str
+    """The statement that raised it."""
     more: list[str] = field(default_factory=list)
     """The message's later lines."""
     handled: bool = False
     """The next exception of the chain came up while this one was being dealt with."""
 
     @property
+    def innermost(self) -> str:
+        return "".join(self.frames[-1:])
+
+    @property
     def sequel(self) -> str:
         """What the later lines add, errors first: a compiler's come after pages of commands."""
         lines = [text.strip() for text in self.more if not _BOILERPLATE.search(text)]
+        if not self.message and self.source:
+            return log.clip(f"at `{self.source}`")
         errors = [text for text in lines if re.search(r"(?i)error\b[:,(]", text)]
         return log.clip(" ".join(errors[:2] if errors and len(lines) > 4 else lines[:4]))
 
@@ -67,6 +75,7 @@ class _Stream:
         self._current: Traceback | None = None
         self._frames: list[str] | None = None
         """None unless an exception is awaited."""
+        self._source = ""
         self._raised: Raised | None = None
         self._chained = False
 
@@ -91,11 +100,14 @@ class _Stream:
                 self._open(line)
             if self._frames is not None:
                 self._frames.append(f"{frame[1]}:{frame[2]}")
+                self._source = ""
             return True
         if self._frames is not None:
             indented = self._previous is not None and self._previous.text.startswith(" ")
             foreign = line.stamped and not line.level
             named = _ANY_NAME.match(text) if indented and not foreign else _USUAL_NAME.match(text)
+            if self._frames and text.startswith("    ") and text.strip(" ^~") and len(self._source) < log.WIDTH:
+                self._source = f"{self._source} {text.strip()}".lstrip()
             return self._end(line, named) if named else text[:1] in ("", " ")
         if self._raised and self._continues(self._raised, line):
             self._raised.more.append(text)
@@ -130,8 +142,8 @@ class _Stream:
         return _HEADING.search(previous.text) is not None and not re.search(r"\.py:\d+\] ", previous.whole)
 
     def _end(self, line: Line, named: re.Match[str]) -> bool:
-        self._raised = Raised(line, named[1], named[2] or "", self._frames or [])
-        self._frames = None
+        self._raised = Raised(line, named[1], named[2] or "", self._frames or [], self._source)
+        self._frames, self._source = None, ""
         if self._current:
             self._current.chain.append(self._raised)
         return True

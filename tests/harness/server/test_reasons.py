@@ -79,7 +79,14 @@ def outcome(fault):
         ("TypeError: f() got an unexpected keyword argument 'tp_size'", MODEL, "crashed"),
         ("RuntimeError: Unsupported dtype for this kernel", KERNEL, "crashed"),
         ("RuntimeError: The size of tensor a (8) must match the size of tensor b (4)", MODEL, "crashed"),
-        ("ImportError: cannot import name 'gemm' from 'aiter'", MODEL, "crashed"),
+        ("ImportError: cannot import name 'gemm' from partially initialized module 'vllm'", MODEL, "crashed"),
+        ("ImportError: cannot import name 'gemm' from 'aiter'", MODEL, "config"),
+        ("AttributeError: module 'aiter' has no attribute 'gemm'", MODEL, "config"),
+        ("KeyError: 'NewForCausalLM'", MODEL, "config"),
+        ("ValueError: compressed-tensors is not supported here", MODEL, "config"),
+        ("NotImplementedError: fp8 is not supported on ROCm", "vllm/layers/moe.py:forward", "config"),
+        ("RuntimeError: HIP error: invalid argument", "torch/cuda/__init__.py:set_device", "node"),
+        ("RuntimeError: HIP error: invalid argument", KERNEL, "crashed"),
         ("PermissionError: [Errno 13] Permission denied: '/root/.cache'", MODEL, "node"),
         ("OSError: [Errno 116] Stale file handle", "vllm/config/model.py:__post_init__", "node"),
         ("socket.gaierror: [Errno -2] Name or service not known", MODEL, "node"),
@@ -93,6 +100,29 @@ def test_the_kind_of_an_exception_tells_whose_fault_it_is(diagnose, exception, w
     assert fault.verdict == verdict
     assert exception in fault.cause
     assert worth_retrying(outcome(fault)) == (verdict != "config")
+
+
+@pytest.mark.parametrize(
+    ("own", "where", "verdict"), [(280, MODEL, "config"), (280, KERNEL, "crashed"), (40, MODEL, "node")]
+)
+def test_a_full_gpu_at_start_is_judged_by_who_filled_it(diagnose, own, where, verdict):
+    error = (
+        "torch.OutOfMemoryError: HIP out of memory. GPU 0 has a total capacity of 287.98 GiB of which "
+        f"0 bytes is free. Of the allocated memory {own}.10 GiB is allocated by PyTorch"
+    )
+    assert diagnose(traceback(error, where)).verdict == verdict
+
+
+def test_a_failed_capture_is_judged_by_the_exception_behind_it(diagnose):
+    outer = traceback("Exception: Capture cuda graph failed: x\nPlease set --mem-fraction-static lower")
+    assert diagnose([*traceback("KeyError: 3"), HANDLING, *outer]).signature == "graph_capture"
+    assert diagnose([*traceback("ImportError: undefined symbol: f"), HANDLING, *outer]).verdict == "config"
+
+
+def test_a_timeout_after_a_worker_died_is_no_hang(diagnose):
+    late = traceback("TimeoutError: RPC call to execute_model timed out.")
+    assert diagnose([DIED, *late], serving=True).signature == "worker_died"
+    assert diagnose([*late, DIED], serving=True).verdict == "hung"
 
 
 def test_a_refusal_by_a_server_that_was_ready_is_a_crash(diagnose):
@@ -194,7 +224,7 @@ def test_a_wait_that_ended_is_not_blamed_for_a_hang(diagnose):
 
 
 def test_a_silence_after_a_rank_failed_is_that_failure(diagnose):
-    fault = diagnose(["Process Rank3:", *traceback("torch.OutOfMemoryError: HIP out of memory.")], None)
+    fault = diagnose(["Process Rank3:", *traceback("torch.OutOfMemoryError: HIP out of memory.", KERNEL)], None)
     assert (fault.verdict, fault.signature) == ("crashed", "gpu_out_of_memory")
 
 
@@ -271,8 +301,8 @@ def test_what_a_library_printed_decides_only_where_the_exception_is_vague(diagno
 
 
 def test_a_model_whose_code_cannot_be_imported_is_not_a_refused_one(diagnose):
-    inner = [*traceback("RuntimeError: Error raised in subprocess:"), *traceback("ImportError: undefined symbol")]
+    inner = [*traceback("RuntimeError: Error raised in subprocess:"), *traceback("NameError: name 'kda'")]
     outer = "ValidationError: 1 validation error for ModelConfig\n  Value error, ['X'] failed to be inspected."
     fault = diagnose([*worker(inner), *traceback(outer)])
     assert fault.verdict == "crashed"
-    assert "undefined symbol" in fault.cause
+    assert "NameError" in fault.cause
