@@ -32,9 +32,7 @@ _TOO_LARGE = _kind(
     "the weights do not fit the GPUs",
     "Give the cell more GPUs, or a smaller model.",
 )
-_OCCUPIED = _kind(
-    "vram_taken", "node", "the GPU ran out of memory, most of which others hold", _DOCTOR
-)
+_OCCUPIED = _kind("vram_taken", "node", "the GPU ran out of memory, most of which others hold", _DOCTOR)
 _OS = _kind("os_error", "node", "the operating system refused the engine something", _DOCTOR)
 _NETWORK = _kind(
     "network_error", "node", "the engine could not reach a host", "Check the node's network, DNS and proxy."
@@ -77,28 +75,36 @@ _UNREACHABLE = re.compile(
     r"|HTTPSConnectionPool|couldn't connect to 'http|(?:429 Client|5\d\d Server) Error.*https:"
     r"|Unable to find (?:address|interface) for|connectFullMesh failed|client socket has (?:timed out|failed)"
     r"|(?i:no socket interface|no usable listening interface|transfer engine init\w* failed)|NIXL_ERR_BACKEND"
+    r"|CCL WARN .*Connect to \S+ failed"
 )
 _DAMAGED = re.compile(
     r"(?i)SafetensorError|incomplete download|checksum mismatch|consistency check failed"
-    r"|(?:checkpoint|shard|safetensors).*\b(?:corrupt|is incomplete|truncated)|No such file.*-of-\d+\.safetensors"
+    r"|(?:checkpoint|shard|safetensors).{0,200}\b(?:corrupt|is incomplete|truncated)"
+    r"|No such file.*-of-\d+\.safetensors"
 )
 _DEVICES = re.compile(
     r"/dev/kfd|/dev/dri|hipError(?:NoDevice|InsufficientDriver|NotInitialized|ECC)|no \w+-capable device"
     r"|AMDSMI_STATUS_|AmdSmi\w*Exception|[Dd]river (?:not (?:initialized|loaded)|version is insufficient)"
     r"|Found no \w+ driver|\b0 active drivers|ROCk module|hsa_init|\bhipInit\b|Failed to infer device type"
-    r"|No accelerator|rocminfo|uncorrectable|busy or unavailable|hipIpc(?:Get|Open)MemHandle"
-    r"|\bibv_\w+.{0,40}fail|[Nn]o (?:active |available )?(?:RDMA|IB) device"
+    r"|No accelerator|Error: (?:CUDA|HIP|GPU) is not available|rocminfo|uncorrectable|busy or unavailable"
+    r"|hipIpc(?:Get|Open)MemHandle|\bibv_\w+.{0,40}fail|[Nn]o (?:active |available )?(?:RDMA|IB) device"
     r"|NET/IB ?: Got completion|transport retry counter exceeded"
+    r"|(?:hip|cuda)Host(?:Register|Malloc|Alloc).{0,40}fail"
 )
 _GPU_ERROR = re.compile(r"(?:HIP|CUDA) error: (?!unspecified launch)")
 _OPENING_DEVICE = re.compile(r"/torch/cuda/\w+\.py:(?:_lazy_init|set_device|mem_get_info|get_device_\w+)$")
 _MISFIT = re.compile(
-    r"undefined symbol|cannot open shared object file|version `\w+_[\d.]+' not found|Failed to find C compiler"
-    r"|cannot import name(?!.*partially initialized)|^AttributeError: (?:module |'_OpNamespace' )'"
-    r"|operator \w+::\w+ does not exist|\b(?:hipcc|ninja|nvcc)'?: (?:command )?not found|Ninja is required"
+    r"undefined symbol|cannot open shared object file|version `\w+_[\d.]+' not found"
+    r"|Failed to find C compiler|cannot import name(?!.*partially initialized)"
+    r"|^AttributeError: (?:module |'_OpNamespace' )'|operator \w+::\w+ does not exist"
+    r"|\b(?:hipcc|ninja|nvcc)'?: (?:command )?not found|Ninja is required"
     r"|No such file or directory: '[\w/.-]*\b(?:hipcc|ninja|nvcc)'|PackageNotFoundError"
+    r"|Torch not compiled with"
 )
-_VRAM = re.compile(r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes|MiB) is free.* (\d+)\.\d+ ([MG])iB is allocated by")
+_VRAM = re.compile(
+    r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes"
+    r"|MiB) is free.* (\d+)\.\d+ ([MG])iB is allocated by"
+)
 _BUILDING_MODEL = re.compile(r":(?:create_weights|_?initialize_model)$|/models/\w+\.py:__init__$")
 COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")
 _NOT_SET_UP = re.compile(r"out of memory|captur|illegal|launch failure|invalid usage")
@@ -113,16 +119,18 @@ _REFUSING = re.compile(
 )
 _PLAINLY_REFUSED = re.compile(
     r"validation errors? for \w*(?:Config|Args)|\b40[134] Client Error.*https:"
-    r"|^'\w+For(?:CausalLM|ConditionalGeneration)'$"
-    r"|\((?:choo?se from|[Aa]vailable)|\bgfx\d.*(?:not |un)supported|(?:[Uu]nsupported|not support).*\bgfx\d"
+    r"|^'\w+For(?:CausalLM|ConditionalGeneration)'$|requires --\w|No such file.*/config\.json"
+    r"|local[ _]rank \d+ is out of bounds|specified in the `\w+` argument|\((?:choo?se from|[Aa]vailable)"
+    r"|\bgfx\d.*(?:not |un)supported|(?:[Uu]nsupported|not support).*\bgfx\d"
 )
 _DELIBERATE = re.compile(
-    r"(?:^|\.)(?:\w*Value|\w*Validation|NotImplemented|Assertion|Runtime|OS|Import|FileNotFound)Error$|^Exception$"
+    r"(?:^|\.)(?:\w*Value|\w*Validation|NotImplemented|Assertion|Runtime|OS|Import|FileNotFound)Error$"
+    r"|^Exception$"
 )
 _BUG = re.compile(
     r"values to unpack|invalid literal|could not convert|math domain|is not in list|empty sequence|zip\(\)"
-    r"|truth value|cannot import name|(?:HIP|CUDA|CUBLAS|HIPBLAS) error"
-    r"|\b(?:shapes?|strides?|contiguous)\b|(?<![\w-])[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
+    r"|truth value|cannot import name|(?:HIP|CUDA|CUBLAS|HIPBLAS) error|\b(?:shapes?|strides?|contiguous)\b"
+    r"|(?<![\w-])[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
     r"|[Pp]lease (?:report|file)|\bbug\b|out of memory|already (?:registered|used)|[Cc]ommand '|GEMM problem"
     r"|[NR]CCL error|failed to be inspected|\bleak"
 )
@@ -135,26 +143,30 @@ _CHECKING = re.compile(
 _KERNEL = re.compile(r"/(?:aiter|triton|_inductor|_dynamo)/")
 _SETTING = re.compile(
     r"(?<![\w-])--[a-z]+[\w-]+|\b(?:VLLM|SGLANG|ATOM|AITER|HSA|HIP|ROCR|[NR]CCL|HF)_[A-Z_]{3,}"
-    r"|(?i:\b(?:tensor|pipeline|data|expert|context)[ _-](?:model[ _])?parallel|\b(?:tp|pp|dp|ep)(?:[ _]size|\b)"
-    r"|max[ _-](?:model[ _-]len|num[ _-]\w+)|gpu[ _-]memory[ _-]utilization|mem[ _-]fraction|context[ _-]length"
-    r"|kv[ _-]cache[ _-]dtype|trust[ _-]remote[ _-]code|world[ _]size|enforce[ _-]eager"
-    r"|max[ _-](?:running|total)[ _-]\w+|(?:available|visible) (?:GPU|device)|hierarchical cache|chunked[ _-]prefill)"
+    r"|(?i:\b(?:tensor|pipeline|data|expert|context)[ _-](?:model[ _])?parallel"
+    r"|\b(?:tp|pp|dp|ep)(?:[ _]size|\b)|max[ _-](?:model[ _-]len|num[ _-]\w+)|gpu[ _-]memory[ _-]utilization"
+    r"|mem[ _-]fraction|context[ _-]length|kv[ _-]cache[ _-]dtype|trust[ _-]remote[ _-]code|world[ _]size"
+    r"|enforce[ _-]eager|max[ _-](?:running|total)[ _-]\w+|(?:available|visible) (?:GPU|device)"
+    r"|hierarchical cache|chunked[ _-]prefill)"
 )
 _FEATURE = re.compile(
     r"(?i)architecture|model|quantiz|backend|dtype|\b(?:mx|nv)?fp[48]|speculative|\bmtp\b|eagle|lora|parser"
-    r"|(?:block|page)[ _-]size|prefix cach|chunked prefill|heads|tokenizer|checkpoint|config|rocm|gfx\d|platform"
+    r"|(?:block|page)[ _-]size|prefix cach|chunked prefill|heads|tokenizer|checkpoint|config|rocm|gfx\d"
+    r"|platform|cuda|attention|kv[ _]cache|aiter|deep_?(?:ep|gemm)|mori"
 )
 _REFUSAL = re.compile(
-    r"(?i)(?:not|n't|only) (?:\w+ ){0,2}(?:support|compatible|allowed|recogni[sz]e|valid|divisible)"
-    r"|unsupported|supports? (?:\w+ ){0,3}only|incompatible|unrecognized|\bunknown\b|\bno (?:valid|supported|\w+ implementation)"
-    r"|can only be used|\binvalid (?:\w+ ){0,2}(?:backend|method|parser|choice|format)|\bno model weights"
+    r"(?i)(?:not|n't|only) (?:\w+ ){0,2}(?:support|compatible|allowed|available|installed|recogni[sz]e|valid"
+    r"|divisible)|unsupported|supports? (?:\w+ ){0,3}only|incompatible|unrecognized|\bunknown\b"
+    r"|\bno (?:valid|supported|\w+ implementation)|can only be used"
+    r"|\binvalid (?:\w+ ){0,2}(?:backend|method|parser|choice|format)|\bno model weights"
     r"|cannot be (?:used|enabled|combined)|mutually exclusive|must be (?:divisible|one of|a multiple|set)"
-    r"|(?:cannot|can't|could not) (?:find|load)|does not (?:exist|appear)|please (?:install|upgrade)|pip install"
-    r"|requires the \S+ package"
+    r"|(?:cannot|can't|could not) (?:find|load)|does(?: not|n't) (?:exist|appear)|please (?:install|upgrade)"
+    r"|pip install|requires the \S+ package|(?:insufficient|not enough|no) (?:\w+ ){0,2}memory for"
 )
 _DEMAND = re.compile(
     r"(?i)\b(?:must|should|requires?|required|needs?|please|try|set|pass|use|cannot|invalid|exceeds?|only"
-    r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match|not equal|raise|lower|is zero)\b"
+    r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match|not equal|raise"
+    r"|lower|is zero)\b"
 )
 
 
@@ -200,8 +212,8 @@ def _refuses(raised: Raised) -> bool:
     """Whether someone wrote this exception to turn a setting down. In doubt it is the engine's bug."""
     if _REFUSING.search(raised.name) or _PLAINLY_REFUSED.search(raised.message):
         return True
-    message = raised.summary.partition(":")[2]
-    if not _DELIBERATE.search(raised.name) or not message or _BUG.search(message):
+    message = raised.summary.partition(":")[2] if raised.message else ""
+    if not _DELIBERATE.search(raised.name) or _BUG.search(message):
         return False
     if _CHECKING.search(raised.innermost):
         return True
@@ -215,6 +227,7 @@ def _refuses(raised: Raised) -> bool:
     feature = _FEATURE.search(message)
     if raised.name in ("ValueError", "NotImplementedError"):
         return bool(refusal or (feature and re.search(r"\b(?:requires?|supports|must be)\b", message)))
+    refusal = refusal or re.search(r"\brequires\b", message)
     # Sizes are divided among the ranks as the model is built.
     return bool(refusal and (feature or "divisible" in message))
 

@@ -22,6 +22,7 @@ _STAMPS = [
         rf"(?:[\d-]+ {_TIME}[ -]+)?\[?(?P<level>{_LEVEL})\b[\]:]? *",  # uvicorn, and Python's default
     )
 ]
+_NATIVE_FRAME = re.compile(r"frame #\d+: |Exception raised from |^(?:PC:)? +@ +0x|^ *#?\d+:? +0x[\da-f]{8}")
 _GROUP_MARGIN = re.compile(r"^ +\| ")
 
 
@@ -45,10 +46,11 @@ class Line:
 
 
 def read_lines(path: Path, start: int, stop: int) -> list[Line]:
-    """The last few thousand in a range, without the echoes of our own polling."""
+    """The last few thousand in a range, without native stacks and the echoes of our own polling."""
     raws = _RAW.finditer(log.read(path, start, max(0, stop - start)))
     kept = deque(((raw.start(), raw[0]) for raw in raws if not log.POLLED.search(raw[0])), maxlen=_MOST)
-    return [parse(whole, start + at) for at, raw in kept for whole in log.lines(raw)]
+    lines = (parse(whole, start + at) for at, raw in kept for whole in log.lines(raw))
+    return [line for line in lines if not _NATIVE_FRAME.match(line.text)]
 
 
 def parse(whole: str, offset: int) -> Line:

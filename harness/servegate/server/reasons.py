@@ -28,12 +28,14 @@ _PERIODIC = re.compile(r' HTTP/1\.\d"|Avg prompt throughput|(?:Decode|Prefill) b
 _COMPLAINT = re.compile(
     r"\b(?:[Ee]rror|ERROR|FATAL|[Ff]atal)\b ?[:\]]|what\(\):|Assertion .*failed|[Cc]heck failed|[NR]CCL WARN"
     r"|HSA_STATUS_ERROR|hipError[A-Z]|(?:HIP|CUDA|Hip) (?:error|failure)|\[AITER\]|panicked at|Bus error"
-    r"|Segmentation fault|Illegal instruction|core dumped|Caught signal|double free|\(\): (?:invalid|corrupt)"
-    r"|^:[01]:\w+\.cpp|Unable to open|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
+    r"|Segmentation fault|Segfault|SIG[A-Z]+ received|^Kernel Name: |Illegal instruction|core dumped"
+    r"|Caught signal|double free|\(\): (?:invalid|corrupt)|^:[01]:\w+\.cpp|Unable to open"
+    r"|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
 )
 _TROUBLE = re.compile(r"(?i)error|fail|cannot|could not|unable|not found|invalid|unsupported|not support")
 _WAITING = re.compile(
-    r"(?i)\bwait(?:ing|s|ed)?\b(?!:)|\bstuck|deadlock|timed? ?out|retry|\block\b|start build|compiling|download"
+    r"(?i)\bwait(?:ing|s|ed)?\b(?!:)|\bstuck|deadlock|timed? ?out|retry|\block\b|start build|compiling"
+    r"|download"
 )
 _MILESTONE = re.compile(r"(?i)\b(?:finish(?:ed)?|took|ends?|done|loaded|ready|complete)\b|100%")
 _BUILD = re.compile(r"\bbuild|ninja|hipcc|CalledProcessError|PassManager|[Cc]ompil")
@@ -117,7 +119,11 @@ class Ending:
         sure += [reason for reason in faults if not _may_follow(reason)]
         candidates = (sure or raised) + faults
         # Those who wait for a dead worker time out.
-        if died := [hit.offset for hit in self._hits if hit.signature.name == "worker_died" or _SUDDEN.search(hit.line)]:
+        if died := [
+            hit.offset
+            for hit in self._hits
+            if hit.signature.name == "worker_died" or _SUDDEN.search(hit.line)
+        ]:
             candidates = [each for each in candidates if each.offset < died[0] or not _is_timeout(each)]
         first = min(candidates, key=lambda reason: reason.offset, default=None)
         if first is None or first.detail:
@@ -223,6 +229,8 @@ class Ending:
         return Reason(traceback.opening.offset, evidence, signature, detail, sure, raised=True)
 
     def _is_echo(self, raised: Raised) -> bool:
+        if raised.name == "SystemExit" and " " in raised.message:
+            return False
         text = raised.summary
         return bool(self._signatures.accusing(text, wrapper=True)) and not self._signatures.accusing(text)
 

@@ -18,7 +18,7 @@ _HEADING = re.compile(r"(?i)^Process \S+:|exception|error|fail|could not|cannot|
 _MESSAGE_LINES = 40
 _BOILERPLATE = re.compile(
     r"For further information|kernel errors might be|For debugging consider|Compile with `|Search for `"
-    r"|Set TORCH|Exception raised from|frame #\d|Last error:$|^[\s^~]*$"
+    r"|Set TORCH|Last error:$|^[\s^~]*$"
 )
 
 
@@ -43,7 +43,11 @@ class Raised:
     @property
     def sequel(self) -> str:
         """What the later lines add, errors first: a compiler's come after pages of commands."""
-        lines = [text.strip() for text in self.more if not _BOILERPLATE.search(text)]
+        # Triton quotes the kernel, points at a place in it, and only then says what is wrong.
+        carets = [number for number, text in enumerate(self.more[:-1]) if text.strip() == "^"]
+        lines = [
+            text.strip() for text in self.more[max(carets, default=0) :] if not _BOILERPLATE.search(text)
+        ]
         if not self.message and self.source:
             return log.clip(f"at `{self.source}`")
         errors = [text for text in lines if re.search(r"(?i)error\b[:,(]", text)]
@@ -106,7 +110,12 @@ class _Stream:
             indented = self._previous is not None and self._previous.text.startswith(" ")
             foreign = line.stamped and not line.level
             named = _ANY_NAME.match(text) if indented and not foreign else _USUAL_NAME.match(text)
-            if self._frames and text.startswith("    ") and text.strip(" ^~") and len(self._source) < log.WIDTH:
+            if (
+                self._frames
+                and text.startswith("    ")
+                and text.strip(" ^~")
+                and len(self._source) < log.WIDTH
+            ):
                 self._source = f"{self._source} {text.strip()}".lstrip()
             return self._end(line, named) if named else text[:1] in ("", " ")
         if self._raised and self._continues(self._raised, line):
@@ -122,7 +131,9 @@ class _Stream:
         awaited = self._frames is not None and not line.stamped
         # An exception may end in a colon, and quote the traceback of a subprocess.
         raised = self._raised
-        quoted = raised and _OPENING in line.text and re.search(r"subprocess:$|[Tt]raceback:$", raised.message)
+        quoted = (
+            raised and _OPENING in line.text and re.search(r"subprocess:$|[Tt]raceback:$", raised.message)
+        )
         if not (self._chained or awaited or quoted):
             before = line.text.partition(_OPENING)[0].strip() if _OPENING in line.text else ""
             previous = self._previous

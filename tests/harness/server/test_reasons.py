@@ -20,6 +20,7 @@ from support.supervised import SIGNATURES
 DIED = "(EngineCore pid=2) ERROR 03-01 10:00:00 [core.py:1] Worker proc VllmWorker-1 died unexpectedly"
 HANDLING = "During handling of the above exception, another exception occurred:"
 MODEL = "vllm/model_executor/models/m.py:__init__"
+CONFIG = "vllm/config/model.py:__post_init__"
 KERNEL = "aiter/fused_moe.py:fused_moe"
 
 
@@ -64,7 +65,7 @@ def outcome(fault):
         ("ValueError: 'x' lacks a draft", "vllm/config/speculative.py:__post_init__", "config"),
         ("AssertionError: chunks outgrow pages", "sglang/srt/server_args.py:check_server_args", "config"),
         ("ValueError: Selected backend X is not valid for this configuration.", MODEL, "config"),
-        ("ValueError: No available memory for the cache blocks. Try increasing `gpu_memory_utilization`", MODEL, "config"),
+        ("ValueError: No room for the cache. Try increasing `gpu_memory_utilization`", MODEL, "config"),
         ("AssertionError: MLA needs 16 heads. Try another tensor_parallel_size.", KERNEL, "config"),
         ("huggingface_hub.errors.HFValidationError: Repo id must be in the form", MODEL, "config"),
         ("KeyError: 'invalid tool call parser: x (chose from { a,b })'", MODEL, "config"),
@@ -73,9 +74,11 @@ def outcome(fault):
         ("RuntimeError: index.json references 3 shard file(s) missing (incomplete download?)", MODEL, "node"),
         ("ValueError: rpc_port at 30236 is not available in 30 seconds.", MODEL, "node"),
         ("RuntimeError: Did not receive response from front-end process within 5 minutes", MODEL, "hung"),
-        ("AttributeError: 'NoneType' object has no attribute 'x'", "vllm/config/model.py:__post_init__", "crashed"),
-        ("ValueError: too many values to unpack (expected 2)", "vllm/config/model.py:__post_init__", "crashed"),
-        ("AssertionError", "sglang/srt/server_args.py:check_server_args", "crashed"),
+        ("AttributeError: 'NoneType' object has no attribute 'x'", CONFIG, "crashed"),
+        ("ValueError: too many values to unpack (expected 2)", CONFIG, "crashed"),
+        ("AssertionError", "sglang/srt/server_args.py:check_server_args", "config"),
+        ("AssertionError", MODEL, "crashed"),
+        ("AssertionError: MXFP4 quantization requires gfx950", MODEL, "config"),
         ("TypeError: f() got an unexpected keyword argument 'tp_size'", MODEL, "crashed"),
         ("RuntimeError: Unsupported dtype for this kernel", KERNEL, "crashed"),
         ("RuntimeError: The size of tensor a (8) must match the size of tensor b (4)", MODEL, "crashed"),
@@ -88,7 +91,7 @@ def outcome(fault):
         ("RuntimeError: HIP error: invalid argument", "torch/cuda/__init__.py:set_device", "node"),
         ("RuntimeError: HIP error: invalid argument", KERNEL, "crashed"),
         ("PermissionError: [Errno 13] Permission denied: '/root/.cache'", MODEL, "node"),
-        ("OSError: [Errno 116] Stale file handle", "vllm/config/model.py:__post_init__", "node"),
+        ("OSError: [Errno 116] Stale file handle", CONFIG, "node"),
         ("socket.gaierror: [Errno -2] Name or service not known", MODEL, "node"),
         ("RuntimeError: NCCL error: internal error - please report this issue", MODEL, "node"),
         ("RuntimeError: Failed to infer device type, please set VLLM_LOGGING_LEVEL=DEBUG", MODEL, "node"),
@@ -180,6 +183,27 @@ def test_native_code_is_cited_for_what_it_said_before_it_went(diagnose):
     assert said in diagnose([said, "Fatal Python error: Aborted", DIED]).evidence
 
 
+@pytest.mark.parametrize("end", ["Fatal Python error: Aborted", DIED])
+def test_a_native_stack_does_not_hide_the_error_above_it(diagnose, end):
+    stack = [f"frame #{number}: c10::Error::Error() + 0x9c (0x7f in libc10.so)" for number in range(60)]
+    assert (
+        "launch failure"
+        in diagnose(["  what():  HIP error: unspecified launch failure", *stack, end]).evidence
+    )
+
+
+def test_a_failed_build_is_not_taken_for_the_missing_module_that_began_it(diagnose):
+    missing = traceback("ModuleNotFoundError: No module named 'module_moe'")
+    fault = diagnose([*missing, HANDLING, *traceback("SystemExit: [aiter] build [module_moe] failed")])
+    assert fault.verdict == "crashed"
+    assert "build [module_moe] failed" in fault.cause
+
+
+def test_a_triton_error_is_cited_for_the_words_after_its_source(diagnose):
+    error = "triton.CompilationError: at 9:0:\n" + "    x = 1\n" * 9 + "^\nno such type"
+    assert "at 9:0: no such type" in diagnose(worker(traceback(error))).cause
+
+
 def test_a_worker_that_left_a_reason_is_not_said_to_have_left_none(diagnose):
     fault = diagnose(["LLVM ERROR: Cannot select: intrinsic", DIED])
     assert "LLVM ERROR" in fault.cause
@@ -224,7 +248,9 @@ def test_a_wait_that_ended_is_not_blamed_for_a_hang(diagnose):
 
 
 def test_a_silence_after_a_rank_failed_is_that_failure(diagnose):
-    fault = diagnose(["Process Rank3:", *traceback("torch.OutOfMemoryError: HIP out of memory.", KERNEL)], None)
+    fault = diagnose(
+        ["Process Rank3:", *traceback("torch.OutOfMemoryError: HIP out of memory.", KERNEL)], None
+    )
     assert (fault.verdict, fault.signature) == ("crashed", "gpu_out_of_memory")
 
 
@@ -288,8 +314,8 @@ def test_only_a_server_that_was_ready_is_said_to_live_on(tmp_path, serving):
 @pytest.mark.parametrize(
     ("said", "exception", "verdict"),
     [
-        ("[AITER] fail to call hipIpcGetMemHandle(&h, p)", "RuntimeError: HIP error: invalid argument", "node"),
-        ("h:1:1 [0] NCCL WARN Bootstrap : no socket interface found", "RuntimeError: NCCL error: invalid usage", "node"),
+        ("[AITER] fail to call hipIpcGetMemHandle", "RuntimeError: HIP error: invalid argument", "node"),
+        ("NCCL WARN no socket interface found", "RuntimeError: NCCL error: invalid usage", "node"),
         ("h:1:1 [0] NCCL WARN Duplicate GPU detected", "RuntimeError: NCCL error: invalid usage", "config"),
         ("error: cannot write the cache: Permission denied", "KeyError: 'kda'", "crashed"),
     ],
@@ -302,7 +328,9 @@ def test_what_a_library_printed_decides_only_where_the_exception_is_vague(diagno
 
 def test_a_model_whose_code_cannot_be_imported_is_not_a_refused_one(diagnose):
     inner = [*traceback("RuntimeError: Error raised in subprocess:"), *traceback("NameError: name 'kda'")]
-    outer = "ValidationError: 1 validation error for ModelConfig\n  Value error, ['X'] failed to be inspected."
+    outer = (
+        "ValidationError: 1 validation error for ModelConfig\n  Value error, ['X'] failed to be inspected."
+    )
     fault = diagnose([*worker(inner), *traceback(outer)])
     assert fault.verdict == "crashed"
     assert "NameError" in fault.cause
