@@ -88,7 +88,7 @@ _DEVICES = re.compile(
     r"|Found no \w+ driver|\b0 active drivers|ROCk module|hsa_init|\bhipInit\b|Failed to infer device type"
     r"|No accelerator|Error: (?:CUDA|HIP|GPU) is not available|rocminfo|uncorrectable|busy or unavailable"
     r"|hipIpc(?:Get|Open)MemHandle|\bibv_\w+.{0,40}fail|[Nn]o (?:active |available )?(?:RDMA|IB) device"
-    r"|NET/IB ?: Got completion|transport retry counter exceeded"
+    r"|NET/IB ?: Got completion|transport retry counter exceeded|(?:CUDA|HIP) unknown error|GetDeviceCount"
     r"|(?:hip|cuda)Host(?:Register|Malloc|Alloc).{0,40}fail"
 )
 _GPU_ERROR = re.compile(r"(?:HIP|CUDA) error: (?!unspecified launch)")
@@ -102,8 +102,8 @@ _MISFIT = re.compile(
     r"|Torch not compiled with"
 )
 _VRAM = re.compile(
-    r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes"
-    r"|MiB) is free.* (\d+)\.\d+ ([MG])iB is allocated by"
+    r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes|MiB) is free"
+    r".* (\d+)\.\d+ ([MG])iB is allocated by"
 )
 _BUILDING_MODEL = re.compile(r":(?:create_weights|_?initialize_model)$|/models/\w+\.py:__init__$")
 COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")

@@ -92,6 +92,7 @@ def outcome(fault):
         ("RuntimeError: HIP error: invalid argument", KERNEL, "crashed"),
         ("PermissionError: [Errno 13] Permission denied: '/root/.cache'", MODEL, "node"),
         ("OSError: [Errno 116] Stale file handle", CONFIG, "node"),
+        ("RuntimeError: CUDA unknown error - this may be due to the environment", MODEL, "node"),
         ("socket.gaierror: [Errno -2] Name or service not known", MODEL, "node"),
         ("RuntimeError: NCCL error: internal error - please report this issue", MODEL, "node"),
         ("RuntimeError: Failed to infer device type, please set VLLM_LOGGING_LEVEL=DEBUG", MODEL, "node"),
