@@ -121,8 +121,16 @@ _PLAINLY_REFUSED = re.compile(
     r"validation errors? for \w*(?:Config|Args)|\b40[134] Client Error.*https:"
     r"|^'\w+For(?:CausalLM|ConditionalGeneration)'$|requires --\w|No such file.*/config\.json"
     r"|local[ _]rank \d+ is out of bounds|specified in the `\w+` argument|\((?:choo?se from|[Aa]vailable)"
-    r"|\bgfx\d.*(?:not |un)supported|(?:[Uu]nsupported|not support).*\bgfx\d"
 )
+_GPU = (
+    r"(?:\bgfx\d|\bMI\d{3}|compute capability"
+    r"|\b(?:this|the current|your) (?:GPU|arch|device|hardware|platform))"
+)
+_LACKING = r"(?:(?:not |un|only )(?:support|available|implemented)|\brequires?\b)"
+_BEYOND_THE_GPU = re.compile(
+    rf"(?i){_GPU}.{{0,200}}{_LACKING}|{_LACKING}.{{0,200}}{_GPU}|not implemented for '\w+'"
+)
+"""Whoever raises it, a kernel or a compiler too: the cell asks for what this GPU or number format lacks."""
 _DELIBERATE = re.compile(
     r"(?:^|\.)(?:\w*Value|\w*Validation|NotImplemented|Assertion|Runtime|OS|Import|FileNotFound)Error$"
     r"|^Exception$"
@@ -213,6 +221,8 @@ def _refuses(raised: Raised) -> bool:
     if _REFUSING.search(raised.name) or _PLAINLY_REFUSED.search(raised.message):
         return True
     message = raised.summary.partition(":")[2] if raised.message else ""
+    if _BEYOND_THE_GPU.search(message) and not _BUG.search(message):
+        return True
     if not _DELIBERATE.search(raised.name) or _BUG.search(message):
         return False
     if _CHECKING.search(raised.innermost):

@@ -131,7 +131,8 @@ class Ending:
         if first is None:
             echo = self.echo()
             sudden = bool(_SUDDEN.search(echo.evidence)) if echo else sudden
-            return self._parting_words(echo.offset + 1 if echo and not echo.sure else self._end, sudden)
+            words = self._parting_words(echo.offset + 1 if echo and not echo.sure else self._end, sudden)
+            return words or (self._ignored_before(echo) if echo and not sudden else None)
         return self._with_lead_up(first)
 
     def wait(self) -> tuple[list[str], str]:
@@ -261,9 +262,10 @@ class Ending:
 
     def _with_lead_up(self, reason: Reason) -> Reason:
         """RCCL, compilers and native code print their reason, and then fail in general terms."""
-        native = reason.signature is not None and reason.signature.name == "native_abort"
+        name = reason.signature.name if reason.signature else ""
+        native = name == "native_abort"
         vague = blame.COLLECTIVE.search(reason.evidence) or _VAGUE.search(reason.detail)
-        explained = native or vague or _BUILD.search(reason.detail)
+        explained = native or vague or name == "graph_capture" or _BUILD.search(reason.detail)
         lead_up = self._lead_up(reason.offset, steps=3 if explained else 1)
         lines = [line for line in lead_up if _COMPLAINT.search(line.text)]
         if not lines:
@@ -274,6 +276,13 @@ class Ending:
         line, signature = next((pair for pair in named if pair[1] and explained), (lines[0], None))
         cited = dict.fromkeys((log.clip(line.whole), log.clip(lines[-1].whole), reason.evidence))
         return replace(reason, evidence="; ".join(cited), signature=signature or reason.signature)
+
+    def _ignored_before(self, echo: Reason) -> Reason | None:
+        """An exception that was said to be ignored, where a death is the very next thing."""
+        steps = [line.offset for line in self._steps if line.offset < echo.offset]
+        lasts = (each.chain[-1].line for each in reversed(self._tracebacks))
+        last = next((line for line in lasts if max(steps, default=-1) < line.offset < echo.offset), None)
+        return Reason(last.offset, log.clip(last.whole), sure=False) if last and not last.calm else None
 
     def _parting_words(self, offset: int, sudden: bool) -> Reason | None:
         lines = self._lead_up(offset)
