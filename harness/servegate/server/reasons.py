@@ -40,6 +40,7 @@ _WAITING = re.compile(
 _MILESTONE = re.compile(r"(?i)\b(?:finish(?:ed)?|took|ends?|done|loaded|ready|complete)\b|100%")
 _BUILD = re.compile(r"\bbuild|ninja|hipcc|CalledProcessError|PassManager|[Cc]ompil")
 _VAGUE = re.compile(r"(?:HIP|CUDA) error|hipError|_STATUS_|rocminfo")
+_ABORTED = re.compile(r"exit ?code[:=]? ?-6\b")
 _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
 
 
@@ -132,7 +133,7 @@ class Ending:
             echo = self.echo()
             sudden = bool(_SUDDEN.search(echo.evidence)) if echo else sudden
             words = self._parting_words(echo.offset + 1 if echo and not echo.sure else self._end, sudden)
-            return words or (self._ignored_before(echo) if echo and not sudden else None)
+            return words or (self._ignored_before(echo) if echo and _ABORTED.search(echo.evidence) else None)
         return self._with_lead_up(first)
 
     def wait(self) -> tuple[list[str], str]:
@@ -278,7 +279,7 @@ class Ending:
         return replace(reason, evidence="; ".join(cited), signature=signature or reason.signature)
 
     def _ignored_before(self, echo: Reason) -> Reason | None:
-        """An exception that was said to be ignored, where a death is the very next thing."""
+        """An exception that was said to be ignored, where an abort is the very next thing."""
         steps = [line.offset for line in self._steps if line.offset < echo.offset]
         lasts = (each.chain[-1].line for each in reversed(self._tracebacks))
         last = next((line for line in lasts if max(steps, default=-1) < line.offset < echo.offset), None)
