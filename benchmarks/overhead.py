@@ -13,13 +13,14 @@ import tempfile
 import time
 from contextlib import redirect_stdout
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "harness"))
 
 from servegate import cli
 
-from support.project import POINT, Project
+from support.project import POINT, SERVEGATE, Project
 from support.standin import read_lines
 
 START_SECONDS = 30
@@ -60,6 +61,28 @@ def plan_growth(folder):
     return (thousand - start_up) / (hundred - start_up)
 
 
+def collection_growth(folder):
+    """CPU time, which a busy machine disturbs least."""
+    taken = []
+    for count in (1, 1340, 13400):
+        cell = {"backend": "vllm", "image": "engine:1", "perf": {"short": POINT}}
+        cells = {f"c{i}": cell for i in range(count)}
+        for first in range(0, count, 1000):
+            part = dict(islice(cells.items(), first, first + 1000))
+            catalog = {"model": {"name": "many", "repo": "acme/many"}, "cells": part}
+            (folder / f"{first}.yaml").write_text(json.dumps(catalog, indent=1))
+        before = os.times().children_user
+        subprocess.run(
+            [*SERVEGATE, "run", "-m", "many", f"--cell-catalog={folder}", "--collect-only", "-q"],
+            cwd=folder,
+            check=True,
+            capture_output=True,
+        )
+        taken.append(os.times().children_user - before)
+    start_up, few, many = taken
+    return (many - start_up) / (few - start_up)
+
+
 def gaps(folder, **tests):
     """From the server's own clock: ready to first request, and last reply to stop signal."""
     project = Project(folder)
@@ -87,10 +110,16 @@ def gaps(folder, **tests):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(8))
+        folders = (Path(tempfile.mkdtemp(dir=scratch)) for _ in range(9))
         rows = [
             ("pytest with no cell, against the plugin switched off", idle_plugin(next(folders)), 1.1, "x"),
             ("plan over 1000 cells, against 100, start-up subtracted", plan_growth(next(folders)), 12, "x"),
+            (
+                "collection of 13,400 cells, against 1,340, likewise",
+                collection_growth(next(folders)),
+                14,
+                "x",
+            ),
         ]
         gsm8k = {"accuracy": {"gsm8k": {"shots": 5, "concurrency": 64}}, "perf": {}}
         point = {"perf": {"8k1k": {"input": 8192, "output": 1024, "concurrency": [8]}}}

@@ -82,7 +82,12 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
     if parser.get_default("rest") is None:
         args = parser.parse_args(words)
     else:
-        args, rest = parser.parse_known_args(words)
+        try:
+            args, rest = parser.parse_known_args(words)
+        except InputError:
+            if name == "run":
+                module.refused(words)
+            raise
         args.rest = rest
     args.words = words
     return int(module.run(args))

@@ -21,7 +21,7 @@ def shipped_tests(arguments: Sequence[str]) -> list[str]:
 def call(argv: Sequence[str]) -> int:
     """Signals are passed on, and pytest is given all the time that it needs to stop its servers."""
     with subprocess.Popen(argv) as process:
-        signals = (signal.SIGINT, signal.SIGTERM)
+        signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         earlier = [signal.signal(each, lambda number, _: process.send_signal(number)) for each in signals]
         try:
             status = process.wait()

@@ -9,6 +9,7 @@ Any other option of pytest is passed on, such as -n 4, -x, --lf or --junitxml=FI
 import argparse
 import os
 import sys
+from collections.abc import Sequence
 
 from servegate.cli import cells
 from servegate.cli.pytest_process import shipped_tests
@@ -22,5 +23,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(rest=[])
 
 
+def refused(words: Sequence[str]) -> None:
+    from servegate.reports.earlier import disown_if_named
+
+    disown_if_named(words)
+
+
 def run(args: argparse.Namespace) -> int:
+    # pytest cannot start with a standard stream closed, and a new descriptor takes the lowest free number.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
     os.execv(sys.executable, shipped_tests(args.words))

@@ -65,7 +65,7 @@ class Deployment:
         self._source = source
         self._interrupts = interrupts
         self._signatures = load_signatures(options.site)
-        self._tag = Tag(uuid.uuid4().hex, cell.id, str(Owner.me()))
+        self._tag = Tag(uuid.uuid4().hex, cell.id, str(Owner.me()), str(cell.timeouts.stop))
         self._reservation = Reservation(cell, options.site, source, status.progress)
         self._devices_untried = False
         self._setup: Setup | None = None

@@ -1,5 +1,6 @@
 """Keeps a cell's folder: `result.json` as each test ends, and earlier runs under attempts/."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -10,14 +11,16 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from servegate.catalog.dump import definition
 from servegate.catalog.load import Entry
+from servegate.catalog.site import Site
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.secrets import redact, secret_values
+from servegate.record.reserve import Reserve
 from servegate.record.result import Attempt, Outcome, Provenance, Result
-from servegate.record.store import RESULT, new_attempt, set_aside, write_atomically
+from servegate.record.store import RESULT, is_blank, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
 
 
@@ -44,8 +47,20 @@ class Recorder:
                 data=str(options.data) if options.data else None,
             ),
         )
-        name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:16]
-        self._lock = FileLock(options.site.cache / "results" / f"{name}.lock")
+        self._lock = lock_for(self.folder, options.site)
+        self._reserve = Reserve()
+
+    def claim(self, *, if_blank: bool = False) -> bool:
+        """Put this record in the place of an earlier one, without keeping the folder or waiting for it."""
+        try:
+            with self._lock.acquire(timeout=0):
+                if if_blank and not is_blank(self.folder):
+                    return False
+                self._make_room()
+                self.save()
+        except (OSError, FaultError):
+            return False
+        return True
 
     def open(self, progress: Callable[[str], None]) -> None:
         """Take the folder, after any other run that is using it."""
@@ -57,12 +72,12 @@ class Recorder:
                     self._lock.acquire(timeout=1)
                 except Timeout:
                     progress(f"another run is writing {self.folder}")
-            self.folder.mkdir(parents=True, exist_ok=True)
-            set_aside(self.folder)
+            self._make_room()
         except OSError as error:
             self._lock.release()
             raise _unwritable(error) from None
         self.save()
+        self._reserve.take(self.folder.parent)
 
     def add(self, outcome: Outcome) -> Outcome:
         outcome = Outcome.model_validate_json(redact(outcome.model_dump_json(), self.secrets))
@@ -111,7 +126,12 @@ class Recorder:
             self.result.notes.append(text)
 
     def save(self) -> None:
-        if self._lock.is_locked:
+        if not self._lock.is_locked:
+            return
+        try:
+            self._write(self.result, self.folder)
+        except FaultError:
+            self._reserve.release()
             self._write(self.result, self.folder)
 
     def close(self) -> None:
@@ -119,7 +139,13 @@ class Recorder:
         # `add` has already put a full disk on the tests themselves.
         with suppress(FaultError):
             self.save()
+        self._reserve.release()
         self._lock.release()
+
+    def _make_room(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not is_blank(self.folder):
+            set_aside(self.folder)
 
     def _write(self, result: Result, folder: Path) -> None:
         try:
@@ -128,11 +154,23 @@ class Recorder:
             raise _unwritable(error) from None
 
 
+def lock_for(path: Path, site: Site) -> BaseFileLock:
+    name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+    return FileLock(site.cache / "results" / f"{name}.lock")
+
+
 def _unwritable(error: OSError) -> FaultError:
     ours = isinstance(error, NotADirectoryError | FileExistsError | PermissionError)
+    remedy = "Free some disk"
+    if isinstance(error, PermissionError):
+        remedy = "Give this user permission to write there"
+    elif error.errno == errno.EROFS:
+        remedy = "That file system is read-only: mount it with permission to write"
+    elif ours:
+        remedy = "Move the file that is in the way"
     return failure(
         Verdict.CONFIG if ours else Verdict.NODE,
         "the results cannot be written",
         evidence=str(error),
-        advice="Free some disk, or give another folder with --cell-results=DIR.",
+        advice=f"{remedy}, or give another folder with --cell-results=DIR.",
     )

@@ -1,7 +1,10 @@
 """The pytest plugin. Until a cell is named it only declares its options, markers and fixtures."""
 
+import os
 import re
+import shlex
 from collections.abc import Generator
+from contextlib import suppress
 
 import pytest
 
@@ -23,6 +26,7 @@ __all__ = ["_servegate_cell", "accuracy_task", "cell", "offload_proof", "perf_po
 
 NAME = "servegate-cells"
 _WANTED_CELLS = pytest.StashKey[bool]()
+_CONFIGURED = pytest.StashKey[bool]()
 _MARKERS = {
     "accuracy": "an accuracy task of a cell",
     "perf": "a perf point of a cell",
@@ -31,7 +35,10 @@ _MARKERS = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # No later hook is called for a command line that pytest cannot parse.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        config.add_cleanup(lambda: _after_refusal(config))
     group = parser.getgroup(
         "servegate", "servegate: a cell runs when --cell, or -m by model or tag, names it"
     )
@@ -54,6 +61,20 @@ def pytest_configure(config: pytest.Config) -> None:
         # Each shipped file is named after its model, whose marker a user's test may carry.
         for file in bundled.CELLS.glob("*.yaml"):
             config.addinivalue_line("markers", f"{file.stem}: cells of this model")
+    config.stash[_CONFIGURED] = True
+
+
+def _after_refusal(config: pytest.Config) -> None:
+    if _CONFIGURED in config.stash or hasattr(config, "workerinput"):
+        return
+    words = list(config.invocation_params.args)
+    with suppress(ValueError, AttributeError, pytest.UsageError):
+        words[:0] = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        words[:0] = config.getini("addopts")
+    if any(word.startswith(("--cell", "-m")) for word in words):
+        from servegate.reports.earlier import disown_if_named
+
+        disown_if_named(words)
 
 
 def _in_catalog(markexpr: str) -> bool:

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
+from typing import Any, NoReturn, TextIO
 
 import pytest
 
@@ -18,7 +19,7 @@ from servegate.lifecycle.status import Display
 from servegate.plugin import collection, workers
 from servegate.plugin.fixtures import MEASURING
 from servegate.plugin.live_server import Server
-from servegate.plugin.slot import case_of, own_case, slot_of
+from servegate.plugin.slot import Planned, case_of, nodeids, own_case, slot_of
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
@@ -37,10 +38,14 @@ class Cells:
     ) -> None:
         self.entries = entries
         self.interrupts = Interrupts(on_first=lambda: workers.interrupt(config))
+        self.plan: list[Planned] | None = None
+        """The selected tests, once collection has come to its end."""
         self._config = config
+        self._filtered = False
         self._options = options
         self._markers = {marker for entry in catalog.entries.values() for marker in entry.markers}
         self._runs: collection.Runs = {}
+        self._following: dict[tuple[str, int], pytest.Item] = {}
         self._live: CellRun | None = None
         self._canary_pending: bool = config.option.cell_canary
         self._called_off: Fault | None = None
@@ -48,7 +53,7 @@ class Cells:
         worker = workers.is_worker(config)
         stream = os.fdopen(os.dup(2 if worker else 1), "w", errors="replace")
         self._display = Display(stream, live=False if worker else None)
-        config.add_cleanup(stream.close)
+        config.add_cleanup(lambda: _close_quietly(stream))
 
     def parameters(self, metafunc: pytest.Metafunc) -> list[Any]:
         return list(collection.parameters(self, metafunc, self._markers))
@@ -84,6 +89,26 @@ class Cells:
             self._end(item, outcome)
         return outcome
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_sessionstart(self) -> Generator[None, None, None]:
+        try:
+            return (yield)
+        except Exception:
+            # The signal has ended a worker that xdist was still starting.
+            if self.interrupts.signal:
+                raise KeyboardInterrupt from None
+            raise
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        with self.interrupts.allowed():
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self) -> Generator[None, None, None]:
+        yield
+        self._filtered = True
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         option = self._config.option
@@ -91,14 +116,19 @@ class Cells:
         self._runs = collection.group(
             session.items, self.entries, canary=option.cell_canary, failed_first=first
         )
+        self._following = {run: self._runs[after][0] for run, after in pairwise(self._runs)}
+        # pytest also comes here from a collection that was cut short.
+        if self._filtered:
+            runs = self._runs.items()
+            self.plan = [Planned(i.nodeid, cell, case_of(i)) for (cell, _), items in runs for i in items]
+            workers.send_plan(self._config, self.plan)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
-        with self.interrupts.handled():
-            try:
-                return (yield)
-            finally:
-                self._close()
+        try:
+            return (yield)
+        finally:
+            self._close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -164,10 +194,7 @@ class Cells:
         if self._live is None:
             slot = slot_of(item)
             assert slot
-            order = list(self._runs)
-            after = (
-                slot_of(self._runs[order[at]][0]) if (at := order.index(slot.run) + 1) < len(order) else None
-            )
+            after = slot_of(self._following.get(slot.run))
             self._live = CellRun(
                 slot.entry,
                 [case_of(each) for each in self._runs[slot.run]],
@@ -176,6 +203,7 @@ class Cells:
                 interrupts=self.interrupts,
                 following=after.entry.cell if after and not workers.is_worker(self._config) else None,
             )
+            self._live.recorder.result.nodeids = nodeids(self._runs[slot.run])
             self._live.fault = INTERRUPTED if self.interrupts.signal else self._called_off
         return self._live
 
@@ -236,6 +264,11 @@ def _fault(item: pytest.Item, report: pytest.TestReport, run: CellRun) -> Fault 
     return Fault(
         verdict=verdict, cause=(text.strip().splitlines() or ["failed"])[0][:300], signature=_OWN_TEST
     )
+
+
+def _close_quietly(stream: TextIO) -> None:
+    with suppress(OSError):
+        stream.close()
 
 
 def _reason(run: CellRun, outcome: Outcome) -> str:

@@ -1,10 +1,17 @@
 """Sets a pytest run up for the cells that it names."""
 
+from argparse import Namespace
+from contextlib import ExitStack, suppress
+
 import pytest
 
+from servegate.catalog.load import Catalog
 from servegate.catalog.selection import named
 from servegate.errors import InputError
-from servegate.lifecycle.selection import catalog_for
+from servegate.lifecycle.selection import Chosen, catalog_for, check_fit, choose, require_one
+
+_DRY = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test", "cacheshow")
+"""pytest's options that run no test."""
 
 
 def configure(config: pytest.Config, name: str) -> None:
@@ -25,13 +32,24 @@ def _configure(config: pytest.Config, name: str) -> None:
     if not entries or option.markers or option.help:
         return
 
+    from servegate.plugin import streams, workers
+    from servegate.reports.earlier import JUNIT, disown, junit_path
+
+    dry = any(getattr(option, name, None) for name in _DRY)
+    keeps_books = not (dry or workers.is_worker(config))
+    expected = _expected(catalog, option) if keeps_books else []
+    if keeps_books:
+        results = option.cell_results.expanduser().absolute()
+        if not getattr(option, "xmlpath", True):
+            option.xmlpath = str(results / JUNIT)
+        junit = junit_path(option.xmlpath) if hasattr(option, "xmlpath") else None
+        disown(results, junit, [entry.id for entry, _ in expected])
+
     from servegate.lifecycle.options import Options
     from servegate.lifecycle.secrets import secret_values
-    from servegate.lifecycle.selection import check_fit, choose, require_one
-    from servegate.plugin import workers
     from servegate.plugin.cells import Cells
     from servegate.plugin.discretion import Discretion
-    from servegate.plugin.summary import Summary
+    from servegate.plugin.summary import Header, Summary
 
     options = Options.for_testing(option)
     if option.cell_set or option.cell_image or options.url or options.keep:
@@ -43,11 +61,24 @@ def _configure(config: pytest.Config, name: str) -> None:
     if options.keep and option.cell_repeat > 1:
         raise InputError("--cell-keep holds the GPUs that --cell-repeat needs; leave out one of them")
     workers.configure(config)
+    # pytest writes the properties all the same, and the reports are built on them.
+    config.addinivalue_line("filterwarnings", "ignore:record_property is incompatible with junit_family")
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
     if secrets := secret_values(options.site):
         config.pluginmanager.register(Discretion(secrets))
+    if not dry:
+        streams.forgive(config)
+        config.add_cleanup((until_the_end := ExitStack()).close)
+        until_the_end.enter_context(cells.interrupts.handled())
     if not workers.is_worker(config):
-        config.pluginmanager.register(Summary(config, catalog, entries, options, cells.interrupts))
-        if not (option.collectonly or getattr(option, "xmlpath", True)):
-            option.xmlpath = str(options.results / "junit.xml")
+        config.pluginmanager.register(Header(catalog, options))
+    if keeps_books:
+        config.pluginmanager.register(Summary(config, cells, expected, options, junit))
+
+
+def _expected(catalog: Catalog, option: Namespace) -> Chosen:
+    """What the flags select, as far as that can be told without collecting."""
+    with suppress(InputError):
+        return [] if getattr(option, "lf", False) else choose(catalog, option)
+    return []

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
+from servegate import bundled
 from servegate.catalog.load import Entry
 from servegate.lifecycle.cases import Case
 from servegate.plugin.fixtures import PARAMETER
@@ -30,6 +32,14 @@ class Slot:
         return self.entry.id, self.repeat
 
 
+class Planned(NamedTuple):
+    """A selected test, for a process that may not have its item."""
+
+    nodeid: str
+    cell: str
+    case: Case
+
+
 def slot_of(item: pytest.Item | None) -> Slot | None:
     slot = item.callspec.params.get(PARAMETER) if item and hasattr(item, "callspec") else None
     return slot if isinstance(slot, Slot) else None
@@ -38,6 +48,16 @@ def slot_of(item: pytest.Item | None) -> Slot | None:
 def case_of(item: pytest.Item) -> Case:
     slot = slot_of(item)
     return slot.case if slot and slot.case else own_case(item)
+
+
+def nodeids(items: Iterable[pytest.Item]) -> dict[str, str]:
+    """By each name that a record may give them. A shared measurement goes by its first test."""
+    found: dict[str, str] = {}
+    for item in items:
+        found.setdefault(case_of(item).test, item.nodeid)
+        if not any(map(item.path.is_relative_to, bundled.TESTS)):
+            found[own_case(item).test] = item.nodeid
+    return found
 
 
 def own_case(item: pytest.Item) -> Case:

@@ -2,49 +2,38 @@
 
 import os
 import shlex
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 
 from servegate import bundled
-from servegate.catalog.load import Catalog, Entry
+from servegate.catalog.load import Catalog
 from servegate.catalog.problem import shown
-from servegate.lifecycle.cases import cases_of
 from servegate.lifecycle.faults import INTERRUPTED
-from servegate.lifecycle.interrupts import Interrupts
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.secrets import redact, secret_values
+from servegate.lifecycle.selection import Chosen
 from servegate.plugin import workers
-from servegate.record.verdict import FaultError, Verdict
+from servegate.plugin.cells import Cells
+from servegate.plugin.junit_file import JunitFile
+from servegate.plugin.ledger import Ledger
+from servegate.plugin.slot import Planned
+from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.reports.annotations import annotations
 from servegate.reports.markdown import append_summary
+from servegate.reports.names import shipped_nodeid
 from servegate.reports.rows import UNSERVED, Row
 from servegate.reports.status import exit_status
 from servegate.reports.terminal import table
 from servegate.runtimes.orphans import sweep
 
 
-class Summary:
-    def __init__(
-        self,
-        config: pytest.Config,
-        catalog: Catalog,
-        entries: Sequence[Entry],
-        options: Options,
-        interrupts: Interrupts,
-    ) -> None:
-        self._config = config
+class Header:
+    def __init__(self, catalog: Catalog, options: Options) -> None:
         self._catalog = catalog
-        self._entries = entries
         self._options = options
-        self._interrupts = interrupts
-        self._rows: list[Row] = []
-        self._planned: dict[str, Entry] = {}
-        """By test."""
-        self._reported: set[str] = set()
-        self._lost_worker = False
-        self._remarks: list[str] = []
 
     def pytest_report_header(self) -> list[str]:
         site = self._options.site.file or "no servegate.toml"
@@ -53,12 +42,65 @@ class Summary:
         )
         return [header, *(f"servegate: {problem}" for problem in self._catalog.problems)]
 
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self.pytest_xdist_node_collection_finished([item.nodeid for item in session.items])
+
+class Summary:
+    def __init__(
+        self, config: pytest.Config, cells: Cells, expected: Chosen, options: Options, junit: Path | None
+    ) -> None:
+        """`expected` stands in for the selection where collection does not come to its end."""
+        self._config = config
+        self._cells = cells
+        self._entries = {entry.id: entry for entry in cells.entries}
+        self._expected = expected
+        self._options = options
+        self._interrupts = cells.interrupts
+        self._ledger = Ledger(self._entries, options)
+        self._junit = JunitFile(junit, options.site) if junit else None
+        self._rows: list[Row] = []
+        self._planned: dict[str, Planned] = {}
+        """By node id."""
+        self._opened = False
+        self._under_way: dict[str, pytest.TestReport] = {}
+        self._reported: set[str] = set()
+        self._lost_worker = False
+        self._remarks: list[str] = []
+        if self._junit:
+            config.add_cleanup(self._junit.reserve.release)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
-        self._planned |= {test: entry for test in ids if (entry := self._entry_of(test))}
+    def pytest_configure_node(self, node: object) -> None:
+        workers.ask_for_plan(node, lambda plan: setattr(self._cells, "plan", plan))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection(self) -> Generator[None, object, object]:
+        collected = yield
+        self._open(self._cells.plan)
+        return collected
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        self._open(self._cells.plan)
+
+    def pytest_unconfigure(self) -> None:
+        """pytest does not finish a session that was interrupted as it started."""
+        if self._interrupts.signal and not self._opened:
+            self._open(self._expected_plan())
+            self._ledger.close(set(), INTERRUPTED)
+
+    def _expected_plan(self) -> list[Planned]:
+        only = self._config.option.cell_test
+        return [
+            Planned(nodeid, entry.id, case)
+            for entry, cases in self._expected
+            for case in cases
+            if (not only or case.test in only) and (nodeid := shipped_nodeid(case.kind, entry.id, case.test))
+        ]
+
+    def _open(self, plan: list[Planned] | None) -> None:
+        if plan is not None and not self._opened:
+            self._opened = True
+            self._planned = {test.nodeid: test for test in plan}
+            self._ledger.open(plan)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -69,53 +111,85 @@ class Summary:
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport) -> None:
         # The scheduler has added "@" and the test's group.
-        if test := next((test for test in self._planned if f"{crashitem}@".startswith(f"{test}@")), None):
+        test = crashitem if crashitem in self._planned else crashitem.rpartition("@")[0]
+        if test in self._planned:
             report.nodeid = test
-            self._cancel(report, "the pytest worker that ran it was killed")
+            self._cancel(report, self._loss("the pytest worker that ran it was killed"))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         facts = {name: str(value) for name, value in report.user_properties}
-        if report.when == "teardown":
-            self._reported.add(report.nodeid)
-            if {"cell", "verdict"} <= facts.keys():
-                self._rows.append(Row.from_properties(facts))
+        if report.when != "teardown":
+            self._under_way[report.nodeid] = report
+            return
+        self._under_way.pop(report.nodeid, None)
+        self._reported.add(report.nodeid)
+        if {"cell", "verdict"} <= facts.keys():
+            self._rows.append(Row.from_properties(facts))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        if self._config.option.collectonly or self._config.option.setupplan:
-            return (yield)
-        if self._lost_worker or self._interrupts.signal:
-            self._clear_up()
-        session.exitstatus = self._status(session)
-        self._write_ci_summary()
-        try:
-            yield
-        except OSError as error:
-            self._remarks.append(f"cannot write the junit file: {error}")
-            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        with self._interrupts.shielded():
+            # xdist reports -x as an interruption.
+            if session.exitstatus == pytest.ExitCode.INTERRUPTED and self._rows and session.testsfailed:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._account_for_the_rest(session)
+            session.exitstatus = self._status(session)
+            if session.exitstatus == pytest.ExitCode.OK:
+                self._ledger.vouch()
+            self._write_ci_summary()
+            try:
+                with self._junit.written(self._remarks.append) if self._junit else nullcontext():
+                    yield
+            except OSError as error:
+                self._remarks.append(f"cannot write the junit file: {error}")
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        if self._lost_worker or (self._interrupts.signal and workers.is_controller(self._config)):
+            self._remove_servers()
 
-    def _clear_up(self) -> None:
-        """Report the tests that never got their turn, and remove a dead worker's server."""
+    def _account_for_the_rest(self, session: pytest.Session) -> None:
+        """Report and record the tests that never got their turn."""
+        self._open(self._cells.plan)
+        self._open(self._expected_plan())
+        reached = {test.cell for test in self._planned.values() if test.nodeid in self._reported}
+        cause = self._loss(self._why_not(session))
+        self._ledger.close(reached, Fault(verdict=Verdict.CANCELLED, cause=cause))
+        # --stepwise would go on from the last of these, and after -x the table is enough to list them.
+        deaf = ["session", "stepwiseplugin"]
+        deaf += [] if self._lost_worker or self._interrupts.signal else ["terminalreporter"]
+        plugins = self._config.pluginmanager
+        log = plugins.subset_hook_caller(
+            "pytest_runtest_logreport", [plugin for name in deaf if (plugin := plugins.get_plugin(name))]
+        )
         for test in [test for test in self._planned if test not in self._reported]:
             report = pytest.TestReport(
                 test, (test.partition("::")[0], None, test), {}, "failed", None, "teardown"
             )
-            self._cancel(report, "a pytest worker was killed before it ran")
-            self._config.hook.pytest_runtest_logreport(report=report)
+            self._cancel(report, cause)
+            log(report=report)
+
+    def _why_not(self, session: pytest.Session) -> str:
+        if self._lost_worker:
+            return "a pytest worker was killed before it ran"
+        if self._cells.plan is None or (session.testsfailed and not self._reported):
+            return "pytest could not collect the tests"
+        if session.testsfailed:
+            return "the run stopped early, after a red test"
+        return "the run ended before this test"
+
+    def _loss(self, cause: str) -> str:
+        return INTERRUPTED.cause if self._interrupts.signal else cause
+
+    def _remove_servers(self) -> None:
+        """Those of workers that died."""
         try:
-            if self._lost_worker:
+            with suppress(KeyboardInterrupt):
                 sweep(self._remarks.append)
         except FaultError as error:
             self._remarks.append(f"{error}. {error.fault.advice}")
 
-    def _cancel(self, report: pytest.TestReport, loss: str) -> None:
-        """`loss` is the cause, unless the run was interrupted."""
-        cause = INTERRUPTED.cause if self._interrupts.signal else loss
-        entry, option = self._planned[report.nodeid], self._config.option
-        named = (
-            case for case in cases_of(entry.cell) if f"-{entry.id}-{case.test}-" in _words(report.nodeid)
-        )
-        # Its folder may still hold an earlier run, which `servegate repro` would repeat instead.
+    def _cancel(self, report: pytest.TestReport, cause: str) -> None:
+        test, option = self._planned[report.nodeid], self._config.option
+        entry = self._entries[test.cell]
         repro = ["servegate", "run", f"--cell-catalog={shown(entry.file)}", f"--cell={entry.id}"]
         repro += [f"--cell-set={change}" for change in option.cell_set]
         repro += [f"--cell-image={option.cell_image}"] if option.cell_image else []
@@ -125,23 +199,25 @@ class Summary:
             "gate": "none",
             "image": (entry.cell and entry.cell.image) or "",
             "repro": redact(shlex.join(repro), secret_values(self._options.site)),
-            "test": next((case.test for case in named), report.nodeid),
+            "test": test.case.test,
             "cause": cause,
         }
         report.user_properties = list(facts.items())
-        advice = "" if self._interrupts.signal else "; look for the kernel's OOM killer in dmesg"
+        killed = self._lost_worker and not self._interrupts.signal
+        advice = "; look for the kernel's OOM killer in dmesg" if killed else ""
         report.longrepr = f"{entry.id}: cancelled: {cause}{advice}"
         # junit takes its properties from this phase, and calls its failure an error.
         report.when = "teardown"
+        if begun := self._under_way.get(report.nodeid):
+            # junit has a testcase open under that worker's name, and a second failure would add one.
+            vars(report).update({name: value for name, value in vars(begun).items() if name == "node"})
+            report.outcome = "passed" if begun.failed else "failed"
 
     def _status(self, session: pytest.Session) -> int:
         status = session.exitstatus
         if self._interrupts.signal:
             return pytest.ExitCode.INTERRUPTED
-        # xdist reports -x as an interruption.
-        if self._lost_worker or (
-            status == pytest.ExitCode.INTERRUPTED and self._rows and session.testsfailed
-        ):
+        if self._lost_worker:
             return pytest.ExitCode.TESTS_FAILED
         if status != pytest.ExitCode.OK:
             return status
@@ -157,12 +233,12 @@ class Summary:
             return bool(option.cell) and not (
                 option.markexpr or option.keyword or getattr(option, "lf", False)
             )
-        skipped = [row for row in self._rows if row.verdict is Verdict.SKIPPED]
+        ran = [row for row in self._rows if row.verdict is not Verdict.SKIPPED]
         # Tests that only read a cell's definition do not make up for those that were skipped.
-        return bool(skipped) and all(row in skipped or UNSERVED in row.facts.items() for row in self._rows)
+        return len(ran) < len(self._rows) and all(UNSERVED in row.facts.items() for row in ran)
 
     def _write_ci_summary(self) -> None:
-        cells = list(dict.fromkeys(entry.id for entry in self._planned.values()))
+        cells = list(dict.fromkeys(test.cell for test in self._planned.values()))
         if cells and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
             try:
                 append_summary(Path(path), self._rows, planned=cells)
@@ -179,11 +255,3 @@ class Summary:
             terminalreporter.line(f"servegate: {remark}", yellow=True)
         for line in annotations(self._rows) if os.environ.get("GITHUB_ACTIONS") == "true" else ():
             terminalreporter.line(line)
-
-    def _entry_of(self, nodeid: str) -> Entry | None:
-        """xdist's controller knows a test only by its id."""
-        return next((entry for entry in self._entries if f"-{entry.id}-" in _words(nodeid)), None)
-
-
-def _words(nodeid: str) -> str:
-    return f"-{nodeid.partition('[')[2].rpartition(']')[0]}-"

@@ -1,10 +1,18 @@
 """What it takes for cells to run under pytest-xdist."""
 
 import signal
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import astuple
+from typing import Any
 
 import psutil
 import pytest
+
+from servegate.lifecycle.cases import Case
+from servegate.plugin.slot import Planned
+
+_PLAN = "servegate_plan"
 
 
 def is_worker(config: pytest.Config) -> bool:
@@ -26,6 +34,17 @@ def configure(config: pytest.Config) -> None:
         option.dist = "loadgroup"
         # A new worker would load the model again, and could turn a crash into a quiet pass.
         option.maxworkerrestart = "0"
+
+
+def ask_for_plan(node: Any, take: Callable[[list[Planned]], None]) -> None:
+    """xdist tells its controller only the tests' ids. `take` is called before it does, in another thread."""
+    node.workerinput[_PLAN] = channel = node.gateway.newchannel()
+    channel.setcallback(lambda sent: take([Planned(test, cell, Case(*case)) for test, cell, case in sent]))
+
+
+def send_plan(config: pytest.Config, plan: Sequence[Planned]) -> None:
+    if channel := getattr(config, "workerinput", {}).get(_PLAN):
+        channel.send([(test.nodeid, test.cell, astuple(test.case)) for test in plan])
 
 
 def hand_out_no_more(config: pytest.Config) -> None:

@@ -148,6 +148,8 @@ class Result(Record):
     """None while it runs, and after a run that was killed."""
     planned: list[str] = []
     """The tests that were selected. One with no outcome is red."""
+    nodeids: dict[str, str] = {}
+    """pytest's name for each test."""
     series: str | None = None
     """Shared by the runs of one `--cell-repeat`, all but the last of which are under attempts/."""
     used: Provenance = Provenance()

@@ -82,6 +82,17 @@ def set_aside(folder: Path) -> str | None:
     return str(new_attempt(folder, earlier).relative_to(folder)) if earlier else None
 
 
+def is_blank(folder: Path) -> bool:
+    """Whether it holds only the record of a run that has not got to its cell."""
+    try:
+        if {path.name for path in folder.iterdir()} - {ATTEMPTS} != {RESULT}:
+            return False
+        result = read_result(folder)
+    except (OSError, InputError):
+        return False
+    return not (result.outcomes or result.attempts or result.finished)
+
+
 def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
     path = folder / accuracy.answers_file
     try:

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from servegate.reports.rows import Row, complete
-from servegate.reports.text import inert
+from servegate.reports.text import inert, printable
 
 
 def to_xml(rows: Sequence[Row]) -> str:
@@ -31,8 +31,9 @@ def to_xml(rows: Sequence[Row]) -> str:
 
 
 def _testcase(row: Row) -> Element:
-    name = "-".join(filter(None, (row.cell, row.test)))
-    case = Element("testcase", classname=row.cell, name=name, time=f"{row.figure('seconds') or 0:.3f}")
+    names = row.names or (row.cell, "-".join(filter(None, (row.cell, row.test))))
+    classname, name = (printable(each, 2000) for each in names)
+    case = Element("testcase", classname=classname, name=name, time=f"{row.figure('seconds') or 0:.3f}")
     listed = SubElement(case, "properties")
     for key, value in row.facts.items():
         SubElement(listed, "property", name=key, value=value)

@@ -12,6 +12,7 @@ from servegate.errors import InputError
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
+from servegate.reports.names import junit_names, shipped_nodeid
 from servegate.reports.properties import ALWAYS, properties
 from servegate.reports.text import printable
 
@@ -34,14 +35,18 @@ class Row:
     facts: Mapping[str, str]
     detail: str = field(default="", compare=False)
     """The whole failure text, where the source had it."""
+    names: tuple[str, str] | None = field(default=None, compare=False)
+    """Its classname and name in pytest's junit file, if it is one of pytest's tests."""
 
     @classmethod
-    def from_properties(cls, given: Mapping[str, str], detail: str = "") -> "Row":
+    def from_properties(
+        cls, given: Mapping[str, str], detail: str = "", names: tuple[str, str] | None = None
+    ) -> "Row":
         facts = dict.fromkeys(ALWAYS, "") | {
             printable(name, 100): printable(value, 8000, lines=name in _LISTS)
             for name, value in given.items()
         }
-        return cls(facts["cell"], facts.get("test", ""), _verdict(facts["verdict"]), facts, detail)
+        return cls(facts["cell"], facts.get("test", ""), _verdict(facts["verdict"]), facts, detail, names)
 
     @classmethod
     def red_for(cls, cell: str, test: str, verdict: Verdict, cause: str, **facts: str) -> "Row":
@@ -109,9 +114,15 @@ def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
         Row.from_properties(
             dict([*properties(result, outcome, folder), *(unserved if _own_pass(outcome) else ())]),
             explain(result, outcome, folder) if outcome.verdict.red else "",
+            _names(result, outcome),
         )
         for outcome in outcomes
     ]
+
+
+def _names(result: Result, outcome: Outcome) -> tuple[str, str] | None:
+    nodeid = result.nodeids.get(outcome.test) or shipped_nodeid(outcome.kind, result.cell, outcome.test)
+    return junit_names(nodeid or outcome.test) if nodeid or "::" in outcome.test else None
 
 
 def _own_pass(outcome: Outcome) -> bool:
@@ -144,9 +155,10 @@ def _from_testcase(case: ElementTree.Element) -> Row | None:
     facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
     problem = next((each for each in case if each.tag in ("failure", "error")), None)
     detail = "" if problem is None else printable(problem.text or "", 8000, lines=True)
+    names = (case.get("classname", ""), case.get("name", ""))
     ours = {"cell", "verdict"} <= facts.keys()
     if ours and (problem is None or _verdict(facts["verdict"]).red):
-        return Row.from_properties(_implied(case, facts, problem) | facts, detail)
+        return Row.from_properties(_implied(case, facts, problem) | facts, detail, names)
     if problem is None:
         return None
     cause = _message(problem) or "failed"
@@ -155,7 +167,7 @@ def _from_testcase(case: ElementTree.Element) -> Row | None:
         verdict = Verdict.CANCELLED
     known = {"cell": case.get("classname") or "pytest", "test": case.get("name", ""), "gate": "none"}
     known |= {} if ours else {"kind": FOREIGN}
-    return Row.from_properties(known | facts | {"verdict": verdict.value, "cause": cause}, detail)
+    return Row.from_properties(known | facts | {"verdict": verdict.value, "cause": cause}, detail, names)
 
 
 def _implied(

@@ -33,13 +33,15 @@ def tally(verdicts: Iterable[Verdict]) -> str:
 
 
 def failure_rates(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
-    """For each cell and test that ran more than once."""
-    runs = defaultdict(list)
-    for row in rows:
-        if row.verdict is not Verdict.SKIPPED:
-            runs[row.cell, row.test].append(row.verdict.red)
+    """For each cell and test that ran more than once. Tests that share a measurement are one run of it."""
+    runs: dict[tuple[str, str], dict[object, bool]] = defaultdict(dict)
+    for number, row in enumerate(rows):
+        if row.verdict is not Verdict.SKIPPED and (row["started"] or row.verdict is not Verdict.CANCELLED):
+            reds = runs[row.cell, row.test]
+            run = (row["node"], row["started"] or number)
+            reds[run] = reds.get(run, False) or row.verdict.red
     return {
-        key: f"failed {sum(reds)} of {len(reds)} runs ({percent(sum(reds) / len(reds))})"
+        key: f"failed {sum(reds.values())} of {len(reds)} runs ({percent(sum(reds.values()) / len(reds))})"
         for key, reds in runs.items()
         if len(reds) > 1
     }

@@ -19,22 +19,25 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
     rows = complete(rows)
     output = io.StringIO()
     console = Console(file=output, width=max(width, 40), color_system=None, force_jupyter=False)
-    tests = min(max((len(row.test) for row in rows), default=0), console.width // 4)
+    tests = max((len(row.test) for row in rows if len(row.test) <= console.width // 3), default=0)
     verdicts = max((len(row.verdict) for row in rows), default=0)
     cells = by_cell(rows)
     for cell, own in cells.items():
-        console.print(Text(cell))
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(min_width=tests, max_width=max(tests, 1), overflow="fold")
-        grid.add_column(min_width=verdicts, no_wrap=True)
-        grid.add_column(overflow="fold", ratio=1)
-        grid.expand = True
+        console.print(Text(cell), soft_wrap=True)
         for before, row in zip([None, *own], own, strict=False):
+            # A name that is cut cannot be searched for or pasted, so a long one gets a line of its own.
+            if long := len(row.test) > tests:
+                console.print(Text(f"  {row.test}"), soft_wrap=True)
+            grid = Table.grid(padding=(0, 2), expand=True)
+            grid.add_column(min_width=tests, max_width=max(tests, 1), overflow="fold")
+            grid.add_column(min_width=verdicts, no_wrap=True)
+            grid.add_column(overflow="fold", ratio=1)
             lines = "\n".join(_lines(row, before))
-            grid.add_row(Text(row.test), Text(row.verdict.value), Text(lines))
-        console.print(Padding(grid, (0, 0, 0, 2)))
-        rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(own).items()]
-        for remark in [*rates, *(f"note: {text}" for text in phrases.cell_remarks(own))]:
+            grid.add_row(Text("" if long else row.test), Text(row.verdict.value), Text(lines))
+            console.print(Padding(grid, (0, 0, 0, 2)))
+        for (_, test), rate in failure_rates(own).items():
+            console.print(Text(f"  {test}: {rate}"), soft_wrap=True)
+        for remark in (f"note: {text}" for text in phrases.cell_remarks(own)):
             console.print(Padding(Text(remark), (0, 0, 0, 2)))
     console.print(Text(f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"))
     return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))

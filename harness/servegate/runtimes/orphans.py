@@ -1,6 +1,7 @@
 """Marks our servers with their owner, and removes those whose owner has died."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ KEEPER = "servegate.lifecycle.keeper"
 """The module that holds a kept server. Its first argument is the server's id, which every user can read."""
 
 _GRACE_SECONDS = 60
+_FIELDS = ("server", "cell", "owner", "grace")
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,20 @@ class Tag:
     """Unique to one start, and shared by an engine and its sidecars."""
     cell: str
     owner: str
+    grace: str = ""
+    """The cell's `timeouts.stop`, which a server of an earlier release does not carry."""
 
     @property
     def labels(self) -> dict[str, str]:
-        return {"servegate.server": self.server, "servegate.cell": self.cell, "servegate.owner": self.owner}
+        return {f"servegate.{key}": value for key in _FIELDS if (value := getattr(self, key))}
 
     @property
     def env(self) -> dict[str, str]:
-        return {"SERVEGATE_SERVER": self.server, "SERVEGATE_CELL": self.cell, "SERVEGATE_OWNER": self.owner}
+        return {f"SERVEGATE_{key.upper()}": value for key in _FIELDS if (value := getattr(self, key))}
+
+    @property
+    def grace_seconds(self) -> float:
+        return float(self.grace) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", self.grace) else _GRACE_SECONDS
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ def find_containers() -> list[Found]:
         )
     return [
         Found(
-            Tag(*(container.labels.get(f"servegate.{key}", "") for key in ("server", "cell", "owner"))),
+            Tag(*(container.labels.get(f"servegate.{key}", "") for key in _FIELDS)),
             f"container {container.name}",
             partial(stop_container, container),
             container.status == "running",
@@ -65,7 +73,7 @@ def find_processes() -> list[Found]:
     for process in psutil.process_iter():
         env = process_env(process)
         if "SERVEGATE_OWNER" in env and process.pid != os.getpid():
-            tags.add(Tag(*(env.get(f"SERVEGATE_{key}", "") for key in ("SERVER", "CELL", "OWNER"))))
+            tags.add(Tag(*(env.get(f"SERVEGATE_{key.upper()}", "") for key in _FIELDS)))
     return [Found(tag, "processes", partial(_stop_marked, tag.server)) for tag in tags if tag.server]
 
 
@@ -101,7 +109,7 @@ def sweep(progress: Callable[[str], None], *, containers: bool = True) -> int:
     for orphan in found:
         progress(f"removing the {orphan.what} that a dead run of {orphan.tag.cell} left")
         try:
-            orphan.stop(_GRACE_SECONDS)
+            orphan.stop(orphan.tag.grace_seconds)
         except FaultError as error:
             stuck.append(error)
     if stuck:

@@ -1,5 +1,6 @@
 """A server as a process on this machine."""
 
+import ctypes
 import json
 import os
 import resource
@@ -11,6 +12,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -23,6 +25,7 @@ MARK = "SERVEGATE_PROCESS"
 """Every process of a server inherits this variable, so it can be found after it has left the session."""
 
 _DRAIN_SECONDS = 2
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 class ProcessInstance:
@@ -51,6 +54,8 @@ class ProcessInstance:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
+                # A process whose parent ends then stays below the server, where it can be found.
+                preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0),
             )
         except (OSError, ValueError) as error:
             raise failure(
@@ -64,6 +69,7 @@ class ProcessInstance:
             resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
         assert self._process.stdout
         with self._process.stdout as output:
+            self._pipe = f"pipe:[{os.fstat(output.fileno()).st_ino}]"
             self._pump = subprocess.Popen(
                 [sys.executable, "-I", "-S", log_pump.__file__, str(log)],
                 env={**os.environ, log_pump.SECRETS: json.dumps(list(secrets))},
@@ -115,7 +121,7 @@ class ProcessInstance:
         return graceful
 
     def _family(self) -> list[psutil.Process]:
-        return marked_processes(MARK, self._mark, sessions={self._process.pid})
+        return marked_processes(MARK, self._mark, sessions={self._process.pid}, pipe=self._pipe)
 
 
 def process_env(process: psutil.Process) -> dict[str, str]:
@@ -125,15 +131,25 @@ def process_env(process: psutil.Process) -> dict[str, str]:
         return {}
 
 
-def marked_processes(variable: str, value: str, *, sessions: set[int] | None = None) -> list[psutil.Process]:
-    """The processes with this variable, and the rest of the sessions that they lead.
+def marked_processes(
+    variable: str, value: str, *, sessions: set[int] | None = None, pipe: str | None = None
+) -> list[psutil.Process]:
+    """Those that have this variable or write to `pipe`, the sessions that they lead, and all descendants.
 
     Engines retitle their workers, which wipes the environment that /proc shows.
     """
     everyone = [process for process in psutil.process_iter() if _running(process)]
-    marked = {process.pid for process in everyone if process_env(process).get(variable) == value}
-    leaders = marked | (sessions or set())
-    return [process for process in everyone if process.pid in marked or _session(process) in leaders]
+    found = {
+        process.pid
+        for process in everyone
+        if process_env(process).get(variable) == value or (pipe and _writes_to(process, pipe))
+    }
+    leaders = found | (sessions or set())
+    found |= {process.pid for process in everyone if _session(process) in leaders}
+    parents = {process.pid: _parent(process) for process in everyone}
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return [process for process in everyone if process.pid in found]
 
 
 def stop_processes(processes: Sequence[psutil.Process], grace: float) -> bool:
@@ -171,6 +187,13 @@ def _parent(process: psutil.Process) -> int | None:
         return process.ppid()
     except psutil.Error:
         return None
+
+
+def _writes_to(process: psutil.Process, pipe: str) -> bool:
+    try:
+        return any(str(Path(f"/proc/{process.pid}/fd/{number}").readlink()) == pipe for number in (1, 2))
+    except OSError:
+        return False
 
 
 def _await_end(processes: Sequence[psutil.Process], seconds: float) -> None:

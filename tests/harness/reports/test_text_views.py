@@ -223,3 +223,16 @@ def test_any_text_becomes_one_bounded_line_that_xml_can_hold(text, limit):
     assert len(line) <= limit
     assert len(line.splitlines()) <= 1
     assert ElementTree.fromstring(ElementTree.tostring(ElementTree.Element("a", b=line))).get("b") == line
+
+
+@pytest.mark.parametrize("view", [table, summary])
+def test_tests_that_share_a_measurement_are_one_run_of_it(view):
+    assert " runs (" not in view(rows_of(result(failed())) * 2)
+    assert "failed 1 of 2 runs" in view([*rows_of(result(failed())) * 2, *rows_of(result(scored(), day=1))])
+
+
+@pytest.mark.parametrize("width", [40, 80, 200])
+def test_the_table_keeps_names_whole(width):
+    cell, test = f"a-{'b' * 50}", f"tests/test_api.py::test_tool_call[own-api-{'x' * 50}]"
+    text = table([Row.red_for(cell, name, Verdict.REGRESSED, "no call") for name in (test, "gsm8k")], width)
+    assert (cell in text, test in text, "  gsm8k  regressed  " in text) == (True, True, True)

@@ -56,7 +56,7 @@ def test_ctrl_c_before_any_cell_is_an_interruption(project, when, flags):
     run = project.finish(process, timeout=100)
     assert (run.status, "Traceback" in run.output, "INTERNALERROR" in run.output) == (2, False, False)
     assert {case["cause"] for case in run.of("a")} <= {"the run was interrupted"}
-    assert when == "collection" or run.verdicts("a") == ["cancelled"]
+    assert run.verdicts("a") == [each["verdict"] for each in project.result("a")["outcomes"]] == ["cancelled"]
     project.assert_clean(containers=False)
 
 

@@ -188,4 +188,7 @@ def test_x_stops_at_the_first_red_test_and_cleans_up(project, flags):
     project.write(a=project.process(perf=slow), b=project.process())
     run = project.run("-x", *flags)
     assert (run.status, run.verdicts("a")[0]) == (1, "regressed")
+    assert len(run.cases) == 3
+    assert flags or [case["verdict"] for case in run.cases[1:]] == ["cancelled"] * 2
+    assert flags or [each["verdict"] for each in project.result("b")["outcomes"]] == ["cancelled"]
     project.assert_clean(containers=False)

@@ -1,0 +1,56 @@
+"""Gives each selected cell a record of this run, whether or not the run gets as far as that cell."""
+
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from servegate.catalog.load import Entry
+from servegate.lifecycle.options import Options
+from servegate.lifecycle.recorder import Recorder
+from servegate.lifecycle.repro import command
+from servegate.plugin.slot import Planned
+from servegate.record.verdict import Fault
+from servegate.reports.earlier import UNFINISHED
+
+
+class Ledger:
+    def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
+        self._entries = entries
+        self._options = options
+        self._tests: dict[str, list[Planned]] = {}
+        self._unclaimed: set[str] = set()
+        """Their folders were in another run's use, or could not be written."""
+
+    def open(self, tests: Iterable[Planned]) -> None:
+        for test in tests:
+            self._tests.setdefault(test.cell, []).append(test)
+        self._unclaimed = {cell for cell in self._tests if not self._recorder(cell).claim()}
+        if self._tests and not self._unclaimed:
+            self.vouch()
+
+    def close(self, reached: set[str], fault: Fault) -> None:
+        """`fault` goes to the tests of the cells that were not `reached`."""
+        waiting = self._unclaimed - reached
+        for cell in self._tests.keys() - reached:
+            recorder = self._recorder(cell)
+            for case in dict.fromkeys(test.case for test in self._tests[cell]):
+                outcome = case.outcome(fault.verdict, fault)
+                outcome.repro = command(recorder, outcome)
+                recorder.result.outcomes.append(outcome)
+            recorder.result.finished = datetime.now(UTC)
+            if recorder.claim(if_blank=cell not in waiting):
+                waiting.discard(cell)
+        if self._unclaimed and not waiting:
+            self.vouch()
+
+    def vouch(self) -> None:
+        """Nothing in the results folder can be mistaken for this run's any more."""
+        with suppress(OSError):
+            (self._options.results / UNFINISHED).unlink()
+
+    def _recorder(self, cell: str) -> Recorder:
+        tests = self._tests[cell]
+        planned = list(dict.fromkeys(test.case.test for test in tests))
+        recorder = Recorder(self._entries[cell], self._options, planned)
+        recorder.result.nodeids = {test.case.test: test.nodeid for test in reversed(tests)}
+        return recorder

@@ -1,0 +1,212 @@
+"""However a run ends, what an earlier run left in its folder does not pass for its own."""
+
+import errno
+import os
+import signal
+import sys
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+
+from servegate import cli
+from servegate.catalog.load import load_catalog
+from servegate.catalog.site import Site
+from servegate.lifecycle import recorder
+from servegate.lifecycle.options import Options
+from servegate.plugin.junit_file import JunitFile
+from servegate.record.reserve import Reserve
+from servegate.record.store import read_result
+from servegate.record.verdict import FaultError, Verdict
+from servegate.reports.earlier import disown, disown_if_named
+from servegate.reports.junit import to_xml
+from servegate.reports.rows import rows_from_junit, rows_of
+
+from support.project import POINT, read_junit, until
+from support.results import failed, point, result, write
+
+PYTEST = (sys.executable, "-m", "pytest")
+PAUSE = "pathlib.Path('paused').touch(); time.sleep(100)"
+
+
+@pytest.fixture
+def used(project):
+    """Its cells have all passed before."""
+    project.write(a=project.process(), b=project.process(), other=project.process())
+    earlier = [result(point(), cell=project.id(key)) for key in ("a", "b", "other")]
+    rows = [row for each in earlier for row in rows_of(each, write(project.results, each))]
+    for junit in (project.results / "junit.xml", project.root / "elsewhere.xml"):
+        junit.write_text(to_xml(rows), encoding="utf-8")
+    assert green(project.results)
+    return project
+
+
+def green(path):
+    return cli.main(["report", str(path), "--exit-code"]) == 0
+
+
+def files(project):
+    return {path: path.read_bytes() for path in project.results.rglob("*") if path.is_file()}
+
+
+def names(junit):
+    return sorted(
+        (each.get("classname"), each.get("name")) for each in ElementTree.parse(junit).iter("testcase")
+    )
+
+
+@pytest.mark.parametrize("when", ["collection", "other_test"])
+def test_a_run_that_is_killed_before_its_cells_is_red_and_loses_nothing(used, when):
+    before = files(used)
+    body = PAUSE if when == "collection" else f"def test_slow(): {PAUSE}"
+    (used.root / "test_slow.py").write_text(f"import pathlib, time\n{body}\n")
+    process = used.start("run", *used.selection("a", "b"), "test_slow.py", "--junitxml=elsewhere.xml")
+    until((used.root / "paused").exists)
+    process.kill()
+    process.communicate()
+    assert not any(map(green, [used.results, used.results / "junit.xml", used.root / "elsewhere.xml"]))
+    assert set(before.values()) <= set(files(used).values())
+    assert green(used.results / used.id("other"))
+    if when == "other_test":
+        assert (used.result("b")["planned"], used.result("b")["outcomes"]) == (["short-c2"], [])
+
+
+def test_a_closed_output_changes_no_record_and_reports_name_tests_as_pytest_does(used):
+    (used.root / "test_mine.py").write_text(
+        "class TestMine:\n"
+        "    def test_it(self, perf_point, record_property):\n"
+        "        record_property('mine', 1)\n"
+        "        assert not perf_point\n"
+    )
+    (used.root / "pytest.ini").write_text("[pytest]\nfilterwarnings = error::pytest.PytestWarning\n")
+    process = used.start(*used.selection("a"), "-v", program=PYTEST)
+    process.stdout.close()
+    assert process.wait(200) == 1
+    (case,) = read_junit(used.results / "junit.xml")
+    assert (case["verdict"], case["mine"]) == ("regressed", "1")
+    assert [path.name for path in (used.results / used.id("a") / "attempts").iterdir()] == ["1"]
+    assert sorted(path.name for path in used.results.iterdir() if path.is_file()) == ["junit.xml"]
+    for source in (used.id("a"), "junit.xml"):
+        cli.main(["report", str(used.results / source), "--format=junit", "-o", str(used.root / "all.xml")])
+        assert set(names(used.root / "all.xml")) == set(names(used.results / "junit.xml"))
+
+
+def test_a_hangup_with_the_output_gone_is_an_orderly_interruption(used):
+    used.write(a=used.process(perf={"long": POINT | {"requests": 100000}}), b=used.process())
+    process = used.start("run", *used.selection("a", "b"))
+    until(used.starts)
+    process.stdout.close()
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait(200) == 2
+    assert [case["verdict"] for case in read_junit(used.results / "junit.xml")] == ["cancelled"] * 2
+    assert not green(used.results / used.id("b"))
+    used.assert_clean(containers=False)
+
+
+def test_signals_as_the_session_finishes_do_not_lose_junit(used):
+    (used.root / "conftest.py").write_text(
+        "import signal\n"
+        "from servegate.lifecycle import interrupts\n"
+        "def pytest_sessionfinish():\n"
+        "    interrupts._ECHO_SECONDS = -1\n"
+        "    for number in (signal.SIGTERM, signal.SIGINT): signal.raise_signal(number)\n"
+    )
+    (used.root / "test_broken.py").write_text("def test_it(perf_point): pass\nimport nowhere\n")
+    run = used.finish(used.start(*used.selection("a"), "test_broken.py", program=PYTEST))
+    assert (run.status, [case.status for case in run.cases]) == (2, ["error"])
+    assert not green(used.results)
+
+
+@pytest.mark.engines
+def test_a_second_ctrl_c_leaves_one_testcase_with_a_verdict_for_each_test(used):
+    (used.root / "test_mine.py").write_text(
+        "import pathlib, time, pytest\n"
+        "@pytest.fixture\n"
+        f"def slow_to_end():\n    yield\n    {PAUSE}\n"
+        "def test_it(cell, slow_to_end): assert False\n"
+    )
+    process = used.start(*used.selection("a"), "-n", "2", program=PYTEST)
+    until((used.root / "paused").exists)
+
+    def ended():
+        os.killpg(process.pid, signal.SIGINT)
+        return not psutil.wait_procs([psutil.Process(process.pid)], 2.5)[1]
+
+    until(ended)
+    assert [case["verdict"] for case in used.finish(process).cases] == ["cancelled"]
+
+
+@pytest.mark.parametrize("flag", ["--cell-repeat=0", "--cell-baselines=nowhere"])
+def test_a_usage_error_is_red_and_moves_no_cells_results(used, flag):
+    assert used.finish(used.start(*used.selection("a"), flag, program=PYTEST)).status == 4
+    assert (green(used.results), green(used.results / "junit.xml")) == (False, False)
+    assert not list(used.results.glob("*/attempts"))
+
+
+def test_so_is_one_that_servegate_itself_finds(used):
+    assert cli.main(["run", *used.selection(), f"--cell-results={used.results}", "--cell-repeat=0"]) == 4
+    assert not green(used.results)
+
+
+def test_a_run_of_no_test_or_no_cell_touches_nothing(used):
+    before = files(used)
+    assert used.finish(used.start("run", *used.selection(), "--collect-only")).status == 0
+    for words in (["-m", "not slow"], [*used.selection("a"), "--co"], [f"--cell-catalog={used.catalog}"]):
+        disown_if_named([*words, f"--cell-results={used.results}", "--no-such-flag"])
+    assert files(used) == before
+
+
+def test_a_file_that_is_no_junit_is_not_moved(tmp_path):
+    (log := tmp_path / "log").write_text("mine")
+    disown(tmp_path / "results", log)
+    assert list(tmp_path.iterdir()) == [log]
+
+
+def test_simultaneous_runs_share_the_junit_file(tmp_path):
+    path, remarks = tmp_path / "junit.xml", []
+    first, second = (JunitFile(path, Site(cache=tmp_path)) for _ in range(2))
+    for file, stored in ((first, result(failed(), cell="a-red")), (second, result(point(), cell="a-green"))):
+        with file.written(remarks.append):
+            path.write_text(to_xml(rows_of(stored)), encoding="utf-8")
+    assert ([row.cell for row in rows_from_junit(path)], len(remarks)) == (["a-red", "a-green"], 1)
+
+
+@pytest.fixture
+def new_recorder(used):
+    entry = load_catalog([used.catalog], bundled=False).entries[used.id("a")]
+    options = Options(Site(cache=used.root / "cache"), results=used.results)
+    return lambda: recorder.Recorder(entry, options, ["gsm8k"])
+
+
+def refuse(number):
+    def write_atomically(*_):
+        raise OSError(number, os.strerror(number))
+
+    return write_atomically
+
+
+def test_a_folder_that_another_run_is_writing_is_left_to_it(new_recorder):
+    (running := new_recorder()).open(print)
+    assert not new_recorder().claim()
+    running.close()
+    assert new_recorder().claim()
+
+
+def test_the_reserve_makes_room_for_a_verdict_on_a_full_disk(new_recorder, monkeypatch):
+    (own := new_recorder()).open(print)
+    monkeypatch.setattr(recorder, "write_atomically", refuse(errno.ENOSPC))
+    monkeypatch.setattr(Reserve, "release", lambda _: monkeypatch.undo())
+    own.add(failed())
+    own.close()
+    assert [outcome.verdict for outcome in read_result(own.folder).outcomes] == [Verdict.CRASHED]
+
+
+@pytest.mark.parametrize(
+    ("number", "says"),
+    [(errno.EACCES, "permission"), (errno.EROFS, "read-only"), (errno.ENOSPC, "Free some")],
+)
+def test_the_advice_fits_the_reason_why_results_cannot_be_written(new_recorder, monkeypatch, number, says):
+    monkeypatch.setattr(recorder, "write_atomically", refuse(number))
+    with pytest.raises(FaultError) as raised:
+        new_recorder().open(print)
+    assert says in raised.value.fault.advice
