@@ -78,16 +78,16 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         allow_abbrev=False,
     )
     module.configure(parser)
+    if name in ("run", "submit"):
+        from servegate.reports.stale import mark_stale_for
+
+        # First, as the command may yet be refused or killed.
+        mark_stale_for(words, only_if_named=False)
     # A command that starts pytest declares `rest`, and gets there the words that it does not know.
     if parser.get_default("rest") is None:
         args = parser.parse_args(words)
     else:
-        try:
-            args, rest = parser.parse_known_args(words)
-        except InputError:
-            if name == "run":
-                module.refused(words)
-            raise
+        args, rest = parser.parse_known_args(words)
         args.rest = rest
     args.words = words
     return int(module.run(args))

@@ -9,7 +9,6 @@ Any other option of pytest is passed on, such as -n 4, -x, --lf or --junitxml=FI
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 
 from servegate.cli import cells
 from servegate.cli.pytest_process import shipped_tests
@@ -21,12 +20,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_place_flags(parser.add_argument)
     flags.add_run_flags(parser.add_argument)
     parser.set_defaults(rest=[])
-
-
-def refused(words: Sequence[str]) -> None:
-    from servegate.reports.earlier import disown_if_named
-
-    disown_if_named(words)
 
 
 def run(args: argparse.Namespace) -> int:

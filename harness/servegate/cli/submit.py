@@ -30,6 +30,7 @@ from servegate.reports.annotations import annotations
 from servegate.reports.junit import to_xml
 from servegate.reports.markdown import append_summary
 from servegate.reports.rows import Row
+from servegate.reports.stale import backup_path, clear_stale_mark
 from servegate.reports.status import exit_status, incidents
 from servegate.reports.terminal import table
 from servegate.reports.text import counted, inert, printable
@@ -56,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
         return _cancel(args, options, interrupts)
     chosen = plan.selected(args, everything=False)
     if chosen == []:
+        clear_stale_mark(options.results)
         return 0
     chosen = plan.with_tests(chosen or [])
     if not chosen:
@@ -140,6 +142,8 @@ def _junit(args: argparse.Namespace, options: Options) -> Path:
 def _gather(jobs: submission.Submission, args: argparse.Namespace, options: Options) -> list[Row]:
     rows = jobs.rows()
     write_atomically(_junit(args, options), to_xml(rows))
+    backup_path(_junit(args, options)).unlink(missing_ok=True)
+    clear_stale_mark(options.results)
     jobs.state.finished = True
     jobs.state.save(options.results)
     return rows

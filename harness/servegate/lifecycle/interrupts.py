@@ -16,10 +16,11 @@ _ECHO_SECONDS = 2
 class Interrupts:
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.signal: signal.Signals | None = None
+        self.shielded = False
+        """Set for the last step, which writes the reports: not even a second Ctrl-C cuts it short."""
         self._on_first = on_first
         self._first = 0.0
         self._allowed = False
-        self._shielded = False
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -52,22 +53,11 @@ class Interrupts:
         if self._allowed and self.signal:
             raise KeyboardInterrupt
 
-    @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """For the short last step that writes the reports, which not even a second Ctrl-C cuts short."""
-        self._shielded = True
-        try:
-            yield
-        finally:
-            self._shielded = False
-
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if self.signal is None:
             self.signal, self._first = signal.Signals(number), time.monotonic()
             self._on_first()
             if self._allowed:
                 raise KeyboardInterrupt
-        elif (
-            number == signal.SIGINT and not self._shielded and time.monotonic() - self._first > _ECHO_SECONDS
-        ):
+        elif number == signal.SIGINT and not self.shielded and time.monotonic() - self._first > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -18,7 +18,7 @@ from servegate.catalog.load import Entry
 from servegate.catalog.site import Site
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.secrets import redact, secret_values
-from servegate.record.reserve import Reserve
+from servegate.record.disk_reserve import DiskReserve
 from servegate.record.result import Attempt, Outcome, Provenance, Result
 from servegate.record.store import RESULT, is_blank, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
@@ -48,7 +48,7 @@ class Recorder:
             ),
         )
         self._lock = lock_for(self.folder, options.site)
-        self._reserve = Reserve()
+        self._reserve = DiskReserve()
 
     def claim(self, *, if_blank: bool = False) -> bool:
         """Put this record in the place of an earlier one, without keeping the folder or waiting for it."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 from collections.abc import Generator
 from contextlib import suppress
 
@@ -69,12 +68,11 @@ def _after_refusal(config: pytest.Config) -> None:
         return
     words = list(config.invocation_params.args)
     with suppress(ValueError, AttributeError, pytest.UsageError):
-        words[:0] = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
         words[:0] = config.getini("addopts")
-    if any(word.startswith(("--cell", "-m")) for word in words):
-        from servegate.reports.earlier import disown_if_named
+    if re.search(r"--cell|(^|\s)-m", " ".join([os.environ.get("PYTEST_ADDOPTS", ""), *words])):
+        from servegate.reports.stale import mark_stale_for
 
-        disown_if_named(words)
+        mark_stale_for(words)
 
 
 def _in_catalog(markexpr: str) -> bool:

@@ -33,17 +33,17 @@ def _configure(config: pytest.Config, name: str) -> None:
         return
 
     from servegate.plugin import streams, workers
-    from servegate.reports.earlier import JUNIT, disown, junit_path
+    from servegate.reports.stale import JUNIT, junit_path, mark_stale
 
     dry = any(getattr(option, name, None) for name in _DRY)
-    keeps_books = not (dry or workers.is_worker(config))
-    expected = _expected(catalog, option) if keeps_books else []
-    if keeps_books:
+    writes_reports = not (dry or workers.is_worker(config))
+    expected = _expected(catalog, option) if writes_reports else []
+    if writes_reports:
         results = option.cell_results.expanduser().absolute()
         if not getattr(option, "xmlpath", True):
             option.xmlpath = str(results / JUNIT)
         junit = junit_path(option.xmlpath) if hasattr(option, "xmlpath") else None
-        disown(results, junit, [entry.id for entry, _ in expected])
+        mark_stale(results, junit, [entry.id for entry, _ in expected])
 
     from servegate.lifecycle.options import Options
     from servegate.lifecycle.secrets import secret_values
@@ -68,12 +68,12 @@ def _configure(config: pytest.Config, name: str) -> None:
     if secrets := secret_values(options.site):
         config.pluginmanager.register(Discretion(secrets))
     if not dry:
-        streams.forgive(config)
+        streams.ignore_write_errors(config)
         config.add_cleanup((until_the_end := ExitStack()).close)
         until_the_end.enter_context(cells.interrupts.handled())
     if not workers.is_worker(config):
         config.pluginmanager.register(Header(catalog, options))
-    if keeps_books:
+    if writes_reports:
         config.pluginmanager.register(Summary(config, cells, expected, options, junit))
 
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import pytest
 
 
-class Forgiving:
+class SafeStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -37,9 +37,9 @@ class Forgiving:
             self._stream.flush()
 
 
-def forgive(config: pytest.Config) -> None:
+def ignore_write_errors(config: pytest.Config) -> None:
     """Before pytest's terminal reporter takes hold of standard output."""
     for name in ("stdout", "stderr"):
         if stream := getattr(sys, name):
-            setattr(sys, name, Forgiving(stream))
+            setattr(sys, name, SafeStream(stream))
             config.add_cleanup(partial(setattr, sys, name, stream))

@@ -18,13 +18,14 @@ from servegate.lifecycle.selection import Chosen
 from servegate.plugin import workers
 from servegate.plugin.cells import Cells
 from servegate.plugin.junit_file import JunitFile
-from servegate.plugin.ledger import Ledger
+from servegate.plugin.pending_results import PendingResults
 from servegate.plugin.slot import Planned
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.reports.annotations import annotations
+from servegate.reports.junit_names import shipped_nodeid
 from servegate.reports.markdown import append_summary
-from servegate.reports.names import shipped_nodeid
 from servegate.reports.rows import UNSERVED, Row
+from servegate.reports.stale import clear_stale_mark
 from servegate.reports.status import exit_status
 from servegate.reports.terminal import table
 from servegate.runtimes.orphans import sweep
@@ -54,7 +55,7 @@ class Summary:
         self._expected = expected
         self._options = options
         self._interrupts = cells.interrupts
-        self._ledger = Ledger(self._entries, options)
+        self._pending = PendingResults(self._entries, options)
         self._junit = JunitFile(junit, options.site) if junit else None
         self._rows: list[Row] = []
         self._planned: dict[str, Planned] = {}
@@ -85,7 +86,7 @@ class Summary:
         """pytest does not finish a session that was interrupted as it started."""
         if self._interrupts.signal and not self._opened:
             self._open(self._expected_plan())
-            self._ledger.close(set(), INTERRUPTED)
+            self._pending.close(set(), INTERRUPTED)
 
     def _expected_plan(self) -> list[Planned]:
         only = self._config.option.cell_test
@@ -100,7 +101,7 @@ class Summary:
         if plan is not None and not self._opened:
             self._opened = True
             self._planned = {test.nodeid: test for test in plan}
-            self._ledger.open(plan)
+            self._pending.open(plan)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:
@@ -126,23 +127,28 @@ class Summary:
         if {"cell", "verdict"} <= facts.keys():
             self._rows.append(Row.from_properties(facts))
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        self._interrupts.shielded = True
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
-        with self._interrupts.shielded():
-            # xdist reports -x as an interruption.
-            if session.exitstatus == pytest.ExitCode.INTERRUPTED and self._rows and session.testsfailed:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
-            self._account_for_the_rest(session)
-            session.exitstatus = self._status(session)
-            if session.exitstatus == pytest.ExitCode.OK:
-                self._ledger.vouch()
-            self._write_ci_summary()
-            try:
-                with self._junit.written(self._remarks.append) if self._junit else nullcontext():
-                    yield
-            except OSError as error:
-                self._remarks.append(f"cannot write the junit file: {error}")
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+        self._interrupts.shielded = True
+        # xdist reports -x as an interruption.
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and self._rows and session.testsfailed:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        self._account_for_the_rest(session)
+        session.exitstatus = self._status(session)
+        if session.exitstatus == pytest.ExitCode.OK:
+            clear_stale_mark(self._options.results)
+        cells = list(dict.fromkeys(test.cell for test in self._planned.values()))
+        self._write_ci_summary(cells)
+        try:
+            with self._junit.written(cells, self._remarks.append) if self._junit else nullcontext():
+                yield
+        except OSError as error:
+            self._remarks.append(f"cannot write the junit file: {error}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if self._lost_worker or (self._interrupts.signal and workers.is_controller(self._config)):
             self._remove_servers()
 
@@ -152,13 +158,13 @@ class Summary:
         self._open(self._expected_plan())
         reached = {test.cell for test in self._planned.values() if test.nodeid in self._reported}
         cause = self._loss(self._why_not(session))
-        self._ledger.close(reached, Fault(verdict=Verdict.CANCELLED, cause=cause))
+        self._pending.close(reached, Fault(verdict=Verdict.CANCELLED, cause=cause))
         # --stepwise would go on from the last of these, and after -x the table is enough to list them.
-        deaf = ["session", "stepwiseplugin"]
-        deaf += [] if self._lost_worker or self._interrupts.signal else ["terminalreporter"]
+        left_out = ["session", "stepwiseplugin"]
+        left_out += [] if self._lost_worker or self._interrupts.signal else ["terminalreporter"]
         plugins = self._config.pluginmanager
         log = plugins.subset_hook_caller(
-            "pytest_runtest_logreport", [plugin for name in deaf if (plugin := plugins.get_plugin(name))]
+            "pytest_runtest_logreport", [plugin for name in left_out if (plugin := plugins.get_plugin(name))]
         )
         for test in [test for test in self._planned if test not in self._reported]:
             report = pytest.TestReport(
@@ -183,9 +189,12 @@ class Summary:
         """Those of workers that died."""
         try:
             with suppress(KeyboardInterrupt):
+                self._interrupts.shielded = False
                 sweep(self._remarks.append)
         except FaultError as error:
             self._remarks.append(f"{error}. {error.fault.advice}")
+        finally:
+            self._interrupts.shielded = True
 
     def _cancel(self, report: pytest.TestReport, cause: str) -> None:
         test, option = self._planned[report.nodeid], self._config.option
@@ -237,8 +246,7 @@ class Summary:
         # Tests that only read a cell's definition do not make up for those that were skipped.
         return len(ran) < len(self._rows) and all(UNSERVED in row.facts.items() for row in ran)
 
-    def _write_ci_summary(self) -> None:
-        cells = list(dict.fromkeys(test.cell for test in self._planned.values()))
+    def _write_ci_summary(self, cells: list[str]) -> None:
         if cells and (path := os.environ.get("GITHUB_STEP_SUMMARY")):
             try:
                 append_summary(Path(path), self._rows, planned=cells)

@@ -12,7 +12,7 @@ from servegate.errors import InputError
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
-from servegate.reports.names import junit_names, shipped_nodeid
+from servegate.reports.junit_names import junit_names, shipped_nodeid
 from servegate.reports.properties import ALWAYS, properties
 from servegate.reports.text import printable
 

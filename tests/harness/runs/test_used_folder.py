@@ -15,12 +15,12 @@ from servegate.catalog.site import Site
 from servegate.lifecycle import recorder
 from servegate.lifecycle.options import Options
 from servegate.plugin.junit_file import JunitFile
-from servegate.record.reserve import Reserve
+from servegate.record.disk_reserve import DiskReserve
 from servegate.record.store import read_result
 from servegate.record.verdict import FaultError, Verdict
-from servegate.reports.earlier import disown, disown_if_named
 from servegate.reports.junit import to_xml
 from servegate.reports.rows import rows_from_junit, rows_of
+from servegate.reports.stale import mark_stale, mark_stale_for
 
 from support.project import POINT, read_junit, until
 from support.results import failed, point, result, write
@@ -143,22 +143,28 @@ def test_a_usage_error_is_red_and_moves_no_cells_results(used, flag):
     assert not list(used.results.glob("*/attempts"))
 
 
-def test_so_is_one_that_servegate_itself_finds(used):
-    assert cli.main(["run", *used.selection(), f"--cell-results={used.results}", "--cell-repeat=0"]) == 4
-    assert not green(used.results)
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_so_is_one_that_servegate_itself_finds(used, command):
+    assert cli.main([command, *used.selection(), f"--cell-results={used.results}", "--cell-repeat=0"]) == 4
+    assert (green(used.results), green(used.results / "junit.xml")) == (False, False)
+
+
+def test_so_is_a_mistyped_model(used):
+    assert used.finish(used.start("run", "-m", "no_such_model")).status == 5
+    assert (green(used.results), green(used.results / "junit.xml")) == (False, False)
 
 
 def test_a_run_of_no_test_or_no_cell_touches_nothing(used):
     before = files(used)
     assert used.finish(used.start("run", *used.selection(), "--collect-only")).status == 0
     for words in (["-m", "not slow"], [*used.selection("a"), "--co"], [f"--cell-catalog={used.catalog}"]):
-        disown_if_named([*words, f"--cell-results={used.results}", "--no-such-flag"])
+        mark_stale_for([*words, f"--cell-results={used.results}", "--no-such-flag"])
     assert files(used) == before
 
 
 def test_a_file_that_is_no_junit_is_not_moved(tmp_path):
     (log := tmp_path / "log").write_text("mine")
-    disown(tmp_path / "results", log)
+    mark_stale(tmp_path / "results", log)
     assert list(tmp_path.iterdir()) == [log]
 
 
@@ -166,9 +172,19 @@ def test_simultaneous_runs_share_the_junit_file(tmp_path):
     path, remarks = tmp_path / "junit.xml", []
     first, second = (JunitFile(path, Site(cache=tmp_path)) for _ in range(2))
     for file, stored in ((first, result(failed(), cell="a-red")), (second, result(point(), cell="a-green"))):
-        with file.written(remarks.append):
+        with file.written([stored.cell], remarks.append):
             path.write_text(to_xml(rows_of(stored)), encoding="utf-8")
     assert ([row.cell for row in rows_from_junit(path)], len(remarks)) == (["a-red", "a-green"], 1)
+
+
+@pytest.mark.parametrize(("cell", "warned"), [("a-green", [True]), ("a-red", [])])
+def test_a_run_names_the_red_cells_that_its_junit_file_drops(tmp_path, cell, warned):
+    path, remarks = tmp_path / "junit.xml", []
+    path.write_text(to_xml(rows_of(result(failed(), cell="a-red"))), encoding="utf-8")
+    mark_stale(tmp_path, path)
+    with JunitFile(path, Site(cache=tmp_path)).written([cell], remarks.append):
+        path.write_text(to_xml(rows_of(result(point(), cell=cell))), encoding="utf-8")
+    assert ["did not select: a-red;" in remark for remark in remarks] == warned
 
 
 @pytest.fixture
@@ -195,7 +211,7 @@ def test_a_folder_that_another_run_is_writing_is_left_to_it(new_recorder):
 def test_the_reserve_makes_room_for_a_verdict_on_a_full_disk(new_recorder, monkeypatch):
     (own := new_recorder()).open(print)
     monkeypatch.setattr(recorder, "write_atomically", refuse(errno.ENOSPC))
-    monkeypatch.setattr(Reserve, "release", lambda _: monkeypatch.undo())
+    monkeypatch.setattr(DiskReserve, "release", lambda _: monkeypatch.undo())
     own.add(failed())
     own.close()
     assert [outcome.verdict for outcome in read_result(own.folder).outcomes] == [Verdict.CRASHED]

@@ -1,7 +1,6 @@
 """Gives each selected cell a record of this run, whether or not the run gets as far as that cell."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from servegate.catalog.load import Entry
@@ -10,10 +9,10 @@ from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.repro import command
 from servegate.plugin.slot import Planned
 from servegate.record.verdict import Fault
-from servegate.reports.earlier import UNFINISHED
+from servegate.reports.stale import clear_stale_mark
 
 
-class Ledger:
+class PendingResults:
     def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
         self._entries = entries
         self._options = options
@@ -26,7 +25,7 @@ class Ledger:
             self._tests.setdefault(test.cell, []).append(test)
         self._unclaimed = {cell for cell in self._tests if not self._recorder(cell).claim()}
         if self._tests and not self._unclaimed:
-            self.vouch()
+            clear_stale_mark(self._options.results)
 
     def close(self, reached: set[str], fault: Fault) -> None:
         """`fault` goes to the tests of the cells that were not `reached`."""
@@ -41,12 +40,7 @@ class Ledger:
             if recorder.claim(if_blank=cell not in waiting):
                 waiting.discard(cell)
         if self._unclaimed and not waiting:
-            self.vouch()
-
-    def vouch(self) -> None:
-        """Nothing in the results folder can be mistaken for this run's any more."""
-        with suppress(OSError):
-            (self._options.results / UNFINISHED).unlink()
+            clear_stale_mark(self._options.results)
 
     def _recorder(self, cell: str) -> Recorder:
         tests = self._tests[cell]

@@ -8,7 +8,7 @@ from pathlib import Path
 _BYTES = 4 << 20
 
 
-class Reserve:
+class DiskReserve:
     """Its file has no name, so a run that is killed leaves nothing behind."""
 
     def __init__(self) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ UNFINISHED = "unfinished-junit.xml"
 _DRY = {
     *("--co", "--collect-only", "--collectonly", "--setup-plan", "--setupplan", "--fixtures", "--funcargs"),
     *("--fixtures-per-test", "--markers", "--cache-show", "--help", "-h", "--version", "-V"),
+    "--cancel",
 }
 
 
@@ -28,7 +30,7 @@ def junit_path(given: str) -> Path:
     return Path(os.path.expandvars(given)).expanduser().absolute()
 
 
-def retired(junit: Path) -> Path:
+def backup_path(junit: Path) -> Path:
     """Where an earlier junit file waits until a new one is written."""
     real = Path(os.path.realpath(junit))
     return real.with_name(f"{real.name}.earlier")
@@ -43,11 +45,11 @@ def holds_junit(path: Path) -> bool:
     return False
 
 
-def disown(results: Path, junit: Path | None, cells: Sequence[str] = ()) -> None:
+def mark_stale(results: Path, junit: Path | None, cells: Sequence[str] = ()) -> None:
     for path in (results / JUNIT, junit):
         if path and holds_junit(path):
             try:
-                path.resolve().replace(retired(path))
+                path.resolve().replace(backup_path(path))
             except OSError:
                 with suppress(OSError):
                     os.truncate(path, 0)
@@ -58,19 +60,25 @@ def disown(results: Path, junit: Path | None, cells: Sequence[str] = ()) -> None
         (results / UNFINISHED).write_text(to_xml(rows), encoding="utf-8")
 
 
-def disown_if_named(words: Sequence[str]) -> None:
-    """For a command line that was refused, of which only the few flags that matter here are read."""
+def clear_stale_mark(results: Path) -> None:
+    """Once nothing in the folder can be mistaken for this run's."""
+    with suppress(OSError):
+        (results / UNFINISHED).unlink()
+
+
+def mark_stale_for(words: Sequence[str], *, only_if_named: bool = True) -> None:
+    """For a command line that may be wrong, of which only the few flags that matter here are read."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--cell", nargs="?")
     parser.add_argument("-m", nargs="?")
     parser.add_argument("--cell-catalog", nargs="?", action="append", default=[], type=Path)
     parser.add_argument("--cell-results", nargs="?", default=Path("results"), type=Path)
     parser.add_argument("--junitxml", "--junit-xml", nargs="?")
-    with suppress(argparse.ArgumentError, RuntimeError):
-        args, rest = parser.parse_known_args(words)
+    with suppress(argparse.ArgumentError, RuntimeError, ValueError):
+        args, rest = parser.parse_known_args([*shlex.split(os.environ.get("PYTEST_ADDOPTS", "")), *words])
         dry = any(word.partition("=")[0] in _DRY for word in rest)
-        if args.cell_results and not dry and (args.cell or _names_a_cell(args)):
-            disown(args.cell_results.expanduser(), junit_path(args.junitxml) if args.junitxml else None)
+        if args.cell_results and not dry and (not only_if_named or args.cell or _names_a_cell(args)):
+            mark_stale(args.cell_results.expanduser(), junit_path(args.junitxml) if args.junitxml else None)
 
 
 def _names_a_cell(args: argparse.Namespace) -> bool:
