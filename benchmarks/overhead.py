@@ -117,7 +117,7 @@ def main():
             (
                 "collection of 13,400 cells, against 1,340, likewise",
                 collection_growth(next(folders)),
-                14,
+                12,
                 "x",
             ),
         ]

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 
 from servegate.catalog.load import Entry
+from servegate.errors import InputError
 from servegate.lifecycle.options import Options
 from servegate.lifecycle.recorder import Recorder
 from servegate.lifecycle.repro import command
 from servegate.plugin.slot import Planned
+from servegate.record.store import read_result
 from servegate.record.verdict import Fault
 from servegate.reports.stale import clear_stale_mark
 
@@ -16,6 +18,7 @@ class PendingResults:
     def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
         self._entries = entries
         self._options = options
+        self._started = datetime.now(UTC)
         self._tests: dict[str, list[Planned]] = {}
         self._unclaimed: set[str] = set()
         """Their folders were in another run's use, or could not be written."""
@@ -29,7 +32,7 @@ class PendingResults:
 
     def close(self, reached: set[str], fault: Fault) -> None:
         """`fault` goes to the tests of the cells that were not `reached`."""
-        waiting = self._unclaimed - reached
+        waiting = {cell for cell in self._unclaimed if cell not in reached or not self._is_new(cell)}
         for cell in self._tests.keys() - reached:
             recorder = self._recorder(cell)
             for case in dict.fromkeys(test.case for test in self._tests[cell]):
@@ -41,6 +44,12 @@ class PendingResults:
                 waiting.discard(cell)
         if self._unclaimed and not waiting:
             clear_stale_mark(self._options.results)
+
+    def _is_new(self, cell: str) -> bool:
+        try:
+            return read_result(self._options.results / cell).started >= self._started
+        except InputError:
+            return False
 
     def _recorder(self, cell: str) -> Recorder:
         tests = self._tests[cell]

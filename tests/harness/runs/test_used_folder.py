@@ -154,6 +154,12 @@ def test_so_is_a_mistyped_model(used):
     assert (green(used.results), green(used.results / "junit.xml")) == (False, False)
 
 
+def test_an_earlier_result_that_cannot_be_moved_does_not_pass(used):
+    (used.results / used.id("a") / "attempts").touch()
+    process = used.start("run", *used.selection("a"), "--junitxml=elsewhere.xml")
+    assert (used.finish(process).status, green(used.results)) == (1, False)
+
+
 def test_a_run_of_no_test_or_no_cell_touches_nothing(used):
     before = files(used)
     assert used.finish(used.start("run", *used.selection(), "--collect-only")).status == 0
