@@ -2,12 +2,16 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
+from decimal import Decimal
 
 from pydantic import JsonValue
 
 Config = dict[str, JsonValue]
+
+_SUFFIXED = re.compile(r"(\d{1,18}(?:\.\d{1,18})?)([kmgtKMGT])(i?)")
 
 
 class Flags:
@@ -61,6 +65,14 @@ class Flags:
 
     def integer(self, name: str) -> int | None:
         return integer(self.text(name))
+
+    def tokens(self, name: str, binary: str = "KMGT") -> int | None:
+        """A count that may have a suffix, such as `8k`. Those in `binary`, and `Ki`, are powers of 1024."""
+        if not (found := _SUFFIXED.fullmatch((self.text(name) or "").strip())):
+            return self.integer(name)
+        number, suffix, explicit = found.groups()
+        base = 1024 if explicit or suffix in binary else 1000
+        return int(Decimal(number) * base ** ("kmgt".index(suffix.lower()) + 1))
 
     def switch(self, name: str) -> bool | None:
         """True for `--x`, False for `--no-x`, None for neither. The later one wins."""

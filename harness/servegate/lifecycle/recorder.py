@@ -13,15 +13,19 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from servegate.catalog.checks import warnings
 from servegate.catalog.dump import definition
 from servegate.catalog.load import Entry
+from servegate.catalog.secrets import secret_values
 from servegate.catalog.site import Site
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.secrets import redact, secret_values
 from servegate.record.disk_reserve import DiskReserve
+from servegate.record.masking import Masker
 from servegate.record.result import Attempt, Outcome, Provenance, Result
 from servegate.record.store import RESULT, is_blank, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, failure
+
+_OF_THE_LAUNCH = ("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload")
 
 
 class Recorder:
@@ -47,6 +51,11 @@ class Recorder:
                 data=str(options.data) if options.data else None,
             ),
         )
+        self.masker = Masker(self.secrets, self.result)
+        if options.url:
+            self._note_unapplied()
+        elif entry.cell:
+            self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
         self._lock = lock_for(self.folder, options.site)
         self._reserve = DiskReserve()
 
@@ -80,7 +89,7 @@ class Recorder:
         self._reserve.take(self.folder.parent)
 
     def add(self, outcome: Outcome) -> Outcome:
-        outcome = Outcome.model_validate_json(redact(outcome.model_dump_json(), self.secrets))
+        outcome = self.masker.record(outcome.model_copy(deep=True))
         self.result.outcomes.append(outcome)
         try:
             self.save()
@@ -122,7 +131,7 @@ class Recorder:
         )
 
     def note(self, text: str) -> None:
-        if text not in self.result.notes:
+        if (text := self.masker.text(text)) not in self.result.notes:
             self.result.notes.append(text)
 
     def save(self) -> None:
@@ -147,9 +156,13 @@ class Recorder:
         if not is_blank(self.folder):
             set_aside(self.folder)
 
+    def _note_unapplied(self) -> None:
+        if keys := [key for key in self.result.used.overridden if key.partition(".")[0] in _OF_THE_LAUNCH]:
+            self.note(f"Not applied, as the server at --cell-url was already running: {', '.join(keys)}.")
+
     def _write(self, result: Result, folder: Path) -> None:
         try:
-            write_atomically(folder / RESULT, redact(result.model_dump_json(indent=1), self.secrets) + "\n")
+            write_atomically(folder / RESULT, self.masker.record(result).model_dump_json(indent=1) + "\n")
         except OSError as error:
             raise _unwritable(error) from None
 

@@ -45,12 +45,15 @@ def _configure(config: pytest.Config, name: str) -> None:
         junit = junit_path(option.xmlpath) if hasattr(option, "xmlpath") else None
         mark_stale(results, junit, [entry.id for entry, _ in expected])
 
+    from servegate.catalog.secrets import secret_values
     from servegate.lifecycle.options import Options
-    from servegate.lifecycle.secrets import secret_values
     from servegate.plugin.cells import Cells
     from servegate.plugin.discretion import Discretion
     from servegate.plugin.summary import Header, Summary
+    from servegate.reports.console import replace_unencodable
 
+    # pytest would escape the whole of a text for one such character.
+    replace_unencodable()
     options = Options.for_testing(option)
     if option.cell_set or option.cell_image or options.url or options.keep:
         # A filter may speak of a user's own tests, which only collection can tell.
@@ -65,8 +68,7 @@ def _configure(config: pytest.Config, name: str) -> None:
     config.addinivalue_line("filterwarnings", "ignore:record_property is incompatible with junit_family")
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
-    if secrets := secret_values(options.site):
-        config.pluginmanager.register(Discretion(secrets))
+    config.pluginmanager.register(Discretion(secret_values(options.site), cells.live_recorder))
     if not dry:
         streams.ignore_write_errors(config)
         config.add_cleanup((until_the_end := ExitStack()).close)

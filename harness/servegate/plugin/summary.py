@@ -11,15 +11,16 @@ import pytest
 from servegate import bundled
 from servegate.catalog.load import Catalog
 from servegate.catalog.problem import shown
+from servegate.catalog.secrets import secret_values
 from servegate.lifecycle.faults import INTERRUPTED
 from servegate.lifecycle.options import Options
-from servegate.lifecycle.secrets import redact, secret_values
 from servegate.lifecycle.selection import Chosen
 from servegate.plugin import workers
 from servegate.plugin.cells import Cells
 from servegate.plugin.junit_file import JunitFile
 from servegate.plugin.pending_results import PendingResults
 from servegate.plugin.slot import Planned
+from servegate.record.masking import Masker
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.reports.annotations import annotations
 from servegate.reports.junit_names import shipped_nodeid
@@ -207,7 +208,7 @@ class Summary:
             "verdict": Verdict.CANCELLED.value,
             "gate": "none",
             "image": (entry.cell and entry.cell.image) or "",
-            "repro": redact(shlex.join(repro), secret_values(self._options.site)),
+            "repro": Masker(secret_values(self._options.site)).command(shlex.join(repro)),
             "test": test.case.test,
             "cause": cause,
         }

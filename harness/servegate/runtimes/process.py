@@ -57,6 +57,13 @@ class ProcessInstance:
                 # A process whose parent ends then stays below the server, where it can be found.
                 preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0),
             )
+        except UnicodeEncodeError as error:
+            raise failure(
+                Verdict.CONFIG,
+                f"this locale's {error.encoding} cannot hold a character of the cell's command, args or env",
+                evidence=f"the character is U+{ord(error.object[error.start]):04X}",
+                advice="Run with a UTF-8 locale, such as LC_ALL=C.UTF-8.",
+            ) from None
         except (OSError, ValueError) as error:
             raise failure(
                 Verdict.CONFIG,
