@@ -23,4 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    # pytest cannot start with a standard stream closed, and a new descriptor takes the lowest free number.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
     os.execv(sys.executable, shipped_tests(args.words))

@@ -16,6 +16,8 @@ _ECHO_SECONDS = 2
 class Interrupts:
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.signal: signal.Signals | None = None
+        self.shielded = False
+        """Set for the last step, which writes the reports: not even a second Ctrl-C cuts it short."""
         self._on_first = on_first
         self._first = 0.0
         self._allowed = False
@@ -57,5 +59,5 @@ class Interrupts:
             self._on_first()
             if self._allowed:
                 raise KeyboardInterrupt
-        elif number == signal.SIGINT and time.monotonic() - self._first > _ECHO_SECONDS:
+        elif number == signal.SIGINT and not self.shielded and time.monotonic() - self._first > _ECHO_SECONDS:
             raise KeyboardInterrupt

@@ -1,7 +1,9 @@
 """The pytest plugin. Until a cell is named it only declares its options, markers and fixtures."""
 
+import os
 import re
 from collections.abc import Generator
+from contextlib import suppress
 
 import pytest
 
@@ -32,6 +34,7 @@ __all__ = [
 
 NAME = "servegate-cells"
 _WANTED_CELLS = pytest.StashKey[bool]()
+_CONFIGURED = pytest.StashKey[bool]()
 _MARKERS = {
     "accuracy": "an accuracy task of a cell",
     "perf": "a perf point of a cell",
@@ -40,7 +43,10 @@ _MARKERS = {
 }
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    # No later hook is called for a command line that pytest cannot parse.
+    if config := pluginmanager.get_plugin("pytestconfig"):
+        config.add_cleanup(lambda: _after_refusal(config))
     group = parser.getgroup(
         "servegate", "servegate: a cell runs when --cell, or -m by model or tag, names it"
     )
@@ -64,6 +70,19 @@ def pytest_configure(config: pytest.Config) -> None:
         # Each shipped file is named after its model, whose marker a user's test may carry.
         for file in bundled.CELLS.glob("*.yaml"):
             config.addinivalue_line("markers", f"{file.stem}: cells of this model")
+    config.stash[_CONFIGURED] = True
+
+
+def _after_refusal(config: pytest.Config) -> None:
+    if _CONFIGURED in config.stash or hasattr(config, "workerinput"):
+        return
+    words = list(config.invocation_params.args)
+    with suppress(ValueError, AttributeError, pytest.UsageError):
+        words[:0] = config.getini("addopts")
+    if re.search(r"--cell|(^|\s)-m", " ".join([os.environ.get("PYTEST_ADDOPTS", ""), *words])):
+        from servegate.reports.stale import mark_stale_for
+
+        mark_stale_for(words)
 
 
 def _in_catalog(markexpr: str) -> bool:
