@@ -99,7 +99,7 @@ _MISFIT = re.compile(
     r"|^AttributeError: (?:module |'_OpNamespace' )'|operator \w+::\w+ does not exist"
     r"|\b(?:hipcc|ninja|nvcc)'?: (?:command )?not found|Ninja is required"
     r"|No such file or directory: '[\w/.-]*\b(?:hipcc|ninja|nvcc)'|PackageNotFoundError"
-    r"|Torch not compiled with"
+    r"|Torch not compiled with|\brequires? [a-z][\w-]+ ?[<>=]= ?\d+\.\d"
 )
 _VRAM = re.compile(
     r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes|MiB) is free"
@@ -166,6 +166,7 @@ _REFUSAL = re.compile(
     r"(?i)(?:not|n't|only) (?:\w+ ){0,2}(?:support|compatible|allowed|available|installed|recogni[sz]e|valid"
     r"|divisible)|unsupported|supports? (?:\w+ ){0,3}only|incompatible|unrecognized|\bunknown\b"
     r"|\bno (?:valid|supported|\w+ implementation)|can only be used"
+    r"|\bno (?:\w+ ){0,3}(?:backend|kernel)s? (?:is |are )?available|not initialized from (?:the )?checkpoint"
     r"|\binvalid (?:\w+ ){0,2}(?:backend|method|parser|choice|format)|\bno model weights"
     r"|cannot be (?:used|enabled|combined)|mutually exclusive|must be (?:divisible|one of|a multiple|set)"
     r"|(?:cannot|can't|could not) (?:find|load)|does(?: not|n't) (?:exist|appear)|please (?:install|upgrade)"

@@ -40,6 +40,7 @@ _WAITING = re.compile(
 _MILESTONE = re.compile(r"(?i)\b(?:finish(?:ed)?|took|ends?|done|loaded|ready|complete)\b|100%")
 _BUILD = re.compile(r"\bbuild|ninja|hipcc|CalledProcessError|PassManager|[Cc]ompil")
 _VAGUE = re.compile(r"(?:HIP|CUDA) error|hipError|_STATUS_|rocminfo")
+_HIP_LOG = re.compile(r":[01]:\w+\.cpp")
 _ABORTED = re.compile(r"exit ?code[:=]? ?-6\b")
 _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
 
@@ -288,7 +289,8 @@ class Ending:
     def _parting_words(self, offset: int, sudden: bool) -> Reason | None:
         lines = self._lead_up(offset)
         recent = [line.offset for line in self._lines if line.offset < offset][-_LAST_WORDS:]
-        late = [line for line in lines if line.offset in recent and not sudden]
+        # The HIP runtime does say why before it segfaults.
+        late = [line for line in lines if line.offset in recent and (not sudden or _HIP_LOG.match(line.text))]
         complaints = [line for line in lines if _COMPLAINT.search(line.text) or line.level in ("E", "C", "F")]
         for line in late:
             if entry := self._signatures.accusing(line.whole):
