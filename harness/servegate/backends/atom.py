@@ -33,6 +33,10 @@ class Atom(Engine):
     argparse = True
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
 
+    def stops_at_parser(self, cell: Cell) -> bool:
+        # That entry point passes unknown flags on, and builds the engine before it listens.
+        return cell.env.get("USE_ATOMESH_ENTRYPOINTS") != "1"
+
     def served_name(self, cell: Cell, placement: Placement) -> str:
         return placement.path(cell.model.repo)
 

@@ -47,7 +47,7 @@ class Backend(ABC):
     loaders: Loaders | None = None
     """None where it is not known what the server loads."""
     argparse = False
-    """Its command line is read by argparse, so that a rehearsal can stop it there."""
+    """Its command line is read by argparse."""
     admin_key_env: str | None = None
     """The variable that sets the key without which the engine refuses its profiler's routes."""
 
@@ -58,6 +58,10 @@ class Backend(ABC):
     def launch(self, cell: Cell, placement: Placement) -> Launch:
         """The commands that serve the cell, offload tier and forced acceptance included."""
         return self.command(cell, placement).launch()
+
+    def stops_at_parser(self, cell: Cell) -> bool:
+        """Whether a rehearsal can stop the command once it has read its flags."""
+        return self.argparse
 
     def served_name(self, cell: Cell, placement: Placement) -> str:
         """What a request's `model` must be."""

@@ -23,6 +23,7 @@ _NEUTRAL_FOLDER = "/var/tmp"
 _RELATIVE_FILE = re.compile(
     r"(?:--[\w-]+=)?(?:\.\.?(?:[/:].*)?|\w[\w./-]*\.(?:jinja2?|json|ya?ml|toml|py|txt|csv))"
 )
+_RELATIVE_FLAG = re.compile(r"--[\w-]+[_-](?:path|dir|map|file)[ =]\w[\w.-]*/")
 
 
 @dataclass(frozen=True)
@@ -81,10 +82,9 @@ class Setup:
         A checkout there would hide the installed package. A cell that names a file there keeps the folder.
         """
         launch = self.launch
-        relative = any(map(_RELATIVE_FILE.fullmatch, [*launch.argv, *launch.env.values()]))
-        return (
-            _NEUTRAL_FOLDER if launch.argv[1:2] == ("-m",) and not (relative or self.cell.command) else None
-        )
+        if launch.argv[1:2] != ("-m",) or self.cell.command or _names_a_relative_path(launch):
+            return None
+        return _NEUTRAL_FOLDER
 
     @property
     def python(self) -> str:
@@ -119,6 +119,16 @@ class Setup:
             first = str(program) if program and program.exists() else argv[0]
             groups = [["env"], *variables, [first, *argv[1:]]]
         return " \\\n  ".join(shlex.join(group) for group in groups if group)
+
+
+def _names_a_relative_path(launch: Launch) -> bool:
+    listed = [part for value in launch.env.values() for part in value.split(":")]
+    imports = filter(None, launch.env.get("PYTHONPATH", "").split(":"))
+    return (
+        any(map(_RELATIVE_FILE.fullmatch, [*launch.argv, *listed]))
+        or not all(map(os.path.isabs, imports))
+        or _RELATIVE_FLAG.search(" ".join(launch.argv)) is not None
+    )
 
 
 def _anchored(word: str, cell: Cell) -> str:

@@ -28,6 +28,7 @@ Start = Callable[[Sequence[str], Mapping[str, str]], Instance]
 _LIMIT = 300
 """Seconds. AITER may compile a module as it is imported."""
 _HOOK_LIMIT = 20
+_GRACE = 5
 _POLL = 0.05
 _RUN_SCRIPT = f"import json, os; exec(json.loads(os.environ['{script.JOB}'])['source'])"
 _NO_GPUS = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"), "-1")
@@ -87,7 +88,7 @@ def rehearse(
         try:
             ended = _await_end(instance, limit, progress)
         finally:
-            instance.stop(1)
+            instance.stop(_GRACE)
     return _Judge(setup, instance.log, signatures).judge(ended, job)
 
 
@@ -109,6 +110,8 @@ def _job(setup: Setup, scratch: str | None, engine: bool) -> dict[str, object]:
     if setup.image:
         container = setup.container(launch.argv, launch.env)
         devices, variables = list(container.devices.values()), dict(container.env)
+    if setup.cell.backend != "vllm":
+        variables.pop("VLLM_CACHE_ROOT", None)
     caches = [variables[name] for name in cache_env("") if variables.get(name)]
     return {
         "source": Path(script.__file__).read_text(encoding="utf-8"),
@@ -116,7 +119,7 @@ def _job(setup: Setup, scratch: str | None, engine: bool) -> dict[str, object]:
         "devices": sorted(set(devices)),
         "caches": [*caches, *([str(setup.profile_dir)] if setup.profile_dir else [])],
         "checkpoints": [str(each.path) for each in setup.weights],
-        "argv": launch.argv if loaders and backend.argparse else None,
+        "argv": launch.argv if loaders and backend.stops_at_parser(setup.cell) else None,
         "ports": list(setup.ports),
         "model": setup.placement.path(setup.cell.model.repo) if loaders else None,
         "loaders": asdict(loaders) if loaders else None,
@@ -191,6 +194,8 @@ class _Judge:
         if line.check == "devices":
             advice = "Check the device's owner and mode, and that the image's user is in its group."
             self._refuse(Verdict.NODE, f"the server could not open {line.path}", line.error, advice)
+        elif line.check == "caches" and self._setup.cell.backend == "custom":
+            self._undecided(f"whether the server needs to write to {line.path}", line.error)
         elif variables := [name for name, value in self._setup.cell.env.items() if value == line.path]:
             cause = f"env.{variables[0]}: the server could not write to {line.path}"
             self._refuse(Verdict.CONFIG, cause, line.error, "Name a folder that it can write to.")

@@ -37,11 +37,14 @@ class Reservation:
         return self.lease is not None and len(self.gpus) == self._cell.gpus.count
 
     def take_what_is_free(self) -> None:
-        """Without waiting: the ports, and the GPUs too if all of them are free and clean now."""
+        """Without waiting: the ports, and the GPUs too if all of them are free and idle now."""
         count = self._cell.gpus.count
         with suppress(FaultError):
             self._acquire(count, wait=False)
-        if not (self.lease and all(map(self._clean, self.gpus))):
+        # Room for the cell is not enough: the rest may be a live server's.
+        if not (
+            self.lease and all(each.ok for each in preflight.vram_findings(self.gpus, self._source, None))
+        ):
             self._acquire(0)
 
     def take(self, *, containers: bool) -> list[Finding]:

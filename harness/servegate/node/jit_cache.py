@@ -40,15 +40,18 @@ def cache_env(folder: PurePath | str) -> dict[str, str]:
     return {variable: str(PurePath(folder, name)) for variable, name in _FOLDERS.items()}
 
 
-def jit_root(site: Site) -> Path:
-    """`<cache>/jit`, unless that is only the default and is on a network file system.
+def local_substitute(site: Site) -> Path | None:
+    """For what containers mount, where the cache is only the default and is on a network file system.
 
-    There a container's root is commonly mapped to a user who may not write.
+    There root is commonly mapped to a user who may not write, or even enter.
     """
-    usual = site.cache.absolute() / "jit"
-    if "cache" in site.model_fields_set or not _on_network(usual):
-        return usual
-    return _own_local_folder() or usual
+    if "cache" in site.model_fields_set or not _on_network(site.cache.absolute() / "jit"):
+        return None
+    return _own_local_folder()
+
+
+def jit_root(site: Site) -> Path:
+    return local_substitute(site) or site.cache.absolute() / "jit"
 
 
 def jit_finding(site: Site) -> Finding | None:

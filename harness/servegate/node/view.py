@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from servegate.catalog.site import Site
+from servegate.node.jit_cache import local_substitute
 from servegate.node.locks import Lock, unusable
 from servegate.node.snapshots import files_in, is_small
 
@@ -76,7 +77,7 @@ class View:
 
 def view_of(source: Path, borrowed: Mapping[str, Path], site: Site, *, pinned: bool) -> View | None:
     """None where the folder will do as it is. Writes nothing."""
-    views = site.cache.resolve() / f"checkpoints-{os.getuid()}"
+    views = (local_substitute(site) or site.cache).resolve() / f"checkpoints-{os.getuid()}"
     files = {name: file for name, file in files_in(source).items() if not file.is_relative_to(views)}
     if not borrowed and not any(name.endswith(".py") and file.is_symlink() for name, file in files.items()):
         return None

@@ -12,10 +12,11 @@ from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.runtimes.daemon import daemon, explanation
 
 _REFUSED = re.compile(
+    r"^(?!.*(?:proxy authentication|failed to (?:register|extract) layer)).*(?:"
     r"manifest unknown|name unknown|(?<!host )not found|does not exist|no matching manifest"
     r"|no match for platform|invalid reference|invalid checksum digest"
-    r"|(?<!permission )denied|unauthorized|authentication required|no basic auth credentials",
-    re.IGNORECASE,
+    r"|(?<!permission )denied|unauthorized|authentication required|no basic auth credentials)",
+    re.IGNORECASE | re.DOTALL,
 )
 """A registry's answers that no retry and no other node would change. An outage has too many wordings."""
 

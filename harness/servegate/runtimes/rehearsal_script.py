@@ -17,6 +17,7 @@ import importlib.util
 import json
 import os
 import re
+import signal
 import sys
 import tempfile
 import traceback
@@ -203,6 +204,8 @@ def _stop_after_parsing(job: dict[str, Any]) -> None:
 
     argparse.ArgumentParser.parse_args = parse_and_stop  # type: ignore[method-assign]
     sys.addaudithook(never_serve)
+    # A kernel build that is cut short must release its lock, or the real start would wait for it.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     _report(hooked=True)
 
 

@@ -9,6 +9,7 @@ import pytest
 from servegate.catalog.site import load_site
 from servegate.node import jit_cache as module
 from servegate.node.jit_cache import cache_env, jit_cache, jit_finding, jit_root
+from servegate.node.view import view_of
 
 
 def write(folder, *names):
@@ -110,6 +111,13 @@ def test_a_default_cache_on_the_network_gives_way_to_a_private_local_folder(moun
         assert folder.is_relative_to(own)
     assert own.stat().st_mode & 0o777 == 0o700
     assert str(own) in jit_finding(load_site()).text
+
+
+def test_the_copies_of_a_checkpoints_code_go_there_too(mounts, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (tmp_path / "blob").touch()
+    (model / "code.py").symlink_to(tmp_path / "blob")
+    assert view_of(model, {}, load_site(), pinned=True).path.is_relative_to(jit_root(load_site()))
 
 
 def test_a_cache_that_is_local_or_was_chosen_stays(mounts, tmp_path):

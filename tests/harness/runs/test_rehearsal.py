@@ -126,6 +126,30 @@ def test_a_cell_can_do_without(matrix):
     assert (run.verdicts("off"), "rehearse" in project.result("off")["phases"]) == (["config"], False)
 
 
+@pytest.mark.engines
+def test_what_the_real_start_would_not_mind_is_no_refusal(project):
+    lock = project.root / "lock"
+    build = f"""
+import pathlib, time
+lock = pathlib.Path("{lock}")
+try:
+    lock.write_text("held")
+    time.sleep(600)
+finally:
+    lock.write_text("released")
+"""
+    project.write(
+        slow=project.engine(
+            env=with_packages(project, "slow", {"transformers.py": build}), timeouts={"start": 12}
+        ),
+        foreign_cache=project.engine("sglang", env={"VLLM_CACHE_ROOT": "/proc/vllm"}),
+        mesh=project.engine("atom", env={"USE_ATOMESH_ENTRYPOINTS": "1"}),
+    )
+    run = project.run()
+    assert (run.status, lock.read_text()) == (0, "released"), run.output
+    assert '"parsed"' not in (project.results / project.id("mesh") / "rehearsal.log").read_text()
+
+
 def test_a_refused_cell_downloads_no_weights_and_a_sound_one_nothing_twice(project):
     project.write(bad=project.engine(args=BAD_FLAG), good=project.engine())
     project.catalog.write_text(project.catalog.read_text().replace("acme/tiny", "acme/new"))
@@ -165,6 +189,14 @@ def test_on_a_busy_node_it_sees_no_gpu_and_waits_only_where_the_parser_needs_one
     assert seen.read_text().split() == ["-1", "-1", "0,1,2,3,4,5,6,7"]
     assert (run.verdicts("a"), run.verdicts("b"), node.starts()) == (["config"], ["config"], [])
     node.assert_clean(containers=False)
+
+
+def test_it_keeps_off_a_gpu_that_has_room_beside_a_strangers_server(node):
+    node.write(a=node.engine(gpus={"count": 8}, args={"--gpu-memory-utilization": 0.4}))
+    node.tree.set_vram_used(0, 144 << 30)
+    node.tree.set_holder(0, os.getpid(), 144 << 30)
+    doctor = node.servegate("doctor", *node.selection(), "--cell-runtime=process").output
+    assert "ok       rehearsal: checkpoints, flags\n" in doctor
 
 
 @contextmanager
@@ -212,9 +244,13 @@ def test_doctor_says_what_it_tried_and_what_it_left_out(project):
 
 def test_a_cell_that_names_a_file_in_the_images_folder_keeps_that_folder(project):
     image = {"backend": "sglang", "image": "engine:1"}
-    project.write(a=image, b=image | {"args": {"--chat-template": "examples/tools.jinja"}})
-    commands = [
-        project.servegate("plan", *project.selection(key), "--format=commands").output for key in ("a", "b")
-    ]
-    assert ["--workdir" in each for each in commands] == [True, False]
+    project.write(
+        a=image | {"env": {"PYTHONPATH": "/opt/a:/opt/b"}},
+        b=image | {"args": {"--chat-template": "examples/tools.jinja"}},
+        c=image | {"args": {"--speculative-token-map": "maps/freq.pt"}},
+        d=image | {"env": {"PYTHONPATH": "/opt/a:sglang/python"}},
+        e=image | {"env": {"AITER_CONFIG_FMOE": "aiter/a.csv:aiter/b.csv"}},
+    )
+    commands = project.servegate("plan", *project.selection(), "--format=commands").output.split("\n\n")
+    assert ["--workdir" in each for each in commands] == [True, False, False, False, False]
     assert all("--ulimit core=0" in each and "--ulimit nofile=" in each for each in commands)
