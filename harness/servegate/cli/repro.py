@@ -64,7 +64,9 @@ def run(args: argparse.Namespace) -> int:
 
 def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], list[str]]:
     """The user's own, and the cell's."""
-    known, wanted = [case.test for case in cases_of(cell)], asked or result.planned
+    known = [case.test for case in cases_of(cell)]
+    # An own test that shares a measurement is recorded only where it failed.
+    wanted = asked or list(dict.fromkeys([*result.planned, *(each.test for each in result.outcomes)]))
     own, tests = [test for test in wanted if "::" in test], [test for test in wanted if test in known]
     if asked and own and own != asked:
         raise InputError("--test: give either your own tests or the cell's tasks and points")

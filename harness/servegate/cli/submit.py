@@ -143,7 +143,7 @@ def _gather(jobs: submission.Submission, args: argparse.Namespace, options: Opti
     rows = jobs.rows()
     write_atomically(_junit(args, options), to_xml(rows))
     backup_path(_junit(args, options)).unlink(missing_ok=True)
-    clear_stale_mark(options.results)
+    clear_stale_mark(options.results, {row.cell for row in rows})
     jobs.state.finished = True
     jobs.state.save(options.results)
     return rows

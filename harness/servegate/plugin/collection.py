@@ -21,6 +21,8 @@ Runs = dict[tuple[str, int], list[pytest.Item]]
 
 _ORDER = ("quick_check", "custom", "accuracy", "offload", "perf")
 """Perf comes last, when the harness's own background work is over."""
+_PROPERTIES_ARE_WRITTEN = pytest.mark.filterwarnings("ignore:record_property is incompatible")
+"""pytest writes them under any junit family, and the reports are built on them."""
 
 
 def parameters(cells: Cells, metafunc: pytest.Metafunc, cell_markers: set[str]) -> Iterator[Any]:
@@ -40,6 +42,7 @@ def parameters(cells: Cells, metafunc: pytest.Metafunc, cell_markers: set[str]) 
                     continue
                 names = (*entry.markers, *(case.markers if case else ()))
                 marks = [pytest.mark.xdist_group(entry.id), *(getattr(pytest.mark, name) for name in names)]
+                marks.append(_PROPERTIES_ARE_WRITTEN)
                 parts = (entry.id, case and case.test, option.cell_repeat > 1 and f"run{repeat + 1}")
                 identity = "-".join(part for part in parts if isinstance(part, str))
                 yield pytest.param(Slot(cells, entry, case, repeat), id=identity, marks=marks)

@@ -15,7 +15,8 @@ from servegate.reports.stale import clear_stale_mark
 
 
 class PendingResults:
-    def __init__(self, entries: Mapping[str, Entry], options: Options) -> None:
+    def __init__(self, entries: Mapping[str, Entry], options: Options, marked: Iterable[str]) -> None:
+        self._marked = list(marked)
         self._entries = entries
         self._options = options
         self._started = datetime.now(UTC)
@@ -28,7 +29,7 @@ class PendingResults:
             self._tests.setdefault(test.cell, []).append(test)
         self._unclaimed = {cell for cell in self._tests if not self._recorder(cell).claim()}
         if self._tests and not self._unclaimed:
-            clear_stale_mark(self._options.results)
+            self.clear_mark()
 
     def close(self, reached: set[str], fault: Fault) -> None:
         """`fault` goes to the tests of the cells that were not `reached`."""
@@ -43,7 +44,10 @@ class PendingResults:
             if recorder.claim(if_blank=cell not in waiting):
                 waiting.discard(cell)
         if self._unclaimed and not waiting:
-            clear_stale_mark(self._options.results)
+            self.clear_mark()
+
+    def clear_mark(self) -> None:
+        clear_stale_mark(self._options.results, [*self._marked, *self._tests])
 
     def _is_new(self, cell: str) -> bool:
         try:

@@ -65,8 +65,6 @@ def _configure(config: pytest.Config, name: str) -> None:
     if options.keep and option.cell_repeat > 1:
         raise InputError("--cell-keep holds the GPUs that --cell-repeat needs; leave out one of them")
     workers.configure(config)
-    # pytest writes the properties all the same, and the reports are built on them.
-    config.addinivalue_line("filterwarnings", "ignore:record_property is incompatible with junit_family")
     cells = Cells(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
     if unread := [entry for entry in entries if entry.unread]:

@@ -26,7 +26,6 @@ from servegate.reports.annotations import annotations
 from servegate.reports.junit_names import shipped_nodeid
 from servegate.reports.markdown import append_summary
 from servegate.reports.rows import UNSERVED, Row
-from servegate.reports.stale import clear_stale_mark
 from servegate.reports.status import exit_status
 from servegate.reports.terminal import table
 from servegate.runtimes.orphans import sweep
@@ -56,7 +55,7 @@ class Summary:
         self._expected = expected
         self._options = options
         self._interrupts = cells.interrupts
-        self._pending = PendingResults(self._entries, options)
+        self._pending = PendingResults(self._entries, options, (entry.id for entry, _ in expected))
         self._junit = JunitFile(junit, options.site) if junit else None
         self._rows: list[Row] = []
         self._planned: dict[str, Planned] = {}
@@ -141,7 +140,7 @@ class Summary:
         self._account_for_the_rest(session)
         session.exitstatus = self._status(session)
         if session.exitstatus == pytest.ExitCode.OK:
-            clear_stale_mark(self._options.results)
+            self._pending.clear_mark()
         cells = list(dict.fromkeys(test.cell for test in self._planned.values()))
         self._write_ci_summary(cells)
         try:

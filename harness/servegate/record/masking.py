@@ -30,7 +30,7 @@ NAMES = frozenset(
 )
 """Fields and junit properties that identify something. They are never masked."""
 COMMANDS = frozenset(
-    {"test", "planned", "repro", "url", "argv", "command", "args", "env", "packages", "gen_kwargs"}
+    {"test", "planned", "nodeids", "repro", "url", "argv", "command", "args", "env", "packages", "gen_kwargs"}
 )
 """Those that are run again, but into which a user can paste a secret."""
 _SETTINGS = frozenset({"definition", "protocol"})

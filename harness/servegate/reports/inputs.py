@@ -143,9 +143,14 @@ def _merged(sources: Iterable[list[Row]]) -> list[Row]:
     """One run's test may be in several sources. Another run of that test is another row."""
     merged: dict[object, Row] = {}
     cancelled: set[tuple[str, str]] = set()
+    failed: dict[object, str] = {}
     for rows in sources:
         seen: Counter[tuple[str, ...]] = Counter()
         for row in rows:
+            # A user's test that shares a measurement has that one's name in junit, and its own in the record.
+            testcase = (row.cell, row.names, row["node"], row["started"])
+            if row.red and row.names and row["started"] and failed.setdefault(testcase, row.test) != row.test:
+                continue
             if not row["started"]:
                 # A killed worker's test, which its result also shows as cancelled, has no run to name.
                 if row.verdict is not Verdict.CANCELLED or (row.cell, row.test) not in cancelled:

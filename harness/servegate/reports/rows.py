@@ -108,7 +108,7 @@ def outcomes_of(result: Result, folder: Path | None = None) -> list[Outcome]:
 
 
 def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
-    outcomes = outcomes_of(result, folder)
+    outcomes = _one_for_each_test(result, outcomes_of(result, folder))
     if stop := result.shutdown:
         repro = outcomes[-1].repro if outcomes else ""
         outcomes.append(Outcome(test=SHUTDOWN, kind="custom", verdict=stop.verdict, fault=stop, repro=repro))
@@ -122,6 +122,22 @@ def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
         )
         for outcome in outcomes
     ]
+
+
+def _one_for_each_test(result: Result, outcomes: list[Outcome]) -> list[Outcome]:
+    """As in pytest's report: a measurement gets the verdict of the user's test that took it."""
+    kept: list[Outcome] = []
+    measured: dict[str | None, int] = {}
+    for outcome in outcomes:
+        nodeid = result.nodeids.get(outcome.test)
+        if outcome.kind == "custom" and nodeid and (at := measured.get(nodeid)) is not None:
+            own = {"verdict": outcome.verdict, "fault": outcome.fault, "repro": outcome.repro}
+            kept[at] = kept[at].model_copy(update=own)
+            continue
+        if outcome.kind != "custom" and outcome.verdict is Verdict.PASSED:
+            measured[nodeid] = len(kept)
+        kept.append(outcome)
+    return kept
 
 
 def _names(result: Result, outcome: Outcome) -> tuple[str, str] | None:

@@ -46,7 +46,7 @@ def failure_rates(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
     """For each cell and test that ran more than once. Tests that share a measurement are one run of it."""
     runs: dict[tuple[str, str], dict[object, bool]] = defaultdict(dict)
     for number, row in enumerate(rows):
-        if row.verdict is not Verdict.SKIPPED and (row["started"] or row.verdict is not Verdict.CANCELLED):
+        if row.verdict not in (Verdict.SKIPPED, Verdict.CANCELLED):
             reds = runs[row.cell, row.test]
             run = (row["node"], row["started"] or number)
             reds[run] = reds.get(run, False) or row.verdict.red

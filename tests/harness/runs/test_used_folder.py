@@ -18,9 +18,10 @@ from servegate.plugin.junit_file import JunitFile
 from servegate.record.disk_reserve import DiskReserve
 from servegate.record.store import read_result
 from servegate.record.verdict import FaultError, Verdict
+from servegate.reports.inputs import gather
 from servegate.reports.junit import to_xml
 from servegate.reports.rows import rows_from_junit, rows_of
-from servegate.reports.stale import mark_stale, mark_stale_for
+from servegate.reports.stale import UNFINISHED, clear_stale_mark, mark_stale, mark_stale_for
 
 from support.project import POINT, read_junit, until
 from support.results import failed, point, result, write
@@ -78,8 +79,7 @@ def test_a_closed_output_changes_no_record_and_reports_name_tests_as_pytest_does
         "        record_property('mine', 1)\n"
         "        assert not perf_point\n"
     )
-    (used.root / "pytest.ini").write_text("[pytest]\nfilterwarnings = error::pytest.PytestWarning\n")
-    process = used.start(*used.selection("a"), "-v", program=PYTEST)
+    process = used.start(*used.selection("a"), "-v", "-W", "error::pytest.PytestWarning", program=PYTEST)
     process.stdout.close()
     assert process.wait(200) == 1
     (case,) = read_junit(used.results / "junit.xml")
@@ -88,7 +88,8 @@ def test_a_closed_output_changes_no_record_and_reports_name_tests_as_pytest_does
     assert sorted(path.name for path in used.results.iterdir() if path.is_file()) == ["junit.xml"]
     for source in (used.id("a"), "junit.xml"):
         cli.main(["report", str(used.results / source), "--format=junit", "-o", str(used.root / "all.xml")])
-        assert set(names(used.root / "all.xml")) == set(names(used.results / "junit.xml"))
+        assert names(used.root / "all.xml") == names(used.results / "junit.xml")
+    assert len(gather([used.results / used.id("a"), used.results / "junit.xml"]).rows) == 1
 
 
 def test_a_hangup_with_the_output_gone_is_an_orderly_interruption(used):
@@ -141,6 +142,24 @@ def test_a_usage_error_is_red_and_moves_no_cells_results(used, flag):
     assert used.finish(used.start(*used.selection("a"), flag, program=PYTEST)).status == 4
     assert (green(used.results), green(used.results / "junit.xml")) == (False, False)
     assert not list(used.results.glob("*/attempts"))
+
+
+def test_a_refused_cell_stays_red_until_it_runs_itself(used):
+    def refuse(*keys):
+        (used.root / "args").write_text("\n".join([*used.selection(*keys), f"--cell-results={used.results}"]))
+        mark_stale_for([f"@{used.root / 'args'}", "@nowhere", "--no-such-flag"])
+
+    refuse("a")
+    refuse("b")
+    clear_stale_mark(used.results, [used.id("b")])
+    assert [row.cell for row in rows_from_junit(used.results / UNFINISHED)] == [used.id("a")]
+    clear_stale_mark(used.results, [used.id("a")])
+    assert green(used.results)
+
+
+def test_a_run_with_a_junit_file_of_its_own_leaves_that_of_other_cells(used):
+    mark_stale(used.results, used.root / "elsewhere.xml", ["a-stranger"])
+    assert (green(used.results / "junit.xml"), (used.root / "elsewhere.xml").exists()) == (True, False)
 
 
 @pytest.mark.parametrize("command", ["run", "submit"])
