@@ -162,6 +162,7 @@ def test_a_setting_that_cannot_reach_a_running_server_is_noted(project):
     assert "was already running: args.--dtype." in run.cases[0]["cell_notes"]
 
 
+@pytest.mark.engines
 def test_an_earlier_run_moves_to_attempts(project):
     project.write(a=project.process())
     for _ in range(3):

@@ -150,6 +150,7 @@ finally:
     assert '"parsed"' not in (project.results / project.id("mesh") / "rehearsal.log").read_text()
 
 
+@pytest.mark.engines
 def test_a_refused_cell_downloads_no_weights_and_a_sound_one_nothing_twice(project):
     project.write(bad=project.engine(args=BAD_FLAG), good=project.engine())
     project.catalog.write_text(project.catalog.read_text().replace("acme/tiny", "acme/new"))
@@ -210,6 +211,7 @@ def derived(project, name, *lines):
         docker("rmi", tag)
 
 
+@pytest.mark.engines
 def test_a_container_is_rehearsed_with_its_own_user_mounts_and_devices(node):
     """The image's user is not root, which is how root fares on NFS too."""
     checkout = ["WORKDIR /workspace", "RUN mkdir sglang && touch sglang/__init__.py"]

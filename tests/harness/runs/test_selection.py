@@ -67,6 +67,7 @@ def test_a_run_that_starts_nothing_says_why(project, arguments, status, says):
     "selection",
     [["-m", "kimi_k3 and (atom or sglang) and not perf"], ["-m", "kimi_k3", "-k", "dspark or c32"]],
 )
+@pytest.mark.engines
 def test_plan_selects_what_pytest_selects(project, selection):
     _, collected = in_checkout(project, "--collect-only", "-q", *selection)
     planned = [
@@ -156,6 +157,7 @@ def test_xfail_does_not_swallow_a_dead_server(pytester, own, project):
     assert (run.status, run.cases[0].status) == (1, "error")
 
 
+@pytest.mark.engines
 def test_properties_are_the_same_with_and_without_xdist(project):
     paced = project.process(standin={"itl_ms": 50})
     project.write(a=paced, b=project.process(standin={"fault": "exit_start"}))

@@ -33,6 +33,7 @@ def kimi_k3(project, *changes):
     return project.servegate("run", "-m", "kimi_k3", *flags)
 
 
+@pytest.mark.engines
 def test_the_kimi_k3_cells_pass_back_to_back_while_vram_drains_to_an_idle_level(stocked):
     def serving():
         folders = [log.parent for log in stocked.results.glob("*/server.log")]
@@ -79,6 +80,7 @@ def test_every_shipped_cell_starts_and_serves(stocked):
 @pytest.mark.parametrize(
     ("backend", "tier"), [("vllm", "lmcache"), ("sglang", "hicache"), ("atom", "lmcache")]
 )
+@pytest.mark.engines
 def test_an_offload_tier_is_proved_and_a_disconnected_one_fails(stocked, backend, tier):
     def cell(**standin):
         offload = {"tier": tier, "gb": 4}
@@ -94,6 +96,7 @@ def test_an_offload_tier_is_proved_and_a_disconnected_one_fails(stocked, backend
     stocked.assert_clean()
 
 
+@pytest.mark.engines
 def test_a_tier_that_the_push_overflows_is_invalid_and_a_large_disconnected_one_regressed(stocked):
     def cell(backend, kind, gb, **standin):
         return {
