@@ -96,18 +96,17 @@ _OPENING_DEVICE = re.compile(r"/torch/cuda/\w+\.py:(?:_lazy_init|set_device|mem_
 _MISFIT = re.compile(
     r"undefined symbol|cannot open shared object file|version `\w+_[\d.]+' not found"
     r"|Failed to find C compiler|cannot import name(?!.*partially initialized)"
-    r"|^AttributeError: (?:module |'_OpNamespace' )'|operator \w+::\w+ does not exist"
+    r"|^AttributeError: '_OpNamespace' '|operator \w+::\w+ does not exist"
     r"|\b(?:hipcc|ninja|nvcc)'?: (?:command )?not found|Ninja is required"
     r"|No such file or directory: '[\w/.-]*\b(?:hipcc|ninja|nvcc)'|PackageNotFoundError"
     r"|Torch not compiled with|\brequires? [a-z][\w-]+ ?[<>=]= ?\d+\.\d"
 )
-_VRAM = re.compile(
-    r"total capac\w+ of (\d+)\.\d+ GiB of which \S+ (?:bytes|MiB) is free"
-    r".* (\d+)\.\d+ ([MG])iB is allocated by"
-)
+_FULL = re.compile(r"total capac\w+ of (\d+\.\d+) GiB of which \S+ (?:bytes|MiB) is free.* is allocated by")
+_HELD = re.compile(r"(\d+\.\d+) GiB is (?:allocated|reserved) by PyTorch")
 _BUILDING_MODEL = re.compile(r":(?:create_weights|_?initialize_model)$|/models/\w+\.py:__init__$")
 COLLECTIVE = re.compile(r"[NR]CCL (?:error|WARN)|nccl\w+Error")
 _NOT_SET_UP = re.compile(r"out of memory|captur|illegal|launch failure|invalid usage")
+_CAPTURING = re.compile(r":\w*captur\w*$")
 _TIMED_OUT = re.compile(
     r"^[\w.]*Timeout\w*\b|\b[Tt]imed out\b|\b(?:wait|[Ss]ocket|within) [Tt]imeout\b|Timeout waiting"
     r"|\bnot .* within [\d.]+ ?(?:s\b|seconds|minutes)|ranks that didn't finish"
@@ -121,7 +120,10 @@ _PLAINLY_REFUSED = re.compile(
     r"validation errors? for \w*(?:Config|Args)|\b40[134] Client Error.*https:"
     r"|^'\w+For(?:CausalLM|ConditionalGeneration)'$|requires --\w|No such file.*/config\.json"
     r"|local[ _]rank \d+ is out of bounds|specified in the `\w+` argument|\((?:choo?se from|[Aa]vailable)"
+    r"|\b(?:Available|Supported|Valid) (?:\w+ )?(?:parser|backend|method|option|choice|connector|format)s\b"
 )
+_UNKNOWN_FIELD = re.compile(r"(?:Config|Args)\.__init__\(\) got an unexpected keyword")
+_CAUSED_BY = re.compile(r"\b(?:caused by|due to) (.{0,60})")
 _GPU = (
     r"(?:\bgfx\d|\bMI\d{3}|compute capability"
     r"|\b(?:this|the current|your) (?:GPU|arch|device|hardware|platform))"
@@ -137,7 +139,8 @@ _DELIBERATE = re.compile(
 )
 _BUG = re.compile(
     r"values to unpack|invalid literal|could not convert|math domain|is not in list|empty sequence|zip\(\)"
-    r"|truth value|cannot import name|(?:HIP|CUDA|CUBLAS|HIPBLAS) error|\b(?:shapes?|strides?|contiguous)\b"
+    r"|truth value|cannot import name|(?:HIP|CUDA|(?i:blas(?:lt)?|miopen)) error"
+    r"|\b(?:shapes?|strides?|contiguous)\b|object of type|[Uu]nknown (?:error|failure|exception|reason)"
     r"|(?<![\w-])[Tt]ensors?\b(?![ _-](?:model[ _])?parallel)|Error building|\bbuild \["
     r"|[Pp]lease (?:report|file)|\bbug\b|out of memory|already (?:registered|used)|[Cc]ommand '|GEMM problem"
     r"|[NR]CCL error|failed to be inspected|\bleak"
@@ -189,14 +192,16 @@ def of_text(text: str, *, starting: bool) -> Signature | None:
         return _NETWORK
     if _OS_WORDS.search(text) or any(int(number) in _NODE_ERRNOS for number in _ERRNO.findall(text)):
         return _OS
-    return _IMAGE if _MISFIT.search(text) else None
+    misfit = _MISFIT.search(text) or (starting and text.startswith("AttributeError: module '"))
+    return _IMAGE if misfit else None
 
 
 def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
     text = f"{raised.line.text} {raised.sequel}"
     if kind := of_text(text, starting=starting):
         return kind
-    if starting and COLLECTIVE.search(text) and not _NOT_SET_UP.search(text):
+    at_work = _NOT_SET_UP.search(text) or any(map(_CAPTURING.search, raised.frames))
+    if starting and COLLECTIVE.search(text) and not at_work:
         return _RCCL
     if starting and _GPU_ERROR.search(text) and _OPENING_DEVICE.search(raised.innermost):
         return _DRIVER
@@ -211,8 +216,8 @@ def narrowed(signature: Signature, raised: Raised, first: Raised) -> Signature:
         return of_exception(first, starting=True) or signature
     if signature.name != "gpu_out_of_memory" or signature.verdict != "crashed":
         return signature
-    vram = _VRAM.search(raised.message)
-    if vram and (vram[3] == "M" or int(vram[2]) < int(vram[1]) / 2):
+    full = _FULL.search(raised.message)
+    if full and sum(map(float, _HELD.findall(raised.message))) < float(full[1]) / 2:
         return _OCCUPIED
     return _TOO_LARGE if any(map(_BUILDING_MODEL.search, raised.frames)) else signature
 
@@ -222,12 +227,24 @@ def _refuses(raised: Raised) -> bool:
     if _REFUSING.search(raised.name) or _PLAINLY_REFUSED.search(raised.message):
         return True
     message = raised.summary.partition(":")[2] if raised.message else ""
+    checking = _CHECKING.search(raised.innermost)
+    if checking and _UNKNOWN_FIELD.search(message):
+        return True
+    if raised.name == "ValueError" and any(map(_SETTING.search, _CAUSED_BY.findall(message))):
+        return True
     if _BEYOND_THE_GPU.search(message) and not _BUG.search(message):
         return True
     if not _DELIBERATE.search(raised.name) or _BUG.search(message):
         return False
-    if _CHECKING.search(raised.innermost):
+    if checking:
         return True
+    # No cell can set the engine's own state.
+    if (
+        raised.name == "AssertionError"
+        and re.search(r"\b(?:be|is|not) None\b", message)
+        and "--" not in message
+    ):
+        return False
     refusal = _REFUSAL.search(message)
     if _SETTING.search(message):
         return bool(refusal or _DEMAND.search(message))

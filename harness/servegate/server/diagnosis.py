@@ -50,12 +50,19 @@ class Diagnosis:
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
         advice = _KILLED_ADVICE if killed and not gave_up else self._read_the_end
-        return self.explain(event, advice, sudden=ended.code in (128 + signal.SIGKILL, 128 + signal.SIGSEGV))
+        return self.explain(event, advice)
 
-    def explain(self, event: str, advice: str, *, sudden: bool = False) -> Fault:
+    def is_lost(self, before: float) -> bool:
+        """Whether a fatal line seen before this time still stands. Those outlived are dropped."""
+        if any(hit.seen < before for hit in self.scanner.hits):
+            ending = self._ending(0)
+            self.scanner.dismiss(lambda hit: hit.seen < before and ending.has_outlived(hit))
+        return any(hit.seen < before for hit in self.scanner.hits)
+
+    def explain(self, event: str, advice: str) -> Fault:
         """A crash, by what failed first, else by the earliest echo, else by the event alone."""
         ending = self._ending(self._ready_at or 0)
-        reason = ending.first_failure(exited=self.instance.exit() is not None, sudden=sudden)
+        reason = ending.first_failure(self.instance.exit())
         return self._blame(reason, ending.echo(), event, advice)
 
     def lingering(self) -> Fault:
@@ -70,8 +77,10 @@ class Diagnosis:
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
         ending = self._ending(max(after, self._ready_at or 0))
-        reason = ending.first_failure()
-        if reason and (reason.sure or (reason.raised and reason.signature)):
+        reason = ending.refused_flag(None) or ending.first_failure(None)
+        if reason and (
+            reason.sure or (reason.raised and reason.signature and not ending.went_on(reason.offset))
+        ):
             return self._blame(reason, ending.echo(), cause, self._read_the_end)
         lines, hint = ending.wait()
         if reason and reason.raised:
@@ -123,6 +132,8 @@ class Diagnosis:
             reason = "was not found" if ended.code == 127 else "is not executable"
             cause, name = f"the command {reason} ({event})", "bad_command"
             advice = "Check that the cell's command, or its backend, fits the image."
+        elif refused := self._ending(0).refused_flag(ended.code):
+            return self._blame(refused, None, event, "")
         elif ended.code == 2 and not self.scanner.hits and _USAGE.search(log.ends(self.instance.log)):
             cause, name = f"the engine refused its command line ({event})", "bad_flag"
             advice = "Correct the cell's args."

@@ -14,7 +14,7 @@ from servegate.server.signatures import Signatures
 
 _POLL = 0.2
 _LINGER = 3
-"""Seconds for a process to exit, or to come up after all, once it has logged a fatal line."""
+"""Seconds for a process to exit, or to go on working after all, once it has logged a fatal line."""
 _LOG_DELAY = 2
 
 
@@ -93,5 +93,5 @@ def _raise_if_lost(diagnoses: Sequence[Diagnosis]) -> None:
     _raise_if_dead(diagnoses)
     for diagnosis in diagnoses:
         diagnosis.scanner.scan(_POLL)
-        if any(time.monotonic() - hit.seen > _LINGER for hit in diagnosis.scanner.hits):
+        if diagnosis.is_lost(time.monotonic() - _LINGER):
             raise FaultError(diagnosis.lingering())

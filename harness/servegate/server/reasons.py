@@ -1,10 +1,12 @@
 """Finds, in the end of a log, what failed first or what a silent server is waiting for."""
 
 import re
+import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from servegate.runtimes.instance import Exit
 from servegate.server import blame, log
 from servegate.server.lines import Line, read_lines
 from servegate.server.scanner import Hit
@@ -43,6 +45,19 @@ _VAGUE = re.compile(r"(?:HIP|CUDA) error|hipError|_STATUS_|rocminfo")
 _HIP_LOG = re.compile(r":[01]:\w+\.cpp")
 _ABORTED = re.compile(r"exit ?code[:=]? ?-6\b")
 _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
+_SEGFAULT = re.compile(r"Segmentation fault|exit ?code[:=]? ?-11\b")
+_LETHAL = {
+    *("gpu_ecc", "gpu_memory_fault", "gpu_trap", "gpu_queue_error", "hsa_out_of_resources", "hsa_exception"),
+    *(
+        "illegal_address",
+        "hip_unknown",
+        "collective_timeout",
+        "bus_error",
+        "native_abort",
+        "slurm_node_failure",
+    ),
+}
+"""These cost a rank, whatever the others go on to log."""
 
 
 @dataclass(frozen=True)
@@ -107,12 +122,58 @@ class Ending:
         )
         return next(hits, None) or next(late, None)
 
-    def first_failure(self, *, exited: bool = False, sudden: bool = False) -> Reason | None:
-        """`sudden` says that a signal ended the server, so that its last line is no farewell."""
+    def went_on(self, offset: int) -> bool:
+        """Whether any process logged a step of work after this offset."""
+        return any(line.stamped and line.offset > offset for line in self._steps)
+
+    def has_outlived(self, hit: Hit) -> bool:
+        """Whether a fatal line was a look-alike, since its process went on working."""
+        entry = hit.signature
+        line = next((line for line in self._others if line.offset == hit.offset), None)
+        if line is None or entry.name in _LETHAL or entry.name not in self._signatures.shipped:
+            return False
+        if any(map(self._is_announced, self._tracebacks)):
+            return False
+        later = [step.process for step in self._steps if step.stamped and step.offset > hit.offset]
+        if entry.wrapper:
+            # A process that has lost a child says a thing or two before it goes.
+            return later.count(line.process) >= 3
+        return line.process in later if line.process else bool(later)
+
+    def refused_flag(self, code: int | None) -> Reason | None:
+        """The parser's refusal that ended a start. Hints may follow, and a script may change the code."""
+        if not self._starting or (code or 0) > 128:
+            return None
+        if code != 2 and not any(line.text.lower().startswith("usage: ") for line in self._others):
+            return None
+        for line in reversed(self._others[-_LEAD_UP:]):
+            entry = self._signatures.accusing(line.whole)
+            if entry and entry.name in ("unknown_flag", "bad_flag"):
+                # The tools that an engine calls refuse flags too, and it goes on to fail in its own way.
+                later = [
+                    each.chain[-1] for each in self._tracebacks if each.chain[-1].line.offset > line.offset
+                ]
+                if self._hits or any("exit status 2" not in raised.message for raised in later):
+                    return None
+                return Reason(line.offset, log.clip(line.whole), entry)
+            if code != 2 and line.stamped and not _AFTERMATH.search(line.text):
+                break
+        return None
+
+    def first_failure(self, ended: Exit | None) -> Reason | None:
+        code = ended.code if ended else None
+        # The last line of a server that a signal ended is no farewell.
+        sudden = code in (128 + signal.SIGKILL, 128 + signal.SIGSEGV)
         standing = [each for each in self._tracebacks if self._is_announced(each) or not self._outlived(each)]
-        if exited and not (sudden or standing or self._hits):
+        if ended and not (sudden or standing or self._hits):
             standing = [each for each in self._tracebacks[-1:] if self._is_farewell(each)]
-        raised = [reason for each in standing if (reason := self._of_traceback(each))]
+        segfault = code == 128 + signal.SIGSEGV or any(_SEGFAULT.search(hit.line) for hit in self._hits)
+        raised = [
+            reason
+            for each in standing
+            if (reason := self._of_traceback(each))
+            and (reason.sure or not segfault or self._is_uncaught(each))
+        ]
         # A hit within a traceback is that traceback, which has more to say.
         faults = [
             Reason(hit.offset, hit.line, hit.signature) for hit in self._hits if not hit.signature.wrapper
@@ -192,6 +253,8 @@ class Ending:
         last = traceback.chain[-1].line
         if traceback.opening.calm or last.calm or _SHRUGGED.search(traceback.heading):
             return True
+        if traceback.reports_usage or (traceback.ends_thread and self.went_on(last.offset)):
+            return True
         if process := traceback.opening.process:
             return self._last_step.get(process, -1) > last.offset
         # Without prefixes, a few lines may be other ranks' that have not yet heard of it.
@@ -203,9 +266,16 @@ class Ending:
         wrapper = self._signatures.accusing(traceback.heading, wrapper=True)
         return traceback.ends_process or bool(wrapper and wrapper.fatal and not traceback.opening.calm)
 
+    def _is_uncaught(self, traceback: Traceback) -> bool:
+        """The interpreter printed it as it went, and a segfault in its teardown is no news."""
+        last = traceback.chain[-1].line
+        return not (traceback.opening.stamped or traceback.ends_thread or self.went_on(last.offset))
+
     def _is_farewell(self, traceback: Traceback) -> bool:
         last = traceback.chain[-1].line
-        return not last.calm and not any(line.offset > last.offset for line in self._steps)
+        if last.calm or traceback.reports_usage:
+            return False
+        return not any(line.offset > last.offset for line in self._steps)
 
     def _of_traceback(self, traceback: Traceback) -> Reason | None:
         chain = [

@@ -15,13 +15,19 @@ from servegate.bundled import FIXTURES
 from servegate.catalog.site import Site
 from servegate.catalog.spec import Spec
 from servegate.errors import InputError
+from servegate.server.lines import MARGIN
 
 # Applied to what stands before a match. Such lines quote source code or prompts, or report what
 # the engine has already dealt with.
 _QUOTED = re.compile(
     r'(?:^|[\])]:?) {4,}|\braise \w|\bFile "|│ +(?:❱ +)?\d+ |\b(?:DEBUG|INFO|WARNING)\b'
-    r"|\b[IW]\d{3,4} \d\d:|\wWarning: |\b(?:Receive|Finish): obj="
+    r"|\b[IW]\d{3,4} \d\d:|\wWarning: |\b(?:Receive|Finish): obj=|(?<!CCL )\bWARN\b"
 )
+_RECOVERING = re.compile(
+    r"(?i)[,;.:(-] ?(?:falling back|retrying|restarting|will (?:fall back|retry|restart))\b"
+)
+_EXCEPTION = re.compile(r"\w(?:Error|Exception): |^Exception: ")
+_ASSIGNED = re.compile(r"[A-Z_]*=")
 
 
 class Signature(Spec):
@@ -68,8 +74,13 @@ class Signatures:
 
     def accuses(self, line: str, text: str) -> bool:
         """Whether `text` stands in this line as a report of a failure, and not as a look-alike."""
-        before, found, _ = line.partition(text)
-        if not found or _QUOTED.search(before):
+        before, found, after = line.partition(text)
+        if not found or _QUOTED.search(MARGIN.sub("", before, count=1)):
+            return False
+        if _RECOVERING.search(after) and not _EXCEPTION.search(line):
+            return False
+        # Part of a variable's name, in a listing of the environment.
+        if text.isupper() and text.isidentifier() and before.endswith("_") and _ASSIGNED.match(after):
             return False
         return not self.excuses(line)
 

@@ -71,6 +71,15 @@ class Traceback:
         """multiprocessing names a process whose exception nothing caught."""
         return _PROCESS.match(self.heading) is not None
 
+    @property
+    def ends_thread(self) -> bool:
+        return self.heading.startswith("Exception in thread")
+
+    @property
+    def reports_usage(self) -> bool:
+        """vLLM sends its statistics from a thread that nothing waits for."""
+        return any("/usage_lib.py:" in frame for raised in self.chain for frame in raised.frames)
+
 
 class _Stream:
     def __init__(self, found: list[Traceback]) -> None:
@@ -162,14 +171,15 @@ class _Stream:
     @staticmethod
     def _continues(raised: Raised, line: Line) -> bool:
         first = raised.line
+        if line.text.startswith("Fatal Python error:") and not first.stamped:
+            return False
         if len(raised.more) >= _MESSAGE_LINES or _PROCESS.match(line.text) or line.text == first.text:
             return False
         # Unless it is plainly unfinished, a message has few lines, and the rest are other writers'.
         if not first.stamped and len(raised.more) >= 6 and not re.search(r":$|[Ee]rror ", raised.message):
             return False
         # All lines of one record have the same stamp, or none.
-        stamp = first.whole.rstrip().removesuffix(first.text).rstrip()
-        return line.whole.startswith(stamp) if first.stamped else not line.stamped
+        return line.stamp == first.stamp
 
 
 def tracebacks(lines: Iterable[Line]) -> tuple[list[Traceback], list[Line]]:

@@ -1,5 +1,6 @@
 """The diagnosis by a log's structure. The logs here are model-written, unless they are captures."""
 
+import math
 import re
 
 import pytest
@@ -78,6 +79,14 @@ def outcome(fault):
         ("ValueError: too many values to unpack (expected 2)", CONFIG, "crashed"),
         ("AssertionError", "sglang/srt/server_args.py:check_server_args", "config"),
         ("AssertionError", MODEL, "crashed"),
+        ("AssertionError: dp_metadata should not be None when dp_size > 1", MODEL, "crashed"),
+        ("RuntimeError: rocBLAS error: unknown failure in attention backend", MODEL, "crashed"),
+        ("ValueError: Unknown format code 'd' for object of type 'float'", MODEL, "crashed"),
+        ("RuntimeError: NCCL error: unhandled cuda error", "vllm/runner.py:capture_model", "crashed"),
+        ("KeyError: \"Reasoning parser 'x' not found. Available parsers: a, b\"", MODEL, "config"),
+        ("TypeError: SpeculativeConfig.__init__() got an unexpected keyword argument 'n'", CONFIG, "config"),
+        ("TypeError: MoEConfig.__init__() got an unexpected keyword argument 'n'", MODEL, "crashed"),
+        ("ValueError: Odd shape. This can be caused by too large tensor parallel size.", MODEL, "config"),
         ("AssertionError: MXFP4 quantization requires gfx950", MODEL, "config"),
         ("TypeError: f() got an unexpected keyword argument 'tp_size'", MODEL, "crashed"),
         ("RuntimeError: Unsupported dtype for this kernel", KERNEL, "crashed"),
@@ -107,12 +116,19 @@ def test_the_kind_of_an_exception_tells_whose_fault_it_is(diagnose, exception, w
 
 
 @pytest.mark.parametrize(
-    ("own", "where", "verdict"), [(280, MODEL, "config"), (280, KERNEL, "crashed"), (40, MODEL, "node")]
+    ("own", "reserved", "where", "verdict"),
+    [
+        (280, 1, MODEL, "config"),
+        (280, 1, KERNEL, "crashed"),
+        (40, 1, MODEL, "node"),
+        (130, 154, KERNEL, "crashed"),
+    ],
 )
-def test_a_full_gpu_at_start_is_judged_by_who_filled_it(diagnose, own, where, verdict):
+def test_a_full_gpu_at_start_is_judged_by_who_filled_it(diagnose, own, reserved, where, verdict):
     error = (
         "torch.OutOfMemoryError: HIP out of memory. GPU 0 has a total capacity of 287.98 GiB of which "
-        f"0 bytes is free. Of the allocated memory {own}.10 GiB is allocated by PyTorch"
+        f"0 bytes is free. Of the allocated memory {own}.10 GiB is allocated by PyTorch, "
+        f"and {reserved}.00 GiB is reserved by PyTorch but unallocated."
     )
     assert diagnose(traceback(error, where)).verdict == verdict
 
@@ -129,8 +145,12 @@ def test_a_timeout_after_a_worker_died_is_no_hang(diagnose):
     assert diagnose([*late, DIED], serving=True).verdict == "hung"
 
 
-def test_a_refusal_by_a_server_that_was_ready_is_a_crash(diagnose):
-    assert diagnose(traceback("ValueError: fp8 is not supported"), serving=True).verdict == "crashed"
+@pytest.mark.parametrize(
+    "exception",
+    ["ValueError: fp8 is not supported", "AttributeError: module 'vllm.envs' has no attribute 'X'"],
+)
+def test_a_refusal_by_a_server_that_was_ready_is_a_crash(diagnose, exception):
+    assert diagnose(traceback(exception), serving=True).verdict == "crashed"
 
 
 def test_a_validation_error_is_told_by_its_reason(diagnose):
@@ -262,6 +282,14 @@ def test_a_silence_after_a_rank_failed_is_that_failure(diagnose):
         "[rank0]:E0301 10:00:00.1 9 select_algorithm.py:1] HIP out of memory. Ignoring this choice.",
         sglang("Could not write the tuning cache: [Errno 28] No space left on device"),
         sglang("Address already in use, trying the next port"),
+        "clang++: error: argument unused during compilation: '-mllvm'",
+        "rocm-smi: error: unrecognized arguments: --showtopo2",
+        sglang("Capture cuda graph failed for bs=512, falling back to eager"),
+        sglang("Metrics exporter died unexpectedly, restarting it"),
+        sglang("Making RPC call to the master"),
+        sglang("env: HSA_DISABLE_MEMORY_VIOLATION_CHECK=0"),
+        "2026-03-01T10:00:00Z  WARN router: a worker died unexpectedly",
+        '0:     log("EngineCore failed to start")',
         sglang("Receive: obj=GenerateReqInput(text='what is Fatal Python error: Aborted?')"),
     ],
 )
@@ -335,3 +363,79 @@ def test_a_model_whose_code_cannot_be_imported_is_not_a_refused_one(diagnose):
     fault = diagnose([*worker(inner), *traceback(outer)])
     assert fault.verdict == "crashed"
     assert "NameError" in fault.cause
+
+
+@pytest.mark.parametrize(
+    ("lines", "lost"),
+    [
+        ([sglang("Capture cuda graph failed for bs=512")], False),
+        (["Capture cuda graph failed for bs=512"], False),
+        ([sglang("The exporter died unexpectedly")], False),
+        ([sglang("Capture cuda graph failed for bs=512", 1)], True),
+        (["Memory access fault by GPU node-4"], True),
+        (["Process Rank1:", *traceback("Exception: Capture cuda graph failed: x")], True),
+        (["[2026-03-01 10:00:00] Subprocess scheduler_1 crashed with exit code -9"], True),
+    ],
+)
+def test_a_start_outlives_a_look_alike_and_not_the_loss_of_a_rank(tmp_path, lines, lost):
+    engine = ScriptedInstance(tmp_path / "server.log")
+    engine.write("\n".join([*lines, *(sglang(f"Loading shard {number}") for number in range(3)), ""]))
+    diagnosis = Diagnosis(engine, SIGNATURES)
+    diagnosis.scanner.scan(final=True)
+    assert diagnosis.scanner.hits
+    assert diagnosis.is_lost(math.inf) == lost
+
+
+@pytest.mark.parametrize(
+    ("after", "code", "signature"),
+    [
+        (["Tip: try --help"] * 9, 2, "unknown_flag"),
+        (["run.sh: the server failed"] * 9, 1, "unknown_flag"),
+        (
+            traceback("subprocess.CalledProcessError: Command 'x' returned non-zero exit status 2."),
+            1,
+            "unknown_flag",
+        ),
+        ([], None, "unknown_flag"),
+        ([sglang("Load weight begin.")], None, None),
+        (traceback("KeyError: 'kda'"), 1, None),
+    ],
+)
+def test_a_refused_flag_counts_where_it_ended_the_start(diagnose, after, code, signature):
+    fault = diagnose(["usage: x [-h]", "x: error: unrecognized arguments: --y", *after], code)
+    assert fault.signature == signature
+    assert signature is None or "--y" in fault.evidence
+
+
+@pytest.mark.parametrize(("code", "verdict"), [(None, "hung"), (139, "crashed")])
+@pytest.mark.parametrize(
+    "harmless",
+    [
+        [
+            *traceback("ModuleNotFoundError: No module named 'deep_ep'"),
+            sglang("Init torch distributed begin."),
+        ],
+        traceback("PermissionError: [Errno 13] Permission denied", "vllm/usage/usage_lib.py:_write_to_file"),
+        ["Exception in thread Thread-1:", *traceback("OSError: [Errno 30] x"), sglang("Load weight begin.")],
+    ],
+)
+def test_a_harmless_traceback_is_not_blamed_for_a_later_hang_or_segfault(diagnose, harmless, code, verdict):
+    assert diagnose(harmless, code).verdict == verdict
+
+
+def test_a_segfault_outranks_a_logged_exception_and_not_an_uncaught_one(diagnose):
+    segfault = "Fatal Python error: Segmentation fault"
+    assert (
+        diagnose([*worker(traceback("TimeoutError")), segfault], 139, serving=True).signature
+        == "native_abort"
+    )
+    assert diagnose([*traceback("ValueError: fp8 is not supported"), segfault], 139).verdict == "config"
+
+
+@pytest.mark.parametrize("logged", [list, worker])
+@pytest.mark.parametrize("prefix", ["0: ", " 3: ", "[default0]:", "2026-03-01T10:00:00.{:09}Z "])
+def test_a_launchers_prefix_does_not_hide_a_traceback(diagnose, prefix, logged):
+    lines = logged(traceback("pydantic.ValidationError: 1 validation error for CacheConfig\nblock_size"))
+    fault = diagnose(prefix.format(number) + line for number, line in enumerate(lines))
+    assert fault.verdict == "config"
+    assert "CacheConfig block_size" in fault.cause
