@@ -1,19 +1,21 @@
 """The cells of a file as they are written, before `extends` and `for_each`."""
 
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from pathlib import Path
 
 from servegate.catalog.builder import boolean, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
 from servegate.catalog.longhand import longhand
-from servegate.catalog.names import marker_fault, name_fault, tidy
+from servegate.catalog.names import BACKENDS, marker_fault, name_fault, tidy
 from servegate.catalog.problem import FieldPath, Place, Problem, hint, quoted
 from servegate.catalog.salvage import read_documents
-from servegate.catalog.tree import Flaw, Map, Node, children, is_null, text_of, without
+from servegate.catalog.tree import Flaw, Map, Node, Scalar, children, is_null, text_of, without
 
 SCHEMA = 1
 _SHOWN = 10
+_NEAR = 0.75
 _TOP_LEVEL = ("schema", "source", "model", "cells")
 
 
@@ -28,8 +30,8 @@ class Document:
     """They break each of its cells."""
     unread: bool = False
     """It may hold other cells than those that were made out, or hold them under another name."""
-    is_task: bool = False
-    """It looks like lm-eval's, which may lie in a folder of catalogs."""
+    foreign: bool = False
+    """It looks like another tool's, which may lie in a folder of catalogs."""
     cells: dict[str, "Definition"] = field(default_factory=dict)
 
 
@@ -92,8 +94,21 @@ def _document(root: Node, file: Path, bundled: bool) -> Document:
     )
     known = isinstance(root, Map) and name == safe and bool(children(top.get("cells"))) and not stray
     newer = "schema" in top and text_of(top["schema"]) != str(SCHEMA)
-    is_task = "cells" not in top and bool(top.keys() & {"task", "include", "dataset_path"})
-    return Document(file, bundled, safe, model, problems, newer or not known, is_task)
+    return Document(file, bundled, safe, model, problems, newer or not known, _is_foreign(root))
+
+
+def _is_foreign(root: Node) -> bool:
+    """An lm-eval task, or a map with no trace of a catalog, however mistyped or misplaced."""
+    top = children(root)
+    if "cells" not in top and top.keys() & {"task", "include", "dataset_path"}:
+        return True
+    return isinstance(root, Map) and not any(
+        key.lower() in ("model", "cells")
+        or (not isinstance(node, Scalar) and get_close_matches(key.lower(), ("model", "cells"), cutoff=_NEAR))
+        or "cells" in children(node)
+        or text_of(node if key == "backend" else children(node).get("backend")) in BACKENDS
+        for key, node in top.items()
+    )
 
 
 def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:

@@ -55,6 +55,8 @@ class Catalog:
     entries: dict[str, Entry]
     problems: list[Problem]
     """Those that belong to no cell."""
+    ignored: list[Problem] = field(default_factory=list)
+    """Other tools' files in a folder of catalogs."""
 
     @property
     def unread(self) -> list[Entry]:
@@ -71,18 +73,25 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
     problems = [
         Problem(path, None, "", "holds no .yaml or .yml file") for path in paths if not catalog_files([path])
     ]
+    given = {file for path in paths if not Path(path).expanduser().is_dir() for file in catalog_files([path])}
+    ignored: dict[Path, Problem] = {}
     for file, is_bundled in files.items():
         read = read_definitions(file, bundled=is_bundled)
+        if read and file not in given and all(each.document.foreign for each in read):
+            ignored[file] = Problem(file, None, "", "is left out: a catalog has model and cells")
+            continue
         definitions += read
         if not read:
             problems.append(Problem(file, None, "", "is empty; a catalog needs model and cells"))
+    for path in paths:
+        if (held := catalog_files([path])) and all(file in ignored for file in held):
+            problems.append(Problem(path, None, "", "holds no catalog: no file has model and cells"))
 
-    given = {file for path in paths if not Path(path).expanduser().is_dir() for file in catalog_files([path])}
     entries: dict[str, Entry] = {}
     guessed: dict[Document, list[Entry]] = {}
     for document, entry in _entries(definitions, overrides):
         first = entries.get(entry.id)
-        if document.unread and not document.bundled and (entry.file in given or not document.is_task):
+        if document.unread and not document.bundled:
             guessed.setdefault(document, []).append(entry)
         elif first and files[first.file] == files[entry.file]:
             message = f"cell {entry.id} is also defined at {Place(first.file, first.line)}; rename one"
@@ -98,7 +107,7 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
             while cell_id in entries and not files.get(entries[cell_id].file):
                 cell_id = f"{entry.id}_{(count := count + 1)}"
             entries[cell_id] = replace(entry, id=cell_id, unread=entry is group[0])
-    return Catalog(entries, problems)
+    return Catalog(entries, problems, list(ignored.values()))
 
 
 def _blank(problem: Problem) -> Entry:

@@ -19,7 +19,7 @@ def selected(args: argparse.Namespace, *, everything: bool = False, unread: bool
     chosen = choose(catalog, args, everything=everything, unread=unread)
     ids = {entry.id for entry, _ in chosen}
     others = [str(entry.problems[0]) for entry in catalog.unread if entry.id not in ids]
-    for line in others if chosen else [nothing_selected(catalog, args.markexpr)]:
+    for line in [*catalog.ignored, *(others if chosen else [nothing_selected(catalog, args.markexpr)])]:
         print(f"servegate: {line}", file=sys.stderr)
     return chosen
 

@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> int:
     load_signatures(load_site())
     args.cell_catalog = [*args.cell_catalog, *args.paths]
     catalog = catalog_for(args)
+    for problem in catalog.ignored:
+        print(f"warning: {problem}")
     entries = [entry for entry, _ in choose(catalog, args, everything=True, unread=True)]
     if not entries:
         print(f"servegate: {nothing_selected(catalog, args.markexpr)}", file=sys.stderr)

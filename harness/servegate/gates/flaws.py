@@ -12,7 +12,10 @@ from servegate.server.stop_strings import goes_on
 
 _BLANK_TOKENS = 8
 """Fewer may all be spaces or a template's own tokens."""
-_WORD, _WORD_TOKENS = 16, 64
+_SPENT_TOKENS, _TOKENS_PER_BYTE = 64, 4
+"""A token that shows is at least one byte, in any script."""
+_FEW_WORDS = 32
+"""In bytes."""
 _OVERRUN = 40
 """Characters that one step of speculative decoding may add after a stop string."""
 _UNREAD = ("", "[invalid]")
@@ -81,12 +84,13 @@ def _ran_out(answer: Answer, spec: AccuracyTask) -> bool:
 def _blank(answer: Answer, spec: AccuracyTask) -> bool:
     if spec.gen_kwargs.get("include_reasoning") is False:
         return False
-    said = (answer.reasoning + answer.text).split()
+    said = len("".join((answer.reasoning + answer.text).split()).encode(errors="replace"))
     if not said:
         return spec.max_tokens >= _BLANK_TOKENS
-    # The first token comes from the prefill, and may be sound where the decode is not.
-    lone = len(said) == 1 and len(said[0]) <= _WORD and not answer.correct
-    return lone and (answer.completion_tokens or 0) >= _WORD_TOKENS
+    # A server may count reasoning that it hides or shortens, and then begin a sound answer.
+    if answer.correct or ((spec.api == "chat" or answer.reasoning) and said > _FEW_WORDS):
+        return False
+    return (answer.completion_tokens or 0) >= max(_SPENT_TOKENS, _TOKENS_PER_BYTE * said)
 
 
 def _amount(text: str) -> Decimal | None:

@@ -1,6 +1,7 @@
 """Tells text that goes round in circles from text that was getting somewhere, by its structure alone."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import Literal
@@ -16,6 +17,11 @@ _SHORTEST = 6
 _REPEATS = 3
 _FEW_CHARACTERS = {200: 4, 400: 8}
 """In so many last characters, so few kinds are a handful of tokens in any order."""
+_WORDS, _FEW_WORDS = 150, 8
+_UNSPACED, _FEW_UNSPACED = 200, 16
+"""The same in characters, for a script that puts no space between words."""
+_DIGITS = 400
+_ROWS, _EVEN_ROWS = 4, 0.75
 _PHRASE, _PHRASES_IN = 24, 4000
 _NEW_PHRASES, _NEW_PHRASES_LATE = 0.2, 0.08
 _COUNT, _TABLE = 24, 60
@@ -41,6 +47,8 @@ def loop_in(text: str, tokens: int | None = None) -> Loop | None:
                 return "run" if period <= token else "loop"
     if any(len(text) >= last and len(set(text[-last:])) <= few for last, few in _FEW_CHARACTERS.items()):
         return "loop"
+    if _few_words(text) or (len(text) >= _DIGITS and text[-_DIGITS:].isdecimal()):
+        return "loop"
     return "loop" if _says_nothing_new(text[-_PHRASES_IN:]) or _counts(text) else None
 
 
@@ -56,6 +64,26 @@ def _periods(text: str) -> Iterator[int]:
 
 def _repeats(text: str, period: int, length: int) -> bool:
     return length <= len(text) and text.endswith(text[-length:-period])
+
+
+def _few_words(text: str) -> bool:
+    """A handful of words in any order. The last may be cut."""
+    words = text.rsplit(maxsplit=_WORDS + 1)[-_WORDS - 1 : -1]
+    if len(words) == _WORDS and len(set(words)) <= _FEW_WORDS:
+        return not _is_table(text[-len(" ".join(words)) :])
+    tail = text[-_UNSPACED - 1 : -1]
+    if len(tail) < _UNSPACED or len(set(tail)) > _FEW_UNSPACED or any(map(str.isdigit, tail)):
+        return False
+    return 2 * sum(char.isalpha() and not char.isascii() for char in tail) > len(tail) and not _is_table(tail)
+
+
+def _is_table(text: str) -> bool:
+    """A truth table or a board has few words too, but in rows of one width."""
+    widths = [len(line.split()) for line in text.splitlines()[1:-1] if line.strip()]
+    if len(widths) < _ROWS:
+        return False
+    ((width, rows),) = Counter(widths).most_common(1)
+    return width > 1 and rows >= _EVEN_ROWS * len(widths)
 
 
 def _says_nothing_new(text: str) -> bool:

@@ -246,10 +246,11 @@ class Bench:
             speculation=self._cell.speculation,
             counters=outcome.activity.counters,
             shortened=shortened,
-            stops_by_token=bool(overruns(answers, spec)) and self._stops_by_token(supervisor, answers),
+            stops_by_token=bool(overruns(answers, spec))
+            and self._stops_by_token(supervisor, answers, chat=spec.api == "chat"),
         )
 
-    def _stops_by_token(self, supervisor: Supervisor, answers: Sequence[Answer]) -> bool:
+    def _stops_by_token(self, supervisor: Supervisor, answers: Sequence[Answer], *, chat: bool) -> bool:
         """Whether answers ran past a stop string only because it was spelt in other tokens, as on ATOM."""
         if self._cell.backend not in ("atom", "custom"):
             return False
@@ -257,7 +258,7 @@ class Bench:
         if any(answer.finish_reason == "stop_sequence" for answer in answers):
             return True
         with supervisor.watch(self._status.progress) as watch:
-            works = stops_work(supervisor.endpoint, watch)
+            works = stops_work(supervisor.endpoint, watch, chat=chat)
         return self._cell.backend == "atom" if works is None else works
 
     def _perf(self, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:

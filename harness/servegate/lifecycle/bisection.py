@@ -1,21 +1,33 @@
 """The search for the first image that fails as the newest one does."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from servegate.record.result import Outcome, Result
-from servegate.record.verdict import Verdict
+from servegate.record.verdict import OWN_TEST, Fault, Verdict
 
 State = Literal["good", "bad", "skipped", "untestable"]
 """A skipped image fails in another way. An untestable one shows nothing, as after a fault of the node."""
+
+_RAISED = re.compile(r": (?:\w+\.)*([A-Z]\w*[a-z]\w*(?:$|(?::| \(| at `).*))")
+_QUOTED = re.compile(r"\w*[Ee]rror: .*")
+_NAMED_IN_EVIDENCE = ("missing_module", "unknown_flag", "bad_flag")
+_INCIDENTAL = re.compile(
+    r"[.;] .*|\(.*?(?:\)|$)|\[.*?(?:\]|$)|\{.*?(?:\}|$)|\S*/\S*|0x\w+|\b(?=[a-f]*\d)[\da-f]{4,}\b"
+)
+"""Later sentences, asides, lists, paths, addresses and ids change from run to run, or from build to build."""
+_WORDS = 20
+"""A longer message may have been clipped."""
 
 
 @dataclass(frozen=True)
 class Failure:
     verdict: Verdict
     test: str
-    signature: str | None
+    identity: str | None
+    """The exception where the signature leaves it open, else the signature."""
     measuring: bool
     """A start that fails is put on the first test too, and is not that test's failure."""
     cause: str = field(compare=False)
@@ -131,11 +143,22 @@ def failures(result: Result) -> list[Failure]:
         if verdict is Verdict.CONFIG and not result.used.image_digest:
             continue
         if not (fault and any(earlier.fault == fault for earlier in result.outcomes[:at])):
-            signature = fault.signature if fault else None
+            identity = (_exception(fault) or fault.signature) if fault else None
             found.append(
-                Failure(verdict, outcome.test, signature, outcome.kind in result.phases, outcome.cause)
+                Failure(verdict, outcome.test, identity, outcome.kind in result.phases, outcome.cause)
             )
     return found
+
+
+def _exception(fault: Fault) -> str:
+    """Its name and the words of its message. A cause quotes it unless the signature says as much."""
+    if fault.verdict not in (Verdict.CRASHED, Verdict.HUNG, Verdict.CONFIG) or fault.signature == OWN_TEST:
+        return ""
+    if fault.signature in _NAMED_IN_EVIDENCE:
+        found = _QUOTED.findall(fault.evidence)
+    else:
+        found = _RAISED.findall(fault.cause)
+    return " ".join(re.findall(r"[^\W\d]+", _INCIDENTAL.sub(" ", "".join(found)))[:_WORDS])
 
 
 def _state(result: Result, sought: Failure | None) -> State:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from operator import attrgetter
+from traceback import walk_tb
 from urllib.parse import urlsplit
 
 import pytest
@@ -10,7 +11,6 @@ import pytest
 _BROKEN_OFF = {
     "ConnectionResetError",
     "ConnectionAbortedError",
-    "TimeoutError",
     "BadStatusLine",
     "IncompleteRead",
     "ChunkedEncodingError",
@@ -23,6 +23,10 @@ _BROKEN_OFF = {
 }
 _UNREACHED = {"ConnectionError", "ConnectError", "APIConnectionError"}
 """These may come of a wrong address, so they count only where they name the server's."""
+_CLIENTS = (
+    *("socket.", "ssl.", "asyncio.streams.", "http.", "urllib.", "urllib3.", "requests."),
+    *("httpx.", "httpcore.", "openai.", "aiohttp.", "websockets."),
+)
 _DEPTH = 10
 
 
@@ -46,9 +50,21 @@ def is_servers(error: BaseException, url: str, depth: int = _DEPTH) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
     if names & _BROKEN_OFF or (port and names & _UNREACHED):
         return True
+    if isinstance(error, TimeoutError) and _awaited_a_reply(error, depth):
+        return True
     # Not `__context__`: a slip in an `except` block is still the test's.
     inner = (error.__cause__, getattr(error, "reason", None), *error.args)
     return depth > 0 and any(isinstance(e, BaseException) and is_servers(e, url, depth - 1) for e in inner)
+
+
+def _awaited_a_reply(error: BaseException, depth: int) -> bool:
+    """A test can time out on anything. asyncio gives the wait that it cancelled as the cause."""
+    modules = (f"{frame.f_globals.get('__name__')}." for frame, _ in walk_tb(error.__traceback__))
+    # A bare socket leaves no frame, only these words.
+    if error.args == ("timed out",) or any(module.startswith(_CLIENTS) for module in modules):
+        return True
+    inner = error.__cause__ or (None if isinstance(error, Exception) else error.__context__)
+    return depth > 0 and inner is not None and _awaited_a_reply(inner, depth - 1)
 
 
 def _first(error: BaseException, *paths: str) -> object:

@@ -42,7 +42,8 @@ class Header:
         header = (
             f"servegate: cells from {shown(bundled.CELLS)}; {site}; results in {shown(self._options.results)}"
         )
-        return [header, *(f"servegate: {problem}" for problem in self._catalog.problems)]
+        problems = (*self._catalog.problems, *self._catalog.ignored)
+        return [header, *(f"servegate: {problem}" for problem in problems)]
 
 
 class Summary:

@@ -21,6 +21,8 @@ _THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
 _WENT_ON = "the reply went on past the stop string"
 _SHORT_TOKENS = 24
 _THOUGHT_TOKENS = 256
+_STOP_TOKENS = 1024
+"""Room to think first, and then to count."""
 _CHAT_TOKENS = 4096
 _TOOL_NAME = "get_weather"
 _TOOL: JsonValue = {
@@ -46,9 +48,9 @@ def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> list[
     return probe.notes
 
 
-def stops_work(endpoint: Endpoint, watch: Watch) -> bool | None:
-    """Whether any stop string ends a reply. None where that cannot be told."""
-    probe = _Probe(endpoint, watch)
+def stops_work(endpoint: Endpoint, watch: Watch, *, chat: bool = False) -> bool | None:
+    """Whether any stop string ends a reply, on chat or on completions. None where that cannot be told."""
+    probe = _Probe(endpoint, watch, chat_only=chat)
     try:
         probe.stop()
     except FaultError as error:
@@ -58,11 +60,11 @@ def stops_work(endpoint: Endpoint, watch: Watch) -> bool | None:
 
 
 class _Probe:
-    def __init__(self, endpoint: Endpoint, watch: Watch) -> None:
+    def __init__(self, endpoint: Endpoint, watch: Watch, *, chat_only: bool = False) -> None:
         self._endpoint = endpoint
         self._watch = watch
         self._chat_tokens = min(_CHAT_TOKENS, (endpoint.context_length or 2 * _CHAT_TOKENS) // 2)
-        self._chat_only = False
+        self._chat_only = chat_only
         self.notes: list[str] = []
 
     def basics(self) -> None:
@@ -84,8 +86,13 @@ class _Probe:
     def stop(self) -> None:
         """One stop string that ends the reply is proof, since an engine may miss others by their tokens."""
         ignored: list[tuple[str, str]] = []
-        for stop, end in candidates(_COUNTING, self._short("stop", _COUNTING)).items():
-            text = self._short("stop", _COUNTING, stop=[stop]).text
+        room = _SHORT_TOKENS
+        reply = self._short("stop", _COUNTING)
+        if reply.reasoning and not candidates(_COUNTING, reply):
+            room = min(_STOP_TOKENS, self._chat_tokens)
+            reply = self._short("stop", _COUNTING, max_tokens=room)
+        for stop, end in candidates(_COUNTING, reply).items():
+            text = self._short("stop", _COUNTING, stop=[stop], max_tokens=room).text
             _, found, rest = text.partition(stop)
             if not goes_on(text[end:]) or (found and not goes_on(rest)):
                 return

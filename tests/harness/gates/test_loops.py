@@ -31,6 +31,10 @@ LOOPS = {
     "counting steps": "".join(f"Step {n}: add 1 to get {n + 1}.\n" for n in range(70)) + "Step 7",
     "a numbered refrain": "".join(f"{n}. The answer is 18.\n" for n in range(28)),
     "three tokens in any order": "".join(draw.choices(["数据", "模型", " foo"], k=256)),
+    "five words": " ".join(random.Random(1).choices(["the", "of", "and", "wait", "okay"], k=256)),
+    "three russian words": " ".join(random.Random(1).choices(["да", "нет", "может"], k=256)),
+    "five chinese words": "".join(random.Random(1).choices(["数据", "模型", "我们", "所以", "等"], k=256)),
+    "random digits": "".join(random.Random(1).choices("0123456789", k=500)),
     "counting in chinese": "".join(f"第{n}步。" for n in range(60)),
     "counting in arabic digits": " ".join(
         str(n).translate({48 + d: 0x660 + d for d in range(10)}) for n in range(90)
@@ -43,6 +47,11 @@ SANE_TEXTS = {
     "figures": "\n".join(",".join(str(draw.randrange(1000)) for _ in range(6)) for _ in range(60)),
     "ruler": SANE + "\n" + "=" * 72 + "\n" + SANE[::-1],
     "chinese": "她每天有十六个鸡蛋，早餐吃掉三个，再用四个烤松饼，所以还剩九个。每个卖两元，一共十八元。",  # noqa: RUF001
+    "truth table": "".join(
+        f"{n & 8 > 0} {n & 4 > 0} {n & 2 > 0} {n & 1 > 0} -> {n % 3 > 0}\n" for n in range(16)
+    )
+    + "".join(f"{n & 8 > 0} {n & 4 > 0} {n & 2 > 0} {n & 1 > 0} => {n % 5 > 0}\n" for n in range(16)),
+    "a power": f"It is {2**1000}",
     "large number": "1000000",
     "short list": "The numbers are " + ", ".join(map(str, range(1, 21))),
     "ages": "".join(f"In year {n}, Ann is {n + 10} and Bob is {n + 14}.\n" for n in range(30)),

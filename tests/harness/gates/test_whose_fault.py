@@ -8,6 +8,7 @@ from servegate.catalog.accuracy import AccuracyTask
 from servegate.gates.accuracy import judge_accuracy
 from servegate.gates.baseline import Baseline, TaskBaseline
 from servegate.gates.early_stop import hopeless
+from servegate.gates.flaws import Flaw, flaw_of
 from servegate.record.activity import Counters
 
 from support.measured import PROTOCOL, accuracy, answers
@@ -22,6 +23,8 @@ KINDS = {
     "R": ("t", {"text": "", "empty": True, "reasoning": "Let me see. She has 16 eggs, and"}),
     "b": ("t", {"text": "", "empty": True}),
     "w": ("t", {"text": " She", "completion_tokens": 256}),
+    "W": ("t", {"text": " She has", "completion_tokens": 2048}),
+    "h": ("t", {"text": "She has 16 eggs and eats 3 of them, so that leaves her", "completion_tokens": 2048}),
     "$": ("x", {"text": "It is $1,200.00.", "extracted": "$1,200.00.", "target": "1200"}),
     "p": ("x", {"text": "Let us work through it.", "extracted": "[invalid]"}),
     "s": (".", {"past_stop": " Ann has 9 cups.\nAnswer: 987" * 9}),
@@ -63,6 +66,7 @@ def judge(marks, threshold=None, run=None, *, shortened=False, stops_by_token=Fa
         ("!" * 20, "regressed", "20 of 20 answers repeat one token"),
         ("b" * 20, "regressed", "blank output"),
         ("w" * 20, "regressed", "blank output"),
+        ("W" * 20, "regressed", "blank output"),
         ("r" * 20, "regressed", "fall into a loop"),
         ("." * 33 + "t" + "l" * 6, "regressed", "6 of 40 answers fall into a loop"),
         ("." * 10 + "L" * 10, "regressed", "only with credit for broken output"),
@@ -78,7 +82,7 @@ def test_the_budget_is_not_blamed_for_what_more_room_would_not_mend(marks, verdi
     assert [marks[sample.index] for sample in judgement.samples] == [marks[-1]] * 3
 
 
-@pytest.mark.parametrize("marks", ["R" * 20, "c" * 20, "." * 17 + "ccx", "." * 15 + "ttttl"])
+@pytest.mark.parametrize("marks", ["R" * 20, "h" * 20, "c" * 20, "." * 17 + "ccx", "." * 15 + "ttttl"])
 def test_sane_text_that_ran_out_of_room_is_invalid_even_where_it_got_credit(marks):
     judgement = judge(marks, 0.9)
     assert judgement.verdict == "invalid"
@@ -96,6 +100,10 @@ def test_a_few_loops_or_cut_answers_are_no_red(marks, threshold):
 @pytest.mark.parametrize("marks", ["!!!!", "bbbb", "l" * 19 + "."])
 def test_an_engine_that_says_nothing_sane_needs_no_gate_to_fail(marks):
     assert judge(marks).verdict == "regressed"
+
+
+def test_where_no_reasoning_can_hide_a_sentence_does_not_account_for_a_budget():
+    assert flaw_of(rows_of("h")[0], AccuracyTask(task="gsm8k", api="completions")) is Flaw.BLANK
 
 
 def test_an_ungated_score_says_how_much_of_it_was_cut_off():

@@ -16,9 +16,15 @@ def ran(*outcomes, **fields):
     return results.result(*outcomes, **fields)
 
 
-def unstarted(verdict, signature=None, **fields):
-    why = fault(verdict, signature=signature)
+def unstarted(verdict, signature=None, cause="it failed", **fields):
+    why = fault(verdict, cause, signature=signature)
     return ran(failed(why=why), failed("8k1k-c8", why, "perf"), phases={"start": 1}, **fields)
+
+
+def raised(error, signature="engine_start_failed"):
+    return unstarted(
+        Verdict.CRASHED, signature, f"the engine failed: {error} (the server exited with code 1)"
+    )
 
 
 def inconclusive():
@@ -36,6 +42,12 @@ KINDS = {
     "c": lambda: unstarted(Verdict.CRASHED),
     "d": lambda: ran(failed()),
     "o": lambda: unstarted(Verdict.CRASHED, "oom"),
+    "k": lambda: raised("KeyError: 'gfx950'"),
+    "K": lambda: raised("KeyError: 'weight_scale'"),
+    "t": lambda: raised("TypeError: <Op at 0x7fa0> of /a/b.py takes 2 arguments. Known: a"),
+    "T": lambda: raised(
+        "TypeError: <Op at 0x5bc1> of /c/d.py takes 3 arguments. Known: a, b", "worker_failed"
+    ),
     "f": lambda: unstarted(Verdict.CONFIG, "bad_flag"),
     "n": lambda: unstarted(Verdict.NODE),
     "m": lambda: unstarted(Verdict.CONFIG, used={"image_digest": None}),
@@ -71,6 +83,9 @@ def search(project, monkeypatch, capsys):
     ("letters", "status", "says"),
     [
         ("..c.r", 0, "the first bad image is v4, and the last good one v3"),
+        ("..k.t", 0, "the first bad image is v4,"),
+        ("..k.K", 0, "the first bad image is v4,"),
+        ("..TTt", 0, "the first bad image is v2,"),
         ("..f", 0, "the first bad image is v2,"),
         ("c..rr", 0, "the first bad image is v3,"),
         (".o.cc", 0, "the first bad image is v3,"),

@@ -163,6 +163,26 @@ def test_a_broken_cell_or_a_task_file_leaves_a_catalog_readable(project, cli):
     assert cli("plan", "--cell-catalog=cells", f"--cell={project.id('a')}")[0] == 0
 
 
+@pytest.mark.parametrize(
+    ("text", "status"),
+    [
+        ("chunk_size: 256\nmode: fast", 0),
+        ("services: {a: {image: b}}\n---\nkind: Pod", 0),
+        ("modle: {name: bad, repo: r}\ncels: {a: {}}", 1),
+        ("a: {backend: vllm}", 1),
+        ("chunk_size: [256", 1),
+    ],
+)
+def test_another_tools_file_in_a_folder_of_catalogs_only_gets_a_warning(project, cli, text, status):
+    project.write(a=project.process())
+    (folder := project.root / "cells").mkdir()
+    (folder / "other.yaml").write_text(text)
+    assert cli("check", "cells")[0] == 1
+    project.catalog.rename(folder / "cells.yaml")
+    got, output, errors = cli("plan", "--cell-catalog=cells", f"--cell={project.id('a')}")
+    assert (got, "other.yaml" in output + errors) == (status, True)
+
+
 def test_an_unread_catalog_is_red_where_no_test_takes_a_cell(pytester, own):
     pytester.makepyfile("def test_unit(): pass")
     pytester.makefile(".yaml", typo=f"model: {{nmae: bad, repo: r}}\n{CELLS}")

@@ -6,7 +6,7 @@ import pytest
 from servegate.backends.backend import Requested
 from servegate.record.verdict import FaultError, Verdict, failure
 from servegate.server.endpoint import Endpoint
-from servegate.server.quick_check import quick_check
+from servegate.server.quick_check import quick_check, stops_work
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch
@@ -55,6 +55,22 @@ def test_a_healthy_engine_passes_every_check(dialect):
     with serve(dialect, argv=PARSERS[dialect], reasoning=1) as server:
         check(server)
         assert "tools" in server.requests()[-1]
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("broken", ["prompt", "messages"])
+def test_stop_strings_are_probed_on_the_api_that_the_task_uses(broken, thinks):
+    def answer(request):
+        body, text = request.body, " five, six, seven, eight, nine"
+        if thinks and body["max_tokens"] < 100:
+            return said("length", reasoning="Let me see")
+        return said(
+            content=text.partition(body["stop"][0])[0] if "stop" in body and broken not in body else text
+        )
+
+    with scripted(answer) as server:
+        works = stops_work(Endpoint(server.url, "stand-in"), QuietWatch(), chat=True)
+    assert works is (broken == "prompt")
 
 
 def test_without_parsers_neither_reasoning_nor_tools_are_asked_for():
