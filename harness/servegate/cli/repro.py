@@ -66,7 +66,8 @@ def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], lis
     """The user's own, and the cell's."""
     known = [case.test for case in cases_of(cell)]
     # An own test that shares a measurement is recorded only where it failed.
-    wanted = asked or list(dict.fromkeys([*result.planned, *(each.test for each in result.outcomes)]))
+    failed = [each.test for each in result.outcomes if "::" in each.test]
+    wanted = asked or list(dict.fromkeys([*result.planned, *failed]))
     own, tests = [test for test in wanted if "::" in test], [test for test in wanted if test in known]
     if asked and own and own != asked:
         raise InputError("--test: give either your own tests or the cell's tasks and points")

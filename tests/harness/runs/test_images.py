@@ -115,7 +115,7 @@ def test_the_next_cells_image_is_pulled_while_this_one_starts(project, registry,
     process = project.start("run", *project.selection(), env=login)
     try:
         until(lambda: docker("images", "-q", tag))
-        assert not (project.results / project.id("b")).exists()
+        assert project.result("b")["phases"] == {}
     finally:
         process.terminate()
         project.finish(process)
