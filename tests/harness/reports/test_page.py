@@ -112,6 +112,7 @@ def test_cells_without_a_result_are_in_the_grid(browser, tmp_path):
     assert browser.errors() == []
 
 
+@pytest.mark.engines
 def test_500_cells_stay_under_10_mb_and_draw_only_what_is_near(browser, tmp_path):
     paired = flipped(*["words " * 100] * 3)
     outcomes = [

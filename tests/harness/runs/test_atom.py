@@ -42,6 +42,7 @@ def test_an_old_atom_is_served_under_its_path_and_profiled_at_every_point(projec
     ],
     ids=["within the draft", "beyond the draft", "without speculation", "short"],
 )
+@pytest.mark.engines
 def test_an_atom_that_is_up_under_a_path_may_overshoot_by_its_draft(project, args, settings, verdict):
     project.write(a=atom(args=args))
     argv = [word for pair in DRAFTS.items() for word in pair]

@@ -45,6 +45,7 @@ def test_a_killed_workers_cell_is_not_started_again_and_every_test_is_reported(p
 
 @pytest.mark.parametrize("flags", [(), ("-n", "1")], ids=["alone", "xdist"])
 @pytest.mark.parametrize("when", ["collection", "other_test"])
+@pytest.mark.engines
 def test_ctrl_c_before_any_cell_is_an_interruption(project, when, flags):
     project.write(a=project.process())
     pause = "pathlib.Path('paused').touch(); time.sleep(60)"

@@ -175,6 +175,7 @@ def test_an_earlier_run_moves_to_attempts(project):
     assert started == sorted(set(started))
 
 
+@pytest.mark.engines
 def test_a_baseline_gates_a_later_run(project):
     tasks = {"sums": {"task": "servegate_arithmetic", "max_tokens": 16}}
     project.write(a=project.process(accuracy=tasks, perf={}))

@@ -57,6 +57,7 @@ def test_strict_turns_a_skip_into_the_nodes_fault(project):
         (["--cell=kimi_k3-atom", "--cell-data", "/"], 4, "write --cell-data=/"),
     ],
 )
+@pytest.mark.engines
 def test_a_run_that_starts_nothing_says_why(project, arguments, status, says):
     actual, output = in_checkout(project, *arguments)
     assert (actual, says in output, "Traceback" in output) == (status, True, False), output
@@ -107,6 +108,7 @@ def test_a_users_own_cell_and_server_fixtures_are_left_alone(pytester, own, proj
 
 
 @pytest.mark.parametrize("flags", [[], ["--ff"], ["-n", "2"]])
+@pytest.mark.engines
 def test_tests_in_two_folders_share_one_start_per_cell(pytester, own, project, flags):
     project.write(a=project.process(), b=project.process(), c=project.process())
     pytester.makepyfile(
@@ -185,6 +187,7 @@ def test_a_red_canary_calls_the_other_cells_off(project):
 
 
 @pytest.mark.parametrize("flags", [[], ["-n", "1"]])
+@pytest.mark.engines
 def test_x_stops_at_the_first_red_test_and_cleans_up(project, flags):
     slow = {"short": POINT | {"concurrency": [1, 2], "at_least": {"output_tok_s": 1e9}}}
     project.write(a=project.process(perf=slow), b=project.process())

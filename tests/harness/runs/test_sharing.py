@@ -23,6 +23,7 @@ def _gpus(life):
     return set(life["gpus"])
 
 
+@pytest.mark.engines
 def test_small_cells_are_packed_side_by_side(node):
     counts = {"a": 2, "b": 2, "c": 4}
     node.write(**{key: node.process(gpus={"count": n}, standin={"start_s": 6}) for key, n in counts.items()})
