@@ -84,7 +84,7 @@ def test_four_cells_end_in_one_junit_file_one_summary_and_nothing_left(project, 
     assert len({case["slurm_job"] for case in run.cases}) == 4
     assert list(project.results.rglob("*.xml")) == [project.results / "junit.xml"]
     text = summary.read_text()
-    assert re.findall(r"(?m)^## .*", text) == ["## ❌ servegate: 3 of 4 cells red"]
+    assert re.findall(r"(?m)^## .*", text) == ["## ❌ servegate: 3 of 4 cells red; 2 tests ungated"]
     assert HOSTILE in run.of("crashes")[0].text
     assert not re.search(r"(?m)^\s*::error::forged", run.output)
     assert_nothing_left(project, slurm)
