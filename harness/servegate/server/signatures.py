@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -109,9 +110,15 @@ def load_signatures(site: Site) -> Signatures:
     return Signatures(tuple(table.values()), shipped)
 
 
+@lru_cache
+def _parsed(content: bytes) -> object:
+    """Every start of a server asks for the same files."""
+    return YAML(typ="safe").load(content)
+
+
 def _entries(path: Path) -> list[object]:
     try:
-        document = YAML(typ="safe").load(path.read_bytes())
+        document = _parsed(path.read_bytes())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; correct `signatures` in servegate.toml") from None
     except (YAMLError, ValueError, RecursionError) as error:

@@ -55,7 +55,9 @@ def test_the_kimi_k3_cells_blame_a_partitioned_node(stocked):
 
 
 @pytest.mark.engines
-def test_every_shipped_cell_starts_and_serves(stocked):
+@pytest.mark.parametrize("model", sorted({cell.model.name for cell in CELLS}))
+def test_every_shipped_cell_starts_and_serves(stocked, model):
+    ids = [cell.id for cell in CELLS if cell.model.name == model]
     changes = {
         "image": standin_image(),
         "overlay": "null",
@@ -71,10 +73,8 @@ def test_every_shipped_cell_starts_and_serves(stocked):
         "offload.gb": 16,
     }
     flags = [f"--cell-set={key}={value}" for key, value in changes.items()]
-    run = stocked.servegate(
-        "run", *(f"--cell={cell.id}" for cell in CELLS), *flags, "-k", "short", timeout=1200
-    )
-    assert {case["cell"]: case["verdict"] for case in run.cases} == {cell.id: "passed" for cell in CELLS}
+    run = stocked.servegate("run", *(f"--cell={each}" for each in ids), *flags, "-k", "short", timeout=1200)
+    assert {case["cell"]: case["verdict"] for case in run.cases} == dict.fromkeys(ids, "passed")
 
 
 @pytest.mark.parametrize(
