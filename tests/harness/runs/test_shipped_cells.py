@@ -68,10 +68,10 @@ def test_every_shipped_cell_starts_and_serves(stocked, model):
         "known_failure": "null",
         # The stand-in's start parses the same flags.
         "rehearse": "false",
-        # The tiers' real pools would not fit this machine's /dev/shm.
-        "offload.dram_share": "null",
-        "offload.gb": 16,
     }
+    if any(cell.offload for cell in CELLS if cell.id in ids):
+        # The tiers' real pools would not fit this machine's /dev/shm.
+        changes |= {"offload.dram_share": "null", "offload.gb": 16}
     flags = [f"--cell-set={key}={value}" for key, value in changes.items()]
     run = stocked.servegate("run", *(f"--cell={each}" for each in ids), *flags, "-k", "short", timeout=1200)
     assert {case["cell"]: case["verdict"] for case in run.cases} == dict.fromkeys(ids, "passed")
