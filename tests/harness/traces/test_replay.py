@@ -109,7 +109,10 @@ def test_real_traces_replay_through_think_time_longer_than_the_stall_limit(tmp_p
     assert (perf.problems, perf.comparable, perf.client["dropped_traces"]) == ([], False, 2)
     summary = json.loads((tmp_path / "perf/t-c2/profile_export_aiperf.json").read_text())
     assert perf.requests == summary["request_count"]["avg"]
-    assert perf.metrics["mean_tpot_ms"] == pytest.approx(summary["inter_token_latency"]["avg"])
+    # On a busy machine a reply may be read in one piece. AgentX counts that as 0, and we leave it out.
+    rows = map(json.loads, (tmp_path / "perf/t-c2/requests.jsonl").read_text().splitlines())
+    timed, theirs = sum(row["tpot_ms"] is not None for row in rows), summary["inter_token_latency"]
+    assert perf.metrics["mean_tpot_ms"] * timed == pytest.approx(theirs["avg"] * perf.requests)
     assert perf.output_tokens == summary["output_sequence_length"]["sum"]
     assert not any(b"sk-hush" in file.read_bytes() for file in tmp_path.rglob("*") if file.is_file())
 
