@@ -30,7 +30,6 @@ class Atom(Engine):
         ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
     )
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}
-    argparse = True
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
 
     def stops_at_parser(self, cell: Cell) -> bool:

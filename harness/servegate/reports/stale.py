@@ -52,7 +52,7 @@ def mark_stale(results: Path, junit: Path | None, cells: Collection[str] = ()) -
     """Without `cells`, it is not known yet which the run selects."""
     usual = results / JUNIT
     # A run that writes another junit file leaves this one to the cells that it does not select.
-    outdated = junit is None or not _cells_in(usual).isdisjoint(cells)
+    outdated = junit in (None, usual) or not _cells_in(usual).isdisjoint(cells)
     for path in (usual if outdated else None, junit):
         if path and holds_junit(path):
             try:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from servegate.backends.dialect import Dialect
-from servegate.catalog.secrets import redact
+from servegate.catalog.secrets import MASK, redact
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Endpoint:
     def without_keys(self, text: str) -> str:
         """For text that is yet to be parsed. Servers echo a key that they refuse."""
         for key in filter(None, (self.api_key, self.admin_key)):
-            text = text.replace(key, "***")
+            text = text.replace(key, MASK)
         return text
 
 
