@@ -14,15 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from servegate.catalog.site import Site
+from servegate.client.endpoint import Endpoint
+from servegate.config.site import Site
+from servegate.diagnosis.diagnosis import Diagnosis
+from servegate.diagnosis.signatures import load_signatures
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.runtimes.instance import Exit
-from servegate.server import readiness, watchdog
-from servegate.server.diagnosis import Diagnosis
-from servegate.server.endpoint import Endpoint
-from servegate.server.probe import Probe
-from servegate.server.signatures import load_signatures
+from servegate.runtimes.base import Exit
+from servegate.serving import readiness, watchdog
+from servegate.serving.readiness import Probe
 
 TARGET = 0.9
 SIGNATURES = load_signatures(Site())
@@ -72,7 +72,7 @@ def while_serving(diagnosis):
     """The same by the watchdog, in a measurement that gets no token."""
     diagnosis.mark_ready(0)
     dog = watchdog.Watchdog(UNASKED, [diagnosis], stall=1e9, read_counters=Counters, save_hang=lambda: None)
-    dog._demand = watchdog.Demand(timed=True, telemetry=False)
+    dog._demand = watchdog.WatchMode(timed=True, telemetry=False)
     dog._look()
 
     def look(*, overdue):

@@ -11,15 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.catalog.perf import Workload
-from servegate.gates.accuracy import judge_accuracy
-from servegate.gates.baseline import Baseline, PointBaseline, TaskBaseline
-from servegate.gates.perf import judge_perf
-from servegate.gates.protocol import perf_conditions
-from servegate.record.accuracy import Accuracy, Answer
+from servegate.gates.accuracy.judgement import judge_accuracy
+from servegate.gates.accuracy.measurement import Accuracy, Answer
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.baseline import Baseline, PointBaseline, TaskBaseline, perf_conditions
+from servegate.gates.workloads.judgement import judge_perf
+from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
-from servegate.record.perf import Perf
 from servegate.record.verdict import Verdict
 
 QUESTIONS = 1319

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from children import child
 
-from servegate.backends.dialect import Dialect
-from servegate.catalog.perf import FixedLength
-from servegate.perf.point import Point
-from servegate.record.perf import Perf
-from servegate.server.endpoint import Endpoint
+from servegate.client.endpoint import Dialect, Endpoint
+from servegate.gates.perf.point import Point
+from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.spec import FixedLength
 
 _TIMEOUT = 1800
 

@@ -6,15 +6,14 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Loaders, Requested
-from servegate.backends.command import Command, Forced
-from servegate.backends.dialect import Dialect
-from servegate.backends.engine import Engine, Owned, Tier
+from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Placement
+from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
 from servegate.backends.tiers import lmcache
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
 
 _LENGTH = "--spec-decode-acceptance-length"
@@ -25,7 +24,7 @@ _TRACE_SECONDS = "3600"
 
 class Atom(Engine):
     # The engine sends its metrics every five seconds, and the server picks them up every five.
-    dialect = Dialect(token_ids=False, counter_lag=11, named_by_path=True)
+    dialect = Dialect(token_ids=False, counter_lag=11, stops_by_token=True, named_by_path=True)
     aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | dict.fromkeys(
         ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
     )
@@ -42,7 +41,7 @@ class Atom(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "atom.entrypoints.openai_server")
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
             "--model": engine.own_model(cell, placement.path(cell.model.repo)),
             "--served-model-name": engine.own_model(cell, None),  # older images refuse it
@@ -71,14 +70,16 @@ class Atom(Engine):
             command.refuse("forced_curve", flags.field("--dspark-config"), message)
         command.fix_flag("forced_curve", _LENGTH, length)
 
-    def forced(self, command: Command) -> Forced | None:
+    def forced(self, command: Command) -> ForcedAcceptance | None:
         flags = command.flags
         if _LENGTH in flags:
-            return Forced(flags.field(_LENGTH), flags.number(_LENGTH))
+            return ForcedAcceptance(flags.field(_LENGTH), flags.number(_LENGTH))
         if _RATE not in flags:
             return None
         rate, drafted = flags.number(_RATE), flags.integer("--num-speculative-tokens")
-        return Forced(flags.field(_RATE), 1 + rate * drafted if rate is not None and drafted else None)
+        return ForcedAcceptance(
+            flags.field(_RATE), 1 + rate * drafted if rate is not None and drafted else None
+        )
 
     def profile(self, command: Command, folder: str) -> None:
         command.flags.set("--torch-profiler-dir", folder)

@@ -5,18 +5,20 @@ from functools import partial
 
 from pydantic import JsonValue
 
-from servegate.backends.backend import Backend, Fetch
-from servegate.backends.command import Command, Forced
+from servegate.backends.base import Backend, Fetch
 from servegate.backends.flags import Flags
-from servegate.backends.launch import HOST, Checkpoint, Placement
+from servegate.backends.launch import HOST, Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.vllm import Vllm
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
 
 _VLLM = Vllm()
 
 
 class Custom(Backend):
+    dialect = Dialect(stops_by_token=None)
+
     def command(self, cell: Cell, placement: Placement) -> Command:
         values = {"port": str(placement.ports[0]), "host": HOST, "model": cell.model.repo}
         filled = partial(re.sub, r"\{(port|host|model)\}", lambda name: values[name[1]])
@@ -36,7 +38,7 @@ class Custom(Backend):
     def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
         return ()
 
-    def forced(self, command: Command) -> Forced | None:
+    def forced(self, command: Command) -> ForcedAcceptance | None:
         return _VLLM.forced(command)
 
     def counters(self, cell: Cell, fetch: Fetch) -> Counters:

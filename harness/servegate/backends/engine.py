@@ -4,17 +4,30 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import ClassVar
 
-from pydantic import JsonValue
+from pydantic import JsonValue, TypeAdapter
+from ruamel.yaml import YAML
 
-from servegate.backends.acceptance import curves
-from servegate.backends.backend import Backend
-from servegate.backends.command import Command
+from servegate.backends.base import Backend
 from servegate.backends.flags import Flags, same, words
-from servegate.backends.launch import HOST, Checkpoint, Placement
+from servegate.backends.launch import HOST, Checkpoint, Command, Placement
 from servegate.backends.tiers.budget import tensor_parallel
+from servegate.bundled import FIXTURES
 from servegate.catalog.cell import Cell
+from servegate.catalog.spec import Spec
+
+
+class Curve(Spec):
+    lengths: dict[int, float]
+    """Draft length to acceptance length."""
+
+
+@cache
+def curves() -> dict[str, Curve]:
+    return TypeAdapter(dict[str, Curve]).validate_python(YAML(typ="safe").load(FIXTURES / "acceptance.yaml"))
+
 
 Tier = Callable[[Cell, Placement, Command], None]
 """Adds an offload tier to a command."""
@@ -28,7 +41,7 @@ _STOCK_START_LIMIT = 600
 
 
 @dataclass(frozen=True)
-class Owned:
+class ManagedFlag:
     """A flag that the harness sets itself."""
 
     value: JsonValue
@@ -51,7 +64,7 @@ class Engine(Backend):
         """The words before the first flag."""
 
     @abstractmethod
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]: ...
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]: ...
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
         return ()
@@ -116,7 +129,7 @@ class Engine(Backend):
         command.refuse("forced_curve", ("speculation", "forced"), problem)
 
 
-def _own(command: Command, name: str, flag: Owned) -> None:
+def _own(command: Command, name: str, flag: ManagedFlag) -> None:
     for key in command.flags.keys(name):
         if flag.agrees is None or not same(command.flags.value(key), flag.agrees):
             command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
@@ -125,27 +138,29 @@ def _own(command: Command, name: str, flag: Owned) -> None:
         command.head += (name, *words(flag.value))
 
 
-def own_model(cell: Cell, value: str | None) -> Owned:
+def own_model(cell: Cell, value: str | None) -> ManagedFlag:
     """The weights' path or the served name, both of which `args` may give as the repo."""
-    return Owned(value, f"it follows from model.repo ({cell.model.repo}), so remove it", cell.model.repo)
+    return ManagedFlag(
+        value, f"it follows from model.repo ({cell.model.repo}), so remove it", cell.model.repo
+    )
 
 
-def own_revision(cell: Cell, placement: Placement) -> Owned:
+def own_revision(cell: Cell, placement: Placement) -> ManagedFlag:
     # A snapshot's folder is one revision already.
     value = None if cell.model.repo in placement.weights else cell.model.revision
-    return Owned(value, "set model.revision instead", cell.model.revision)
+    return ManagedFlag(value, "set model.revision instead", cell.model.revision)
 
 
-def own_host() -> Owned:
-    return Owned(HOST, f"servers listen on {HOST} only, so remove it", HOST)
+def own_host() -> ManagedFlag:
+    return ManagedFlag(HOST, f"servers listen on {HOST} only, so remove it", HOST)
 
 
-def own_port(port: int) -> Owned:
-    return Owned(port, "each run leases free ports, so remove it")
+def own_port(port: int) -> ManagedFlag:
+    return ManagedFlag(port, "each run leases free ports, so remove it")
 
 
-def own_size(cell: Cell) -> Owned:
+def own_size(cell: Cell) -> ManagedFlag:
     size = tensor_parallel(cell)
-    return Owned(
+    return ManagedFlag(
         size or None, f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel", size or 1
     )

@@ -1,9 +1,13 @@
-"""What a backend is told about the node, and the commands that it answers with."""
+"""What a backend is told about the node, and the processes that it answers with."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from pydantic import JsonValue
+
+from servegate.backends.flags import Config, Flags, decoded, leaves, merged, same, words
 from servegate.record.result import Allocation
+from servegate.record.verdict import Verdict, fault_error
 
 HOST = "127.0.0.1"
 PORTS = 4
@@ -32,7 +36,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Sidecar:
+class ProcessSpec:
     """A helper that starts before the engine and stops after it, from the same image."""
 
     name: str
@@ -46,6 +50,74 @@ class Sidecar:
 class Launch:
     argv: tuple[str, ...]
     env: Mapping[str, str]
-    sidecars: tuple[Sidecar, ...] = ()
+    sidecars: tuple[ProcessSpec, ...] = ()
     offload: Allocation | None = None
     forced_acceptance: float | None = None
+
+
+@dataclass(frozen=True)
+class FieldProblem:
+    rule: str
+    field: tuple[str, ...]
+    """The path within the cell, such as `("args", "--port")`."""
+    message: str
+
+
+@dataclass(frozen=True)
+class ForcedAcceptance:
+    field: tuple[str, ...]
+    length: float | None
+    """None where the flags do not give it."""
+
+
+@dataclass
+class Command:
+    head: tuple[str, ...]
+    """The entry point, and the flags that the harness owns."""
+    flags: Flags
+    env: dict[str, str]
+    sidecars: tuple[ProcessSpec, ...] = ()
+    offload: Allocation | None = None
+    forced_acceptance: float | None = None
+    problems: list[FieldProblem] = field(default_factory=list)
+    """Why the cell cannot be launched as it is written. These cannot be waived."""
+
+    def refuse(self, rule: str, path: tuple[str, ...], message: str) -> None:
+        self.problems.append(FieldProblem(rule, path, message))
+
+    def fix_flag(self, rule: str, name: str, value: JsonValue) -> None:
+        """Set a flag that follows from another of the cell's fields, and refuse any other value for it."""
+        if name in self.flags and not same(self.flags.get(name), value):
+            self._contradicted(rule, self.flags.field(name), name, value)
+        self.flags.set(name, value)
+
+    def fix_config(self, rule: str, name: str, fixed: Config, defaults: Config | None = None) -> None:
+        """The same for some fields of a JSON-valued flag. The cell's other fields win over `defaults`."""
+        given = self.flags.config(name)
+        if name in self.flags and not given and decoded(self.flags.get(name)) != {}:
+            self.refuse(rule, self.flags.field(name), "this is not a JSON object; write it as a YAML map")
+        values = dict(leaves(given))
+        for path, value in leaves(fixed):
+            if path in values and not same(values[path], value):
+                self._contradicted(rule, self.flags.field(name), path[-1], value)
+        self.flags.set(name, merged(merged(merged(fixed, defaults or {}), given), fixed))
+
+    def fix_env(self, rule: str, name: str, value: str) -> None:
+        if not same(self.env.get(name, value), value):
+            self._contradicted(rule, ("env", name), name, value)
+        self.env[name] = value
+
+    def default_env(self, **values: str) -> None:
+        self.env |= {name: value for name, value in values.items() if name not in self.env}
+
+    def launch(self) -> Launch:
+        if self.problems:
+            first = self.problems[0]
+            raise fault_error(Verdict.CONFIG, f"{'.'.join(first.field)}: {first.message}")
+        argv = (*self.head, *self.flags.argv())
+        return Launch(argv, self.env, self.sidecars, self.offload, self.forced_acceptance)
+
+    def _contradicted(self, rule: str, path: tuple[str, ...], name: str, value: JsonValue) -> None:
+        origin = "speculation.forced" if rule == "forced_curve" else "offload"
+        shown = " ".join(words(value)) or "true"
+        self.refuse(rule, path, f"{name} follows from `{origin}`, which makes it {shown}; remove it")

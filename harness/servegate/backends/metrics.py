@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from pydantic import JsonValue
 
-from servegate.backends.backend import Fetch
+from servegate.backends.base import Fetch
 from servegate.backends.flags import Config, decoded, integer
 
 _NAME = re.compile(r"[a-zA-Z_:][\w:]*")

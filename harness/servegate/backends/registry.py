@@ -1,7 +1,7 @@
 """The backends, by the name that a cell gives."""
 
 from servegate.backends.atom import Atom
-from servegate.backends.backend import Backend
+from servegate.backends.base import Backend
 from servegate.backends.custom import Custom
 from servegate.backends.sglang import Sglang
 from servegate.backends.transformers import Transformers

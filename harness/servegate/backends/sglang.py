@@ -6,15 +6,14 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Loaders, Requested
-from servegate.backends.command import Command, Forced
-from servegate.backends.dialect import Dialect, show_every_token
-from servegate.backends.engine import Engine, Owned, Tier
+from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Placement
+from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers.hicache import hicache
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
 _DRAFT = "--speculative-draft-model-path"
@@ -30,6 +29,7 @@ class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
     dialect = Dialect(exact_length=show_every_token)
     argparse = True
+    balances_vram = True
     loaders = Loaders(
         config=tuple(f"{module}.get_config" for module in _HF_MODULES),
         tokenizer=tuple(f"{module}.get_tokenizer" for module in _HF_MODULES),
@@ -50,7 +50,7 @@ class Sglang(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "sglang.launch_server")
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
             "--model-path": engine.own_model(cell, placement.path(cell.model.repo)),
             "--revision": engine.own_revision(cell, placement),
@@ -58,7 +58,7 @@ class Sglang(Engine):
             "--host": engine.own_host(),
             "--port": engine.own_port(placement.ports[0]),
             "--tp-size": engine.own_size(cell),
-            "--enable-metrics": Owned(True, "its counters are always read, so remove it", True),
+            "--enable-metrics": ManagedFlag(True, "its counters are always read, so remove it", True),
         }
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
@@ -75,9 +75,9 @@ class Sglang(Engine):
             SGLANG_SIMULATE_ACC_METHOD="match-expected", SGLANG_SIMULATE_ACC_TOKEN_MODE="real-draft-token"
         )
 
-    def forced(self, command: Command) -> Forced | None:
+    def forced(self, command: Command) -> ForcedAcceptance | None:
         length = number(command.env.get(_SIMULATED))
-        return Forced(("env", _SIMULATED), length) if length and length > 0 else None
+        return ForcedAcceptance(("env", _SIMULATED), length) if length and length > 0 else None
 
     def profile(self, command: Command, folder: str) -> None:
         command.env["SGLANG_TORCH_PROFILER_DIR"] = folder

@@ -5,11 +5,11 @@ import json
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Loaders
-from servegate.backends.dialect import Dialect
-from servegate.backends.engine import Engine, Owned
+from servegate.backends.base import Loaders
+from servegate.backends.engine import Engine, ManagedFlag
 from servegate.backends.launch import Placement
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Dialect
 
 
 def _min_new_tokens(tokens: int) -> dict[str, JsonValue]:
@@ -32,7 +32,7 @@ class Transformers(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("transformers", "serve", placement.path(cell.model.repo))
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
             "--force-model": engine.own_model(cell, None),
             "--host": engine.own_host(),

@@ -6,15 +6,14 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.backend import Fetch, Loaders, Requested
-from servegate.backends.command import Command, Forced
-from servegate.backends.dialect import Dialect, show_every_token
-from servegate.backends.engine import Engine, Owned, Tier
+from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Placement
+from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import connectors, lmcache
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
 SPECULATIVE = "--speculative-config"
@@ -49,14 +48,14 @@ class Vllm(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("vllm", "serve", placement.path(cell.model.repo))
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, Owned]:
+    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
             "--model": engine.own_model(cell, None),
             "--revision": engine.own_revision(cell, placement),
             "--served-model-name": engine.own_model(cell, cell.model.repo),
             "--host": engine.own_host(),
             "--port": engine.own_port(placement.ports[0]),
-            "--uds": Owned(None, "the server is reached over TCP, so remove it"),
+            "--uds": ManagedFlag(None, "the server is reached over TCP, so remove it"),
             "--tensor-parallel-size": engine.own_size(cell),
         }
 
@@ -77,12 +76,12 @@ class Vllm(Engine):
         command.flags.set(SPECULATIVE, config)
         command.fix_config("forced_curve", SPECULATIVE, {"synthetic_acceptance_length": length})
 
-    def forced(self, command: Command) -> Forced | None:
+    def forced(self, command: Command) -> ForcedAcceptance | None:
         config = command.flags.config(SPECULATIVE)
         length = number(config.get("synthetic_acceptance_length"))
         if length is None and config.get("rejection_sample_method") != "synthetic":
             return None
-        return Forced(command.flags.field(SPECULATIVE), length)
+        return ForcedAcceptance(command.flags.field(SPECULATIVE), length)
 
     def profile(self, command: Command, folder: str) -> None:
         config = {"profiler": "torch"} | command.flags.config("--profiler-config")

@@ -8,11 +8,9 @@ from typing import Any, Literal, TypeVar, get_args
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from servegate.catalog.accuracy import AccuracyTask
 from servegate.catalog.cell import Cell
 from servegate.catalog.command_line import as_written, number
-from servegate.catalog.perf import FixedLength
-from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, quoted
+from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.shape import (
     Shape,
     bare,
@@ -25,7 +23,10 @@ from servegate.catalog.shape import (
     takes_source,
 )
 from servegate.catalog.spec import Spec
-from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, place_of
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, place_of
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.workloads.spec import FixedLength
+from servegate.text import hint, nearest, quoted
 
 S = TypeVar("S", bound=Spec)
 
@@ -74,7 +75,7 @@ class _Builder:
 
     def value(self, node: Node, shape: Shape, path: FieldPath) -> Any:
         shape = choose(shape, node)
-        if isinstance(node, Flaw):
+        if isinstance(node, ErrorNode):
             self.refuse(node.place, path, node.message)
         elif shape is JsonValue:
             return self._flag(node, path) if path[-2] in ("args", "if_given") else self._json(node, path)
@@ -176,7 +177,7 @@ class _Builder:
             return {key: self._json(item, (*path, key)) for key, item in node.items.items()}
         if isinstance(node, List):
             return [self._json(item, path) for item in node.items]
-        if isinstance(node, Flaw):
+        if isinstance(node, ErrorNode):
             self.refuse(node.place, path, node.message)
         elif not is_null(node):
             readings = (

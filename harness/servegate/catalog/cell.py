@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.catalog.perf import FixedLength, Traces
 from servegate.catalog.spec import Spec
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.workloads.spec import FixedLength, Traces
 
 BackendName = Literal["vllm", "sglang", "atom", "transformers", "custom"]
 Tier = Literal["none", "vllm-simple", "vllm-native", "lmcache", "hicache"]

@@ -7,15 +7,16 @@ from itertools import pairwise
 
 from pydantic import JsonValue
 
-from servegate.catalog.accuracy import SET_ELSEWHERE
 from servegate.catalog.cell import Cell, Gpus
 from servegate.catalog.limits import CONCURRENCY, REQUESTS, TOKENS, TOKENS_IN_FLIGHT
-from servegate.catalog.names import folder_fault, marker_fault
-from servegate.catalog.perf import METRICS, FixedLength, Range, Workload
-from servegate.catalog.problem import FieldPath, hint, quoted
-from servegate.catalog.secrets import looks_secret
+from servegate.catalog.names import folder_problem, marker_problem
+from servegate.catalog.problem import FieldPath
+from servegate.gates.accuracy.spec import SET_ELSEWHERE
+from servegate.gates.workloads.spec import METRICS, FixedLength, Range, Workload
+from servegate.secrets import looks_secret
+from servegate.text import hint, quoted
 
-Findings = Iterator[tuple[FieldPath, str]]
+Problems = Iterator[tuple[FieldPath, str]]
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -30,7 +31,7 @@ _ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
 _FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
 
 
-def findings(cell: Cell) -> Findings:
+def problems(cell: Cell) -> Problems:
     if cell.backend == "custom" and not cell.command:
         yield ("command",), 'the custom backend needs one, as in [python3, server.py, --port, "{port}"]'
     if cell.backend != "custom" and cell.command:
@@ -40,7 +41,7 @@ def findings(cell: Cell) -> Findings:
     if cell.image is not None and len(cell.image.split()) != 1:
         yield ("image",), "must be one image reference, without spaces"
     for number, tag in enumerate(cell.tags):
-        if fault := marker_fault(tag):
+        if fault := marker_problem(tag):
             yield ("tags", str(number)), fault
     yield from _gpus(cell.gpus)
     yield from _args(cell.args)
@@ -48,7 +49,7 @@ def findings(cell: Cell) -> Findings:
     yield from _secrets(cell)
     yield from _accuracy(cell)
     for name, workload in cell.perf.items():
-        if fault := folder_fault(name):
+        if fault := folder_problem(name):
             yield ("perf", name), fault
         for path, message in _workload(workload):
             yield ("perf", name, *path), message
@@ -56,7 +57,7 @@ def findings(cell: Cell) -> Findings:
     if offload and offload.tier != "none" and (offload.gb is None) == (offload.dram_share is None):
         yield ("offload",), "needs exactly one budget, dram_share or gb; null removes an inherited one"
     for name in cell.overlay.inputs if cell.overlay else ():
-        if fault := folder_fault(name):
+        if fault := folder_problem(name):
             yield ("overlay", "inputs", name), fault
 
 
@@ -75,7 +76,7 @@ def arch_of(text: str) -> str | None:
     return next((arch for gpu, arch in _ARCHS.items() if gpu in text.lower()), None)
 
 
-def _gpus(gpus: Gpus) -> Findings:
+def _gpus(gpus: Gpus) -> Problems:
     if gpus.arch and "count" not in gpus.model_fields_set:
         yield ("gpus", "count"), "is required with arch, or the server would get no GPU"
     for number, name in enumerate(gpus.arch):
@@ -86,7 +87,7 @@ def _gpus(gpus: Gpus) -> Findings:
             )
 
 
-def _args(args: Mapping[str, JsonValue]) -> Findings:
+def _args(args: Mapping[str, JsonValue]) -> Problems:
     for flag, value in args.items():
         name = re.split(r"[\s=]", flag)[0]
         if name != flag:
@@ -99,13 +100,13 @@ def _args(args: Mapping[str, JsonValue]) -> Findings:
             yield ("args", flag), "has no values; write true for a bare flag, or null to leave it out"
 
 
-def _env(env: Mapping[str, str]) -> Findings:
+def _env(env: Mapping[str, str]) -> Problems:
     for name in env:
         if not VARIABLE.fullmatch(name):
             yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
 
 
-def _secrets(cell: Cell) -> Findings:
+def _secrets(cell: Cell) -> Problems:
     places: dict[FieldPath, Mapping[str, object]] = {("env",): cell.env, ("args",): cell.args}
     if cell.overlay:
         places["overlay", "args"] = cell.overlay.args
@@ -121,16 +122,16 @@ def _secrets(cell: Cell) -> Findings:
             yield ("command", str(number)), f"{name} {SECRET_ADVICE}"
 
 
-def _accuracy(cell: Cell) -> Findings:
+def _accuracy(cell: Cell) -> Problems:
     for name, task in cell.accuracy.items():
-        if fault := folder_fault(name):
+        if fault := folder_problem(name):
             yield ("accuracy", name), fault
         for key in task.gen_kwargs:
             if key in SET_ELSEWHERE:
                 yield ("accuracy", name, "gen_kwargs", key), f"cannot be set here; {SET_ELSEWHERE[key]}"
 
 
-def _workload(workload: Workload) -> Findings:
+def _workload(workload: Workload) -> Problems:
     points = workload.concurrency
     if not points:
         yield ("concurrency",), "needs at least one value"
@@ -154,7 +155,7 @@ def _workload(workload: Workload) -> Findings:
         yield from _lengths(workload)
 
 
-def _sizes(workload: Workload) -> Findings:
+def _sizes(workload: Workload) -> Problems:
     streams = max(workload.concurrency, default=0)
     sizes = {"concurrency": (streams, CONCURRENCY)}
     if isinstance(workload, FixedLength):
@@ -169,7 +170,7 @@ def _sizes(workload: Workload) -> Findings:
         yield ("concurrency",), f"puts {tokens:,} prompt tokens in flight; {fix}"
 
 
-def _lengths(workload: FixedLength) -> Findings:
+def _lengths(workload: FixedLength) -> Problems:
     for key, length in (("input", workload.input), ("output", workload.output)):
         if isinstance(length, Range) and length.min > length.max:
             yield (key,), f"min ({length.min}) is above max ({length.max})"

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pydantic import JsonValue
 
 from servegate.catalog import limits
-from servegate.catalog.problem import quoted
 from servegate.catalog.tree import same_key
 from servegate.errors import InputError
+from servegate.text import quoted
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")

@@ -7,11 +7,12 @@ from pathlib import Path
 from servegate.catalog.builder import boolean, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
-from servegate.catalog.longhand import longhand
-from servegate.catalog.names import BACKENDS, marker_fault, name_fault, tidy
-from servegate.catalog.problem import FieldPath, Place, Problem, hint, quoted
-from servegate.catalog.salvage import read_documents
-from servegate.catalog.tree import Flaw, Map, Node, Scalar, children, is_null, text_of, without
+from servegate.catalog.error_recovery import read_documents
+from servegate.catalog.names import BACKENDS, marker_problem, name_problem, tidy
+from servegate.catalog.problem import FieldPath, Place, Problem
+from servegate.catalog.shorthand import expand_shorthand
+from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, text_of, without
+from servegate.text import hint, quoted
 
 SCHEMA = 1
 _SHOWN = 10
@@ -79,17 +80,17 @@ def _is_stray_field(key: str, node: Node) -> bool:
 
 def _document(root: Node, file: Path, bundled: bool) -> Document:
     top = children(root)
-    model = longhand(top["model"], Model) if "model" in top else None
+    model = expand_shorthand(top["model"], Model) if "model" in top else None
     if isinstance(model, Map) and "source" in top:
         model = Map(model.place, {"source": top["source"]} | model.items)
     name = text_of(children(model).get("name"))
-    safe = name if name and not marker_fault(name) else tidy(name or file.stem)
-    problems = [Problem.at(*finding) for finding in _findings(root)[:_SHOWN]]
-    if name and (fault := marker_fault(name)):
+    safe = name if name and not marker_problem(name) else tidy(name or file.stem)
+    problems = [Problem.at(*finding) for finding in _problems(root)[:_SHOWN]]
+    if name and (fault := marker_problem(name)):
         problems.append(Problem.at(children(model)["name"].place, ("model", "name"), fault))
     # A stray map may be a cell that lost its indentation, or a second `cells`.
     stray = any(
-        isinstance(node, Flaw) or (key not in _TOP_LEVEL and isinstance(node, Map))
+        isinstance(node, ErrorNode) or (key not in _TOP_LEVEL and isinstance(node, Map))
         for key, node in top.items()
     )
     known = isinstance(root, Map) and name == safe and bool(children(top.get("cells"))) and not stray
@@ -111,19 +112,19 @@ def _is_foreign(root: Node) -> bool:
     )
 
 
-def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:
+def _problems(root: Node) -> list[tuple[Place, FieldPath, str]]:
     if not isinstance(root, Map):
-        message = root.message if isinstance(root, Flaw) else "expected a map with model and cells"
+        message = root.message if isinstance(root, ErrorNode) else "expected a map with model and cells"
         return [(root.place, (), message)]
     schema = root.items.get("schema")
-    if schema and not isinstance(schema, Flaw) and text_of(schema) != str(SCHEMA):
+    if schema and not isinstance(schema, ErrorNode) and text_of(schema) != str(SCHEMA):
         message = f"this servegate reads schema {SCHEMA}, not {quoted(text_of(schema))}; upgrade servegate"
         return [(schema.place, ("schema",), message)]
     found: list[tuple[Place, FieldPath, str]] = []
     for key, node in root.items.items():
         if key not in _TOP_LEVEL:
             found.append((node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
-        elif isinstance(node, Flaw):
+        elif isinstance(node, ErrorNode):
             advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
             found.append((node.place, (key,), node.message + advice))
     if not found and is_null(root.items.get("model")):
@@ -135,7 +136,7 @@ def _findings(root: Node) -> list[tuple[Place, FieldPath, str]]:
 
 def _definition(document: Document, key: str, node: Node) -> Definition:
     backend, repo = launched(text_of(children(node).get("args")))
-    node = longhand(node)
+    node = expand_shorthand(node)
     body = Map(node.place, children(node))
     problems = []
     own = text_of(children(document.model).get("repo"))
@@ -143,10 +144,10 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     if repo and own and Path(repo).name.lower() not in own.lower().replace("--", "/").split("/"):
         message = f"the command serves {repo}, but model.repo is {own}; change one of them"
         problems.append(Problem.at(body.items["args"].place, ("args",), message))
-    if fault := name_fault(key.lower()):
+    if fault := name_problem(key.lower()):
         problems.append(Problem.at(node.place, ("cells",), fault))
     if not isinstance(node, Map):
-        message = node.message if isinstance(node, Flaw) else "expected a map of key: value"
+        message = node.message if isinstance(node, ErrorNode) else "expected a map of key: value"
         problems.append(Problem.at(node.place, ("cells", key), message))
     for name, advice in (
         ("id", "it is made of the model's name and the cell's key"),
@@ -156,7 +157,7 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
             problems.append(Problem.at(body.items[name].place, (name,), f"is not a cell's key; {advice}"))
     abstract = body.items.get("abstract")
     if abstract and boolean(abstract) is None:
-        message = abstract.message if isinstance(abstract, Flaw) else "expected true or false"
+        message = abstract.message if isinstance(abstract, ErrorNode) else "expected true or false"
         problems.append(Problem.at(abstract.place, ("abstract",), message))
     return Definition(
         document,

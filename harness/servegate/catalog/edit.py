@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from servegate.catalog.parser import Parser
+from servegate.catalog.parser import Parser, UnreadableError, read_text
 from servegate.catalog.problem import Place
-from servegate.catalog.text import UnreadableError, read_text
 from servegate.catalog.tree import Map, Scalar, children, text_of
 from servegate.errors import InputError
 
@@ -20,7 +19,7 @@ _PLAIN = re.compile(r"(?![-+.\deE_]+$|0[xo]|(?i:null|true|false|yes|no|on|off)$)
 
 
 @dataclass(frozen=True)
-class Spot:
+class PinSite:
     """A place where a file names an image, or names or could name a model's revision."""
 
     kind: Literal["image", "revision"]
@@ -38,12 +37,12 @@ class Spot:
     """What goes before a revision that is added."""
 
 
-def spots(file: Path) -> list[Spot]:
+def pin_sites(file: Path) -> list[PinSite]:
     """In file order. A value that aliases repeat is listed once."""
     return _spots(file, read_text(file))
 
 
-def rewrite(file: Path, changes: Mapping[Spot, str]) -> None:
+def rewrite(file: Path, changes: Mapping[PinSite, str]) -> None:
     """Give these spots of the file their new values: all of them, or none."""
     text = read_text(file)
     before = _spots(file, text)
@@ -69,8 +68,8 @@ def rewrite(file: Path, changes: Mapping[Spot, str]) -> None:
     _replace(file.resolve(), edited.encode(encoding))
 
 
-def _spots(file: Path, text: str) -> list[Spot]:
-    found: dict[object, Spot] = {}
+def _spots(file: Path, text: str) -> list[PinSite]:
+    found: dict[object, PinSite] = {}
     for root in Parser(file).documents(text):
         model = children(root).get("model")
         name = text_of(children(model).get("name")).lower()
@@ -80,19 +79,19 @@ def _spots(file: Path, text: str) -> list[Spot]:
             image = children(cell).get("image")
             # One with braces is a for_each pattern, which stands for several images.
             if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
-                spot = Spot(
+                spot = PinSite(
                     "image", f"{name}-{key.lower()}", image.text, None, file, image.place.line or 1, image
                 )
                 found.setdefault(image.span, spot)
     return list(found.values())
 
 
-def _revision(file: Path, text: str, name: str, model: Map) -> Iterator[Spot]:
+def _revision(file: Path, text: str, name: str, model: Map) -> Iterator[PinSite]:
     repo, revision = model.items.get("repo"), model.items.get("revision")
     if not isinstance(repo, Scalar) or not text_of(repo):
         return
     if isinstance(revision, Scalar):
-        yield Spot(
+        yield PinSite(
             "revision", name, text_of(revision) or None, repo.text, file, revision.place.line or 1, revision
         )
     elif revision is None:
@@ -100,10 +99,10 @@ def _revision(file: Path, text: str, name: str, model: Map) -> Iterator[Spot]:
         written = re.split(r"\r\n|\r|\n", text)[line - 1]
         newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
         lead = ", " if model.flow else newline + " " * (len(written) - len(written.lstrip()))
-        yield Spot("revision", name, None, repo.text, file, line, repo, lead)
+        yield PinSite("revision", name, None, repo.text, file, line, repo, lead)
 
 
-def _edit(text: str, spot: Spot, value: str) -> tuple[int, int, str]:
+def _edit(text: str, spot: PinSite, value: str) -> tuple[int, int, str]:
     start, end = spot.scalar.span
     safe = value if _PLAIN.fullmatch(value) else json.dumps(value)
     if spot.lead:

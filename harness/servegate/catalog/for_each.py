@@ -12,9 +12,9 @@ from typing import Any
 from servegate.catalog import limits
 from servegate.catalog.command_line import number
 from servegate.catalog.names import tidy
-from servegate.catalog.problem import hint, quoted
-from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, without
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, without
 from servegate.errors import InputError
+from servegate.text import hint, quoted
 
 Values = Mapping[str, Scalar]
 
@@ -48,10 +48,12 @@ def _axes(node: Node | None) -> dict[str, list[Scalar]]:
     if is_null(node):
         return {}
     if not isinstance(node, Map):
-        raise InputError(node.message if isinstance(node, Flaw) else "expected a map, as in {c: [8, 16]}")
+        raise InputError(
+            node.message if isinstance(node, ErrorNode) else "expected a map, as in {c: [8, 16]}"
+        )
     axes = {}
     for name, given in node.items.items():
-        if isinstance(given, Flaw):
+        if isinstance(given, ErrorNode):
             raise InputError(f"{name}: {given.message}")
         if is_null(given) or name == "source":
             continue
@@ -79,7 +81,7 @@ def _fill_map(node: Map, values: Values) -> Map:
 def _fill(node: Node, values: Values) -> Node:
     if isinstance(node, Map):
         if len(node.items) == 1 and (key := next(iter(node.items))) in values and is_null(node.items[key]):
-            return Flaw(node.place, f'YAML reads {{{key}}} as a map; write "{{{key}}}"')
+            return ErrorNode(node.place, f'YAML reads {{{key}}} as a map; write "{{{key}}}"')
         return _fill_map(node, values)
     if isinstance(node, List):
         return List(node.place, tuple(_fill(item, values) for item in node.items))
@@ -92,7 +94,7 @@ def _fill(node: Node, values: Values) -> Node:
             lambda found: (_evaluate(found[1], values) or Scalar(node.place, found[0])).text, node.text
         )
     except InputError as error:
-        return Flaw(node.place, str(error))
+        return ErrorNode(node.place, str(error))
     return replace(node, text=text)
 
 

@@ -8,9 +8,10 @@ from difflib import get_close_matches
 from servegate.catalog import for_each, limits, shortening
 from servegate.catalog.definition import Definition
 from servegate.catalog.names import BACKENDS
-from servegate.catalog.problem import Problem, hint, quoted
-from servegate.catalog.tree import Flaw, Map, Node, Scalar, children, is_null, merge, same_key, text_of
+from servegate.catalog.problem import Problem
+from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
+from servegate.text import hint, quoted
 
 _HINTS = 20
 """Each hint looks at every cell, so a file full of bad names would otherwise take quadratic time."""
@@ -57,7 +58,9 @@ class Inheritance:
 
     def _base(self, cell: Definition, chain: tuple[Definition, ...]) -> Merged:
         if not isinstance(cell.extends, Scalar):
-            raise InputError(cell.extends.message if isinstance(cell.extends, Flaw) else "takes one cell")
+            raise InputError(
+                cell.extends.message if isinstance(cell.extends, ErrorNode) else "takes one cell"
+            )
         name = stem = cell.extends.text.lower()[: 3 * limits.NAME_LENGTH]
         # A name such as base_c8 may be one of the cells that base expands into.
         while stem:

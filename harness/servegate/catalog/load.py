@@ -11,12 +11,13 @@ from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
 from servegate.catalog.definition import Definition, Document, read_definitions
 from servegate.catalog.inheritance import Inheritance, Merged
-from servegate.catalog.names import BACKENDS, marker_fault, name_fault, tidy
+from servegate.catalog.names import BACKENDS, marker_problem, name_problem, tidy
 from servegate.catalog.overrides import OPTION, Override
 from servegate.catalog.paths import rebased
-from servegate.catalog.problem import FieldPath, Place, Problem, hint, nearest, printable
+from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
+from servegate.text import escaped, hint, nearest
 
 __all__ = ["Catalog", "Entry", "Problem", "catalog_files", "load_catalog", "require_applied"]
 
@@ -42,7 +43,7 @@ class Entry:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        model = () if marker_fault(self.model) else (self.model,)
+        model = () if marker_problem(self.model) else (self.model,)
         return tuple(dict.fromkeys(filter(None, (*model, self.backend, *self.tags))))
 
     def problem(self, field_path: FieldPath, message: str) -> Problem:
@@ -146,7 +147,7 @@ def require_applied(sets: Sequence[str], entries: Sequence[Entry]) -> None:
         names = [name for entry in entries for name in children(entry.tree.items.get(section))]
         missing = f"{section}.{rest[0]}" if rest and rest[0] not in names else override.key
         advice = hint(rest[0], names) if rest and rest[0] not in names else ""
-        raise InputError(printable(f"{OPTION} {override.key}: no selected cell has {missing}{advice}"))
+        raise InputError(escaped(f"{OPTION} {override.key}: no selected cell has {missing}{advice}"))
 
 
 def _within(folder: Path) -> list[Path]:
@@ -193,7 +194,7 @@ def _whole(definition: Definition, merged: Merged) -> Map:
 def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Sequence[Override]) -> Entry:
     document, place = definition.document, definition.body.place
     problems = [*document.problems, *merged.problems]
-    if fault := name_fault(definition.key + suffix):
+    if fault := name_problem(definition.key + suffix):
         problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {fault}"))
     cell_id = f"{document.name}-{(definition.key + suffix)[: limits.NAME_LENGTH]}"
     tree = _whole(definition, merged)
@@ -207,7 +208,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     if not problems:
         cell, problems = build(Cell, Map(place, tree.items | {"id": Scalar(place, cell_id, plain=False)}))
     if cell:
-        for path, text in checks.findings(cell):
+        for path, text in checks.problems(cell):
             where = place_of(tree, path)
             cause = f" (with {OPTION} {', '.join(overridden)})" if overridden and where != OPTION else ""
             problems.append(Problem.at(where, path, text + cause))
@@ -221,7 +222,9 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
         model=document.name,
         backend=backend if backend in BACKENDS else "",
         tags=tuple(
-            tag for tag in map(text_of, tags.items if isinstance(tags, List) else ()) if not marker_fault(tag)
+            tag
+            for tag in map(text_of, tags.items if isinstance(tags, List) else ())
+            if not marker_problem(tag)
         ),
         agentic=any(not is_null(children(workload).get("traces")) for workload in workloads),
         file=document.file,

@@ -6,7 +6,7 @@ from typing import get_args
 
 from servegate.catalog import limits
 from servegate.catalog.cell import BackendName
-from servegate.catalog.problem import quoted
+from servegate.text import quoted
 
 BACKENDS: tuple[str, ...] = get_args(BackendName)
 KINDS = ("accuracy", "perf", "agentic")
@@ -20,7 +20,7 @@ def tidy(name: str) -> str:
     return re.sub(r"[^a-z0-9_]+", "_", bare.lower())[: limits.NAME_LENGTH].strip("_") or "unnamed"
 
 
-def name_fault(name: str) -> str | None:
+def name_problem(name: str) -> str | None:
     if len(name) > limits.NAME_LENGTH:
         return f"is longer than {limits.NAME_LENGTH} characters"
     if not re.fullmatch(r"[a-z0-9_]+", name):
@@ -28,15 +28,15 @@ def name_fault(name: str) -> str | None:
     return None
 
 
-def marker_fault(name: str) -> str | None:
+def marker_problem(name: str) -> str | None:
     if name in RESERVED:
         return f"'{name}' already means something in -m; choose another name"
     if name.startswith("_"):
         return f"pytest takes no marker that starts with _; write '{tidy(name)}'"
-    return name_fault(name)
+    return name_problem(name)
 
 
-def folder_fault(name: str) -> str | None:
+def folder_problem(name: str) -> str | None:
     """For the keys of tasks and workloads, which may be lm-eval's own names."""
     if len(name) <= limits.NAME_LENGTH and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", name):
         return None

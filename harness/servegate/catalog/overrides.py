@@ -10,14 +10,14 @@ from servegate.catalog import limits
 from servegate.catalog.builder import DIRECTIVES, boolean
 from servegate.catalog.cell import Cell
 from servegate.catalog.checks import SECRET_ADVICE
-from servegate.catalog.longhand import longhand
-from servegate.catalog.parser import Parser
-from servegate.catalog.problem import FieldPath, Place, hint, printable
-from servegate.catalog.secrets import looks_secret
+from servegate.catalog.parser import Parser, UnreadableError
+from servegate.catalog.problem import FieldPath, Place
 from servegate.catalog.shape import Shape, alternatives, choose, fields, is_dict, is_spec
-from servegate.catalog.text import UnreadableError
+from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
+from servegate.secrets import looks_secret
+from servegate.text import escaped, hint
 
 OPTION = Place("--cell-set")
 _TESTS = ("accuracy", "perf")
@@ -40,7 +40,7 @@ class Override:
             override = cls(key, path, _value(value, shapes, path))
             override._refuse_secrets()
         except InputError as error:
-            raise InputError(printable(f"{OPTION} {key}: {error}")) from None
+            raise InputError(escaped(f"{OPTION} {key}: {error}")) from None
         return override
 
     def _refuse_secrets(self) -> None:
@@ -93,7 +93,7 @@ class Override:
 def _nested(path: FieldPath, value: Node) -> Map:
     for key in reversed(path):
         value = Map(OPTION, {key: value})
-    return Map(OPTION, children(longhand(value)))
+    return Map(OPTION, children(expand_shorthand(value)))
 
 
 def _required(spec: Shape) -> set[str]:

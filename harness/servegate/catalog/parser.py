@@ -1,5 +1,6 @@
-"""YAML text to trees, within the limits."""
+"""A YAML file to trees, within the limits."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,9 +11,34 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
 from servegate.catalog import limits
-from servegate.catalog.problem import Place, Problem, quoted
-from servegate.catalog.text import UnreadableError
-from servegate.catalog.tree import Flaw, List, Map, Node, Scalar, is_null, same_key
+from servegate.catalog.problem import Place, Problem
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, same_key
+from servegate.errors import InputError
+from servegate.text import quoted
+
+
+class UnreadableError(InputError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(str(problem))
+        self.problem = problem
+
+
+def read_text(file: Path) -> str:
+    """The file's text, with its line ends as they are and without its BOM."""
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(limits.FILE_BYTES + 1)
+    except OSError as error:
+        raise UnreadableError(Problem(file, None, "", f"cannot be read: {error.strerror}")) from None
+    if len(raw) > limits.FILE_BYTES:
+        message = f"is over the limit of {limits.FILE_BYTES:,} bytes; split it"
+        raise UnreadableError(Problem(file, None, "", message))
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UnreadableError(Problem(file, line, "", "is not UTF-8 text; save it as UTF-8")) from None
+
 
 _STRING_TAGS = ("!", "tag:yaml.org,2002:str")
 
@@ -91,7 +117,7 @@ class Parser:
         else:
             node = self._map(place, depth + 1, bool(event.flow_style))
         if event.tag and event.tag not in _STRING_TAGS:
-            node = Flaw(place, "YAML tags are not supported; quote text that starts with '!'")
+            node = ErrorNode(place, "YAML tags are not supported; quote text that starts with '!'")
         if event.anchor:
             self._anchors[event.anchor] = (node, self._values - values, self._deepest - depth)
         self._deepest = max(self._deepest, deepest)
@@ -103,7 +129,9 @@ class Parser:
 
     def _alias(self, name: str, depth: int, place: Place) -> Node:
         if name not in self._anchors:
-            return Flaw(place, f"no anchor {quoted(name)} is complete above this line; quote a leading *")
+            return ErrorNode(
+                place, f"no anchor {quoted(name)} is complete above this line; quote a leading *"
+            )
         node, values, height = self._anchors[name]
         self._count(values, depth + height, place)
         return node
@@ -116,24 +144,28 @@ class Parser:
         for event in self._until_end():
             key, value = self._node(event, depth), self._node(next(self._events), depth)
             if not isinstance(key, Scalar):
-                flaw = Flaw(key.place, "a key must be text; quote a value that starts with '{'")
+                flaw = ErrorNode(key.place, "a key must be text; quote a value that starts with '{'")
             elif key.plain and key.text == "<<":
                 for source in value.items if isinstance(value, List) else (value,):
                     if isinstance(source, Map):
                         merged |= {name: item for name, item in source.items.items() if name not in merged}
                     else:
-                        flaw = source if isinstance(source, Flaw) else Flaw(key.place, "'<<' takes a map")
+                        flaw = (
+                            source
+                            if isinstance(source, ErrorNode)
+                            else ErrorNode(key.place, "'<<' takes a map")
+                        )
             elif (name := spelled.setdefault(same_key(key.text), key.text)) in items:
                 items[name] = repeated(items[name], key.place)
             else:
                 items[name] = replace(value, place=key.place)
         kept = {name: item for name, item in merged.items() if same_key(name) not in spelled}
         node = Map(place, kept | items, flow)
-        return Flaw(flaw.place, flaw.message, node) if flaw else node
+        return ErrorNode(flaw.place, flaw.message, node) if flaw else node
 
 
-def repeated(first: Node, again: Place) -> Flaw:
-    if isinstance(first, Flaw):
+def repeated(first: Node, again: Place) -> ErrorNode:
+    if isinstance(first, ErrorNode):
         return first
     also = f" (first at {first.place})" if first.place.line else ""
-    return Flaw(again, f"repeated key{also}; keep one", first)
+    return ErrorNode(again, f"repeated key{also}; keep one", first)

@@ -14,7 +14,6 @@ from pydantic import JsonValue, TypeAdapter
 from servegate.catalog.builder import written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.definition import SCHEMA
-from servegate.catalog.perf import METRICS
 from servegate.catalog.shape import (
     SHORTHANDS,
     Shape,
@@ -26,6 +25,7 @@ from servegate.catalog.shape import (
     origin,
 )
 from servegate.catalog.spec import Spec
+from servegate.gates.workloads.spec import METRICS
 
 Schema = dict[str, Any]
 

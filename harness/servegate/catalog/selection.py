@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 from servegate.catalog.load import Catalog, Entry
 from servegate.catalog.markexpr import positive_names, signed_names
 from servegate.catalog.names import BACKENDS, KINDS
-from servegate.catalog.problem import nearest, printable
 from servegate.errors import InputError
+from servegate.text import escaped, nearest
 
 
 def named(catalog: Catalog, *, cells: Sequence[str], markexpr: str, unread: bool = False) -> list[Entry]:
@@ -34,7 +34,7 @@ def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
         if name in catalog.entries:
             lines.append(f"'{name}' is a cell, not a marker; write --cell={name}")
         elif close := nearest(name, sorted(known)):
-            lines.append(printable(f"no marker '{name}'; did you mean '{close}'?"))
+            lines.append(escaped(f"no marker '{name}'; did you mean '{close}'?"))
     names = positive_names(markexpr)
     chosen = [entry for entry in entries if _is_named(entry, names)]
     if chosen and "agentic" not in names and all(entry.agentic for entry in chosen):
@@ -66,4 +66,4 @@ def _matches(catalog: Catalog, pattern: str, *, required: bool) -> list[str]:
         f"did you mean '{close}'?" if close else "a cell's id is <model>-<key>, and --cell-catalog adds yours"
     )
     unread = "".join(f"\n{entry.problems[0]}" for entry in catalog.unread)
-    raise InputError(printable(f"--cell {pattern} matches no cell; {advice}") + unread)
+    raise InputError(escaped(f"--cell {pattern} matches no cell; {advice}") + unread)

@@ -5,10 +5,10 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeGuard, Union, get_args, get_origin
 
 from servegate.catalog.cell import Gpus, Offload, Overlay, OverlayInput
-from servegate.catalog.perf import FixedLength, Traces
 from servegate.catalog.problem import FieldPath
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import Map, Node, children, is_null
+from servegate.gates.workloads.spec import FixedLength, Traces
 
 Shape = Any
 """A type annotation."""

@@ -36,7 +36,7 @@ class Map:
 
 
 @dataclass(frozen=True, slots=True)
-class Flaw:
+class ErrorNode:
     """Stands where a value could not be read, so that only the cells that use it break."""
 
     place: Place
@@ -44,7 +44,7 @@ class Flaw:
     remains: "Node | None" = None
 
 
-Node = Scalar | List | Map | Flaw
+Node = Scalar | List | Map | ErrorNode
 
 
 def is_null(node: Node | None) -> bool:
@@ -53,13 +53,13 @@ def is_null(node: Node | None) -> bool:
 
 def children(node: Node | None) -> dict[str, Node]:
     """The keys of a map, or of what remains of one."""
-    if isinstance(node, Flaw):
+    if isinstance(node, ErrorNode):
         return children(node.remains)
     return node.items if isinstance(node, Map) else {}
 
 
 def text_of(node: Node | None) -> str:
-    if isinstance(node, Flaw):
+    if isinstance(node, ErrorNode):
         return text_of(node.remains)
     return node.text if isinstance(node, Scalar) and not is_null(node) else ""
 
@@ -97,7 +97,7 @@ def same_key(key: str) -> str:
 
 
 def merge(base: Map, over: Map) -> Map:
-    """Maps merge, all else replaces, and null removes. Merging into a Flaw leaves the Flaw."""
+    """Maps merge, all else replaces, and null removes. Merging into a ErrorNode leaves the ErrorNode."""
     items = dict(base.items)
     spelled = {same_key(key): key for key in items}
     for key, value in over.items.items():
@@ -108,7 +108,7 @@ def merge(base: Map, over: Map) -> Map:
             items.pop(old, None)
         elif isinstance(value, Map) and isinstance(below := items.get(old), Map):
             items[old] = merge(below, value)
-        elif not (isinstance(value, Map) and isinstance(items.get(old), Flaw)):
+        elif not (isinstance(value, Map) and isinstance(items.get(old), ErrorNode)):
             items[old] = value
     # An option that changes one field does not become the place of all around it.
     return replace(over if over.place.line else base, items=items)

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from servegate.errors import InputError
-from servegate.reports.console import InertStream, replace_unencodable
+from servegate.text import InertStream, replace_unencodable
 
 COMMANDS = {
     "run": "run the shipped tests on the named cells, from any folder",
@@ -33,7 +33,7 @@ COMMANDS = {
 BAD_INPUT, INTERRUPTED, NOTHING_SELECTED = 4, 2, 5
 
 
-class Parser(argparse.ArgumentParser):
+class ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
@@ -74,7 +74,7 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         hint = "".join(f"; did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
         raise InputError(f"there is no command {name!r}{hint or '; see `servegate --help`'}")
     module = import_module(f"servegate.cli.{'import_' if name == 'import' else name}")
-    parser = Parser(
+    parser = ArgumentParser(
         prog=f"servegate {name}",
         description=module.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,

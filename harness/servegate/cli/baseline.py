@@ -4,12 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from servegate.catalog.problem import printable
-from servegate.catalog.secrets import secret_values
-from servegate.catalog.site import load_site
-from servegate.gates.intake import add_results
-from servegate.lifecycle.options import baselines_to_write
+from servegate.analysis.baseline_update import add_results
+from servegate.config.options import baselines_to_write
+from servegate.config.site import load_site
 from servegate.record.store import find_results
+from servegate.secrets import secret_values
+from servegate.text import escaped
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,18 +26,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folders = find_results(args.results, attempts=args.attempts)
-    intake = add_results(
+    update = add_results(
         folders,
         args.to or baselines_to_write(),
         replace=args.replace,
         allow_regressed=args.allow_regressed,
         secrets=secret_values(load_site()),
     )
-    for heading, lines in (("added", intake.added), ("left out", intake.left_out), ("wrote", intake.written)):
+    for heading, lines in (("added", update.added), ("left out", update.left_out), ("wrote", update.written)):
         for line in lines:
-            print(printable(f"{heading} {line}"))
+            print(escaped(f"{heading} {line}"))
     if earlier := len(find_results(args.results, attempts=True)) - len(folders):
         print(f"left out {earlier} under attempts/, where --cell-repeat keeps earlier runs; give --attempts")
-    if not intake.added:
+    if not update.added:
         print("Nothing was added.", file=sys.stderr)
-    return 0 if intake.added else 1
+    return 0 if update.added else 1

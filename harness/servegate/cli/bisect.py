@@ -13,21 +13,21 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from servegate.analysis.bisection import Bisection, ended, failures, lasting
 from servegate.catalog.dump import definition
 from servegate.catalog.names import tidy
 from servegate.cli import BAD_INPUT, INTERRUPTED, cells
-from servegate.cli.pytest_process import call, shipped_tests
+from servegate.cli.run import call, shipped_tests
+from servegate.config.flags import add_baselines_flag
+from servegate.config.options import baselines_to_read
 from servegate.errors import InputError
 from servegate.gates.baseline import load_baseline
-from servegate.lifecycle.bisection import Bisection, ended, failures, lasting
-from servegate.lifecycle.flags import add_baselines_flag
-from servegate.lifecycle.options import baselines_to_read
-from servegate.lifecycle.preflight import require_sound
 from servegate.record.result import Result
 from servegate.record.store import RESULT
 from servegate.reports.inputs import gather
 from servegate.reports.status import tally
-from servegate.reports.text import inert, printable
+from servegate.runner.preflight import require_sound
+from servegate.text import inert, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,12 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from servegate.catalog.site import load_site
 from servegate.cli import NOTHING_SELECTED, cells
-from servegate.lifecycle.preflight import image_of, require_sound
-from servegate.lifecycle.status import Display, Status
-from servegate.runtimes import overlay
-from servegate.runtimes.images import obtain_image
+from servegate.config.site import load_site
+from servegate.progress import Display, Status
+from servegate.runner.preflight import image_of, require_sound
+from servegate.runtimes.docker import overlay
+from servegate.runtimes.docker.images import obtain_image
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

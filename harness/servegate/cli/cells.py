@@ -4,8 +4,8 @@ import argparse
 import sys
 
 from servegate.catalog.load import Entry
-from servegate.lifecycle import flags
-from servegate.lifecycle.selection import Chosen, catalog_for, choose, nothing_selected, require_one
+from servegate.config import flags
+from servegate.runner.selection import Chosen, catalog_for, choose, nothing_selected, require_one
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:

@@ -7,8 +7,8 @@ import argparse
 import os
 
 from servegate.record.verdict import FaultError
-from servegate.runtimes.daemon import connect
-from servegate.runtimes.orphans import keepers, sweep
+from servegate.runtimes.docker.daemon import connect
+from servegate.runtimes.orphans import keepalives, sweep
 from servegate.runtimes.process import stop_processes
 
 _STOP_SECONDS = 300
@@ -21,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    kept = [keeper for keeper in keepers().values() if keeper.uids().real == os.getuid()]
+    kept = [keeper for keeper in keepalives().values() if keeper.uids().real == os.getuid()]
     if kept and args.kept:
         print(f"stopping kept servers: {len(kept)}", flush=True)
         stop_processes(kept, _STOP_SECONDS)

@@ -4,9 +4,9 @@ import argparse
 import difflib
 from pathlib import Path
 
-from servegate.catalog.problem import printable
 from servegate.errors import InputError
 from servegate.record.store import RESULT
+from servegate.text import escaped
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,13 +28,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Here, so that other commands do not wait for numpy.
-    from servegate.gates.comparison import compare, pair_up
+    from servegate.analysis.comparison import compare, pair_up
     from servegate.reports.comparison import render
 
     pairs, alone = pair_up(*(_locate(name, args.cell_results) for name in (args.before, args.after)))
     print("\n\n".join(render(compare(*pair, attempts=args.attempts)) for pair in pairs))
     for side in alone:
-        print(printable(f"Not compared, as only one side has it: {side.result.cell} in {side.folder}"))
+        print(escaped(f"Not compared, as only one side has it: {side.result.cell} in {side.folder}"))
     return 0
 
 

@@ -5,14 +5,14 @@ import sys
 from pathlib import Path
 from typing import get_args
 
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.catalog.dump import to_yaml
-from servegate.catalog.importers.atom import import_atom
-from servegate.catalog.importers.intake import Intake
-from servegate.catalog.importers.mad import import_mad
-from servegate.catalog.importers.server import Engine
-from servegate.catalog.problem import printable
 from servegate.errors import InputError
+from servegate.importers.atom import import_atom
+from servegate.importers.cells import ImportedCells
+from servegate.importers.mad import import_mad
+from servegate.importers.server import EngineName
+from servegate.text import escaped
 
 IMPORTERS = {"atom": import_atom, "mad": import_mad}
 
@@ -25,25 +25,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="ATOM: an accuracy catalog, a workflow or its matrix; MAD: a config or models.json",
     )
-    parser.add_argument("--backend", required=True, choices=get_args(Engine), help="the file's engine")
+    parser.add_argument("--backend", required=True, choices=get_args(EngineName), help="the file's engine")
     parser.add_argument("--image", required=True, metavar="REF", help="the image for every cell")
 
 
 def run(args: argparse.Namespace) -> int:
     if len(args.image.split()) != 1:
         raise InputError("--image: needs one image reference, such as rocm/atom-dev:latest")
-    intake = Intake(args.backend, args.image.strip())
-    IMPORTERS[args.project](args.file, intake)
-    cells = intake.cells()
+    imported = ImportedCells(args.backend, args.image.strip())
+    IMPORTERS[args.project](args.file, imported)
+    cells = imported.cells()
     broken = [
-        printable(f"{cell.id}: {'.'.join(violation.field)}: {violation.message}")
+        escaped(f"{cell.id}: {'.'.join(violation.field)}: {violation.message}")
         for cell in cells
-        for violation in violations(cell)
+        for violation in rule_problems(cell)
     ]
-    _list("Not carried over:", intake.notes())
+    _list("Not carried over:", imported.notes())
     _list("To mend before these cells can run:", broken)
     if not cells:
-        raise InputError(printable(f"{args.file}: none of its entries could be imported"))
+        raise InputError(escaped(f"{args.file}: none of its entries could be imported"))
     # A catalog is UTF-8, whatever the locale.
     sys.stdout.buffer.write(to_yaml(cells).encode())
     print(f"Imported {len(cells)} cell{'s' * (len(cells) != 1)}.", file=sys.stderr)

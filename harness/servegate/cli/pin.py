@@ -14,13 +14,13 @@ from functools import cache
 from pathlib import Path
 
 from servegate import bundled
+from servegate.assets.weights import resolve_revision
 from servegate.backends.registry import backend_for
-from servegate.catalog.edit import Spot, rewrite, spots
+from servegate.catalog.edit import PinSite, pin_sites, rewrite
 from servegate.catalog.load import catalog_files, load_catalog
 from servegate.errors import InputError
-from servegate.node.weights import resolve_revision
 from servegate.record.verdict import FaultError
-from servegate.runtimes.images import registry_digest, repository
+from servegate.runtimes.docker.images import registry_digest, repository
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     unresolved = changed = 0
     for file in catalog_files(paths):
         changes = {}
-        for spot in spots(file):
+        for spot in pin_sites(file):
             try:
                 new = (
                     _pinned_image(spot.value or "")
@@ -82,7 +82,7 @@ def _pinned_image(reference: str) -> str:
     return f"{tag}@{registry_digest(tag)}"
 
 
-def _pinned_revision(spot: Spot, fetched: set[str]) -> str | None:
+def _pinned_revision(spot: PinSite, fetched: set[str]) -> str | None:
     if not spot.repo or spot.repo not in fetched or Path(spot.repo).expanduser().is_dir():
         return None
     if _COMMIT.fullmatch(spot.value or ""):

@@ -17,17 +17,17 @@ from collections.abc import Sequence
 from servegate.catalog.checks import warnings
 from servegate.catalog.markexpr import positive_names
 from servegate.catalog.names import BACKENDS, KINDS
-from servegate.catalog.site import load_site
 from servegate.cli import NOTHING_SELECTED, cells
+from servegate.cli.changed_since import changed
+from servegate.config import flags
+from servegate.config.site import load_site
 from servegate.errors import InputError
-from servegate.lifecycle import flags
-from servegate.lifecycle.changes import changed
-from servegate.lifecycle.planning import Plan, plan
-from servegate.lifecycle.selection import Chosen, catalog_for, problems_of
-from servegate.node.gpus import detect
+from servegate.node.gpu_fit import detect
 from servegate.reports.plan import overview
-from servegate.reports.text import inert, inert_json, inert_shell, printable
-from servegate.slurm.request import Request, requests
+from servegate.runner.planning import Plan, plan
+from servegate.runner.selection import Chosen, catalog_for, problems_of
+from servegate.slurm.request import JobRequest, requests
+from servegate.text import inert, inert_json, inert_shell, printable
 
 _COMMANDS_SHOWN = 8
 """For more cells than this, the table stands alone."""
@@ -119,7 +119,7 @@ def _remark(text: str) -> None:
     print(inert(f"servegate: {printable(text, 2000)}"), file=sys.stderr)
 
 
-def _matrix(asked: Sequence[Request]) -> str:
+def _matrix(asked: Sequence[JobRequest]) -> str:
     """A broken cell stays in, so that its own job goes red and the others run."""
     if len(asked) > _MATRIX_JOBS:
         raise InputError(

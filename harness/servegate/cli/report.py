@@ -5,16 +5,16 @@ import sys
 from pathlib import Path
 
 from servegate.errors import InputError
+from servegate.exports.inferencex import to_json
+from servegate.exports.mad import to_csv
+from servegate.exports.points import points
 from servegate.reports.annotations import annotations
-from servegate.reports.inferencex import to_json
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
-from servegate.reports.mad import to_csv
 from servegate.reports.markdown import summary
-from servegate.reports.points import points
 from servegate.reports.rows import complete
 from servegate.reports.status import exit_status
-from servegate.reports.text import counted, inert, printable
+from servegate.text import counted, inert, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -17,15 +17,15 @@ from pathlib import Path
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.dump import to_yaml
-from servegate.catalog.problem import printable
-from servegate.cli.pytest_process import PYTEST, call, shipped_tests
+from servegate.cli.run import PYTEST, call, shipped_tests
 from servegate.errors import InputError
-from servegate.lifecycle.cases import cases_of
-from servegate.lifecycle.repro import BASELINE, departures, pinned
-from servegate.lifecycle.task_files import FOLDER as TASKS
+from servegate.gates.accuracy.task_files import FOLDER as TASKS
+from servegate.gates.base import cases_of
 from servegate.record.result import Result
 from servegate.record.store import RESULT, find_results, read_result
-from servegate.runtimes.overlay import FOLDER as OVERLAY
+from servegate.runner.repro import BASELINE, departures, pinned
+from servegate.runtimes.docker.overlay import FOLDER as OVERLAY
+from servegate.text import escaped
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -100,7 +100,7 @@ def _require_task_files(cell: Cell, tests: list[str]) -> None:
 
 
 def _remark(text: str) -> None:
-    print(f"servegate: {printable(text)}", file=sys.stderr)
+    print(f"servegate: {escaped(text)}", file=sys.stderr)
 
 
 def _as_before(result: Result, copy: Path) -> list[str]:

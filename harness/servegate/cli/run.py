@@ -8,11 +8,15 @@ Any other option of pytest is passed on, such as -n 4, -x, --lf or --junitxml=FI
 
 import argparse
 import os
+import signal
+import subprocess
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 
+from servegate import bundled
 from servegate.cli import cells
-from servegate.cli.pytest_process import shipped_tests
-from servegate.lifecycle import flags
+from servegate.config import flags
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,3 +31,26 @@ def run(args: argparse.Namespace) -> int:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
     os.execv(sys.executable, shipped_tests(args.words))
+
+
+PYTEST = (sys.executable, "-m", "pytest")
+
+
+def shipped_tests(arguments: Sequence[str]) -> list[str]:
+    """With a config of their own, so that they are named and run alike in every folder."""
+    settings = ["-c", str(bundled.PYTEST_INI), f"--rootdir={bundled.ROOT}"]
+    cache = f"cache_dir={Path.cwd() / '.pytest_cache'}"
+    return [*PYTEST, *settings, "-o", cache, *map(str, bundled.TESTS), *arguments]
+
+
+def call(argv: Sequence[str]) -> int:
+    """Signals are passed on, and pytest is given all the time that it needs to stop its servers."""
+    with subprocess.Popen(argv) as process:
+        signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+        earlier = [signal.signal(each, lambda number, _: process.send_signal(number)) for each in signals]
+        try:
+            status = process.wait()
+        finally:
+            for number, handler in zip(signals, earlier, strict=True):
+                signal.signal(number, handler)
+    return status if status >= 0 else 2

@@ -10,15 +10,15 @@ import sys
 from dataclasses import replace
 
 from servegate.cli import INTERRUPTED, cells
+from servegate.config import flags
+from servegate.config.options import Options
 from servegate.errors import InputError
-from servegate.lifecycle import flags
-from servegate.lifecycle.cases import Case
-from servegate.lifecycle.interrupts import Interrupts
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.run import CellRun
-from servegate.lifecycle.status import Display
+from servegate.gates.base import Case
+from servegate.progress import Display
 from servegate.record.result import Outcome
 from servegate.reports.failure import explain
+from servegate.runner.interrupts import Interrupts
+from servegate.runner.run import CellRun
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -18,14 +18,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from servegate.catalog.problem import shown
 from servegate.cli import INTERRUPTED, NOTHING_SELECTED, plan
+from servegate.config.options import Options
 from servegate.errors import InputError
-from servegate.lifecycle.interrupts import Interrupts
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.selection import Chosen
 from servegate.record.store import write_atomically
-from servegate.record.verdict import Verdict, failure
+from servegate.record.verdict import Verdict, fault_error
 from servegate.reports.annotations import annotations
 from servegate.reports.junit import to_xml
 from servegate.reports.markdown import append_summary
@@ -33,11 +30,13 @@ from servegate.reports.rows import Row
 from servegate.reports.stale import backup_path, clear_stale_mark
 from servegate.reports.status import exit_status, incidents
 from servegate.reports.terminal import table
-from servegate.reports.text import counted, inert, printable
+from servegate.runner.interrupts import Interrupts
+from servegate.runner.selection import Chosen
 from servegate.slurm import submission, tasks
+from servegate.slurm.auxiliary_jobs import AuxiliaryJobs
 from servegate.slurm.cluster import ENDED, Cluster, SlurmError
-from servegate.slurm.errands import Errands
 from servegate.slurm.state import FOLDER, State
+from servegate.text import counted, inert, printable, shown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +100,7 @@ def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: 
             "or give another --cell-results=DIR"
         )
     if not args.no_probe and any(entry.cell for entry, _ in chosen):
-        Errands(cluster, options.site, options.results / FOLDER, _say).probe(
+        AuxiliaryJobs(cluster, options.site, options.results / FOLDER, _say).probe(
             f"servegate-probe-{state.token}",
             list(tasks.needed_paths(chosen, args, options)),
             # Some sites refuse a job without a GPU.
@@ -116,7 +115,7 @@ def _live_jobs(state: State, cluster: Cluster) -> list[str]:
     try:
         listings = cluster.listings([job.name for _, job in state.active]) if state.active else {}
     except SlurmError as error:
-        raise failure(Verdict.NODE, "Slurm does not answer", evidence=str(error)) from None
+        raise fault_error(Verdict.NODE, "Slurm does not answer", evidence=str(error)) from None
     return [listing.id for listing in listings.values() if listing.state not in ENDED]
 
 

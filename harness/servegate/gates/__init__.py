@@ -1,0 +1,1 @@
+"""What a cell can be tested for. Each gate has a folder."""

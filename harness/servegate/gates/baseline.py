@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -10,8 +11,10 @@ from typing import Annotated
 from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, ValidationError
 
 from servegate.errors import InputError
-from servegate.record.accuracy import Answer
+from servegate.gates.accuracy.measurement import Answer
+from servegate.gates.workloads.measurement import Perf
 from servegate.record.base import Record
+from servegate.record.result import Provenance
 from servegate.record.store import write_atomically
 
 SCHEMA = 1
@@ -24,10 +27,10 @@ MARKS = {(True, False): ".", (False, False): "x", (True, True): "c", (False, Tru
 """By (correct, truncated)."""
 CORRECT, WHOLE, NOT_ASKED = ".c", ".x", "-"
 
-Row = Annotated[str, StringConstraints(pattern=r"^[.xct-]+$")]
+MarkRow = Annotated[str, StringConstraints(pattern=r"^[.xct-]+$")]
 
 
-class Run(Record):
+class BaselineRun(Record):
     """Where a stored measurement came from. None of it limits what the baseline is compared with."""
 
     started: datetime
@@ -45,7 +48,7 @@ class Run(Record):
 
 class TaskBaseline(Record):
     protocol: dict[str, JsonValue]
-    runs: dict[str, list[Row]] = Field(default_factory=dict)
+    runs: dict[str, list[MarkRow]] = Field(default_factory=dict)
     """By run: one mark for each question, in rows of `ROW`."""
     right: dict[int, str] = Field(default_factory=dict)
     """By question: how a right answer ended."""
@@ -80,7 +83,7 @@ class PointBaseline(Record):
 class Baseline(Record):
     schema_version: int = Field(default=SCHEMA, alias="schema")
     cell: str
-    runs: dict[str, Run] = Field(default_factory=dict)
+    runs: dict[str, BaselineRun] = Field(default_factory=dict)
     accuracy: dict[str, TaskBaseline] = Field(default_factory=dict)
     perf: dict[str, PointBaseline] = Field(default_factory=dict)
 
@@ -133,3 +136,46 @@ def save_baseline(folder: Path, baseline: Baseline) -> Path:
     path = baseline_path(folder, baseline.cell)
     write_atomically(path, json.dumps(ordered, indent=1) + "\n")
     return path
+
+
+SHOWN = 60
+
+
+def differences(before: Mapping[str, JsonValue], after: Mapping[str, JsonValue]) -> list[str]:
+    """One `key: old -> new` for each setting that differs, with dotted keys for nested ones."""
+    found = []
+    for key in sorted({*before, *after}):
+        old, new = before.get(key), after.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += [f"{key}.{inner}" for inner in differences(old, new)]
+        elif old != new:
+            found.append(f"{key}: {_show(old)} -> {_show(new)}")
+    return found
+
+
+def perf_conditions(
+    protocol: Mapping[str, JsonValue], gpu_model: str, gpu_count: int, forced_acceptance: float | None
+) -> dict[str, JsonValue]:
+    """All that must be equal before two perf points are compared."""
+    return {
+        **protocol,
+        "gpu_model": gpu_model,
+        "gpu_count": gpu_count,
+        "forced_acceptance": forced_acceptance,
+    }
+
+
+def point_conditions(perf: Perf, used: Provenance) -> dict[str, JsonValue]:
+    """The conditions of a stored point."""
+    model = used.gpus[0].model if used.gpus else ""
+    return perf_conditions(perf.protocol, model, len(used.gpus), used.forced_acceptance)
+
+
+def hardware(used: Provenance) -> str:
+    models = Counter(f"{gpu.model} ({gpu.arch})" for gpu in used.gpus)
+    return ", ".join(f"{count} x {model}" for model, count in sorted(models.items())) or "no GPU"
+
+
+def _show(value: JsonValue) -> str:
+    text = "unset" if value is None else json.dumps(value)
+    return text if len(text) <= SHOWN else f"{text[:SHOWN]}..."

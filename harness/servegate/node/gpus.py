@@ -11,7 +11,7 @@ from servegate.errors import InputError
 from servegate.node.owner import exists
 
 if TYPE_CHECKING:
-    from servegate.catalog.site import Site
+    pass
 
 GIB = 2**30
 _SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -103,19 +103,6 @@ class NoGpus:
 
     def driver(self) -> str | None:
         return None
-
-
-def detect(site: "Site") -> GpuSource:
-    from servegate.node.amd import AmdGpus
-    from servegate.node.nvidia import NvidiaGpus
-
-    amd = AmdGpus(site.node.root)
-    if amd.gpus():
-        return amd
-    # NVML knows only the real machine, which another root is meant to replace.
-    if site.node.root == Path("/") and (nvidia := NvidiaGpus()).gpus():
-        return nvidia
-    return NoGpus()
 
 
 def granted(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:

@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servegate.catalog.cell import Cell
-from servegate.catalog.site import Site
-from servegate.node.finding import Finding, gib
-from servegate.node.gpus import Gpu
+from servegate.config.site import Site
+from servegate.node import host
+from servegate.node.amd import AmdGpus
+from servegate.node.gpu_fit import candidates, census, check_partition
+from servegate.node.gpus import Gpu, GpuSource
+from servegate.node.jit_cache import check_jit
+from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 
-# Below these, the resource counts as exhausted whatever the cell is.
-DISK_FLOOR = 512 * 2**20
 _DRAM_FLOOR = 256 * 2**20
 _SHM_FLOOR = 32 * 2**20
 # Past this share of the free /dev/shm, LMCache leaves shared memory without a word and then crashes.
@@ -23,26 +25,28 @@ _SPARE_FILES = 256
 _AMPLE_FILES = 65536
 
 
-def devices_finding(gpus: Sequence[Gpu], *, opened_by_us: bool) -> Finding:
+def check_devices(gpus: Sequence[Gpu], *, opened_by_us: bool) -> PreflightCheck:
     nodes = sorted({path for gpu in gpus for path in gpu.devices})
     if missing := [str(path) for path in nodes if not path.exists()]:
         advice = "Check that the GPU driver is loaded. Inside a container, pass these devices to it."
-        return Finding("devices", False, f"missing device nodes: {', '.join(missing)}", advice)
+        return PreflightCheck("devices", False, f"missing device nodes: {', '.join(missing)}", advice)
     closed = ", ".join(str(path) for path in nodes if not os.access(path, os.R_OK | os.W_OK))
     if closed and opened_by_us:
         advice = "Join the group that owns them (usually render or video) and log in again, or use Docker."
-        return Finding("devices", False, f"this user may not open {closed}", advice)
+        return PreflightCheck("devices", False, f"this user may not open {closed}", advice)
     caveat = "; this user can reach them through Docker only" if closed else ""
-    return Finding("devices", True, f"{len(nodes)} device nodes{caveat}")
+    return PreflightCheck("devices", True, f"{len(nodes)} device nodes{caveat}")
 
 
-def disk_finding(check: str, folder: Path, needed: float, advice: str) -> Finding:
+def check_disk(check: str, folder: Path, needed: float, advice: str) -> PreflightCheck:
     if not writable(folder):
-        return Finding(check, False, f"cannot write to {folder}", advice)
+        return PreflightCheck(check, False, f"cannot write to {folder}", advice)
     free = shutil.disk_usage(_existing(folder)).free
     if free < needed:
-        return Finding(check, False, f"{folder} has {gib(free)} of free disk and needs {gib(needed)}", advice)
-    return Finding(check, True, f"{gib(free)} free for {folder}")
+        return PreflightCheck(
+            check, False, f"{folder} has {gib(free)} of free disk and needs {gib(needed)}", advice
+        )
+    return PreflightCheck(check, True, f"{gib(free)} free for {folder}")
 
 
 def writable(folder: Path) -> bool:
@@ -55,7 +59,7 @@ def dram_bytes(site: Site) -> int:
     return _meminfo(site)["MemTotal"]
 
 
-def dram_finding(cell: Cell | None, site: Site, allocation: Allocation | None) -> Finding:
+def check_dram(cell: Cell | None, site: Site, allocation: Allocation | None) -> PreflightCheck:
     memory = _meminfo(site)
     total, available = memory["MemTotal"], memory["MemAvailable"]
     text = f"{gib(available)} of {gib(total)} of host DRAM is available"
@@ -66,17 +70,17 @@ def dram_finding(cell: Cell | None, site: Site, allocation: Allocation | None) -
         text = f"{_pool(allocation)}; {text}"
         if cell and cell.memory_gb and allocation.allocated_gb >= cell.memory_gb:
             text = f"{_pool(allocation)}, and memory_gb caps the container at {gib(cell.memory_gb * 1e9)}"
-            return Finding(
+            return PreflightCheck(
                 "dram", False, text, "Raise memory_gb or lower the offload budget.", Verdict.CONFIG
             )
         if needed > total:
-            return Finding("dram", False, text, "Lower the cell's offload budget.", Verdict.CONFIG)
+            return PreflightCheck("dram", False, text, "Lower the cell's offload budget.", Verdict.CONFIG)
     if available < needed:
-        return Finding("dram", False, text, "Stop what holds the memory; files in /dev/shm count too.")
-    return Finding("dram", True, text)
+        return PreflightCheck("dram", False, text, "Stop what holds the memory; files in /dev/shm count too.")
+    return PreflightCheck("dram", True, text)
 
 
-def shm_finding(site: Site, allocation: Allocation | None) -> Finding:
+def check_shm(site: Site, allocation: Allocation | None) -> PreflightCheck:
     folder = _under_root(site, "dev/shm")
     free = shutil.disk_usage(folder).free if folder.is_dir() else 0
     text, ok = f"/dev/shm has {gib(free)} free", free >= _SHM_FLOOR
@@ -85,21 +89,21 @@ def shm_finding(site: Site, allocation: Allocation | None) -> Finding:
         text = f"{_pool(allocation)} and may take {_SHM_SHARE:.0%} of free shared memory; {text}"
         ok = allocation.allocated_gb * 1e9 <= _SHM_SHARE * free
         advice += " Or lower the cell's offload budget."
-    return Finding("shm", ok, text, "" if ok else advice)
+    return PreflightCheck("shm", ok, text, "" if ok else advice)
 
 
-def gtt_finding(limit: int | None, allocation: Allocation | None) -> Finding:
+def check_gtt(limit: int | None, allocation: Allocation | None) -> PreflightCheck:
     if limit is None:
-        return Finding("gtt", True, "not checked: the driver does not report its GTT limit")
+        return PreflightCheck("gtt", True, "not checked: the driver does not report its GTT limit")
     text = f"the GPUs can pin {gib(limit)} of host memory (GTT)"
     if allocation is None:
-        return Finding("gtt", True, text)
+        return PreflightCheck("gtt", True, text)
     ok = allocation.allocated_gb * 1e9 <= limit
     advice = "Lower the cell's offload budget, or raise the kernel's ttm.pages_limit."
-    return Finding("gtt", ok, f"{_pool(allocation)}; {text}", "" if ok else advice)
+    return PreflightCheck("gtt", ok, f"{_pool(allocation)}; {text}", "" if ok else advice)
 
 
-def open_files_finding(cell: Cell | None) -> Finding:
+def check_open_files(cell: Cell | None) -> PreflightCheck:
     """Also raises this process's soft limit, which the load clients inherit."""
     levels = [0]
     if cell:
@@ -111,9 +115,11 @@ def open_files_finding(cell: Cell | None) -> Finding:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         soft = wanted
     if soft >= needed:
-        return Finding("open files", True, f"up to {soft} open files")
+        return PreflightCheck("open files", True, f"up to {soft} open files")
     text = f"a concurrency of {max(levels)} needs {needed} open files, and the hard limit is {hard}"
-    return Finding("open files", False, text, "Raise nofile in /etc/security/limits.conf, or LimitNOFILE.")
+    return PreflightCheck(
+        "open files", False, text, "Raise nofile in /etc/security/limits.conf, or LimitNOFILE."
+    )
 
 
 def _pool(allocation: Allocation) -> str:
@@ -132,3 +138,31 @@ def _under_root(site: Site, name: str) -> Path:
 def _meminfo(site: Site) -> dict[str, int]:
     rows = (line.split() for line in _under_root(site, "proc/meminfo").read_text().splitlines())
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[2:] == ["kB"]}
+
+
+def check_host(
+    cell: Cell | None,
+    source: GpuSource,
+    site: Site,
+    *,
+    results: Path,
+    allocation: Allocation | None,
+    runtime: str | None = None,
+) -> list[PreflightCheck]:
+    """For one cell that fits, or for the node as such. `runtime` is the one in use, if not the cell's."""
+    findings = [] if cell else [check_partition("gpus", source.gpus()) or census(source, site)]
+    gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
+    if gpus:
+        opened_by_us = (runtime or (cell and cell.runtime)) == "process"
+        findings.append(host.check_devices(gpus, opened_by_us=opened_by_us))
+    findings += [
+        host.check_disk("results disk", results, DISK_FLOOR, "Make room, or move --cell-results."),
+        host.check_disk("cache disk", site.cache, DISK_FLOOR, "Make room, or set cache in servegate.toml."),
+        host.check_dram(cell, site, allocation),
+        host.check_shm(site, allocation),
+    ]
+    if gpus and not cell and (jit := check_jit(site)):
+        findings.append(jit)
+    if isinstance(source, AmdGpus) and (cell is None or (allocation and allocation.pinned)):
+        findings.append(host.check_gtt(source.gtt_bytes(), allocation))
+    return [*findings, host.check_open_files(cell)]

@@ -12,11 +12,10 @@ from pathlib import Path, PurePath
 
 import psutil
 
-from servegate.catalog.site import Site
-from servegate.node.finding import Finding
-from servegate.node.gpus import detect
-from servegate.node.host import DISK_FLOOR
+from servegate.config.site import Site
+from servegate.node.gpu_fit import detect
 from servegate.node.locks import Lock, unusable
+from servegate.node.preflight import DISK_FLOOR, PreflightCheck
 
 # AITER_JIT_DIR is left out: with it set, AITER ignores the modules that the image has prebuilt.
 _FOLDERS = {
@@ -54,7 +53,7 @@ def jit_root(site: Site) -> Path:
     return local_substitute(site) or site.cache.absolute() / "jit"
 
 
-def jit_finding(site: Site) -> Finding | None:
+def check_jit(site: Site) -> PreflightCheck | None:
     """None where there is nothing to tell."""
     if not _on_network(usual := site.cache.absolute() / "jit"):
         return None
@@ -62,7 +61,7 @@ def jit_finding(site: Site) -> Finding | None:
         outcome = "a container may be unable to write there. Set cache in servegate.toml to a local disk"
     else:
         outcome = f"compiled kernels are kept in {root}"
-    return Finding("jit cache", True, f"{usual} is on a network file system, so {outcome}", note=True)
+    return PreflightCheck("jit cache", True, f"{usual} is on a network file system, so {outcome}", note=True)
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from servegate.backends.launch import HOST
-from servegate.catalog.site import Site
+from servegate.config.site import Site
 from servegate.node.gpus import Gpu
-from servegate.node.line import Note, Place, Ticket, signed
 from servegate.node.locks import Lock, Waiting, unusable
 from servegate.node.owner import Owner
-from servegate.record.verdict import Verdict, failure
+from servegate.node.queue import Note, QueueEntry, QueueSlot, describe_holder
+from servegate.record.verdict import Verdict, fault_error
 
 
 class _Claim(Note):
@@ -45,14 +45,18 @@ class Lease:
 
     def hand_over(self, owner: Owner) -> None:
         """From now on the lease lasts as long as `owner` lives, and `release` does nothing."""
-        who = signed(f"the kept server of {self._label}", owner.pid)
+        who = describe_holder(f"the kept server of {self._label}", owner.pid)
         claim = _Claim(who=who, heir=owner, until=time.time() + self._site.node.keep)
         for lock in self._locks:
             lock.write(claim.model_dump_json())
         self.release()
 
     def _take_gpus(
-        self, candidates: Sequence[Gpu], count: int, ahead: Sequence[Ticket], usable: Callable[[Gpu], bool]
+        self,
+        candidates: Sequence[Gpu],
+        count: int,
+        ahead: Sequence[QueueEntry],
+        usable: Callable[[Gpu], bool],
     ) -> str | None:
         """None once they are taken, else who is in the way."""
         promised = {uuid for ticket in ahead for uuid in ticket.wants}
@@ -90,7 +94,7 @@ class Lease:
                     self.ports += (port,)
                     probe.pop_all()
         if len(self.ports) < count:
-            raise failure(
+            raise fault_error(
                 Verdict.NODE,
                 f"needs {count} free ports from {first} to {last}, found {len(self.ports)}",
                 advice="Widen node.ports in servegate.toml.",
@@ -101,7 +105,7 @@ class Lease:
 
     def _keep(self, lock: Lock) -> None:
         self._locks.append(lock)
-        lock.write(_Claim(who=signed(self._label)).model_dump_json())
+        lock.write(_Claim(who=describe_holder(self._label)).model_dump_json())
 
 
 def acquire(
@@ -120,20 +124,20 @@ def acquire(
     Nothing is held while waiting, so the caller must hold no other lease on GPUs either.
     """
     if count > len(candidates):
-        raise failure(Verdict.NODE, f"needs {count} GPUs, and this run may use {len(candidates)}")
+        raise fault_error(Verdict.NODE, f"needs {count} GPUs, and this run may use {len(candidates)}")
     lease = Lease(site, label)
     try:
         if count:
-            ticket = Ticket(who=signed(label), wants=[gpu.uuid for gpu in candidates])
+            ticket = QueueEntry(who=describe_holder(label), wants=[gpu.uuid for gpu in candidates])
             waiting = Waiting(site.node.lease_wait, progress)
-            with Place(locks_folder(site), "lease", ticket, site.node.lease_wait) as place:
+            with QueueSlot(locks_folder(site), "lease", ticket, site.node.lease_wait) as place:
                 while True:
                     with place.turn() as ahead:
                         obstacle = lease._take_gpus(candidates, count, ahead, usable or (lambda _: True))
                     if obstacle is None:
                         break
                     if not wait:
-                        raise failure(Verdict.NODE, f"its GPUs are in use: {obstacle}")
+                        raise fault_error(Verdict.NODE, f"its GPUs are in use: {obstacle}")
                     waiting.pause(f"{count} GPU{'s' * (count > 1)}: {obstacle}")
         lease._take_ports(ports)
     except BaseException:
@@ -167,7 +171,7 @@ def _try(lock: Lock) -> str | None:
     return claim.who if claim else "another run"
 
 
-def _in_the_way(holders: dict[Gpu, str], rivals: Sequence[Ticket]) -> str:
+def _in_the_way(holders: dict[Gpu, str], rivals: Sequence[QueueEntry]) -> str:
     indices: dict[str, list[str]] = {}
     for gpu, who in holders.items():
         indices.setdefault(who, []).append(str(gpu.index))

@@ -10,7 +10,7 @@ from typing import Self
 
 from filelock import lock_descriptor, unlock_descriptor
 
-from servegate.record.verdict import FaultError, Verdict, failure
+from servegate.record.verdict import FaultError, Verdict, fault_error
 
 POLL = 0.1
 _REMIND = 60
@@ -78,7 +78,7 @@ class Waiting:
     def pause(self, what: str) -> None:
         now = time.monotonic()
         if now - self._start > self._timeout:
-            raise failure(
+            raise fault_error(
                 Verdict.NODE,
                 f"gave up after {self._timeout:g} s of waiting for {what}",
                 advice="Let that run end, or raise node.lease_wait in servegate.toml.",
@@ -90,7 +90,7 @@ class Waiting:
 
 
 def unusable(path: Path, error: OSError) -> FaultError:
-    return failure(
+    return fault_error(
         Verdict.NODE,
         f"cannot use {path}: {error.strerror or error}",
         advice="Check the free space and the permissions there. A folder that users share needs mode 1777.",

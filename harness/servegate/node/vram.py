@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from servegate.node.finding import Finding, gib
+from servegate.node.gpu_fit import check_partition
 from servegate.node.gpus import GIB, Gpu, GpuSource, Holder
-from servegate.node.partitions import partition_finding
+from servegate.node.preflight import PreflightCheck, gib
 from servegate.record.verdict import Verdict
 
 INTERRUPTED_RELEASE = 120
@@ -103,16 +103,16 @@ class _Drain:
         return True
 
 
-def vram_findings(
+def check_vram(
     gpus: Sequence[Gpu], source: GpuSource, fraction: float | None, *, balanced: bool = False
-) -> list[Finding]:
+) -> list[PreflightCheck]:
     """One for each GPU: it has room for `fraction` of its memory or, without a fraction, it is idle.
 
     `balanced` is for an engine that refuses GPUs with unequal free memory. Partitions share one finding.
     """
     uses = [_Use.of(gpu, source) for gpu in gpus if not gpu.partitioned]
     findings = [_judge(use, fraction, _least_free(uses, balanced)) for use in uses]
-    partitions = partition_finding("vram", gpus)
+    partitions = check_partition("vram", gpus)
     return [partitions, *findings] if partitions else findings
 
 
@@ -124,8 +124,8 @@ def await_idle(
     balanced: bool,
     timeout: float,
     progress: Callable[[str], None],
-) -> list[Finding]:
-    """`vram_findings`, once memory has drained. Any that waiting cannot mend come first."""
+) -> list[PreflightCheck]:
+    """`check_vram`, once memory has drained. Any that waiting cannot mend come first."""
     drain, waited = _Drain(timeout, progress), False
     while True:
         uses = [_Use.of(gpu, source) for gpu in gpus]
@@ -149,7 +149,7 @@ def await_release(
     progress: Callable[[str], None] = lambda _: None,
     *,
     interrupted: Callable[[], bool] = lambda: False,
-) -> Finding:
+) -> PreflightCheck:
     """Wait until each GPU is back to what it had `before` (bytes by index), or has settled at an idle level.
 
     `interrupted` tells whether the run has been asked to end.
@@ -166,7 +166,7 @@ def await_release(
             if use.used is None or use.held > limits[use.gpu] or use.used - use.held > use.residue
         ]
         if not above:
-            return Finding("vram release", True, "VRAM is free again")
+            return PreflightCheck("vram release", True, "VRAM is free again")
         if interrupted() and (end := time.monotonic() + INTERRUPTED_RELEASE) < drain.deadline:
             drain.deadline, cut_short = end, True
         if (not stuck and still >= _SETTLE_SECONDS) or not drain.pause(above):
@@ -174,9 +174,9 @@ def await_release(
     states = "; ".join(f"GPU {use.gpu.index}: {use}" for use in stuck or above)
     if stuck and not cut_short:
         text = f"VRAM was not released within {timeout:g} s of the server's stop. {states}"
-        return Finding("vram release", False, text, stuck[0].advice)
+        return PreflightCheck("vram release", False, text, stuck[0].advice)
     what = "was still draining when the run was ended" if stuck else "is idle, at more than before the start"
-    return Finding("vram release", True, f"VRAM {what}. {states}", note=True)
+    return PreflightCheck("vram release", True, f"VRAM {what}. {states}", note=True)
 
 
 def _empty(use: _Use) -> bool:
@@ -198,22 +198,22 @@ def _least_free(uses: Sequence[_Use], balanced: bool) -> float:
     return _BALANCE * max(free, default=0) if balanced else 0
 
 
-def _judge(use: _Use, fraction: float | None, least: float) -> Finding:
+def _judge(use: _Use, fraction: float | None, least: float) -> PreflightCheck:
     index, total, used = use.gpu.index, use.gpu.vram_bytes, use.used
     check = f"vram {index}"
     if used is None or not total:
         advice = "Its memory meter cannot be read, which points at the driver: see dmesg."
-        return Finding(check, False, f"GPU {index}: free VRAM is unknown", advice)
+        return PreflightCheck(check, False, f"GPU {index}: free VRAM is unknown", advice)
     free = total - used
     state = f"GPU {index} has {gib(free)} of {gib(total)} VRAM free"
     if fraction is not None and free < fraction * total:
         text = f"{state}, and a memory fraction of {fraction:g} needs {gib(fraction * total)}: {use}"
         if use.held <= _EMPTY and used <= max(_EMPTY, _BASELINE * total):
             advice = "Lower the cell's memory fraction: a healthy GPU can keep this much while idle."
-            return Finding(check, False, text, advice, Verdict.CONFIG)
-        return Finding(check, False, text, use.advice)
+            return PreflightCheck(check, False, text, advice, Verdict.CONFIG)
+        return PreflightCheck(check, False, text, use.advice)
     if used - use.held > use.residue or (fraction is None and use.held > _EMPTY):
-        return Finding(check, False, f"{state} and is not idle: {use}", use.advice)
+        return PreflightCheck(check, False, f"{state} and is not idle: {use}", use.advice)
     if free < least:
-        return Finding(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)
-    return Finding(check, True, f"{state}: {use}", note=used > _EMPTY)
+        return PreflightCheck(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)
+    return PreflightCheck(check, True, f"{state}: {use}", note=used > _EMPTY)

@@ -9,7 +9,7 @@ import pytest
 
 from servegate import bundled
 from servegate.catalog.markexpr import signed_names
-from servegate.lifecycle import flags
+from servegate.config import flags
 from servegate.plugin.fixtures import (
     PARAMETER,
     _servegate_cell,

@@ -10,29 +10,29 @@ import pytest
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
-from servegate.catalog.secrets import redact
-from servegate.lifecycle.faults import INTERRUPTED
-from servegate.lifecycle.interrupts import Interrupts
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.run import CellRun
-from servegate.lifecycle.status import Display
+from servegate.config.options import Options
 from servegate.plugin import blame, collection, workers
+from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of
 from servegate.plugin.fixtures import MEASURING
-from servegate.plugin.live_server import Server
-from servegate.plugin.slot import Planned, case_of, nodeids, own_case, slot_of
+from servegate.plugin.server import Server
+from servegate.progress import Display
 from servegate.record.result import Outcome
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.properties import properties
 from servegate.reports.rows import UNSERVED
+from servegate.runner.faults import INTERRUPTED
+from servegate.runner.interrupts import Interrupts
+from servegate.runner.recorder import Recorder
+from servegate.runner.run import CellRun
+from servegate.secrets import redact
 
 _OUTCOME = pytest.StashKey[Outcome]()
 _LENT = pytest.StashKey[str]()
 """The address of the server that the test was given."""
 
 
-class Cells:
+class CellsPlugin:
     def __init__(
         self, config: pytest.Config, catalog: Catalog, entries: Sequence[Entry], options: Options
     ) -> None:
@@ -135,7 +135,7 @@ class Cells:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        with self.interrupts.allowed(slot_of(item) is None):
+        with self.interrupts.allowed(param_of(item) is None):
             return (yield)
 
     @pytest.hookimpl(trylast=True)
@@ -145,7 +145,7 @@ class Cells:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if slot_of(item) is None or (_OUTCOME in item.stash and _LENT not in item.stash):
+        if param_of(item) is None or (_OUTCOME in item.stash and _LENT not in item.stash):
             return (yield)
         try:
             with self.interrupts.allowed():
@@ -159,7 +159,7 @@ class Cells:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        if slot_of(item) is None or report.when == "teardown" or (report.when == "setup" and report.passed):
+        if param_of(item) is None or report.when == "teardown" or (report.when == "setup" and report.passed):
             return report
         run = self._run(item)
         item.stash[_OUTCOME] = outcome = _outcome(
@@ -188,7 +188,7 @@ class Cells:
                 item.stash[_OUTCOME] = _after_teardown(item, self._live, error)
             raise
         finally:
-            slot, following, run = slot_of(item), slot_of(nextitem), self._live
+            slot, following, run = param_of(item), param_of(nextitem), self._live
             if slot and run:
                 last = following is None or following.run != slot.run
                 if last:
@@ -202,9 +202,9 @@ class Cells:
 
     def _run(self, item: pytest.Item) -> CellRun:
         if self._live is None:
-            slot = slot_of(item)
+            slot = param_of(item)
             assert slot
-            after = slot_of(self._following.get(slot.run))
+            after = param_of(self._following.get(slot.run))
             self._live = CellRun(
                 slot.entry,
                 [case_of(each) for each in self._runs[slot.run]],

@@ -3,19 +3,74 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import os
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
+from servegate import bundled
 from servegate.catalog.load import Entry
-from servegate.lifecycle.cases import Case, cases_of
-from servegate.lifecycle.planning import cost
-from servegate.plugin.fixtures import MEASURING
-from servegate.plugin.slot import Slot, case_of, slot_of
+from servegate.gates.base import Case, cases_of
+from servegate.plugin.fixtures import MEASURING, PARAMETER
+from servegate.runner.planning import cost
+from servegate.text import inert
 
 if TYPE_CHECKING:
-    from servegate.plugin.cells import Cells
+    from servegate.plugin.cells import CellsPlugin
+
+
+@dataclass(frozen=True, eq=False)
+class CellParam:
+    cells: CellsPlugin = field(repr=False)
+    entry: Entry = field(repr=False)
+    case: Case | None
+    """None for a user's own test."""
+    repeat: int
+
+    @property
+    def run(self) -> tuple[str, int]:
+        """The items that share this share a server."""
+        return self.entry.id, self.repeat
+
+
+class Planned(NamedTuple):
+    """A selected test, for a process that may not have its item."""
+
+    nodeid: str
+    cell: str
+    case: Case
+
+
+def param_of(item: pytest.Item | None) -> CellParam | None:
+    slot = item.callspec.params.get(PARAMETER) if item and hasattr(item, "callspec") else None
+    return slot if isinstance(slot, CellParam) else None
+
+
+def case_of(item: pytest.Item) -> Case:
+    slot = param_of(item)
+    return slot.case if slot and slot.case else own_case(item)
+
+
+def nodeids(items: Iterable[pytest.Item]) -> dict[str, str]:
+    """By each name that a record may give them. A shared measurement goes by its first test."""
+    found: dict[str, str] = {}
+    for item in items:
+        found.setdefault(case_of(item).test, item.nodeid)
+        if not any(map(item.path.is_relative_to, bundled.TESTS)):
+            found[own_case(item).test] = item.nodeid
+    return found
+
+
+def own_case(item: pytest.Item) -> Case:
+    """Named as pytest would take it here. A node id starts at the rootdir, and outside it lacks the file."""
+    file = os.path.relpath(item.path, item.config.invocation_params.dir)
+    return Case("custom", f"{file}::{item.nodeid.partition('::')[2]}")
+
+
+if TYPE_CHECKING:
+    from servegate.plugin.cells import CellsPlugin
 
 Runs = dict[tuple[str, int], list[pytest.Item]]
 
@@ -25,7 +80,7 @@ _PROPERTIES_ARE_WRITTEN = pytest.mark.filterwarnings("ignore:record_property is 
 """pytest writes them under any junit family, and the reports are built on them."""
 
 
-def parameters(cells: Cells, metafunc: pytest.Metafunc, cell_markers: set[str]) -> Iterator[Any]:
+def parameters(cells: CellsPlugin, metafunc: pytest.Metafunc, cell_markers: set[str]) -> Iterator[Any]:
     option = metafunc.config.option
     kinds = [kind for name, kind in MEASURING.items() if name in metafunc.fixturenames]
     # A test that carries a model's, a backend's or a tag's marker is for those cells only.
@@ -45,14 +100,14 @@ def parameters(cells: Cells, metafunc: pytest.Metafunc, cell_markers: set[str]) 
                 marks.append(_PROPERTIES_ARE_WRITTEN)
                 parts = (entry.id, case and case.test, option.cell_repeat > 1 and f"run{repeat + 1}")
                 identity = "-".join(part for part in parts if isinstance(part, str))
-                yield pytest.param(Slot(cells, entry, case, repeat), id=identity, marks=marks)
+                yield pytest.param(CellParam(cells, entry, case, repeat), id=identity, marks=marks)
 
 
 def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, failed_first: bool) -> Runs:
     """Reorders `items`: other tests first, then one cell after another."""
     runs: Runs = {}
     for item in items:
-        if slot := slot_of(item):
+        if slot := param_of(item):
             runs.setdefault(slot.run, []).append(item)
     by_id = {entry.id: entry for entry in entries}
     place = {
@@ -69,5 +124,39 @@ def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, f
     runs = {
         run: sorted(runs[run], key=lambda i: _ORDER.index(case_of(i).kind)) for run in sorted(runs, key=rank)
     }
-    items[:] = [item for item in items if not slot_of(item)] + [item for run in runs.values() for item in run]
+    items[:] = [item for item in items if not param_of(item)] + [
+        item for run in runs.values() for item in run
+    ]
     return runs
+
+
+class Unread:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._entries = entries
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        """Each keeps one test, by which it reaches junit and the results."""
+        before = _first_tests(items)
+        yield
+        left = _first_tests(items)
+        items += [item for cell, item in before.items() if cell not in left]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """For a run in which no test takes a cell."""
+        if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for entry in self._entries:
+            terminalreporter.line(
+                inert(f"servegate: a catalog cannot be read: {entry.problems[0]}"), red=True
+            )
+
+
+def _first_tests(items: Sequence[pytest.Item]) -> dict[str, pytest.Item]:
+    first: dict[str, pytest.Item] = {}
+    for item in items:
+        if (slot := param_of(item)) and slot.entry.unread:
+            first.setdefault(slot.entry.id, item)
+    return first

@@ -9,8 +9,8 @@ import pytest
 
 if TYPE_CHECKING:
     from servegate.catalog.cell import Cell
-    from servegate.plugin.live_server import Server
-    from servegate.plugin.slot import Slot
+    from servegate.plugin.collection import CellParam
+    from servegate.plugin.server import Server
     from servegate.record.result import Outcome
 
 PARAMETER = "_servegate_cell"
@@ -25,43 +25,43 @@ MEASURING = {
 
 
 @pytest.fixture
-def _servegate_cell(request: pytest.FixtureRequest) -> Slot:
-    slot: Slot = request.param
+def _servegate_cell(request: pytest.FixtureRequest) -> CellParam:
+    slot: CellParam = request.param
     return slot
 
 
 @pytest.fixture
-def cell(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Cell:
+def cell(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Cell:
     """The cell under test, as its catalog and `--cell-set` define it. Starts nothing."""
     return _servegate_cell.cells.cell(request.node)
 
 
 @pytest.fixture
-def server(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Iterator[Server]:
+def server(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Iterator[Server]:
     """The cell's live server, started once and shared by all its tests."""
     with _servegate_cell.cells.server(request.node) as live:
         yield live
 
 
 @pytest.fixture
-def accuracy_task(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
+def accuracy_task(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Outcome:
     """One of the cell's accuracy tasks, measured and judged. An error if it cannot be trusted."""
     return _servegate_cell.cells.measure(request.node)
 
 
 @pytest.fixture
-def perf_point(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
+def perf_point(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Outcome:
     """One of the cell's perf points, measured and judged. An error if it cannot be trusted."""
     return _servegate_cell.cells.measure(request.node)
 
 
 @pytest.fixture
-def offload_proof(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
+def offload_proof(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Outcome:
     """Whether the cell's host tier served prompts that were pushed out of the GPU."""
     return _servegate_cell.cells.measure(request.node)
 
 
 @pytest.fixture
-def quick_check_outcome(_servegate_cell: Slot, request: pytest.FixtureRequest) -> Outcome:
+def quick_check_outcome(_servegate_cell: CellParam, request: pytest.FixtureRequest) -> Outcome:
     """Whether the server started and answered, for a cell that has a quick check and no other test."""
     return _servegate_cell.cells.measure(request.node)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from servegate import bundled
-from servegate.lifecycle.flags import PATH_FLAGS
+from servegate.config.flags import PATH_FLAGS
 
 _SECTIONS = {
     "pytest.ini": "",

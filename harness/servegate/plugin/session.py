@@ -8,7 +8,7 @@ import pytest
 from servegate.catalog.load import Catalog
 from servegate.catalog.selection import named
 from servegate.errors import InputError
-from servegate.lifecycle.selection import Chosen, catalog_for, check_fit, choose, require_one
+from servegate.runner.selection import Chosen, catalog_for, check_fit, choose, require_one
 
 _DRY = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test", "cacheshow")
 """pytest's options that run no test."""
@@ -45,13 +45,13 @@ def _configure(config: pytest.Config, name: str) -> None:
         junit = junit_path(option.xmlpath) if hasattr(option, "xmlpath") else None
         mark_stale(results, junit, [entry.id for entry, _ in expected])
 
-    from servegate.catalog.secrets import secret_values
-    from servegate.lifecycle.options import Options
-    from servegate.plugin.cells import Cells
-    from servegate.plugin.discretion import Discretion
+    from servegate.config.options import Options
+    from servegate.plugin.cells import CellsPlugin
+    from servegate.plugin.collection import Unread
+    from servegate.plugin.redaction import SecretRedactor
     from servegate.plugin.summary import Header, Summary
-    from servegate.plugin.unread import Unread
-    from servegate.reports.console import replace_unencodable
+    from servegate.secrets import secret_values
+    from servegate.text import replace_unencodable
 
     # pytest would escape the whole of a text for one such character.
     replace_unencodable()
@@ -65,11 +65,11 @@ def _configure(config: pytest.Config, name: str) -> None:
     if options.keep and option.cell_repeat > 1:
         raise InputError("--cell-keep holds the GPUs that --cell-repeat needs; leave out one of them")
     workers.configure(config)
-    cells = Cells(config, catalog, entries, options)
+    cells = CellsPlugin(config, catalog, entries, options)
     config.pluginmanager.register(cells, name)
     if unread := [entry for entry in entries if entry.unread]:
         config.pluginmanager.register(Unread(unread))
-    config.pluginmanager.register(Discretion(secret_values(options.site), cells.live_recorder))
+    config.pluginmanager.register(SecretRedactor(secret_values(options.site), cells.live_recorder))
     if not dry:
         streams.ignore_write_errors(config)
         config.add_cleanup((until_the_end := ExitStack()).close)

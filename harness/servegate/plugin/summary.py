@@ -10,16 +10,11 @@ import pytest
 
 from servegate import bundled
 from servegate.catalog.load import Catalog
-from servegate.catalog.problem import shown
-from servegate.catalog.secrets import secret_values
-from servegate.lifecycle.faults import INTERRUPTED
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.selection import Chosen
+from servegate.config.options import Options
 from servegate.plugin import workers
-from servegate.plugin.cells import Cells
-from servegate.plugin.junit_file import JunitFile
-from servegate.plugin.pending_results import PendingResults
-from servegate.plugin.slot import Planned
+from servegate.plugin.cells import CellsPlugin
+from servegate.plugin.collection import Planned
+from servegate.plugin.result_files import JunitFile, PendingResults
 from servegate.record.masking import Masker
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.reports.annotations import annotations
@@ -28,7 +23,11 @@ from servegate.reports.markdown import append_summary
 from servegate.reports.rows import UNSERVED, Row
 from servegate.reports.status import exit_status
 from servegate.reports.terminal import table
+from servegate.runner.faults import INTERRUPTED
+from servegate.runner.selection import Chosen
 from servegate.runtimes.orphans import sweep
+from servegate.secrets import secret_values
+from servegate.text import shown
 
 
 class Header:
@@ -47,7 +46,12 @@ class Header:
 
 class Summary:
     def __init__(
-        self, config: pytest.Config, cells: Cells, expected: Chosen, options: Options, junit: Path | None
+        self,
+        config: pytest.Config,
+        cells: CellsPlugin,
+        expected: Chosen,
+        options: Options,
+        junit: Path | None,
     ) -> None:
         """`expected` stands in for the selection where collection does not come to its end."""
         self._config = config

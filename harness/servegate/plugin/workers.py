@@ -9,8 +9,8 @@ from typing import Any
 import psutil
 import pytest
 
-from servegate.lifecycle.cases import Case
-from servegate.plugin.slot import Planned
+from servegate.gates.base import Case
+from servegate.plugin.collection import Planned
 
 _PLAN = "servegate_plan"
 

@@ -7,14 +7,14 @@ from pydantic import GetPydanticSchema
 from servegate.record.base import Record
 from servegate.record.verdict import StoredVerdict
 
-Gate = Literal["threshold", "baseline", "none", "inconclusive"]
-StoredGate = Annotated[Gate, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
+GateBasis = Literal["threshold", "baseline", "none", "inconclusive"]
+StoredBasis = Annotated[GateBasis, GetPydanticSchema(lambda _, schema_of: schema_of(str))]
 """We write only these, and read any."""
 
 
 class Check(Record):
     metric: str
-    gate: StoredGate
+    gate: StoredBasis
     verdict: StoredVerdict
     text: str
     """One line that a person can act on, with the figures."""
@@ -64,7 +64,7 @@ class Paired(Record):
 
 class Judgement(Record):
     verdict: StoredVerdict
-    gate: StoredGate = "none"
+    gate: StoredBasis = "none"
     reason: str = ""
     """One line."""
     advice: str = ""

@@ -14,8 +14,8 @@ from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
-from servegate.catalog.secrets import MASK, redact
 from servegate.record.result import Result
+from servegate.secrets import MASK, redact
 
 T = TypeVar("T")
 

@@ -5,11 +5,11 @@ from typing import Literal, get_args
 
 from pydantic import Field, JsonValue
 
-from servegate.record.accuracy import Accuracy
+from servegate.gates.accuracy.measurement import Accuracy
+from servegate.gates.workloads.measurement import Perf
 from servegate.record.activity import Activity, OffloadProof
 from servegate.record.base import Record
-from servegate.record.judgement import Gate, Judgement
-from servegate.record.perf import Perf
+from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.verdict import NO_GATE, Fault, StoredVerdict
 
 SCHEMA = 1
@@ -116,7 +116,7 @@ class Outcome(Record):
     repro: str = ""
 
     @property
-    def gate(self) -> Gate:
+    def gate(self) -> GateBasis:
         return self.judgement.gate if self.judgement else "none"
 
     @property

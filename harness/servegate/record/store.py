@@ -2,13 +2,15 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from servegate.errors import InputError
-from servegate.record.accuracy import Accuracy, Answer
+from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.record.result import SCHEMA, Result
 
 RESULT = "result.json"
@@ -66,7 +68,7 @@ def last_attempt(folder: Path) -> int:
 
 
 def new_attempt(folder: Path, paths: Iterable[Path]) -> Path:
-    """Move these parts of a cell's folder to its next attempts/N."""
+    """ConfigChange these parts of a cell's folder to its next attempts/N."""
     target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
     target.mkdir(parents=True)
     for path in paths:
@@ -102,3 +104,22 @@ def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
         raise InputError(f"{path}: {error.strerror}; keep a cell's folder whole") from None
     except ValidationError:
         raise InputError(f"{path}: half-written or damaged; run the cell again") from None
+
+
+_RESERVE_BYTES = 4 << 20
+
+
+class DiskReserve:
+    """Its file has no name, so a run that is killed leaves nothing behind."""
+
+    def __init__(self) -> None:
+        self._held = ExitStack()
+
+    def take(self, folder: Path) -> None:
+        with suppress(OSError):
+            file = self._held.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+            os.posix_fallocate(file.fileno(), 0, _RESERVE_BYTES)
+
+    def release(self) -> None:
+        with suppress(OSError):
+            self._held.close()

@@ -78,5 +78,5 @@ class FaultError(Exception):
         self.fault = fault
 
 
-def failure(verdict: Verdict, cause: str, *, evidence: str = "", advice: str = "") -> FaultError:
+def fault_error(verdict: Verdict, cause: str, *, evidence: str = "", advice: str = "") -> FaultError:
     return FaultError(Fault(verdict=verdict, cause=cause, evidence=evidence, advice=advice))

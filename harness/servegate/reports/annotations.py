@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import incidents, names_of
-from servegate.reports.text import inert
+from servegate.text import inert
 
 _MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
 _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-from servegate.catalog.problem import printable
-from servegate.gates.band import SMALLEST_DROP, higher_is_better
-from servegate.gates.comparison import Comparison, Contrast
-from servegate.gates.moves import COMPONENT, unknown
-from servegate.gates.paired import ALPHA, CONFIDENCE, describe
-from servegate.gates.ruling import figure
-from servegate.gates.shift import Shift
+from servegate.analysis.comparison import Comparison, Contrast
+from servegate.analysis.config_diff import COMPONENT, unknown
+from servegate.gates.accuracy.paired import ALPHA, CONFIDENCE, describe
+from servegate.gates.judgement import figure
+from servegate.gates.workloads.band import SMALLEST_DROP, higher_is_better
+from servegate.gates.workloads.comparison import MetricDelta
 from servegate.record.judgement import Paired
-from servegate.reports.text import inert
+from servegate.text import escaped, inert
 
 FLIPS_EACH_WAY = 5
 ONE_RUN = (
@@ -20,9 +19,9 @@ ONE_RUN = (
 
 
 def render(comparison: Comparison) -> str:
-    lines = list(map(printable, _setup(comparison)))
+    lines = list(map(escaped, _setup(comparison)))
     for contrast in comparison.contrasts:
-        lines += ["", *map(printable, _contrast(contrast))]
+        lines += ["", *map(escaped, _contrast(contrast))]
     if any(contrast.shifts and contrast.runs == (1, 1) for contrast in comparison.contrasts):
         lines += ["", ONE_RUN]
     return inert("\n".join(lines))
@@ -92,7 +91,7 @@ def _flips(paired: Paired) -> Iterator[str]:
             yield f"  and {count - len(flips)} more {word}"
 
 
-def _shift(shift: Shift) -> str:
+def _shift(shift: MetricDelta) -> str:
     row = f"  {shift.metric:<16}{figure(shift.before):>10}{figure(shift.after):>10}{shift.change:>+9.1%}  "
     if shift.interval is None:
         return f"{row}none: too few per-request rows"

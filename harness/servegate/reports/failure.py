@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from servegate.catalog.problem import shown
 from servegate.record.judgement import Judgement, Paired
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import OWN_TEST, Verdict
-from servegate.reports.text import ending, excerpt, inert, printable
+from servegate.text import ending, excerpt, inert, printable, shown
 
 WHOSE = {
     Verdict.REGRESSED: "the engine, image or flags",

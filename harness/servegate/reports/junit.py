@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from servegate.reports.rows import Row, complete
-from servegate.reports.text import inert, printable
+from servegate.text import inert, printable
 
 
 def to_xml(rows: Sequence[Row]) -> str:

@@ -18,7 +18,7 @@ from servegate.reports.status import (
     tally,
     unjudged,
 )
-from servegate.reports.text import counted, inert, markdown
+from servegate.text import counted, inert, markdown
 
 GITHUB_LIMIT = 1024 * 1024
 """GitHub drops a step's whole summary above this many bytes."""

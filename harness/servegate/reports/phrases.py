@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from servegate.catalog.perf import METRICS
+from servegate.gates.workloads.spec import METRICS
 from servegate.reports.failure import WHOSE
 from servegate.reports.rows import FOREIGN, Row
-from servegate.reports.text import number, percent
+from servegate.text import number, percent
 
 _PERF = (
     {"total_tok_s": "{} total tok/s", "output_tok_s": "{} output tok/s"},

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from servegate.catalog.perf import Range, Traces
-from servegate.catalog.problem import printable
-from servegate.lifecycle.cases import Case
-from servegate.lifecycle.planning import Plan
+from servegate.gates.base import Case
+from servegate.gates.workloads.spec import Range, Traces
 from servegate.record.verdict import FaultError
-from servegate.reports.text import counted
-from servegate.runtimes.images import is_pinned
+from servegate.runner.planning import Plan
+from servegate.runtimes.docker.images import is_pinned
+from servegate.text import counted, escaped
 
 
 def overview(plans: Sequence[Plan]) -> str:
@@ -21,7 +20,7 @@ def overview(plans: Sequence[Plan]) -> str:
         f"weights to download: {' and '.join(sizes) or 'none'}; "
         f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
     )
-    return "\n\n".join([*("\n".join(map(printable, _lines(each))) for each in plans), total])
+    return "\n\n".join([*("\n".join(map(escaped, _lines(each))) for each in plans), total])
 
 
 def _lines(plan: Plan) -> Iterator[str]:
@@ -69,7 +68,7 @@ def _workload(plan: Plan, case: Case) -> str:
 
 
 def _traces(plan: Plan, load: Traces) -> str:
-    from servegate.perf.traces.corpus import inspect
+    from servegate.gates.traces.corpus import inspect
 
     try:
         figures = inspect(load, plan.setup.cell)

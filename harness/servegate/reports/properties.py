@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import get_args
 
-from servegate.catalog.perf import METRICS
-from servegate.catalog.problem import shown
-from servegate.record.judgement import Gate, Judgement
+from servegate.gates.workloads.spec import METRICS
+from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.result import KINDS, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.failure import other_culprit
-from servegate.reports.text import printable
+from servegate.text import printable, shown
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
 MOST_ITEMS = 12
@@ -114,7 +113,7 @@ def changed_settings(result: Result) -> list[str]:
 
 
 def _unknown(outcome: Outcome) -> list[str]:
-    found = (("kind", outcome.kind, KINDS), ("gate", outcome.gate, get_args(Gate)))
+    found = (("kind", outcome.kind, KINDS), ("gate", outcome.gate, get_args(GateBasis)))
     return [f"this servegate does not know the {what} {it}" for what, it, known in found if it not in known]
 
 

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from servegate.catalog.problem import shown
 from servegate.errors import InputError
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.junit_names import junit_names, shipped_nodeid
 from servegate.reports.properties import ALWAYS, properties
-from servegate.reports.text import printable
+from servegate.text import printable, shown
 
 SHUTDOWN = "shutdown"
 FOREIGN = "foreign"

@@ -10,11 +10,11 @@ from pathlib import Path
 from servegate.catalog.load import load_catalog
 from servegate.catalog.selection import named
 from servegate.errors import InputError
-from servegate.lifecycle.selection import choose
 from servegate.record.store import RESULT
 from servegate.record.verdict import Verdict
 from servegate.reports.junit import to_xml
 from servegate.reports.rows import Row, rows_from_junit
+from servegate.runner.selection import choose
 
 JUNIT = "junit.xml"
 UNFINISHED = "unfinished-junit.xml"

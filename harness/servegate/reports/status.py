@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import UNSERVED, Row
-from servegate.reports.text import counted, percent
+from servegate.text import counted, percent
 
 MOST_NAMES = 6
 

@@ -12,7 +12,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally, unjudged
-from servegate.reports.text import counted, inert, printable
+from servegate.text import counted, inert, printable
 
 
 def table(rows: Sequence[Row], width: int = 80) -> str:

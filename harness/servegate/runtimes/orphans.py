@@ -11,13 +11,15 @@ import psutil
 
 from servegate.node.owner import Owner
 from servegate.record.verdict import FaultError
-from servegate.runtimes.container import stop_container
-from servegate.runtimes.daemon import daemon
+from servegate.runtimes.docker.container import stop_container
+from servegate.runtimes.docker.daemon import daemon
 from servegate.runtimes.process import marked_processes, process_env, stop_processes
 
-KEEPER = "servegate.lifecycle.keeper"
+KEEPALIVE = "servegate.runner.keepalive"
 """The module that holds a kept server. Its first argument is the server's id, which every user can read."""
 
+_KEEPALIVE_COMMANDS = (["-m", KEEPALIVE], ["-m", "servegate.lifecycle.keeper"])
+"""A server may have been kept by an earlier release, which had the second name."""
 _GRACE_SECONDS = 60
 _FIELDS = ("server", "cell", "owner", "grace")
 
@@ -81,10 +83,10 @@ def _stop_marked(server: str, grace: float) -> bool:
     return stop_processes(marked_processes("SERVEGATE_SERVER", server), grace)
 
 
-def keepers() -> dict[str, psutil.Process]:
+def keepalives() -> dict[str, psutil.Process]:
     """By the id of the server that each keeps."""
     commands = ((process, process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"]))
-    return {argv[3]: process for process, argv in commands if argv[1:3] == ["-m", KEEPER] and len(argv) > 3}
+    return {argv[3]: process for process, argv in commands if argv[1:3] in _KEEPALIVE_COMMANDS and argv[3:]}
 
 
 def find_servers(*, containers: bool = True) -> list[Found]:
@@ -96,9 +98,9 @@ def find_servers(*, containers: bool = True) -> list[Found]:
 
 
 def orphans(servers: list[Found]) -> list[Found]:
-    # Owners first: a run starts the keeper before it ends.
+    # Owners first: a run starts the keep-alive process before it ends.
     ownerless = [found for found in servers if not _alive(found.tag.owner)]
-    kept = keepers() if ownerless else {}
+    kept = keepalives() if ownerless else {}
     return [found for found in ownerless if found.tag.server not in kept]
 
 

@@ -17,9 +17,9 @@ from pathlib import Path
 
 import psutil
 
-from servegate.record.verdict import Verdict, failure
+from servegate.record.verdict import Verdict, fault_error
 from servegate.runtimes import log_pump
-from servegate.runtimes.instance import Exit
+from servegate.runtimes.base import Exit
 
 MARK = "SERVEGATE_PROCESS"
 """Every process of a server inherits this variable, so it can be found after it has left the session."""
@@ -58,14 +58,14 @@ class ProcessInstance:
                 preexec_fn=partial(ctypes.CDLL(None).prctl, _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0),
             )
         except UnicodeEncodeError as error:
-            raise failure(
+            raise fault_error(
                 Verdict.CONFIG,
                 f"this locale's {error.encoding} cannot hold a character of the cell's command, args or env",
                 evidence=f"the character is U+{ord(error.object[error.start]):04X}",
                 advice="Run with a UTF-8 locale, such as LC_ALL=C.UTF-8.",
             ) from None
         except (OSError, ValueError) as error:
-            raise failure(
+            raise fault_error(
                 Verdict.CONFIG,
                 f"cannot run {argv[0]!r}",
                 evidence=str(error),

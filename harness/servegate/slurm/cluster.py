@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from servegate.catalog.site import Site
+from servegate.config.site import Site
 from servegate.errors import InputError
 
 ENDED = frozenset(
@@ -27,7 +27,7 @@ class SlurmError(Exception):
 
 
 @dataclass(frozen=True)
-class Listing:
+class JobListing:
     """One line of `squeue`."""
 
     id: str
@@ -72,11 +72,11 @@ class Cluster:
             raise SlurmError(f"sbatch gave no job id, but {output.strip()[:200]!r}")
         return job
 
-    def listings(self, names: Sequence[str]) -> dict[str, Listing]:
+    def listings(self, names: Sequence[str]) -> dict[str, JobListing]:
         """By name, which is known before `sbatch` answers. Slurm forgets a job minutes after its end."""
         wanted = ("--all", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%P|%r")
         lines = (line.strip().split("|", 5) for line in _call("squeue", "--noheader", *wanted).splitlines())
-        return {fields[0]: Listing(*fields[1:]) for fields in lines if len(fields) == 6}
+        return {fields[0]: JobListing(*fields[1:]) for fields in lines if len(fields) == 6}
 
     def ask_to_stop(self, job: str) -> None:
         """Only the script gets the signal, and Slurm's KillWait does not begin to run."""

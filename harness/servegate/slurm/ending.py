@@ -3,7 +3,6 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from servegate.catalog.problem import shown
 from servegate.errors import InputError
 from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, RESULT, last_attempt, read_result, write_atomically
@@ -11,6 +10,7 @@ from servegate.record.verdict import Fault, Verdict
 from servegate.reports.rows import rows_of
 from servegate.slurm.script import CANCEL, TIME_LIMIT, Script
 from servegate.slurm.state import Job, Task
+from servegate.text import shown
 
 LOST = ("NODE_FAIL", "BOOT_FAIL")
 _TAIL = 12

@@ -9,12 +9,12 @@ from pathlib import Path
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.catalog.overrides import Override
-from servegate.catalog.site import Site
-from servegate.lifecycle.cases import Case, cases_of
-from servegate.lifecycle.planning import cost, duration
-from servegate.lifecycle.selection import Chosen, problems_of
+from servegate.config.site import Site
+from servegate.gates.base import Case, cases_of
 from servegate.node.vram import INTERRUPTED_RELEASE
 from servegate.record.base import Record
+from servegate.runner.planning import cost, duration
+from servegate.runner.selection import Chosen, problems_of
 
 # Round guesses, which docs/ci.md states. The watchdog finds hangs, so a limit errs on the long side.
 _SUPPLY_SECONDS = 3600
@@ -27,7 +27,7 @@ _SWITCHES = ("strict", "require_gate", "profile", "alone")
 _DEFAULTS = {"retries": 0, "repeat": 1}
 
 
-class Request(Record):
+class JobRequest(Record):
     cell: str
     args: list[str]
     """For `servegate run`: this cell alone, with the selection's filters and flags."""
@@ -39,7 +39,7 @@ class Request(Record):
     canary: bool = False
 
 
-def requests(chosen: Chosen, args: Namespace, site: Site) -> list[Request]:
+def requests(chosen: Chosen, args: Namespace, site: Site) -> list[JobRequest]:
     """With `--cell-canary`, the cheapest first and the broken last, where they hold up no other."""
     if not args.cell_canary:
         return [_request(entry, cases, args, site) for entry, cases in chosen]
@@ -54,14 +54,14 @@ def _cost(entry: Entry, cases: Sequence[Case]) -> float:
     return cost(entry.cell, cases) if entry.cell and not problems_of(entry) else math.inf
 
 
-def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -> Request:
+def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -> JobRequest:
     cell, words = entry.cell, _words(entry, cases, args)
     if cell is None:
-        return Request(cell=entry.id, args=words)
+        return JobRequest(cell=entry.id, args=words)
     timed = any(case.kind == "perf" for case in cases) and not site.node.share_during_perf
     # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
     offloads = cell.offload is not None and cell.offload.tier != "none"
-    return Request(
+    return JobRequest(
         cell=entry.id,
         args=words,
         gpus=cell.gpus.count,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from servegate.catalog.site import Site
+from servegate.config.site import Site
 from servegate.record.store import write_atomically
 
 WARNING_SIGNAL = "USR1"

@@ -10,7 +10,7 @@ from servegate.record.base import Record
 from servegate.record.result import Attempt, Result
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, StoredVerdict
-from servegate.slurm.request import Request
+from servegate.slurm.request import JobRequest
 
 FOLDER = "slurm"
 _NAME = "state.json"
@@ -32,7 +32,7 @@ class Job(Record):
 class Task(Record):
     """One cell, through all its jobs."""
 
-    request: Request
+    request: JobRequest
     blank: Result
     """Each test as `cancelled`, for those of which a job leaves no outcome."""
     job: Job | None = None

@@ -7,16 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from servegate.catalog.site import Site
-from servegate.lifecycle.interrupts import Interrupts
+from servegate.config.site import Site
 from servegate.record.result import Attempt, Result
 from servegate.record.store import last_attempt, read_result, set_aside
-from servegate.record.verdict import Fault, Verdict, failure
+from servegate.record.verdict import Fault, Verdict, fault_error
 from servegate.reports.rows import Row, rows_of
 from servegate.reports.status import tally
-from servegate.slurm.cluster import ENDED, Cluster, Listing, SlurmError
+from servegate.runner.interrupts import Interrupts
+from servegate.slurm.auxiliary_jobs import FILE_POLLS, AuxiliaryJobs
+from servegate.slurm.cluster import ENDED, Cluster, JobListing, SlurmError
 from servegate.slurm.ending import LOST, earlier_runs, ending, settle
-from servegate.slurm.errands import FILE_POLLS, Errands
 from servegate.slurm.script import WARNING_SIGNAL, Script
 from servegate.slurm.state import FOLDER, Job, State, Task
 
@@ -53,7 +53,7 @@ class Submission:
         self._site = site
         self._results = results
         self._say = say
-        self._errands = Errands(cluster, site, results / FOLDER, say)
+        self._errands = AuxiliaryJobs(cluster, site, results / FOLDER, say)
         self._watches: dict[str, _Watch] = {}
         self._cleaning: list[Script] = []
         self._called_off: Fault | None = None
@@ -151,9 +151,9 @@ class Submission:
             self._say(f"Slurm does not answer; trying on: {error}")
         if self._silent >= _SILENT_POLLS:
             advice = "The jobs may still run. The same command reattaches; `submit --cancel` stops them."
-            raise failure(Verdict.NODE, "Slurm does not answer", evidence=str(error), advice=advice)
+            raise fault_error(Verdict.NODE, "Slurm does not answer", evidence=str(error), advice=advice)
 
-    def _follow(self, task: Task, job: Job, listing: Listing | None) -> None:
+    def _follow(self, task: Task, job: Job, listing: JobListing | None) -> None:
         watch, notes = self._watches.setdefault(job.name, _Watch()), self._script(job.name).notes()
         job.id = listing.id if listing else job.id or notes.job
         job.node = notes.node or (listing.node if listing else "") or job.node
@@ -171,7 +171,7 @@ class Submission:
         else:
             self._conclude(task, job)
 
-    def _steer(self, task: Task, job: Job, listing: Listing, watch: _Watch) -> None:
+    def _steer(self, task: Task, job: Job, listing: JobListing, watch: _Watch) -> None:
         watch.late = 0
         place = f" on {job.node}" if job.node else f" ({listing.reason})" if listing.reason != "None" else ""
         if (line := f"{task.request.cell}: job {job.id} {listing.state.lower()}{place}") != watch.shown:
@@ -190,7 +190,7 @@ class Submission:
         if overdue or listing.state == "COMPLETING":
             watch.give_up = min(watch.give_up, time.monotonic() + _STUCK_SECONDS)
 
-    def _waits_in_vain(self, job: Job, listing: Listing) -> Fault | None:
+    def _waits_in_vain(self, job: Job, listing: JobListing) -> Fault | None:
         # With several partitions, the reason is that of only one.
         if listing.reason.endswith(_BEYOND_LIMITS) and "," not in listing.partition:
             return Fault(

@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from servegate.catalog.load import Entry, catalog_files
+from servegate.config.options import Options
 from servegate.errors import InputError
-from servegate.lifecycle.cases import Case
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.preflight import require_sound
-from servegate.lifecycle.recorder import Recorder
-from servegate.lifecycle.selection import Chosen
+from servegate.gates.base import Case
 from servegate.record.store import set_aside
 from servegate.record.verdict import FaultError, Verdict
+from servegate.runner.preflight import require_sound
+from servegate.runner.recorder import Recorder
+from servegate.runner.selection import Chosen
 from servegate.slurm.ending import settle
-from servegate.slurm.request import Request, requests
+from servegate.slurm.request import JobRequest, requests
 from servegate.slurm.state import State, Task
 
 
@@ -53,7 +53,7 @@ def needed_paths(chosen: Chosen, args: Namespace, options: Options) -> Iterator[
     return (path for path in paths if path and path.exists())
 
 
-def _task(request: Request, entry: Entry, cases: Sequence[Case], options: Options) -> Task:
+def _task(request: JobRequest, entry: Entry, cases: Sequence[Case], options: Options) -> Task:
     recorder = Recorder(entry, options, [case.test for case in cases])
     if any(recorder.masker.command(word) != word for word in request.args):
         raise InputError("an option holds a secret, which would reach a job's script; export it instead")

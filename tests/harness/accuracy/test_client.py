@@ -4,13 +4,12 @@ import threading
 import pytest
 import requests
 
-from servegate.accuracy.client import Client
-from servegate.accuracy.messages import Job
-from servegate.backends.dialect import Dialect
-from servegate.catalog.accuracy import AccuracyTask
+from servegate.client.endpoint import Dialect, Endpoint
+from servegate.client.reply import route
+from servegate.gates.accuracy.client import Client
+from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
-from servegate.server.endpoint import Endpoint
-from servegate.server.reply import route
 
 from support.canned_replies import completion, events, scripted
 from support.standin import free_port, serve
@@ -23,7 +22,7 @@ CHAT = {"model": "stand-in", "messages": [{"role": "user", "content": SUM}], "ma
 def ask(url, bodies=(PROMPT,), *, beat=lambda: None, timeout=None, **endpoint):
     spec = AccuracyTask(task="gsm8k", concurrency=1, timeout=timeout)
     replies = {}
-    job = Job(spec=spec, name="short", data=None, output=".")
+    job = LmEvalJob(spec=spec, name="short", data=None, output=".")
     Client(job, Endpoint(url, "stand-in", **endpoint), beat=beat, answered=replies.__setitem__).ask(bodies)
     return list(replies.values())
 

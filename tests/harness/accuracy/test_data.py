@@ -4,11 +4,11 @@ import json
 import pytest
 from huggingface_hub import constants
 
-from servegate.accuracy import arithmetic, gsm8k
-from servegate.accuracy.data import DataUnavailable, prepare_data
-from servegate.accuracy.rows import content_hash, read_rows
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.catalog.site import Site
+from servegate.config.site import Site
+from servegate.gates.accuracy import arithmetic, gsm8k
+from servegate.gates.accuracy.data import DataUnavailable, prepare_data
+from servegate.gates.accuracy.rows import content_hash, read_rows
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
 from support.canned_replies import scripted

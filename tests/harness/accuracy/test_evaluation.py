@@ -9,13 +9,13 @@ from signal import SIGKILL, SIGUSR1
 import psutil
 import pytest
 
-from servegate.accuracy import arithmetic
-from servegate.accuracy.data import Data
-from servegate.accuracy.evaluation import Evaluation
-from servegate.catalog.accuracy import AccuracyTask
+from servegate.client.endpoint import Endpoint
+from servegate.gates.accuracy import arithmetic
+from servegate.gates.accuracy.data import Data
+from servegate.gates.accuracy.evaluation import Evaluation
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.store import read_answers
-from servegate.record.verdict import FaultError, Verdict, failure
-from servegate.server.endpoint import Endpoint
+from servegate.record.verdict import FaultError, Verdict, fault_error
 
 from support.canned_replies import completion, scripted
 from support.data import shared_data
@@ -28,7 +28,7 @@ NOWHERE = Endpoint("http://127.0.0.1:0", "stand-in")
 def workers():
     children = psutil.Process().children()
     alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in alive if "servegate.accuracy.worker" in child.cmdline()]
+    return [child for child in alive if "servegate.gates.accuracy.worker" in child.cmdline()]
 
 
 @pytest.fixture
@@ -91,12 +91,12 @@ def test_an_early_stop_is_judged_on_the_first_questions_and_not_the_fastest(star
 
     seen = []
 
-    def hopeless(answers, planned):
+    def should_stop_early(answers, planned):
         seen.append(([one.index for one in answers], planned))
         return True
 
     with scripted(answer) as server:
-        accuracy = start(concurrency=2).run(Endpoint(server.url, "m"), QuietWatch(), hopeless)
+        accuracy = start(concurrency=2).run(Endpoint(server.url, "m"), QuietWatch(), should_stop_early)
         over.set()
     assert seen == [([0, 1, 2, 3], 100)]
     assert (accuracy.score, accuracy.questions, accuracy.truncated, accuracy.empty) == (0.25, 4, 1, 1)
@@ -120,7 +120,7 @@ def test_a_failure_to_prepare_is_told_before_there_is_a_server(start):
         evaluation.check()
 
 
-@pytest.mark.parametrize("error", [failure(Verdict.HUNG, "no progress"), KeyboardInterrupt()])
+@pytest.mark.parametrize("error", [fault_error(Verdict.HUNG, "no progress"), KeyboardInterrupt()])
 def test_the_watchdog_or_ctrl_c_ends_the_worker(start, error):
     def check():
         raise error
@@ -150,7 +150,7 @@ def test_a_worker_that_dies_is_not_the_engines_fault(start, signal, verdict):
 
 def test_the_worker_ends_when_its_parent_is_killed(tmp_path):
     script = (
-        "import pathlib, sys; from servegate.accuracy.evaluation import AccuracyTask, Data, Evaluation;"
+        "import pathlib, sys; from servegate.gates.accuracy.evaluation import AccuracyTask, Data, Evaluation;"
         "spec = AccuracyTask(task='servegate_arithmetic');"
         "e = Evaluation(spec, Data(''), folder=pathlib.Path(), name='x');"
         "print(flush=True); sys.stdin.read()"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from servegate.accuracy import gsm8k
-from servegate.accuracy.data import DataUnavailable
-from servegate.accuracy.messages import Job, Target
-from servegate.catalog.accuracy import AccuracyTask
+from servegate.gates.accuracy import gsm8k
+from servegate.gates.accuracy.data import DataUnavailable
+from servegate.gates.accuracy.messages import LmEvalJob, LmEvalTarget
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
 from support.canned_replies import completion, events, scripted
@@ -33,12 +33,14 @@ def no_hub(monkeypatch, tmp_path):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "datasets")
 
 
-def hold(tmp_path, url=None, *, data=None, **settings):
-    from servegate.accuracy.exam import Exam
+def evaluate(tmp_path, url=None, *, data=None, **settings):
+    from servegate.gates.accuracy.lm_eval_run import LmEvalRun
 
     reports = []
-    job = Job(spec=AccuracyTask(**settings), name="task", data=data, output=tmp_path / "ours")
-    Exam(job, reports.append, lambda: Target(url=url, model="stand-in", api_key=None, unsupported=())).hold()
+    job = LmEvalJob(spec=AccuracyTask(**settings), name="task", data=data, output=tmp_path / "ours")
+    LmEvalRun(
+        job, reports.append, lambda: LmEvalTarget(url=url, model="stand-in", api_key=None, unsupported=())
+    ).run()
     graded = sorted((report.graded for report in reports if report.graded), key=lambda one: one.answer.index)
     return reports[0].plan, graded
 
@@ -80,7 +82,7 @@ def canonical(bodies):
 
 def assert_same_as_stock(tmp_path, server, samples, **settings):
     stock_bodies = server.requests()
-    plan, graded = hold(tmp_path, server.url, task="gsm8k", data=shared_data("gsm8k"), **settings)
+    plan, graded = evaluate(tmp_path, server.url, task="gsm8k", data=shared_data("gsm8k"), **settings)
     assert len(stock_bodies) == plan.planned
     assert canonical(server.requests()[plan.planned :]) == canonical(stock_bodies)
     ours = {(one.answer.index, name): correct for one in graded for name, correct in one.correct.items()}
@@ -133,8 +135,8 @@ def test_all_of_gsm8k_has_the_requests_and_the_score_of_the_stock_command(tmp_pa
 def test_the_protocol_holds_what_decides_a_score_and_not_the_limit(tmp_path):
     with scripted(lambda _: completion("1")) as server:
         settings = {"task": "gsm8k", "data": shared_data("gsm8k"), "stop": [], "filter": "strict-match"}
-        plan, _ = hold(tmp_path, server.url, limit=1, **settings)
-        longer, _ = hold(tmp_path, server.url, limit=2, concurrency=3, **settings)
+        plan, _ = evaluate(tmp_path, server.url, limit=1, **settings)
+        longer, _ = evaluate(tmp_path, server.url, limit=2, concurrency=3, **settings)
     assert plan.protocol == longer.protocol
     assert plan.protocol["data"] == {"questions": gsm8k.HASHES["test"], "examples": gsm8k.HASHES["train"]}
     expected = {
@@ -153,7 +155,7 @@ def test_the_protocol_holds_what_decides_a_score_and_not_the_limit(tmp_path):
 def test_a_task_file_runs_under_its_own_name(tmp_path):
     path = task_file(tmp_path, doc_to_text="Q: {{question}}\nA:", num_fewshot=0)
     with scripted(lambda _: completion("She makes $18.")) as server:
-        plan, (graded,) = hold(tmp_path, server.url, task=str(path), limit=1)
+        plan, (graded,) = evaluate(tmp_path, server.url, task=str(path), limit=1)
     assert server.requests[0].body["prompt"].startswith("Q: Janet")
     assert (plan.protocol["task"], graded.answer.target, graded.answer.correct) == ("gsm8k_local", "18", True)
 
@@ -171,7 +173,7 @@ def test_a_task_file_runs_under_its_own_name(tmp_path):
 )
 def test_a_task_that_cannot_be_gated_is_refused_before_any_request(tmp_path, config, cause):
     with pytest.raises(FaultError, match=cause) as raised:
-        hold(tmp_path, task=str(task_file(tmp_path, **config)), limit=1)
+        evaluate(tmp_path, task=str(task_file(tmp_path, **config)), limit=1)
     assert raised.value.fault.verdict == "config"
 
 
@@ -185,24 +187,24 @@ def test_a_task_that_cannot_be_gated_is_refused_before_any_request(tmp_path, con
 )
 def test_a_setting_that_the_task_cannot_meet_is_refused(tmp_path, settings, cause):
     with pytest.raises(FaultError, match=cause) as raised:
-        hold(tmp_path, **settings)
+        evaluate(tmp_path, **settings)
     assert raised.value.fault.verdict == "config"
 
 
 def test_a_task_whose_data_is_on_an_absent_hub_is_unavailable(tmp_path):
     path = task_file(tmp_path, dataset_path="someone/questions", dataset_kwargs=None)
     with pytest.raises(DataUnavailable) as raised:
-        hold(tmp_path, task=str(path))
+        evaluate(tmp_path, task=str(path))
     assert raised.value.fault.verdict == "node"
 
 
 @pytest.mark.engines
 def test_other_tasks_are_found_by_name_and_a_typo_gets_a_suggestion(tmp_path):
     with scripted(lambda _: completion("The answer is 18.")) as server:
-        _, (graded,) = hold(tmp_path, server.url, task="gsm8k_cot", data=shared_data("gsm8k"), limit=1)
+        _, (graded,) = evaluate(tmp_path, server.url, task="gsm8k_cot", data=shared_data("gsm8k"), limit=1)
     assert graded.answer.correct
     with pytest.raises(FaultError, match="no task gsm8kk") as raised:
-        hold(tmp_path, task="gsm8kk")
+        evaluate(tmp_path, task="gsm8kk")
     assert "Did you mean gsm8k" in raised.value.fault.advice
 
 
@@ -216,8 +218,8 @@ def test_inferencexs_protocol_asks_for_a_last_line_and_grades_the_reasoning_of_a
     replies = [chat("", "#### 7, no: #### 18"), chat("#### 4", "#### 3"), chat("#### 70,000", "5")] * 2
     settings = {"data": shared_data("gsm8k"), "api": "chat", "limit": 3, "concurrency": 1}
     with scripted(lambda _: replies.pop(0)) as server:
-        plan, graded = hold(tmp_path, server.url, task="gsm8k_inferencex", **settings)
-        stock_plan, stock = hold(tmp_path / "stock", server.url, task="gsm8k", **settings)
+        plan, graded = evaluate(tmp_path, server.url, task="gsm8k_inferencex", **settings)
+        stock_plan, stock = evaluate(tmp_path / "stock", server.url, task="gsm8k", **settings)
 
     assert [list(one.correct.values()) for one in graded] == [[True, True], [False, False], [True, True]]
     assert (graded[0].answer.text, graded[0].answer.empty) == ("", True)

@@ -5,8 +5,8 @@ import re
 import pytest
 from ruamel.yaml import YAML
 
-from servegate.backends.acceptance import curves
-from servegate.backends.rules import violations
+from servegate.backends.engine import curves
+from servegate.backends.rules import rule_problems
 
 from support.data import shared_data
 from support.launches import after, broken, json_after, launch_of, make_cell
@@ -99,6 +99,6 @@ def test_an_image_that_forces_acceptance_is_caught():
     ],
 )
 def test_a_curve_that_cannot_be_followed_is_refused_with_the_fix(cell, text):
-    (violation,) = violations(cell)
+    (violation,) = rule_problems(cell)
     assert violation.rule == "forced_curve"
     assert text in violation.message

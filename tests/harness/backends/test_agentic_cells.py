@@ -10,9 +10,9 @@ import pytest
 from servegate.backends.registry import backend_for
 from servegate.catalog.load import load_catalog
 from servegate.catalog.selection import named
-from servegate.catalog.site import Site
-from servegate.lifecycle.preflight import offline_faults
-from servegate.server.signatures import load_signatures
+from servegate.config.site import Site
+from servegate.diagnosis.signatures import load_signatures
+from servegate.runner.preflight import offline_faults
 
 from support.launches import broken, launch_of
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from servegate.backends.registry import backend_for
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
-from servegate.catalog.perf import Range
 from servegate.catalog.selection import named
+from servegate.gates.workloads.spec import Range
 
 from standin.flags import parse
 from support.launches import launch_of
@@ -99,7 +99,7 @@ def test_the_catalog_has_no_problem_of_its_own():
 @pytest.mark.parametrize("cell_id", CATALOG.entries)
 def test_a_cell_breaks_no_rule_and_has_a_source_for_every_threshold(cell_id):
     cell = cell_of(cell_id)
-    assert violations(cell) == []
+    assert rule_problems(cell) == []
     gates = [task for task in cell.accuracy.values() if task.threshold is not None]
     gates += [load for load in cell.perf.values() if load.at_least or load.at_most]
     if cell.speculation and (cell.speculation.min_rate or cell.speculation.min_length):

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servegate.backends.backend import Requested
+from servegate.backends.base import Requested
 from servegate.backends.launch import Checkpoint, Placement
 from servegate.backends.registry import BACKENDS, backend_for
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.backends.sglang import Sglang
 from servegate.backends.vllm import Vllm
 from servegate.catalog.cell import BackendName
@@ -43,7 +43,7 @@ def test_every_backend_that_a_cell_can_name_exists():
 @every_backend
 def test_a_plain_cell_breaks_no_rule_and_requests_nothing(backend):
     cell = make_cell(backend)
-    assert violations(cell) == []
+    assert rule_problems(cell) == []
     assert backend_for(cell).requested(cell) == Requested()
 
 
@@ -94,7 +94,7 @@ def test_the_weights_path_and_the_served_name_travel_together(backend):
 )
 def test_an_address_in_args_is_refused(backend, args):
     cell = make_cell(backend, args=args)
-    assert [(found.rule, found.field) for found in violations(cell)] == [("owned_flag", ("args", *args))]
+    assert [(found.rule, found.field) for found in rule_problems(cell)] == [("owned_flag", ("args", *args))]
     with pytest.raises(FaultError, match="the harness sets"):
         launch_of(cell)
 
@@ -198,7 +198,7 @@ VALUES = st.recursive(
 )
 def test_any_value_gives_a_violation_or_a_launch(backend, args, tier):
     cell = make_cell(backend, args=args, offload={"tier": tier, "gb": 64})
-    assert violations(cell) or all(isinstance(word, str) for word in launch_of(cell).argv)
+    assert rule_problems(cell) or all(isinstance(word, str) for word in launch_of(cell).argv)
 
 
 def test_atom_gets_a_port_of_its_own_beside_the_http_one():

@@ -7,7 +7,7 @@ import requests
 
 from servegate.backends.registry import BACKENDS
 from servegate.record.activity import Counters
-from servegate.server.pulse import advanced
+from servegate.serving.watchdog import advanced
 
 from support.data import shared_data
 from support.launches import make_cell

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from servegate.backends.rules import REFUSALS, RULES, violations
+from servegate.backends.rules import REFUSALS, RULES, rule_problems
 from servegate.bundled import ROOT
 
 from support.launches import broken, make_cell
@@ -189,7 +189,7 @@ def precise(**fields):
 
 @pytest.mark.parametrize(("rule", "fields", "mend"), CASES, ids=[case[0] for case in CASES])
 def test_a_rule_fires_with_its_reason_until_it_is_met_or_waived(rule, fields, mend):
-    (violation,) = violations(make_cell(**fields))
+    (violation,) = rule_problems(make_cell(**fields))
     assert violation.rule == rule
     assert next(one.reason for one in RULES if one.name == rule) in violation.message
     assert broken(make_cell(**fields | mend)) == []
@@ -221,7 +221,7 @@ def test_kimi_k3s_real_block_counts_whatever_the_flag_says():
     ],
 )
 def test_a_bad_waiver_is_a_violation(waive, text):
-    (violation,) = violations(make_cell(waive=waive))
+    (violation,) = rule_problems(make_cell(waive=waive))
     assert violation.field == ("waive", *waive)
     assert text in violation.message
 
@@ -235,7 +235,7 @@ def test_accuracy_under_forced_acceptance_cannot_be_waived():
 
 
 def test_a_precision_rule_sees_the_images_environment_under_the_cells():
-    (violation,) = violations(precise(), {"QUICK_REDUCE": "INT8"})
+    (violation,) = rule_problems(precise(), {"QUICK_REDUCE": "INT8"})
     assert violation.field == ("env", "QUICK_REDUCE")
     assert "the image sets QUICK_REDUCE to INT8" in violation.message
     assert broken(precise(), {"QUICK_REDUCE": "NONE"}) == []
@@ -245,7 +245,7 @@ def test_a_precision_rule_sees_the_images_environment_under_the_cells():
 
 def test_a_precision_rule_notices_that_its_flag_was_removed():
     model = {"precision": {"fp8": {"reason": "KV is FP8", "args": {"--kv-cache-dtype": "fp8"}}}}
-    (violation,) = violations(make_cell(model=model))
+    (violation,) = rule_problems(make_cell(model=model))
     assert "--kv-cache-dtype is not given; set it to fp8" in violation.message
     assert broken(make_cell(model=model, args={"--kv_cache_dtype": "fp8"})) == []
 
@@ -263,7 +263,7 @@ def test_a_missing_variable_breaks_a_precision_rule_once_no_image_can_supply_it(
 
 @pytest.mark.parametrize("args", [{"--mamba_ssm_dtype": "bfloat16"}, {"--quantization": "fp8"}])
 def test_a_precision_rule_holds_flags_too_and_can_be_waived(args):
-    assert [violation.field for violation in violations(precise(args=args))] == [("args", *args)]
+    assert [violation.field for violation in rule_problems(precise(args=args))] == [("args", *args)]
     assert broken(precise(args=args, waive={"bf16": "an experiment"})) == []
 
 
@@ -285,6 +285,6 @@ def test_a_context_with_a_suffix_is_checked_too(backend, given, tokens):
 
     def breaches(length):
         cell = make_cell(backend=backend, args=args, perf={"p": {"input": length - 1, "output": 1}})
-        return [each.rule for each in violations(cell)]
+        return [each.rule for each in rule_problems(cell)]
 
     assert (breaches(tokens), breaches(tokens + 1)) == ([], ["context_length"])

@@ -1,6 +1,6 @@
 import pytest
 
-from servegate.catalog.edit import rewrite, spots
+from servegate.catalog.edit import pin_sites, rewrite
 from servegate.errors import InputError
 
 FILE = """\
@@ -38,7 +38,9 @@ AFTER = FILE.format(
 
 
 def pin(file, revision="abc1"):
-    rewrite(file, {one: f"{one.value}@sha256:0f" if one.kind == "image" else revision for one in spots(file)})
+    rewrite(
+        file, {one: f"{one.value}@sha256:0f" if one.kind == "image" else revision for one in pin_sites(file)}
+    )
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def file(tmp_path):
 
 
 def test_each_image_and_revision_is_listed_once(file):
-    assert [(one.owner, one.value, one.repo, one.line) for one in spots(file)][:6] == [
+    assert [(one.owner, one.value, one.repo, one.line) for one in pin_sites(file)][:6] == [
         ("m", None, "org/m", 4),
         ("m-a", "r/a:1", None, 8),
         ("m-b", "r/b:1", None, 9),
@@ -82,7 +84,7 @@ def test_a_link_and_the_files_mode_stay(file, tmp_path):
 
 
 def test_a_file_that_changed_meanwhile_is_left_alone(file):
-    listed = spots(file)
+    listed = pin_sites(file)
     file.write_text("\n" + BEFORE)
     with pytest.raises(InputError, match="changed while"):
         rewrite(file, {listed[0]: "abc1"})
@@ -93,5 +95,5 @@ def test_one_revision_that_two_repos_share_is_left_alone(file):
     text = "model: {repo: a, revision: &r main}\n---\nmodel: {repo: b, revision: *r}\n"
     file.write_text(text)
     with pytest.raises(InputError, match="by hand"):
-        rewrite(file, {one: f"{one.repo}1" for one in spots(file)})
+        rewrite(file, {one: f"{one.repo}1" for one in pin_sites(file)})
     assert file.read_text() == text

@@ -5,8 +5,8 @@ import pytest
 
 from servegate import bundled
 from servegate.catalog.load import load_catalog
-from servegate.catalog.perf import FixedLength, Range, Traces
 from servegate.errors import InputError
+from servegate.gates.workloads.spec import FixedLength, Range, Traces
 
 ONE = "model: {name: m, repo: r}\ncells:\n  a: {backend: vllm, image: one}\n"
 

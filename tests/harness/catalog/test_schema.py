@@ -9,7 +9,7 @@ from servegate import bundled
 from servegate.catalog.load import catalog_files
 from servegate.catalog.schema import json_schema
 from servegate.catalog.shape import fields
-from servegate.catalog.site import NodeFacts, Site, SlurmFacts
+from servegate.config.site import NodeSettings, Site, SlurmSettings
 
 DOCS = bundled.ROOT / "docs"
 SCHEMA = json_schema()
@@ -61,4 +61,4 @@ def test_descriptions_come_from_the_fields_docstrings():
 def test_the_manual_names_every_key():
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (DOCS / "catalog.md").read_text()))))
     keys = {key for shape in SCHEMA["$defs"].values() for key in shape.get("properties", ())}
-    assert keys.union(*map(fields, (Site, NodeFacts, SlurmFacts))) - words == set()
+    assert keys.union(*map(fields, (Site, NodeSettings, SlurmSettings))) - words == set()

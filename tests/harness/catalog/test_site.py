@@ -3,8 +3,8 @@ import re
 import pytest
 
 from servegate import bundled
-from servegate.catalog import site as site_module
-from servegate.catalog.site import Site, load_site
+from servegate.config import site as site_module
+from servegate.config.site import Site, load_site
 from servegate.errors import InputError
 
 

@@ -15,10 +15,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from servegate.catalog.load import load_catalog
-from servegate.catalog.site import load_site
 from servegate.cli import COMMANDS, main
-from servegate.lifecycle import flags
-from servegate.lifecycle.selection import problems_of
+from servegate.config import flags
+from servegate.config.site import load_site
+from servegate.runner.selection import problems_of
 
 from support.data import CHECKOUT, shared_data
 from support.project import Project

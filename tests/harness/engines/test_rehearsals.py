@@ -2,10 +2,10 @@
 
 import pytest
 
+from servegate.assets import weights
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.load import load_catalog
-from servegate.catalog.site import Site
-from servegate.node import weights
+from servegate.config.site import Site
 
 from support.real_engines import BROKEN_CODE, SOUND_CODE, rewrite, shipped, with_tokenizer_code
 

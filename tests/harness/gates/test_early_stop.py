@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.gates.accuracy import judge_accuracy
-from servegate.gates.early_stop import hopeless
+from servegate.gates.accuracy.judgement import judge_accuracy
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.accuracy.threshold import should_stop_early
 from servegate.record.activity import Counters
 
 from support.measured import accuracy, answers
@@ -15,7 +15,7 @@ from support.measured import accuracy, answers
 def stop(marks, threshold, task="gsm8k", **fields):
     """How many answers were taken, and the verdict on them."""
     spec, rows = AccuracyTask(task=task, threshold=threshold, **fields), answers(marks)
-    count = next((n for n in range(len(rows)) if hopeless(spec, rows[:n], len(rows))), len(rows))
+    count = next((n for n in range(len(rows)) if should_stop_early(spec, rows[:n], len(rows))), len(rows))
     judgement = judge_accuracy(
         spec,
         accuracy(rows[:count], planned=len(rows)),

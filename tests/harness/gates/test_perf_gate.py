@@ -1,11 +1,10 @@
 import pytest
 
-from servegate.catalog.perf import FixedLength, Traces
-from servegate.gates.band import Noise
-from servegate.gates.baseline import Baseline, PointBaseline
-from servegate.gates.offload import judge_offload
-from servegate.gates.perf import judge_perf
-from servegate.gates.protocol import perf_conditions
+from servegate.gates.baseline import Baseline, PointBaseline, perf_conditions
+from servegate.gates.offload.gate import judge_offload
+from servegate.gates.workloads.band import Noise
+from servegate.gates.workloads.judgement import judge_perf
+from servegate.gates.workloads.spec import FixedLength, Traces
 from servegate.record.activity import Counters, OffloadProof
 
 from support.measured import METRICS, WORKLOAD, perf

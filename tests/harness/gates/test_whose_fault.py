@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.gates.accuracy import judge_accuracy
+from servegate.gates.accuracy.judgement import judge_accuracy
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.accuracy.symptoms import Symptom, symptom_of
+from servegate.gates.accuracy.threshold import should_stop_early
 from servegate.gates.baseline import Baseline, TaskBaseline
-from servegate.gates.early_stop import hopeless
-from servegate.gates.flaws import Flaw, flaw_of
 from servegate.record.activity import Counters
 
 from support.measured import PROTOCOL, accuracy, answers
@@ -103,7 +103,7 @@ def test_an_engine_that_says_nothing_sane_needs_no_gate_to_fail(marks):
 
 
 def test_where_no_reasoning_can_hide_a_sentence_does_not_account_for_a_budget():
-    assert flaw_of(rows_of("h")[0], AccuracyTask(task="gsm8k", api="completions")) is Flaw.BLANK
+    assert symptom_of(rows_of("h")[0], AccuracyTask(task="gsm8k", api="completions")) is Symptom.BLANK
 
 
 def test_an_ungated_score_says_how_much_of_it_was_cut_off():
@@ -154,7 +154,9 @@ def test_a_shortened_run_is_red_only_beyond_chance(marks, threshold, run, expect
 
 def stopped_at(marks, threshold, **given):
     spec, rows = AccuracyTask(task="gsm8k", threshold=threshold), rows_of(marks)
-    return next((n for n in range(len(rows)) if hopeless(spec, rows[:n], len(rows), **given)), len(rows))
+    return next(
+        (n for n in range(len(rows)) if should_stop_early(spec, rows[:n], len(rows), **given)), len(rows)
+    )
 
 
 def test_a_shortened_run_stops_early_only_where_it_would_end_red():

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
 from servegate.cli import import_
 
@@ -38,7 +38,7 @@ def imported(tmp_path, capsys):
         entries = catalog.entries.values()
         assert [*catalog.problems, *(problem for entry in entries for problem in entry.problems)] == []
         cells = [entry.cell for entry in entries]
-        assert ("To mend" in printed.err) == any(map(violations, cells))
+        assert ("To mend" in printed.err) == any(map(rule_problems, cells))
         return Imported(cells, printed.err, output)
 
     return run

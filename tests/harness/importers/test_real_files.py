@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 
 from servegate.backends.launch import Placement
 from servegate.backends.registry import backend_for
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
 
 from standin.flags import parse
@@ -49,7 +49,7 @@ def meaning(backend, words):
 
 
 def assert_launches(cell, repo, command, env):
-    assert violations(cell) == []
+    assert rule_problems(cell) == []
     launch = backend_for(cell).launch(cell, Placement(ports=(1, 2, 3, 4)))
     words = list(launch.argv[2 if cell.backend == "vllm" else 3 :])
     expected = meaning(cell.backend, shlex.split(f"{MODEL_FLAG[cell.backend]} {repo} {command}"))

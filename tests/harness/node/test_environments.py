@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from servegate.node.environments import environment
+from servegate.assets.environments import environment
 from servegate.record.verdict import FaultError, Verdict
 
 

@@ -4,9 +4,10 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from servegate.catalog.site import NodeFacts, Site
+from servegate.config.site import NodeSettings, Site
 from servegate.errors import InputError
-from servegate.node.gpus import Reading, detect, granted, visibility_env
+from servegate.node.gpu_fit import detect
+from servegate.node.gpus import Reading, granted, visibility_env
 from servegate.node.nvidia import NvidiaGpus
 
 from support.data import shared_data
@@ -68,7 +69,7 @@ def test_a_hidden_gpu_does_not_renumber_the_others(tree, site):
 
 
 def test_a_node_without_gpus_has_an_empty_source(tmp_path):
-    source = detect(Site(node=NodeFacts(root=tmp_path)))
+    source = detect(Site(node=NodeSettings(root=tmp_path)))
     assert (source.gpus(), source.driver()) == ([], None)
 
 

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from servegate.catalog.site import load_site
+from servegate.assets.view import view_of
+from servegate.config.site import load_site
 from servegate.node import jit_cache as module
-from servegate.node.jit_cache import cache_env, jit_cache, jit_finding, jit_root
-from servegate.node.view import view_of
+from servegate.node.jit_cache import cache_env, check_jit, jit_cache, jit_root
 
 
 def write(folder, *names):
@@ -110,7 +110,7 @@ def test_a_default_cache_on_the_network_gives_way_to_a_private_local_folder(moun
     with jit_cache(load_site(), "sha256:a") as folder:
         assert folder.is_relative_to(own)
     assert own.stat().st_mode & 0o777 == 0o700
-    assert str(own) in jit_finding(load_site()).text
+    assert str(own) in check_jit(load_site()).text
 
 
 def test_the_copies_of_a_checkpoints_code_go_there_too(mounts, tmp_path):
@@ -123,7 +123,7 @@ def test_the_copies_of_a_checkpoints_code_go_there_too(mounts, tmp_path):
 def test_a_cache_that_is_local_or_was_chosen_stays(mounts, tmp_path):
     usual = tmp_path / "home/servegate/jit"
     mounts[usual.parent] = "xfs"
-    assert (jit_root(load_site()), jit_finding(load_site())) == (usual, None)
+    assert (jit_root(load_site()), check_jit(load_site())) == (usual, None)
     del mounts[usual.parent]
     (tmp_path / "servegate.toml").write_text('cache = "home/servegate"')
     assert jit_root(load_site()) == usual
@@ -145,4 +145,4 @@ def test_a_local_folder_that_is_not_ours_alone_is_not_used(mounts, tmp_path, mon
     elif flaw == "network":
         mounts[own.parent] = "nfs"
     assert jit_root(load_site()) == tmp_path / "home/servegate/jit"
-    assert "Set cache" in jit_finding(load_site()).text
+    assert "Set cache" in check_jit(load_site()).text

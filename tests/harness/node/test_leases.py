@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from servegate.node import line
+from servegate.node import queue
 from servegate.node.leases import acquire, locks_folder
 from servegate.node.owner import Owner
 from servegate.record.verdict import FaultError, Verdict
@@ -109,7 +109,7 @@ def test_killed_holders_and_waiters_drop_out(cell, lease, hasty):
 def test_a_suspended_waiter_is_overtaken(start, lease, monkeypatch):
     lease(2)
     start(lambda say, pause: lease(8, progress=lambda text: (say(text), pause()))).until("waiting")
-    monkeypatch.setattr(line, "_SILENT", 0.2)
+    monkeypatch.setattr(queue, "_SILENT", 0.2)
     assert indices(lease(2)) == [2, 3]
 
 

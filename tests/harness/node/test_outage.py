@@ -5,8 +5,8 @@ import sys
 import pytest
 from huggingface_hub import HfApi
 
-from servegate.node.outage import is_outage
-from servegate.perf.traces import tap
+from servegate.assets.outage import is_outage
+from servegate.gates.traces import tap
 
 from support.canned_replies import scripted
 from support.standin import free_port

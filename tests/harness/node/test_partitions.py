@@ -1,8 +1,9 @@
 import pytest
 
 from servegate.catalog.cell import Cell
-from servegate.node.gpus import detect
-from servegate.node.preflight import candidates, fit, host_findings, vram_findings
+from servegate.node.gpu_fit import candidates, detect, fit
+from servegate.node.host import check_host
+from servegate.node.vram import check_vram
 from servegate.record.verdict import Verdict
 
 from support.data import shared_data
@@ -22,8 +23,8 @@ def assert_refused(tree):
     findings = [
         fit(cell(8), source, site),
         fit(cell(1), source, tree.site()),
-        *host_findings(None, source, site, results=tree.root, allocation=None),
-        *vram_findings(source.gpus(), source, None),
+        *check_host(None, source, site, results=tree.root, allocation=None),
+        *check_vram(source.gpus(), source, None),
     ]
     failed = [finding for finding in findings if not finding.ok]
     assert [finding.check for finding in failed] == ["gpus", "gpus", "gpus", "vram"]

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from servegate.catalog.cell import Cell
+from servegate.node.gpu_fit import fit
 from servegate.node.gpus import NoGpus
-from servegate.node.preflight import dram_bytes, fit, host_findings
+from servegate.node.host import check_host, dram_bytes
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 
@@ -40,7 +41,7 @@ def failed(tree, site, source, tmp_path, free):
     (tree.root / "dev/shm").mkdir()
 
     def failed(cell, allocation=None, results=tmp_path / "results/new", **options):
-        findings = host_findings(cell, source, site, results=results, allocation=allocation, **options)
+        findings = check_host(cell, source, site, results=results, allocation=allocation, **options)
         assert all(finding.advice for finding in findings if not finding.ok)
         return {finding.check: finding.verdict for finding in findings if not finding.ok}
 

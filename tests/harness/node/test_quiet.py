@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from servegate.node.quiet import alone, working
+from servegate.node.node_lock import exclusive, shared
 from servegate.record.verdict import FaultError, Verdict
 
 
@@ -24,7 +24,7 @@ def test_work_runs_beside_work(enter):
     assert [enter(working).hear() for _ in range(2)] == ["in", "in"]
 
 
-@pytest.mark.parametrize(("first", "second"), [(working, alone), (alone, working), (alone, alone)])
+@pytest.mark.parametrize(("first", "second"), [(shared, alone), (exclusive, working), (exclusive, alone)])
 def test_a_measurement_overlaps_nothing_and_a_killed_holder_lets_go(enter, first, second):
     holder = enter(first)
     assert holder.hear() == "in"
@@ -49,21 +49,21 @@ def test_later_work_does_not_starve_a_waiting_measurement(enter):
 
 def test_a_site_may_share_its_own_measurements_but_not_those_of_others(enter, tree):
     sharing = tree.site(share_during_perf=True)
-    runs = [enter(section, sharing) for section in (working, alone, alone)]
+    runs = [enter(section, sharing) for section in (shared, exclusive, alone)]
     assert [run.hear() for run in runs] == ["in"] * 3
     for run in runs:
         run.kill()
     enter(alone).until("in")
-    assert enter(working, sharing).hear().startswith("waiting")
+    assert enter(shared, sharing).hear().startswith("waiting")
 
 
 def test_threads_of_one_process_wait_for_each_other_up_to_the_deadline(tree, site):
     def measure():
-        with alone(tree.site(lease_wait=0.01), print):
+        with exclusive(tree.site(lease_wait=0.01), print):
             return "measured"
 
     with ThreadPoolExecutor(1) as background:
-        with working(site, print), pytest.raises(FaultError) as caught:
+        with shared(site, print), pytest.raises(FaultError) as caught:
             background.submit(measure).result()
         assert caught.value.fault.verdict is Verdict.NODE
         assert background.submit(measure).result() == "measured"
@@ -76,7 +76,7 @@ def test_under_contention_no_measurement_has_company(start, site, tmp_path):
     def worker(name):
         def body(say, pause):
             company = []
-            for section in (working, alone) * 2:
+            for section in (shared, alone) * 2:
                 with section(site, lambda text: None):
                     (inside / name).touch()
                     time.sleep(0.02)

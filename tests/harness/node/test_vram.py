@@ -8,7 +8,7 @@ import pytest
 from servegate.catalog.cell import Timeouts
 from servegate.node import vram
 from servegate.node.gpus import _dying
-from servegate.node.preflight import await_idle, await_release, vram_findings
+from servegate.node.vram import await_idle, await_release, check_vram
 from servegate.record.verdict import Verdict
 
 from support.gpu_tree import GIB, IDLE, IDLE_AT_MOST, VRAM
@@ -56,9 +56,9 @@ def verdicts(findings):
 
 def test_vram_is_held_against_the_fraction_and_the_holder_is_named(tree, source, gpus):
     tree.set_holder(1, os.getpid(), 15 * GIB)
-    assert verdicts(vram_findings(gpus, source, 0.88)) == ["ok", "note"]
+    assert verdicts(check_vram(gpus, source, 0.88)) == ["ok", "note"]
     for fraction in (0.95, None):
-        (finding,) = [finding for finding in vram_findings(gpus, source, fraction) if not finding.ok]
+        (finding,) = [finding for finding in check_vram(gpus, source, fraction) if not finding.ok]
         assert finding.text.startswith("GPU 1 has 272.7 GiB")
         assert f"pid {os.getpid()}" in finding.text
         assert finding.verdict is Verdict.NODE
@@ -80,18 +80,18 @@ def test_vram_is_held_against_the_fraction_and_the_holder_is_named(tree, source,
 )
 def test_memory_that_no_process_holds(tree, source, gpus, percent, fraction, expected):
     tree.set_vram_used(0, int(VRAM * percent / 100))
-    assert verdicts(vram_findings(gpus[:1], source, fraction)) == [expected]
+    assert verdicts(check_vram(gpus[:1], source, fraction)) == [expected]
 
 
 def test_an_unbalanced_group_fails_where_the_engine_minds(tree, source, gpus):
     tree.set_holder(1, os.getpid(), 40 * GIB)
-    assert [f.ok for f in vram_findings(gpus, source, 0.8)] == [True, True]
-    assert [f.ok for f in vram_findings(gpus, source, 0.8, balanced=True)] == [True, False]
+    assert [f.ok for f in check_vram(gpus, source, 0.8)] == [True, True]
+    assert [f.ok for f in check_vram(gpus, source, 0.8, balanced=True)] == [True, False]
 
 
 def test_an_unreadable_meter_is_not_clean(tree, source, gpus, start, clock):
     tree.set_vram_used(0, None)
-    for finding in (*vram_findings(gpus[:1], source, 0.5), start(0.5)[0], await_release(gpus, source, {}, 0)):
+    for finding in (*check_vram(gpus[:1], source, 0.5), start(0.5)[0], await_release(gpus, source, {}, 0)):
         assert not finding.ok
         assert "unknown" in finding.text
     assert clock.now == 5

@@ -9,16 +9,15 @@ from pathlib import Path
 import psutil
 import pytest
 
+from servegate.assets.weights import check_hub, expected, fetch, fetch_small, find, resolve_revision
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.cell import Cell, Model
-from servegate.catalog.site import Site
-from servegate.lifecycle.planning import plan
-from servegate.node import host
+from servegate.config.site import Site
 from servegate.node.gpus import NoGpus
 from servegate.node.locks import Lock
 from servegate.node.owner import Owner
-from servegate.node.weights import expected, fetch, fetch_small, find, hub_finding, resolve_revision
 from servegate.record.verdict import FaultError, Verdict
+from servegate.runner.planning import plan
 
 from support.hub import checkpoint_files, etag, safetensors, serve_hub
 
@@ -96,7 +95,7 @@ def assert_mounted(weights):
 def test_a_local_folder_is_used_as_it_is_and_claims_no_revision(site, tmp_path):
     weights = fetch(Checkpoint(str(tmp_path), COMMIT), site, print)
     assert (weights.path, weights.revision, weights.mounts) == (tmp_path, None, (tmp_path,))
-    assert hub_finding(Checkpoint(str(tmp_path / "typo")), site).verdict is Verdict.CONFIG
+    assert check_hub(Checkpoint(str(tmp_path / "typo")), site).verdict is Verdict.CONFIG
 
 
 def test_the_first_folder_with_the_pinned_revision_wins_without_the_hub(site, hub):
@@ -155,7 +154,7 @@ def test_runs_that_want_one_model_download_it_once_where_the_plan_said(site, hub
     extras = {"pytorch_model.bin": b"b", "onnx/config.json": b"o", "q4.gguf": b"g", "runs/events": b"r"}
     checkpoint = Checkpoint(REPO, hub.publish(REPO, {**FILES, **extras}))
     planned, said = expected(checkpoint, site), []
-    assert hub_finding(checkpoint, site).ok
+    assert check_hub(checkpoint, site).ok
     assert hub.downloads == []
     with ThreadPoolExecutor() as pool:
         assert list(pool.map(lambda _: fetch(checkpoint, site, said.append), range(2))) == [planned] * 2
@@ -215,7 +214,7 @@ def test_a_stopped_download_leaves_no_process_and_resumes(site, hub, start, even
 def test_what_the_hub_refuses_is_the_cells_fault(site, hub, checkpoint, cause):
     hub.publish("org/gated", FILES)
     hub.gated.add("org/gated")
-    finding = hub_finding(checkpoint, site)
+    finding = check_hub(checkpoint, site)
     assert (finding.ok, finding.verdict) == (False, Verdict.CONFIG)
     assert cause in finding.text
 
@@ -230,7 +229,7 @@ def test_a_hub_out_of_reach_is_the_nodes_fault(site, hub):
 def test_a_checkpoint_too_large_for_the_disk_is_never_started(site, hub, tmp_path):
     checkpoint = Checkpoint(REPO, hub.publish(REPO, FILES))
     hub.claimed_size = shutil.disk_usage(tmp_path).total
-    assert not hub_finding(checkpoint, site).ok
+    assert not check_hub(checkpoint, site).ok
     with pytest.raises(FaultError, match="free disk") as caught:
         fetch(checkpoint, site, print)
     assert caught.value.fault.verdict is Verdict.NODE
@@ -339,7 +338,7 @@ def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
 @pytest.fixture
 def small_disk(monkeypatch):
     """Room for the small files, and for no shard of `LARGE`."""
-    usage = shutil.disk_usage("/")._replace(free=host.DISK_FLOOR + 2**20)
+    usage = shutil.disk_usage("/")._replace(free=DISK_FLOOR + 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
 
 
@@ -349,7 +348,7 @@ LARGE = {**FILES, **{name: safetensors(2**21, name[10].encode()) for name in SHA
 def test_the_blobs_of_another_commit_need_neither_room_nor_download(site, hub, small_disk):
     cached(site.weights[1], files=LARGE)
     checkpoint = Checkpoint(REPO, hub.publish(REPO, {**LARGE, "README.md": b"new"}))
-    assert hub_finding(checkpoint, site).ok
+    assert check_hub(checkpoint, site).ok
     weights = fetch(checkpoint, site, print)
     assert (hub.downloads, weights.path.name) == (["README.md"], checkpoint.revision)
 
@@ -382,7 +381,7 @@ def test_borrowed_shards_need_no_room_and_a_plans_commands_link_them(site, hub, 
     hub.names_only = mirror
     cached(site.weights[0], files=LARGE)
     checkpoint = Checkpoint(REPO, hub.publish(REPO, LARGE))
-    assert "4 MiB of equal files are used" in hub_finding(checkpoint, site).text
+    assert "4 MiB of equal files are used" in check_hub(checkpoint, site).text
     path = fetch(checkpoint, site, print).path
     shutil.rmtree(site.cache)
     subprocess.run(["bash", "-ec", "\n".join(expected(checkpoint, site).view.shell())], check=True)
@@ -408,7 +407,7 @@ def test_a_copy_that_was_passed_over_is_named_with_the_option_that_uses_it(
     said = []
     fetch(Checkpoint(REPO, hub.publish(REPO, checkpoint_files(b"n"))), site, said.append)
     unplug(hub)
-    offline = hub_finding(Checkpoint(REPO, "cd" * 20), site)
+    offline = check_hub(Checkpoint(REPO, "cd" * 20), site)
     for text in (too_large.value.fault.cause, said[0], offline.advice):
         assert str(copy) in text
         assert hint in text

@@ -1,8 +1,8 @@
 import pytest
 
-from servegate.perf import lag
-from servegate.perf.row import Row
-from servegate.perf.validity import bottleneck
+from servegate.gates.perf.validity import bottleneck
+from servegate.loadgen import lag
+from servegate.loadgen.row import RequestRow
 
 
 def judge(monkeypatch, *, ttft, e2e, requests, stalls, cpu=0.1):
@@ -23,7 +23,7 @@ def judge(monkeypatch, *, ttft, e2e, requests, stalls, cpu=0.1):
 
     rows = []
     for _ in range(requests):
-        row = Row(started=now, e2e_ms=0)
+        row = RequestRow(started=now, e2e_ms=0)
         row.ttft_doubt_ms, row.ttft_ms = wait(ttft), (now - row.started) * 1000
         row.e2e_doubt_ms, row.e2e_ms = wait(e2e - ttft), (now - row.started) * 1000
         rows.append(row)

@@ -7,8 +7,8 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from servegate.perf import point
-from servegate.perf.crew import processes_for, usable_cores
+from servegate.gates.perf import point
+from servegate.loadgen.pool import processes_for, usable_cores
 from servegate.record.verdict import FaultError, Verdict
 
 from support.points import RecordingWatch, run_point, server_problems, workers
@@ -69,7 +69,7 @@ def test_a_stopped_client_makes_the_point_invalid_and_spares_the_engine(tmp_path
 
 @pytest.mark.parametrize(("piece", "alive"), [(b": ping\n\n", False), (token(), True)])
 def test_only_tokens_tell_the_watchdog_that_the_engine_lives(tmp_path, monkeypatch, piece, alive):
-    monkeypatch.setattr("servegate.perf.crew._QUIET_SECONDS", 60)
+    monkeypatch.setattr("servegate.loadgen.pool._QUIET_SECONDS", 60)
     watch, beats = RecordingWatch(), []
 
     def pieces(exchange):
@@ -103,7 +103,9 @@ def test_a_killed_worker_is_not_the_engines_fault(tmp_path):
 
 
 def test_a_worker_ends_with_its_parent():
-    code = "from servegate.perf.crew import Crew; crew = Crew(1, 1); print(flush=True); input()"
+    code = (
+        "from servegate.loadgen.pool import WorkerPool; crew = WorkerPool(1, 1); print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as parent:

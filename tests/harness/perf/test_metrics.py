@@ -1,12 +1,14 @@
 import pytest
 
-from servegate.catalog.perf import METRICS
-from servegate.perf.metrics import metrics, peak_concurrency
-from servegate.perf.row import Row
+from servegate.gates.workloads.spec import METRICS
+from servegate.loadgen.metrics import metrics, peak_concurrency
+from servegate.loadgen.row import RequestRow
 
 ROWS = [
-    Row(started=10, ttft_ms=100, e2e_ms=1100, input_tokens=50, output_tokens=101, chunks=26, connect_ms=2),
-    Row(started=11, ttft_ms=300, e2e_ms=3000, input_tokens=58, output_tokens=91),
+    RequestRow(
+        started=10, ttft_ms=100, e2e_ms=1100, input_tokens=50, output_tokens=101, chunks=26, connect_ms=2
+    ),
+    RequestRow(started=11, ttft_ms=300, e2e_ms=3000, input_tokens=58, output_tokens=91),
 ]
 
 
@@ -33,19 +35,19 @@ def test_metrics_follow_their_definitions():
 
 
 def test_a_failure_improves_nothing():
-    found = metrics([*ROWS, Row(started=6, ttft_ms=1, e2e_ms=1, output_tokens=99, error="no")], gpus=0)
+    found = metrics([*ROWS, RequestRow(started=6, ttft_ms=1, e2e_ms=1, output_tokens=99, error="no")], gpus=0)
     assert (found["mean_ttft_ms"], found["output_tok_s"]) == (200, 24)
 
 
 def test_what_is_unknown_is_absent():
     assert metrics([], gpus=1) == {}
-    assert metrics([Row(started=0, e2e_ms=5, error="no")], gpus=1) == {"error_rate": 1}
-    one_token = Row(started=0, ttft_ms=5, e2e_ms=6, output_tokens=1)
-    one_chunk = Row(started=0, ttft_ms=5, e2e_ms=6, output_tokens=9, chunks=1)
+    assert metrics([RequestRow(started=0, e2e_ms=5, error="no")], gpus=1) == {"error_rate": 1}
+    one_token = RequestRow(started=0, ttft_ms=5, e2e_ms=6, output_tokens=1)
+    one_chunk = RequestRow(started=0, ttft_ms=5, e2e_ms=6, output_tokens=9, chunks=1)
     found = metrics([one_token, one_chunk], gpus=0)
     assert not [name for name in found if any(part in name for part in ("tpot", "itl", "user", "gpu"))]
 
 
 def test_requests_that_follow_each_other_are_not_concurrent():
-    assert peak_concurrency([Row(started=0, e2e_ms=1000), Row(started=1, e2e_ms=1000)]) == 1
+    assert peak_concurrency([RequestRow(started=0, e2e_ms=1000), RequestRow(started=1, e2e_ms=1000)]) == 1
     assert peak_concurrency(ROWS) == 2

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from servegate.perf.reply import Reply
-from servegate.perf.row import Row
-from servegate.perf.validity import bundled
+from servegate.gates.perf.validity import bundled
+from servegate.loadgen.row import RequestRow
+from servegate.loadgen.stream import StreamTimer
 
 from support.raw_server import event, token, usage
 
@@ -13,7 +13,7 @@ DONE = b"data: [DONE]\n\n"
 
 def read(*pieces, status=200, broken=None):
     """Piece n arrives at second n."""
-    reply = Reply(max_tokens=16)
+    reply = StreamTimer(max_tokens=16)
     for at, piece in enumerate(pieces, 1):
         reply.feed(piece, at)
     reply.end(len(pieces) + 1, status, broken)
@@ -146,5 +146,5 @@ def test_an_http_error_quotes_the_body():
 def test_tokens_that_come_with_the_first_get_a_note_on_tpot(pieces, held):
     reply = read(*pieces, token("", "length") + usage(9, 16))
     assert reply.opening_tokens() == held
-    row = Row(0, e2e_ms=100 + 10 * (16 - held), ttft_ms=100, output_tokens=16, opening_tokens=held)
+    row = RequestRow(0, e2e_ms=100 + 10 * (16 - held), ttft_ms=100, output_tokens=16, opening_tokens=held)
     assert ["about 10 ms a token, not 5.33" in note for note in bundled([row])] == [True] * (held > 1)

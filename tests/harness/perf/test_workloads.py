@@ -3,8 +3,8 @@ import math
 
 import pytest
 
-from servegate.backends.dialect import Dialect
-from servegate.perf.calibration import calibrate
+from servegate.client.endpoint import Dialect
+from servegate.gates.perf.calibration import calibrate
 from servegate.record.verdict import FaultError, Verdict
 
 from support.points import RecordingWatch, run_point, server_problems

@@ -13,8 +13,9 @@ import pytest
 import requests
 
 from servegate.backends.registry import backend_for
-from servegate.server import control, pulse
-from servegate.server.endpoint import Endpoint
+from servegate.client import control
+from servegate.client.endpoint import Endpoint
+from servegate.serving import watchdog
 
 CONTEXT = 4096
 COUNTING = "Go on counting: one, two, three, four,"
@@ -191,7 +192,7 @@ def test_one_long_unstreamed_request_shows_as_work(engine):
     assert reply.result().ok
     # The last reading may have met the request's end.
     first, last = readings[0], readings[-2]
-    assert pulse.advanced(first, last.model_copy(update={"kv_use": first.kv_use}))
+    assert watchdog.advanced(first, last.model_copy(update={"kv_use": first.kv_use}))
     assert (last.output_tokens > first.output_tokens) == engine.pick(vllm=True, sglang=False)
     assert last.kv_use > 0
 

@@ -8,8 +8,8 @@ import pytest
 
 from servegate.cli import main
 from servegate.record.verdict import FaultError
-from servegate.reports.text import markdown
 from servegate.runtimes.process import ProcessInstance
+from servegate.text import markdown
 
 NASTY = "it's é中\n::error::a\r::error::b ##[error]c \x1b[2J"
 

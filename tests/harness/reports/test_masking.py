@@ -4,10 +4,10 @@ from urllib.parse import quote
 
 import pytest
 
-from servegate.catalog.secrets import looks_secret, redact, secret_values, spellings, without_secret_names
-from servegate.catalog.site import Site
+from servegate.config.site import Site
 from servegate.record.masking import Masker
 from servegate.record.result import Result
+from servegate.secrets import looks_secret, redact, secret_values, spellings, without_secret_names
 
 from support.results import failed, fault, point, result, scored
 

@@ -9,7 +9,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports.junit import to_xml
 from servegate.reports.page.data import wilson
 from servegate.reports.rows import rows_of
-from servegate.reports.text import printable
+from servegate.text import printable
 
 from support.browser import MISSING, chromium
 from support.results import HOSTILE, failed, fault, flipped, hostile, point, result, scored, sweep, write

@@ -15,7 +15,7 @@ from servegate.reports.junit import to_xml
 from servegate.reports.markdown import GITHUB_LIMIT, append_summary, summary
 from servegate.reports.rows import Row, rows_of
 from servegate.reports.terminal import table
-from servegate.reports.text import markdown, printable
+from servegate.text import markdown, printable
 
 from support.measured import write_run
 from support.results import HOSTILE, failed, fault, flipped, hostile, point, result, scored

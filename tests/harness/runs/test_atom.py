@@ -5,8 +5,8 @@ import json
 import pytest
 
 from servegate.backends.registry import BACKENDS
-from servegate.server.control import as_served
-from servegate.server.endpoint import Endpoint
+from servegate.client.control import as_served
+from servegate.client.endpoint import Endpoint
 
 from support.canned_replies import scripted
 from support.standin import engine_env, serve

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from servegate.cli import bisect, main
-from servegate.gates import required
+from servegate.gates import judgement
 from servegate.record.verdict import Verdict
 
 from support import results
@@ -29,7 +29,7 @@ def raised(error, signature="engine_start_failed"):
 
 def inconclusive():
     outcome = scored(threshold=None)
-    why = required.found(outcome.judgement)
+    why = judgement.found(outcome.judgement)
     return ran(outcome.model_copy(update={"verdict": why.verdict, "fault": why}))
 
 

@@ -8,9 +8,9 @@ import pytest
 from servegate import bundled
 from servegate.catalog.load import load_catalog
 from servegate.cli import main
-from servegate.gates import required
-from servegate.lifecycle.cases import cases_of
-from servegate.lifecycle.options import baselines_to_read, baselines_to_write
+from servegate.config.options import baselines_to_read, baselines_to_write
+from servegate.gates import judgement
+from servegate.gates.base import cases_of
 from servegate.record.verdict import Verdict
 from servegate.reports.markdown import summary
 from servegate.reports.rows import rows_of
@@ -75,7 +75,7 @@ def test_a_users_test_needs_a_gate_only_if_it_takes_a_measurement(pytester, own,
 def test_every_test_of_the_atom_workflow_has_a_gate():
     cells = [entry.cell for entry in load_catalog().entries.values() if "atom_sglang" in entry.tags]
     tests = [(cell, case.outcome(Verdict.PASSED)) for cell in cells for case in cases_of(cell)]
-    assert {required.foreseen(cell, test, None) for cell, test in tests} == {None}
+    assert {judgement.foreseen(cell, test, None) for cell, test in tests} == {None}
 
 
 def test_baselines_are_found_from_any_folder_of_the_project(project, monkeypatch):

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from servegate.lifecycle.interrupts import Interrupts
+from servegate.runner.interrupts import Interrupts
 
 
 def test_a_signal_waits_for_a_step_that_must_not_be_left_half_done():

@@ -1,10 +1,10 @@
 """The download for the next cell never holds a measurement up."""
 
 from servegate.catalog.load import load_catalog
-from servegate.catalog.site import load_site
-from servegate.lifecycle.options import Options
-from servegate.lifecycle.prefetch import Prefetch
-from servegate.node.quiet import alone
+from servegate.config.options import Options
+from servegate.config.site import load_site
+from servegate.node.node_lock import exclusive
+from servegate.runner.prefetch import Prefetch
 
 from support.hub import checkpoint_files, serve_hub
 from support.project import Project, until
@@ -27,7 +27,7 @@ def test_it_gives_way_to_another_runs_measurement(tmp_path, monkeypatch):
         prefetch.start()
         try:
             assert hub.stalled.wait(90)
-            with alone(site, print):
+            with exclusive(site, print):
                 until(lambda: not project.processes(), 20)
         finally:
             prefetch.stop()

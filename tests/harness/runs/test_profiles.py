@@ -2,7 +2,7 @@
 
 import os
 
-from servegate.runtimes import ownership
+from servegate.runtimes.docker import runtime
 
 from support.images import standin_image
 
@@ -27,5 +27,5 @@ def test_traces_are_given_to_the_owner_of_the_results(tmp_path, monkeypatch):
     user = os.geteuid() or 12345
     os.chown(tmp_path, user, -1)
     monkeypatch.setattr(os, "geteuid", lambda: user)
-    assert ownership.reclaim(tmp_path, image, {}) is None
+    assert runtime.reclaim(tmp_path, image, {}) is None
     assert {trace.stat().st_uid, trace.parent.stat().st_uid} == {user}

@@ -7,7 +7,7 @@ import pytest
 from docker.errors import APIError, NotFound
 
 from servegate.record.verdict import FaultError
-from servegate.runtimes import images
+from servegate.runtimes.docker import images
 
 PINNED = f"acme/engine:1@sha256:{'a' * 64}"
 

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from servegate.catalog.site import load_site
+from servegate.config.site import load_site
 from servegate.node import leases
-from servegate.node.gpus import detect
+from servegate.node.gpu_fit import detect
 
 from support.hub import checkpoint_files, serve_hub
 from support.images import docker, standin_image

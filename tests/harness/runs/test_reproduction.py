@@ -10,7 +10,7 @@ import pytest
 import requests
 
 from servegate.node.gpus import GIB
-from servegate.runtimes.orphans import keepers
+from servegate.runtimes.orphans import keepalives
 
 from support.project import POINT, Project, until
 
@@ -129,7 +129,7 @@ def test_a_kept_servers_lease_lasts_until_its_vram_is_free(tmp_path):
     node.write(a=node.process(gpus={"count": 1}), b=node.process(gpus={"count": 1}))
     assert node.servegate("serve", node.id("a"), f"--cell-catalog={node.catalog}").status == 0
     server = psutil.Process(node.starts()[0]["pid"])
-    (keeper,) = [each for each in keepers().values() if str(node.root) in each.cmdline()[-1]]
+    (keeper,) = [each for each in keepalives().values() if str(node.root) in each.cmdline()[-1]]
     node.tree.set_vram_used(0, 200 * GIB)
     keeper.terminate()
     until(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)

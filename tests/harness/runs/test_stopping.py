@@ -7,7 +7,7 @@ import pytest
 from docker.errors import APIError
 
 from servegate.record.verdict import FaultError
-from servegate.runtimes import container
+from servegate.runtimes.docker import container
 from servegate.runtimes.process import ProcessInstance
 
 from support.project import until

@@ -11,17 +11,16 @@ import pytest
 
 from servegate import cli
 from servegate.catalog.load import load_catalog
-from servegate.catalog.site import Site
-from servegate.lifecycle import recorder
-from servegate.lifecycle.options import Options
-from servegate.plugin.junit_file import JunitFile
-from servegate.record.disk_reserve import DiskReserve
-from servegate.record.store import read_result
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.plugin.result_files import JunitFile
+from servegate.record.store import DiskReserve, read_result
 from servegate.record.verdict import FaultError, Verdict
 from servegate.reports.inputs import gather
 from servegate.reports.junit import to_xml
 from servegate.reports.rows import rows_from_junit, rows_of
 from servegate.reports.stale import UNFINISHED, clear_stale_mark, mark_stale, mark_stale_for
+from servegate.runner import recorder
 
 from support.project import POINT, read_junit, until
 from support.results import failed, point, result, write
@@ -107,7 +106,7 @@ def test_a_hangup_with_the_output_gone_is_an_orderly_interruption(used):
 def test_signals_as_the_session_finishes_do_not_lose_junit(used):
     (used.root / "conftest.py").write_text(
         "import signal\n"
-        "from servegate.lifecycle import interrupts\n"
+        "from servegate.runner import interrupts\n"
         "def pytest_sessionfinish():\n"
         "    interrupts._ECHO_SECONDS = -1\n"
         "    for number in (signal.SIGTERM, signal.SIGINT): signal.raise_signal(number)\n"

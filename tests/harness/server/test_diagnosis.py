@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servegate.runtimes.instance import Exit
-from servegate.server import log, scanner
-from servegate.server.diagnosis import Diagnosis
-from servegate.server.scanner import Scanner, Sieve
+from servegate.diagnosis import log, scanner
+from servegate.diagnosis.diagnosis import Diagnosis
+from servegate.diagnosis.scanner import Scanner, Sieve
+from servegate.runtimes.base import Exit
 
 from support.data import shared_data
 from support.scripted import ScriptedInstance

@@ -1,4 +1,4 @@
-from servegate.server import log
+from servegate.diagnosis import log
 
 
 def test_the_tail_of_a_hung_engine_is_not_our_own_polling(tmp_path):

@@ -6,15 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from servegate.backends.dialect import Dialect
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
-from servegate.gates.offload import judge_offload
+from servegate.client import control
+from servegate.client.endpoint import Dialect, Endpoint
+from servegate.gates.offload.gate import judge_offload
+from servegate.gates.offload.proof import prove_offload
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.server import control
-from servegate.server.endpoint import Endpoint
-from servegate.server.offload_proof import prove_offload
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch

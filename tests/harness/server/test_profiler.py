@@ -3,9 +3,9 @@ import threading
 
 import pytest
 
+from servegate.client.endpoint import Endpoint
+from servegate.gates.perf.profiler import profiling
 from servegate.record.verdict import FaultError
-from servegate.server.endpoint import Endpoint
-from servegate.server.profiler import profiling
 
 from support.canned_replies import scripted
 from support.quiet_watch import QuietWatch

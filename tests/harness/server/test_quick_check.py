@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from servegate.backends.backend import Requested
-from servegate.record.verdict import FaultError, Verdict, failure
-from servegate.server.endpoint import Endpoint
-from servegate.server.quick_check import quick_check, stops_work
+from servegate.backends.base import Requested
+from servegate.client.endpoint import Endpoint
+from servegate.gates.quick_check.questions import quick_check, stops_work
+from servegate.record.verdict import FaultError, Verdict, fault_error
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch
@@ -224,7 +224,7 @@ def test_the_watchdog_is_heard_while_a_request_waits():
 
         def stalled():
             if server.requests():
-                raise failure(Verdict.HUNG, "no progress")
+                raise fault_error(Verdict.HUNG, "no progress")
 
         with pytest.raises(FaultError, match="no progress"):
             check(server, watch=QuietWatch(stalled))

@@ -2,14 +2,14 @@ from itertools import chain, repeat
 
 import pytest
 
-from servegate.backends.backend import Requested
-from servegate.backends.dialect import Dialect
-from servegate.backends.launch import Sidecar
+from servegate.backends.base import Requested
+from servegate.backends.launch import ProcessSpec
+from servegate.client.endpoint import Dialect
 from servegate.record.result import Setting
 from servegate.record.verdict import FaultError
-from servegate.runtimes.instance import Exit
-from servegate.server import probe
-from servegate.server.readiness import await_sidecar
+from servegate.runtimes.base import Exit
+from servegate.serving import readiness
+from servegate.serving.readiness import await_sidecar
 
 from support.scripted import HANG
 from support.supervised import SIGNATURES, JsonBackend, quiet
@@ -77,7 +77,7 @@ def test_never_ready_is_hung_and_quotes_the_probe_and_the_log(bench):
 
 
 def test_an_error_under_http_200_is_not_a_generation(bench, monkeypatch):
-    monkeypatch.setattr(probe, "_FAILING", 0.1)
+    monkeypatch.setattr(readiness, "_FAILING", 0.1)
     bench.server.routes["/v1/completions"] = (200, {"error": "engine dead"})
     fault = bench.refused()
     assert fault.verdict == "crashed"
@@ -136,10 +136,10 @@ def test_settings_that_the_engine_changed_are_shown(bench):
 def test_a_sidecar_is_awaited_and_named_when_it_dies(bench):
     bench.engine.name = "lmcache"
     await_sidecar(
-        bench.engine, Sidecar("lmcache", (), {}, f"{bench.server.url}/health", 60), SIGNATURES, quiet
+        bench.engine, ProcessSpec("lmcache", (), {}, f"{bench.server.url}/health", 60), SIGNATURES, quiet
     )
     bench.engine.ended = Exit(1)
     with pytest.raises(FaultError, match="the lmcache sidecar exited with code 1 while starting"):
         await_sidecar(
-            bench.engine, Sidecar("lmcache", (), {}, f"{bench.server.url}/no", 60), SIGNATURES, quiet
+            bench.engine, ProcessSpec("lmcache", (), {}, f"{bench.server.url}/no", 60), SIGNATURES, quiet
         )

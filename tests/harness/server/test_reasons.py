@@ -6,13 +6,13 @@ import re
 import pytest
 
 from servegate.catalog.cell import KnownFailure
-from servegate.catalog.site import Site
-from servegate.lifecycle.faults import is_known, worth_retrying
+from servegate.config.site import Site
+from servegate.diagnosis.diagnosis import Diagnosis
+from servegate.diagnosis.scanner import Scanner
+from servegate.diagnosis.signatures import load_signatures
 from servegate.record.result import Outcome
-from servegate.runtimes.instance import Exit
-from servegate.server.diagnosis import Diagnosis
-from servegate.server.scanner import Scanner
-from servegate.server.signatures import load_signatures
+from servegate.runner.faults import is_known, worth_retrying
+from servegate.runtimes.base import Exit
 
 from support.data import shared_data
 from support.scripted import ScriptedInstance

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from servegate.perf.reply import Reply as TimedReply
-from servegate.server.reply import ReplyReader, RequestError
+from servegate.client.reply import ReplyReader, RequestError
+from servegate.loadgen.stream import StreamTimer as TimedReply
 
 from support.canned_replies import events
 

@@ -1,8 +1,8 @@
 import pytest
 
-from servegate.catalog.site import Site
+from servegate.config.site import Site
+from servegate.diagnosis.signatures import load_signatures
 from servegate.errors import InputError
-from servegate.server.signatures import load_signatures
 
 
 def load(tmp_path, text):

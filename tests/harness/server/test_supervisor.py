@@ -8,11 +8,11 @@ import requests
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
+from servegate.client import control
+from servegate.client.endpoint import Endpoint
 from servegate.node.gpus import NoGpus
 from servegate.runtimes.process import ProcessInstance
-from servegate.server import control
-from servegate.server.endpoint import Endpoint
-from servegate.server.supervisor import Supervisor
+from servegate.serving.supervisor import Supervisor
 
 from support.canned_replies import scripted
 from support.standin import STANDIN, free_port, settings_env

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from servegate.backends.dialect import Dialect
+from servegate.client.endpoint import Dialect
 from servegate.node.gpus import Gpu, Reading
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.runtimes.instance import Exit
-from servegate.server.telemetry import POINTS, Sample, energy, timeline
+from servegate.runtimes.base import Exit
+from servegate.serving.telemetry import POINTS, Sample, energy, timeline
 
 from support.supervised import outlast, quiet
 

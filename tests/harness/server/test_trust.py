@@ -5,15 +5,15 @@ import ssl
 import pytest
 import trustme
 
-from servegate.accuracy.client import Client
-from servegate.accuracy.messages import Job
-from servegate.catalog.accuracy import AccuracyTask
+from servegate.client import control
+from servegate.client.completions import complete
+from servegate.client.endpoint import Endpoint
+from servegate.client.reply import RequestError
 from servegate.errors import InputError
+from servegate.gates.accuracy.client import Client
+from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
-from servegate.server import control
-from servegate.server.completions import complete
-from servegate.server.endpoint import Endpoint
-from servegate.server.reply import RequestError
 
 from support.quiet_watch import QuietWatch
 from support.raw_server import scripted
@@ -31,7 +31,7 @@ def quick_check(endpoint):
 
 
 def evaluation(endpoint):
-    job = Job(spec=AccuracyTask(task="gsm8k"), name="gsm8k", data=None, output=".")
+    job = LmEvalJob(spec=AccuracyTask(task="gsm8k"), name="gsm8k", data=None, output=".")
     Client(job, endpoint, beat=lambda: None, answered=lambda *_: None).ask([BODY])
 
 

@@ -4,9 +4,9 @@ from itertools import count
 import pytest
 
 from servegate.record.activity import Counters
-from servegate.runtimes.instance import Exit
-from servegate.server import hang
-from servegate.server.pulse import advanced
+from servegate.runtimes.base import Exit
+from servegate.serving import watchdog
+from servegate.serving.watchdog import advanced
 
 from support.scripted import HANG, ScriptedInstance
 from support.supervised import await_fault, outlast, quiet
@@ -68,7 +68,7 @@ def test_a_freeze_behind_healthy_probes_is_hung_and_its_state_is_saved(bench):
 
 
 def test_a_stall_is_found_when_the_metrics_hang_too(bench, monkeypatch):
-    monkeypatch.setattr(hang, "_SECONDS", 0.2)
+    monkeypatch.setattr(watchdog, "_SECONDS", 0.2)
     supervisor = bench.ready(timeouts=SHORT)
     bench.server.routes["/metrics"] = HANG
     with supervisor.watch(quiet) as watch:

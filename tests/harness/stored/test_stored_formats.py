@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from servegate.catalog.accuracy import AccuracyTask
-from servegate.gates.accuracy import judge_accuracy
+from servegate.gates.accuracy.judgement import judge_accuracy
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.baseline import load_baseline, save_baseline
-from servegate.gates.shift import read_rows
+from servegate.gates.workloads.comparison import read_rows
 from servegate.record.activity import Counters
 from servegate.record.store import read_answers, read_result
 

@@ -11,7 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from servegate.catalog.site import NodeFacts, Site
+from servegate.config.site import NodeSettings, Site
 
 MIB = 2**20
 GIB = 2**30
@@ -58,7 +58,7 @@ class GpuTree:
 
     def site(self, **node):
         """A site on this node, with its locks, cache and weights inside the tree."""
-        facts = NodeFacts(**{"root": self.root, "locks": self.root / "locks", **node})
+        facts = NodeSettings(**{"root": self.root, "locks": self.root / "locks", **node})
         return Site(cache=self.root / "cache", weights=(self.root / "weights",), node=facts)
 
     @staticmethod

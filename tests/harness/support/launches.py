@@ -4,7 +4,7 @@ import json
 
 from servegate.backends.launch import Placement
 from servegate.backends.registry import backend_for
-from servegate.backends.rules import violations
+from servegate.backends.rules import rule_problems
 from servegate.catalog.cell import Cell
 
 PORTS = (9000, 9001, 9002, 9003)
@@ -31,7 +31,7 @@ def launch_of(cell, **placement):
 
 def broken(cell, image_env=None):
     """The names of the rules that the cell breaks."""
-    return [violation.rule for violation in violations(cell, image_env)]
+    return [violation.rule for violation in rule_problems(cell, image_env)]
 
 
 def after(argv, flag):

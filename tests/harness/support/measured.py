@@ -3,9 +3,9 @@
 import json
 from datetime import UTC, datetime, timedelta
 
+from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.baseline import MARKS
-from servegate.record.accuracy import Accuracy, Answer
-from servegate.record.perf import Perf
+from servegate.gates.workloads.measurement import Perf
 from servegate.record.result import GpuRecord, Outcome, Provenance, Result
 
 PROTOCOL = {"task": "gsm8k", "shots": 5, "max_tokens": 256}

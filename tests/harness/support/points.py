@@ -5,10 +5,9 @@ from contextlib import contextmanager
 
 import psutil
 
-from servegate.backends.dialect import Dialect
-from servegate.catalog.perf import FixedLength
-from servegate.perf.point import Point
-from servegate.server.endpoint import Endpoint
+from servegate.client.endpoint import Dialect, Endpoint
+from servegate.gates.perf.point import Point
+from servegate.gates.workloads.spec import FixedLength
 
 
 class RecordingWatch:
@@ -51,7 +50,7 @@ def workers(parent=None):
     return [
         child
         for child in children
-        if child.status() != "zombie" and "servegate.perf.worker" in child.cmdline()
+        if child.status() != "zombie" and "servegate.loadgen.worker" in child.cmdline()
     ]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from servegate.runtimes.instance import Exit
+from servegate.runtimes.base import Exit
 
 HANG = object()
 

@@ -6,17 +6,17 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from servegate.backends.backend import Backend, Requested
-from servegate.backends.dialect import Dialect
+from servegate.backends.base import Backend, Requested
 from servegate.catalog.cell import Cell, Model
-from servegate.catalog.site import Site
+from servegate.client.endpoint import Dialect, Endpoint
+from servegate.config.site import Site
+from servegate.diagnosis.signatures import load_signatures
 from servegate.node.gpus import NoGpus
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.server import observation, probe, readiness, watchdog
-from servegate.server.endpoint import Endpoint
-from servegate.server.signatures import load_signatures
-from servegate.server.supervisor import Supervisor
+from servegate.serving import readiness, telemetry, watchdog
+from servegate.serving import readiness as probe
+from servegate.serving.supervisor import Supervisor
 
 from support.scripted import ScriptedInstance, scripted_server
 
@@ -25,7 +25,7 @@ _WAITS = {
     watchdog: ("_POLL", "_SAMPLE", "_SILENCE", "_IN_FLIGHT"),
     readiness: ("_POLL", "_LINGER", "_LOG_DELAY"),
     probe: ("_PAUSE", "_UNREACHABLE"),
-    observation: ("_INTERVAL",),
+    telemetry: ("_INTERVAL",),
 }
 
 

@@ -4,9 +4,9 @@ import re
 import pytest
 
 from servegate.catalog.cell import Cell, Model
-from servegate.catalog.perf import Traces
-from servegate.perf.traces.corpus import Figures, figures, inspect, stage
-from servegate.perf.traces.weka import Trace
+from servegate.gates.traces.corpus import Figures, figures, inspect, stage
+from servegate.gates.traces.weka import Trace
+from servegate.gates.workloads.spec import Traces
 from servegate.record.verdict import FaultError
 
 from support.data import shared_data

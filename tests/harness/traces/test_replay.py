@@ -9,15 +9,15 @@ import pytest
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
-from servegate.catalog.perf import Traces
-from servegate.catalog.site import Site
+from servegate.client.endpoint import Endpoint
+from servegate.config.site import Site
+from servegate.gates.traces import corpus, tap
+from servegate.gates.traces.replay import Replay
+from servegate.gates.workloads.spec import Traces
 from servegate.node.gpus import NoGpus
-from servegate.perf.traces import corpus, tap
-from servegate.perf.traces.replay import Replay
-from servegate.record.verdict import FaultError, Verdict, failure
+from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.process import process_env
-from servegate.server.endpoint import Endpoint
-from servegate.server.supervisor import Supervisor
+from servegate.serving.supervisor import Supervisor
 
 from support.data import shared_data
 from support.standin import serve
@@ -87,11 +87,11 @@ def test_a_corpus_dropped_traces_are_still_known_after_a_crash_in_the_run_that_b
     process, watch = mock.Mock(), mock.Mock()
     replay = replay_of(tmp_path, corpus.CORPORA[0], cell_of(), duration=3600, tokenizer=str(tmp_path))
     endpoint = Endpoint("http://127.0.0.1:1", "m", context_length=4096)
-    with mock.patch("servegate.perf.traces.replay.AgentX") as tool:
+    with mock.patch("servegate.gates.traces.replay.AgentX") as tool:
         tool.return_value.configure_mock(cache=tmp_path, running=running)
         replay.prepare(quiet)
     process.exit.return_value = None
-    watch.check.side_effect = failure(Verdict.CRASHED, "it died")
+    watch.check.side_effect = fault_error(Verdict.CRASHED, "it died")
     with pytest.raises(FaultError, match="it died"):
         replay.run(endpoint, watch)
     process.exit.return_value = mock.Mock(code=0, lost=None)

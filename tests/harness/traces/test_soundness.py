@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from servegate.perf.traces import agentx, soundness
-from servegate.perf.traces.records import read_records
-from servegate.perf.traces.traffic import Tally, Traffic
-from servegate.server.endpoint import Endpoint
+from servegate.client.endpoint import Endpoint
+from servegate.gates.traces import agentx, soundness
+from servegate.gates.traces.records import read_records
+from servegate.gates.traces.traffic import Tally, Traffic
 
 BEGAN = 1000
 

@@ -3,8 +3,7 @@
 import math
 from fractions import Fraction
 
-from servegate.backends.command import Command
-from servegate.backends.launch import Placement
+from servegate.backends.launch import Command, Placement
 from servegate.catalog.cell import Cell
 
 GB = 10**9

@@ -1,8 +1,7 @@
 """vLLM's own offload connectors."""
 
-from servegate.backends.command import Command
 from servegate.backends.flags import Config, leaves
-from servegate.backends.launch import Placement
+from servegate.backends.launch import Command, Placement
 from servegate.backends.tiers.budget import GB, GIB, budget_bytes, portion, ranks, tensor_parallel
 from servegate.catalog.cell import Cell
 from servegate.record.result import Allocation

@@ -1,7 +1,6 @@
 """SGLang's hierarchical cache."""
 
-from servegate.backends.command import Command
-from servegate.backends.launch import Placement
+from servegate.backends.launch import Command, Placement
 from servegate.backends.tiers.budget import GB, budget_bytes, portion, ranks
 from servegate.catalog.cell import Cell
 from servegate.record.result import Allocation

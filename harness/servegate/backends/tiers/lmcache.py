@@ -1,8 +1,7 @@
 """LMCache: a sidecar for vLLM, and part of each worker for ATOM."""
 
-from servegate.backends.command import Command
 from servegate.backends.flags import Config, Flags
-from servegate.backends.launch import HOST, Placement, Sidecar
+from servegate.backends.launch import HOST, Command, Placement, ProcessSpec
 from servegate.backends.tiers.budget import GB, GIB, budget_bytes, portion, ranks
 from servegate.backends.tiers.connectors import EXTRA, TRANSFER, with_host_tier
 from servegate.catalog.cell import Cell
@@ -53,7 +52,7 @@ def sidecar(cell: Cell, placement: Placement, command: Command) -> None:
         }
     )
     command.sidecars = (
-        Sidecar(
+        ProcessSpec(
             name="lmcache",
             argv=("lmcache", "server", *flags.argv()),
             env=dict(command.env),

@@ -10,7 +10,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
 from servegate.reports.rows import Row, outcomes_of
 from servegate.reports.status import tally
-from servegate.reports.text import printable
+from servegate.text import printable
 
 _GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE: "△"}
 

@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from servegate.catalog.perf import METRICS
+from servegate.exports.points import tier, trusted
+from servegate.gates.workloads.spec import METRICS
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports import phrases
 from servegate.reports.inputs import Run
 from servegate.reports.page.cells import CellView, began, glyph, verdict_of
-from servegate.reports.points import tier, trusted
 from servegate.reports.properties import figures, marks
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
-from servegate.reports.text import ending, excerpt, printable
+from servegate.text import ending, excerpt, printable
 
 BUDGET = 4_300_000
 """Bytes. With the charting library and the grid, the page stays under 10 MB."""

@@ -11,7 +11,7 @@ from servegate.reports.page import data
 from servegate.reports.page.cells import CellView, began, cells_of, glyph, nodes_of
 from servegate.reports.rows import Row
 from servegate.reports.status import headline, tally, unjudged
-from servegate.reports.text import counted, inert
+from servegate.text import counted, inert
 
 
 def page(inputs: Inputs) -> str:

@@ -1,0 +1,1 @@
+"""Works from stored results: baselines, comparisons and bisection."""

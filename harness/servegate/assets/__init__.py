@@ -1,0 +1,1 @@
+"""What a server needs on disk: weights and Python environments."""

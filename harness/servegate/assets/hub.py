@@ -1,0 +1,94 @@
+"""Questions to the Hugging Face hub, and whose fault it is when they fail."""
+
+import errno
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from servegate.assets.snapshots import Listing
+from servegate.record.verdict import FaultError, Verdict, fault_error
+
+_TIMEOUT = 30
+# A download's address is describe_holder, and a mirror's may hold a login.
+_URL_SECRETS = re.compile(r"\?\S+|(?<=://)[^/\s]*@")
+
+
+def listing(repo: str, revision: str | None) -> Listing:
+    from huggingface_hub import HfApi
+
+    with blamed(repo, revision):
+        info = HfApi(_endpoint()).model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
+        if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
+            raise ValueError("its answer names no commit")
+    files = {f.rfilename: (f.size or 0, f.lfs.sha256 if f.lfs else f.blob_id) for f in info.siblings or []}
+    if not any(blob for _, blob in files.values()):
+        with suppress(FaultError):
+            files |= _tree(repo, str(info.sha))
+    return Listing.of(str(info.sha), files)
+
+
+def check_access(repo: str, files: Listing) -> None:
+    """Anyone may list a gated repo: only asking for a file tells."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if not files.sizes:
+        raise fault_error(
+            Verdict.CONFIG, f"{repo} has no files at {files.commit}", advice="Check model.revision."
+        )
+    largest = max(files.sizes, key=files.sizes.__getitem__)
+    with blamed(repo, files.commit):
+        url = hf_hub_url(repo, largest, revision=files.commit, endpoint=_endpoint())
+        get_hf_file_metadata(url, timeout=_TIMEOUT, endpoint=_endpoint())
+
+
+@contextmanager
+def blamed(repo: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    # The hub's client lets through the errors of whichever HTTP and storage libraries it uses.
+    except Exception as error:  # noqa: BLE001
+        raise _fault(error, repo, revision) from None
+
+
+def _tree(repo: str, commit: str) -> dict[str, tuple[int, str]]:
+    """Some mirrors give sizes and hashes only here. The client's own call for it has no time limit."""
+    from huggingface_hub import HfApi, get_session
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    with blamed(repo, commit):
+        url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+        entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
+        files = (entry for entry in entries if entry["type"] == "file")
+        return {file["path"]: (int(file["size"]), str((file.get("lfs") or file)["oid"])) for file in files}
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
+
+
+def _fault(error: Exception, repo: str, revision: str | None) -> FaultError:
+    from huggingface_hub import errors
+
+    evidence = _URL_SECRETS.sub("", " ".join(f"{type(error).__name__}: {error}".split()))[:300]
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    verdict = Verdict.CONFIG
+    if isinstance(error, errors.GatedRepoError):
+        cause, advice = f"{repo} is gated", "Accept its terms on the hub, and set HF_TOKEN for that account."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        cause, advice = f"{repo} has no revision {revision}", "Correct the revision in the catalog."
+    elif isinstance(error, errors.HFValidationError):
+        cause, advice = f"{repo} is neither a folder nor the name of a repo", "Correct it in the catalog."
+    elif status in (401, 403, 404):
+        cause = f"the hub has no {repo}{f' at {revision}' if revision else ''} that this account may read"
+        advice = "Check the name and the revision. For a private repo, set HF_TOKEN."
+    elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in evidence:
+        verdict, cause = Verdict.NODE, f"the disk filled up while {repo} was downloaded"
+        advice = "Make room and run again: finished files are kept."
+    elif isinstance(error, PermissionError):
+        verdict, cause = Verdict.NODE, f"this user may not write the files of {repo}"
+        advice = "End `weights` in servegate.toml with a folder of this user's."
+    else:
+        verdict, cause = Verdict.NODE, f"cannot reach the hub for {repo}"
+        advice = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or stage it in a `weights` folder."
+    return fault_error(verdict, cause, evidence=evidence, advice=advice)

@@ -1,0 +1,49 @@
+"""Holds a cell to the rules, with no GPU, image or network."""
+
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+
+from servegate.backends.launch import PORTS, FieldProblem, Placement
+from servegate.backends.registry import backend_for
+from servegate.backends.rules import general, kimi, offload
+from servegate.backends.rules.rule import Rule, RuleContext, precision_rules
+from servegate.catalog.cell import Cell
+
+__all__ = ["REFUSALS", "RULES", "FieldProblem", "rule_problems"]
+
+RULES = (*general.RULES, *kimi.RULES, *offload.RULES)
+REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve")
+"""What a backend itself refuses, because there is no command that does what the cell says."""
+
+
+def rule_problems(cell: Cell, image_env: Mapping[str, str] | None = None) -> list[FieldProblem]:
+    """What the cell breaks and has not waived. `image_env` is the image's baked environment, if known."""
+    backend = backend_for(cell)
+    command = backend.command(cell, Placement(ports=tuple(range(PORTS))))
+    subject = RuleContext(cell, backend, command, image_env)
+    rules = (*RULES, *precision_rules(cell.model))
+    found = [
+        FieldProblem(rule.name, field, _message(rule, fix))
+        for rule in rules
+        if rule.covers(cell) and (rule.firm or rule.name not in cell.waive)
+        for field, fix in rule.check(subject)
+    ]
+    return [*command.problems, *found, *_bad_waivers(cell, rules)]
+
+
+def _message(rule: Rule, fix: str) -> str:
+    return f"{fix}. {rule.reason}" + ("" if rule.firm else f" (to run it anyway, waive {rule.name})")
+
+
+def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:
+    waivable = [rule.name for rule in rules if not rule.firm]
+    for name, reason in cell.waive.items():
+        if name in waivable:
+            if not reason.strip():
+                yield FieldProblem("waive", ("waive", name), "a waiver is recorded with its reason; give one")
+        elif name in REFUSALS or any(rule.name == name for rule in rules):
+            yield FieldProblem("waive", ("waive", name), f"{name} cannot be waived; remove the waiver")
+        else:
+            near = get_close_matches(name, waivable, n=1)
+            hint = f"did you mean {near[0]}?" if near else f"the rules are: {', '.join(waivable)}"
+            yield FieldProblem("waive", ("waive", name), f"there is no rule {name!r}; {hint}")

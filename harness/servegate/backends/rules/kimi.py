@@ -1,0 +1,121 @@
+"""Rules from the bring-up of Kimi-K3 and K3.1 (InferenceX PRs 2403 and 4808)."""
+
+from servegate.backends.flags import number
+from servegate.backends.rules.rule import Problems, Rule, RuleContext, is_model
+
+KIMI_K3 = ("Kimi-K3",)
+KIMI_K3_IMAGES = (
+    "vllm/vllm-openai-rocm:kimi-k3",
+    "vllm/vllm-openai-rocm:kimi-k3@*",
+    "*@sha256:5aa7e626ff73672f5ca7aae46754570488c23d33ca1ac90756a1d2d1a3fe099b",
+)
+
+_SAFE_FRACTION = 0.88
+_RPC_SECONDS = 1200
+
+
+def block_size(subject: RuleContext) -> int | None:
+    """The block that the engine will use, where that is known. For Kimi-K3, vLLM ignores the flag."""
+    if subject.cell.backend == "vllm" and is_model(subject.cell, KIMI_K3):
+        return 1536 if _fp8(subject) else 768
+    return subject.requested.block_size
+
+
+def _fp8(subject: RuleContext) -> bool:
+    return (subject.requested.kv_dtype or "").startswith("fp8")
+
+
+def _lmcache(subject: RuleContext) -> Problems:
+    if "lmcache" in subject.tiers:
+        yield subject.tier_field, "use vllm-simple, or LMCache on the atom backend"
+
+
+def _mooncake(subject: RuleContext) -> Problems:
+    if "mooncake" in subject.tiers:
+        yield ("args",), "remove the Mooncake store, and use a tier of `offload`"
+
+
+def _memory(subject: RuleContext) -> Problems:
+    flag, fraction = "--gpu-memory-utilization", subject.requested.memory_fraction
+    if subject.cell.agentic and (fraction is None or fraction > _SAFE_FRACTION):
+        yield subject.flags.field(flag), f"set {flag} to {_SAFE_FRACTION} or less"
+
+
+def _fp8_kernel(subject: RuleContext) -> Problems:
+    cell = subject.cell
+    if cell.agentic and _fp8(subject) and not cell.overlay and subject.requested.max_running != 1:
+        yield subject.flags.field("--kv-cache-dtype"), "use `auto`, or an `overlay` with the patched kernel"
+
+
+def _fp8_timeout(subject: RuleContext) -> Problems:
+    name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+    if subject.cell.agentic and _fp8(subject) and (number(subject.env.get(name)) or 0) < _RPC_SECONDS:
+        yield ("env", name), f"set it to {_RPC_SECONDS} or more"
+
+
+def _fp8_simple(subject: RuleContext) -> Problems:
+    if _fp8(subject) and "vllm-simple" in subject.tiers and not subject.cell.known_failure:
+        yield subject.flags.field("--kv-cache-dtype"), "use `auto`, or declare a `known_failure`"
+
+
+def _staging(subject: RuleContext) -> Problems:
+    name = "OFFLOAD_GPU_STAGING_CHUNKS"
+    if "lmcache" in subject.tiers and name not in subject.env:
+        yield ("env",), f"set {name} (InferenceX uses 16 for Kimi-K3 and 32 for K3.1)"
+
+
+def _tree_core(subject: RuleContext) -> Problems:
+    if "hicache" in subject.tiers and subject.env.get("RUSTUP_TOOLCHAIN") != "stable":
+        yield ("env",), "set RUSTUP_TOOLCHAIN to stable"
+
+
+RULES = (
+    Rule("kimi_k3_lmcache", "LMCache 0.5 cannot hold Kimi-K3's fused state", _lmcache, ("vllm",), KIMI_K3),
+    Rule("kimi_k3_mooncake", "Neither Mooncake store supports Kimi-K3", _mooncake, models=KIMI_K3),
+    Rule(
+        "kimi_k3_memory",
+        "On agent traces 0.90 ran out of memory in a long prefill, and 0.95 started on 2 of 9 nodes",
+        _memory,
+        ("vllm",),
+        KIMI_K3,
+        KIMI_K3_IMAGES,
+    ),
+    Rule(
+        "kimi_k3_fp8_kernel",
+        "With fp8 KV this image's mla_gluon kernel takes only a batch of one",
+        _fp8_kernel,
+        ("vllm",),
+        KIMI_K3,
+        KIMI_K3_IMAGES,
+    ),
+    Rule(
+        "kimi_k3_fp8_timeout",
+        "With fp8 KV a forward pass over a long context outlasts vLLM's own limit",
+        _fp8_timeout,
+        ("vllm",),
+        KIMI_K3,
+        KIMI_K3_IMAGES,
+    ),
+    Rule(
+        "kimi_k3_fp8_simple",
+        "With fp8 KV, vllm-simple hung or faulted in every run on this image",
+        _fp8_simple,
+        ("vllm",),
+        KIMI_K3,
+        KIMI_K3_IMAGES,
+    ),
+    Rule(
+        "kimi_k3_staging",
+        "One state outgrows ATOM's default staging buffer, and nothing is offloaded",
+        _staging,
+        ("atom",),
+        ("Kimi-K3*",),
+    ),
+    Rule(
+        "hicache_tree_core",
+        "On this image ranks otherwise mix Rust and Python tree cores, and write-back asserts",
+        _tree_core,
+        ("sglang",),
+        images=("lmsysorg/sglang:dev-kimi-k31-pro-mi35x*",),
+    ),
+)

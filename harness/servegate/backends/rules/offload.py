@@ -1,0 +1,90 @@
+"""Rules for offload tiers."""
+
+from servegate.backends.flags import integer
+from servegate.backends.rules.kimi import KIMI_K3_IMAGES, block_size
+from servegate.backends.rules.rule import Problems, Rule, RuleContext
+from servegate.backends.tiers.lmcache import CHUNK, DEFAULT_CHUNK, NO_HYBRID_MANAGER
+
+
+def _other_tier(subject: RuleContext) -> Problems:
+    if (offload := subject.cell.offload) and (others := subject.tiers - {offload.tier}):
+        named = ", ".join(sorted(others))
+        yield ("offload", "tier"), f"it is {offload.tier}, but `args` turns on {named}; remove those flags"
+
+
+def _prefix_caching(subject: RuleContext) -> Problems:
+    cell, asked = subject.cell, subject.requested.prefix_caching
+    if not (subject.tiers or cell.agentic):
+        return
+    if asked is False:
+        flag = "--disable-radix-cache" if cell.backend == "sglang" else "--no-enable-prefix-caching"
+        yield subject.flags.field(flag), "this cell needs the prefix cache; set the flag to null"
+    elif asked is None and cell.backend == "vllm" and cell.model.hybrid:
+        yield ("args",), "vLLM leaves the prefix cache off for a hybrid model; add --enable-prefix-caching"
+
+
+def _simple_override(subject: RuleContext) -> Problems:
+    name = "VLLM_USE_SIMPLE_KV_OFFLOAD"
+    declared = subject.cell.offload and subject.cell.offload.tier in ("vllm-native", "lmcache")
+    if declared and subject.env.get(name, "0") not in ("", "0"):
+        yield ("env", name), "set it to 0, or use the tier vllm-simple"
+
+
+def _hybrid_manager(subject: RuleContext) -> Problems:
+    if "lmcache" not in subject.tiers:
+        return
+    disabled = subject.flags.switch(NO_HYBRID_MANAGER)
+    if subject.cell.model.hybrid and disabled:
+        yield subject.flags.field(NO_HYBRID_MANAGER), "a hybrid model needs the manager; remove the flag"
+    elif not subject.cell.model.hybrid and not disabled:
+        yield subject.flags.field(f"--no-{NO_HYBRID_MANAGER[2:]}"), f"give {NO_HYBRID_MANAGER}"
+
+
+def _chunk(subject: RuleContext) -> Problems:
+    if "lmcache" not in subject.tiers:
+        return
+    chunk, block = integer(subject.command.env.get(CHUNK, DEFAULT_CHUNK)), block_size(subject)
+    if not chunk or chunk < 0:
+        yield ("env", CHUNK), "give a positive number of tokens"
+    elif block and chunk % block:
+        yield ("env", CHUNK), f"chunks of {chunk} do not hold whole blocks of {block}; set it to a multiple"
+
+
+def _batch(subject: RuleContext) -> Problems:
+    flag, block = "--max-num-batched-tokens", block_size(subject)
+    hybrid_lmcache = "lmcache" in subject.tiers and subject.cell.model.hybrid
+    if hybrid_lmcache and block and not block <= (subject.flags.tokens(flag) or 0) < 2 * block:
+        yield subject.flags.field(flag), f"set {flag} to between {block} and {2 * block - 1}"
+
+
+def _build(subject: RuleContext) -> Problems:
+    if "lmcache" in subject.tiers and not subject.cell.overlay and subject.cell.runtime != "process":
+        yield ("image",), "add an `overlay` that installs a pinned LMCache for ROCm"
+
+
+def _monokernel(subject: RuleContext) -> Problems:
+    if subject.tiers and "--enable-amd-monokernel" in subject.flags:
+        yield subject.flags.field("--enable-amd-monokernel"), "remove it, or use the tier none"
+
+
+RULES = (
+    Rule("other_tier", "The record would name a tier that is not the one measured", _other_tier),
+    Rule("prefix_caching", "Without it no tier is hit and no agent trace is measured", _prefix_caching),
+    Rule("simple_override", "The variable swaps in the simple connector", _simple_override, ("vllm",)),
+    Rule(
+        "lmcache_hybrid_manager",
+        "LMCache needs vLLM's hybrid KV manager off, except for a model that cannot run without it",
+        _hybrid_manager,
+        ("vllm",),
+    ),
+    Rule("lmcache_chunk", "LMCache stores whole blocks", _chunk, ("vllm", "atom")),
+    Rule("lmcache_batch", "LMCache saves a hybrid model's state one block at a time", _batch, ("vllm",)),
+    Rule(
+        "lmcache_build",
+        "This image has no LMCache that works on ROCm",
+        _build,
+        ("vllm",),
+        images=(*KIMI_K3_IMAGES, "vllm/vllm-openai-rocm:v0.22.0", "vllm/vllm-openai-rocm:v0.22.0@*"),
+    ),
+    Rule("monokernel_offload", "The decode monokernel cannot offload", _monokernel, ("sglang",)),
+)

@@ -1,0 +1,119 @@
+"""A rule, and the cell as a rule sees it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+
+from servegate.backends.base import Backend, Requested
+from servegate.backends.flags import Flags, leaves, same, words
+from servegate.backends.launch import Command
+from servegate.backends.tiers.connectors import TRANSFER
+from servegate.backends.tiers.hicache import ENABLE
+from servegate.catalog.cell import BackendName, Cell, Model, PrecisionRule
+
+Problems = Iterator[tuple[tuple[str, ...], str]]
+"""For each breach, the field and what to do about it."""
+
+_CONNECTORS = {
+    "SimpleCPUOffload": "vllm-simple",
+    "Offloading": "vllm-native",
+    "LMCache": "lmcache",
+    "lmcache": "lmcache",
+    "Mooncake": "mooncake",
+    "mooncake": "mooncake",
+}
+
+
+@dataclass(frozen=True)
+class RuleContext:
+    cell: Cell
+    backend: Backend
+    command: Command
+    image_env: Mapping[str, str] | None
+
+    @property
+    def flags(self) -> Flags:
+        """With those that the tier adds."""
+        return self.command.flags
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The final environment, as far as it is known."""
+        return {**(self.image_env or {}), **self.command.env}
+
+    @property
+    def requested(self) -> Requested:
+        return self.backend.requested(self.cell)
+
+    @property
+    def tiers(self) -> set[str]:
+        """The tiers that the command turns on, whether by `offload` or by the cell's own flags."""
+        connectors = [str(value) for _, value in leaves(self.flags.config(TRANSFER))]
+        found = {tier for part, tier in _CONNECTORS.items() if any(part in name for name in connectors)}
+        if "--kv-offloading-size" in self.flags:
+            found.add("lmcache" if self.flags.text("--kv-offloading-backend") == "lmcache" else "vllm-native")
+        if ENABLE in self.flags:
+            found.add("hicache")
+        if self.flags.text("--hicache-storage-backend") == "mooncake":
+            found.add("mooncake")
+        return found
+
+    @property
+    def tier_field(self) -> tuple[str, ...]:
+        return ("offload", "tier") if self.cell.offload else ("args",)
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    reason: str
+    check: Callable[[RuleContext], Problems]
+    backends: tuple[BackendName, ...] = ()
+    models: tuple[str, ...] = ()
+    """Patterns for the last part of the repo."""
+    images: tuple[str, ...] = ()
+    """Patterns for the images on which it was seen. Each scope that is empty allows all."""
+    firm: bool = False
+    """It cannot be waived."""
+
+    def covers(self, cell: Cell) -> bool:
+        return (
+            (not self.backends or cell.backend in self.backends)
+            and is_model(cell, self.models)
+            and _matches((cell.image or "").removeprefix("docker.io/"), self.images)
+        )
+
+
+def is_model(cell: Cell, patterns: tuple[str, ...]) -> bool:
+    return _matches(cell.model.repo.rstrip("/").rpartition("/")[2], patterns)
+
+
+def _matches(text: str, patterns: tuple[str, ...]) -> bool:
+    return not patterns or any(fnmatchcase(text.lower(), pattern.lower()) for pattern in patterns)
+
+
+def precision_rules(model: Model) -> list[Rule]:
+    return [
+        Rule(name, rule.reason.rstrip("."), partial(_check_precision, rule))
+        for name, rule in model.precision.items()
+    ]
+
+
+def _check_precision(rule: PrecisionRule, subject: RuleContext) -> Problems:
+    cell, flags = subject.cell, subject.flags
+    image_may_set_it = subject.image_env is None and cell.image and cell.runtime != "process"
+    for name, wanted in rule.env.items():
+        found = subject.env.get(name)
+        if found is None and not image_may_set_it:
+            yield ("env", name), f"{name} is not set; set it to {wanted}"
+        elif found is not None and found != wanted:
+            setter = "the cell" if name in subject.command.env else "the image"
+            yield ("env", name), f"{setter} sets {name} to {found}; set it to {wanted} in `env`"
+    for flag, value in (rule.if_given | rule.args).items():
+        if (flag in flags or flag in rule.args) and not same(flags.get(flag), value):
+            given = flags.text(flag) if flag in flags else "not given"
+            yield flags.field(flag), f"{flag} is {given}; set it to {' '.join(words(value)) or 'true'}"
+    for flag in rule.without:
+        if flag in flags:
+            yield flags.field(flag), f"{flag} is not allowed; remove it"

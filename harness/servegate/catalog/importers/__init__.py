@@ -1,1 +1,0 @@
-"""Turns other projects' cell definitions into ours."""

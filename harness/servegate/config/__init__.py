@@ -1,0 +1,1 @@
+"""How a run is set up, apart from its cells: the site file and the command line."""

@@ -1,0 +1,175 @@
+"""`servegate.toml`: the facts of one site, which never belong in a cell."""
+
+import os
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from servegate.catalog import limits
+from servegate.catalog.builder import build
+from servegate.catalog.checks import VARIABLE, Problems
+from servegate.catalog.parser import read_text
+from servegate.catalog.problem import FieldPath, Place, Problem
+from servegate.catalog.shorthand import expand_shorthand
+from servegate.catalog.spec import Spec
+from servegate.catalog.tree import List, Map, Node, Scalar, place_of
+from servegate.errors import InputError
+
+
+class SlurmSettings(Spec):
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    nodelist: str | None = None
+    """Each job gets one of these nodes."""
+    exclude: str | None = None
+    gres: str = "gpu"
+    """What Slurm calls a GPU. Empty where it does not count them: then each job takes a whole node."""
+    sbatch: tuple[str, ...] = ()
+    """More arguments for `sbatch`."""
+    python: str | None = None
+    """A Python that has servegate, on the compute nodes. Defaults to the one that submits."""
+    max_parallel: PositiveInt = 4
+    max_minutes: PositiveInt | None = None
+    """A cap on each job's time limit."""
+    retries: NonNegativeInt = 1
+    """How many other nodes a cell may try after a `node` verdict."""
+    queue_wait: PositiveFloat = 24 * 3600
+    """Seconds that a job may wait for a node."""
+    poll: PositiveFloat = 10
+    """Seconds between two calls of `squeue`."""
+
+
+NAME = "servegate.toml"
+_SYSTEM = Path("/etc")
+
+
+def _default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "servegate"
+
+
+class NodeSettings(Spec):
+    gpus: NonNegativeInt | None = None
+    """How many GPUs a healthy node has."""
+    root: Path = Path("/")
+    """Where `sys` and `dev` are found."""
+    locks: Path = Path("/var/tmp/servegate")
+    """One folder on a local disk, shared by every user of the node."""
+    ports: tuple[PositiveInt, PositiveInt] = (20000, 29999)
+    lease_wait: PositiveFloat = 6 * 3600
+    """Seconds to wait for GPUs that another run holds."""
+    keep: PositiveFloat = 3600
+    """Seconds that a kept server stays up."""
+    share_during_perf: bool = False
+    """Let other cells work on the node while performance is measured."""
+
+
+class Site(Spec):
+    file: Path | None = Field(default=None, exclude=True)
+    cache: Path = Field(default_factory=_default_cache)
+    """Data sets, tool environments and JIT caches."""
+    weights: tuple[Path, ...] = ()
+    """Folders that hold checkpoints, shared ones first. Defaults to the Hugging Face cache."""
+    signatures: tuple[Path, ...] = ()
+    """More failure signatures."""
+    secrets: tuple[str, ...] = ()
+    """Names of variables that are passed on to servers, and whose values are never written."""
+    api_key_env: str = "SERVEGATE_API_KEY"
+    """The variable that holds the key for `--cell-url`."""
+    node: NodeSettings = NodeSettings()
+    slurm: SlurmSettings = SlurmSettings()
+
+
+def load_site(start: Path | None = None) -> Site:
+    """The first site file that is found, or the defaults."""
+    if named := os.environ.get("SERVEGATE_SITE"):
+        file = _resolved(Path(named), Path.cwd())
+        if not os.path.lexists(file):
+            raise InputError(f"SERVEGATE_SITE names {named}, which does not exist")
+        return _read(file)
+    # Unlike Path.is_file, this passes over folders that we may not enter.
+    found = next(filter(os.path.isfile, _candidates((start or Path.cwd()).resolve())), None)
+    return _read(found) if found else Site()
+
+
+def _candidates(start: Path) -> Iterator[Path]:
+    config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+    for folder in (start, *start.parents, config / "servegate", config, _SYSTEM / "servegate", _SYSTEM):
+        yield folder / NAME
+
+
+def _read(file: Path) -> Site:
+    text = read_text(file)
+    try:
+        tree = expand_shorthand(_node(tomllib.loads(text), (), file, _lines(text)), Site)
+    except ValueError as error:
+        raise InputError(f"{Place(file)}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise InputError(f"{Place(file)}: nested deeper than {limits.NESTING} levels") from None
+    site, problems = build(Site, tree)
+    if site:
+        problems = [Problem.at(place_of(tree, path), path, message) for path, message in _problems(site)]
+    if problems or not site:
+        raise InputError("\n".join(map(str, problems)))
+    return _anchored(site, file)
+
+
+def _lines(text: str) -> dict[FieldPath, int]:
+    """tomllib keeps no positions, so this finds the line of each plainly written key."""
+    lines: dict[FieldPath, int] = {}
+    table: FieldPath = ()
+    for number, line in enumerate(text.split("\n"), 1):
+        if header := re.match(r"\s*\[+\s*([\w.-]+)\s*\]", line):
+            table = tuple(header[1].split("."))
+            lines.setdefault(table, number)
+        elif key := re.match(r"\s*([\w.-]+)\s*=", line):
+            lines.setdefault((*table, *key[1].split(".")), number)
+    return lines
+
+
+def _node(value: Any, path: FieldPath, file: Path, lines: dict[FieldPath, int]) -> Node:
+    if len(path) > limits.NESTING:
+        raise RecursionError
+    place = Place(file, lines.get(path[:2]) or lines.get(path[:1]))
+    if isinstance(value, dict):
+        return Map(place, {key: _node(item, (*path, key), file, lines) for key, item in value.items()})
+    if isinstance(value, list):
+        return List(place, tuple(_node(item, (*path, str(n)), file, lines) for n, item in enumerate(value)))
+    return Scalar(place, str(value), plain=False)
+
+
+def _problems(site: Site) -> Problems:
+    for key, names in (("secrets", site.secrets), ("api_key_env", (site.api_key_env,))):
+        if not all(map(VARIABLE.fullmatch, names)):
+            yield (key,), "takes the names of variables, such as HF_TOKEN, and never their values"
+    first, last = site.node.ports
+    if not first <= last <= 65535:
+        yield ("node", "ports"), "takes the first and the last port of a range, up to 65535"
+
+
+def _resolved(path: Path, folder: Path) -> Path:
+    try:
+        return Path(os.path.normpath(folder / Path(os.path.expandvars(path)).expanduser()))
+    except RuntimeError:
+        raise InputError(f"{path}: there is no such user's home folder") from None
+
+
+def _anchored(site: Site, file: Path) -> Site:
+    """Paths are relative to the file, so that they mean the same from any working folder."""
+    folder = file.parent
+    node = {"root": _resolved(site.node.root, folder), "locks": _resolved(site.node.locks, folder)}
+    # A default must stay known as one.
+    cache = {"cache": _resolved(site.cache, folder)} if "cache" in site.model_fields_set else {}
+    return site.model_copy(
+        update={
+            "file": file,
+            **cache,
+            "weights": tuple(_resolved(path, folder) for path in site.weights),
+            "signatures": tuple(_resolved(path, folder) for path in site.signatures),
+            "node": site.node.model_copy(update=node),
+        }
+    )

@@ -1,0 +1,174 @@
+"""Turns an exit, a fatal line or a silence into a fault that says whose doing it is."""
+
+import re
+import signal
+
+from servegate.diagnosis import log
+from servegate.diagnosis.reasons import Ending, Reason
+from servegate.diagnosis.scanner import Scanner
+from servegate.diagnosis.signatures import Signatures
+from servegate.record.verdict import Fault, Verdict
+from servegate.runtimes.base import Exit, Instance
+
+_SIGNALLED = re.compile(r"exit ?code[:=]? ?-(\d+)")
+_SELF_KILL = "include_parent=True"
+"""SGLang's last words when it ends its own processes, itself among them, with SIGKILL."""
+_KILLED_ADVICE = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
+_USAGE = re.compile(r"^ ?[Uu]sage: ", re.MULTILINE)
+
+
+class Diagnosis:
+    """Of one instance. Not for two threads at once."""
+
+    def __init__(self, instance: Instance, signatures: Signatures) -> None:
+        self.instance = instance
+        self.scanner = Scanner(instance.log, signatures)
+        self._signatures = signatures
+        self._who = "the server" if instance.name == "server" else f"the {instance.name} sidecar"
+        self._ready_at: int | None = None
+
+    def mark_ready(self, offset: int) -> None:
+        """Nothing that the log held before this offset has kept the server from working."""
+        self._ready_at = offset
+        self.scanner.skip_to(offset)
+
+    def death(self) -> Fault | None:
+        """The fault, if it has exited or the kernel has killed a part of it."""
+        ended = self.instance.exit()
+        if ended is None:
+            return self._out_of_memory() if self.instance.oom_killed() else None
+        if ended.lost:
+            advice = "Run `servegate doctor`, then run the cell again."
+            return self._fault(Verdict.NODE, f"{self._who} was lost: {ended.lost}", ended.lost, advice)
+        if ended.oom_killed:
+            return self._out_of_memory()
+        self.scanner.scan(final=True)
+        killed = ended.code == 128 + signal.SIGKILL
+        gave_up = killed and self._gave_up()
+        how = "shut itself down" if gave_up else _describe(ended)
+        event = f"{self._who} {how}{' while starting' if self._ready_at is None else ''}"
+        if self._ready_at is None and (refusal := self._refusal(ended, event)):
+            return refusal
+        advice = _KILLED_ADVICE if killed and not gave_up else self._read_the_end
+        return self.explain(event, advice)
+
+    def is_lost(self, before: float) -> bool:
+        """Whether a fatal line seen before this time still stands. Those outlived are dropped."""
+        if any(hit.seen < before for hit in self.scanner.hits):
+            ending = self._ending(0)
+            self.scanner.dismiss(lambda hit: hit.seen < before and ending.has_outlived(hit))
+        return any(hit.seen < before for hit in self.scanner.hits)
+
+    def explain(self, event: str, advice: str) -> Fault:
+        """A crash, by what failed first, else by the earliest echo, else by the event alone."""
+        ending = self._ending(self._ready_at or 0)
+        reason = ending.first_failure(self.instance.exit())
+        return self._blame(reason, ending.echo(), event, advice)
+
+    def lingering(self) -> Fault:
+        """For a fatal line from a process that has not exited."""
+        self.scanner.scan(1, final=True)
+        # One that has refused to start is merely slow to exit.
+        state = (
+            "never became ready" if self._ready_at is None else "stopped working, though its process lives"
+        )
+        return self.explain(f"{self._who} {state}", "")
+
+    def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
+        """Only what the log gained after the offset of the last progress may hint at the reason."""
+        ending = self._ending(max(after, self._ready_at or 0))
+        reason = ending.refused_flag(None) or ending.first_failure(None)
+        if reason and (
+            reason.sure or (reason.raised and reason.signature and not ending.went_on(reason.offset))
+        ):
+            return self._blame(reason, ending.echo(), cause, self._read_the_end)
+        lines, hint = ending.wait()
+        if reason and reason.raised:
+            lines.insert(0, reason.evidence)
+        last = [log.clip(line) for line in log.last_lines(self.instance.log, 1, after=after)]
+        cited = [f"its log says: {line}" for line in lines if line not in last]
+        evidence = "; ".join((evidence, *cited, *(f"last log line: {line}" for line in last)))
+        return self._fault(Verdict.HUNG, cause, evidence, f"{hint} {advice}".strip())
+
+    @property
+    def _read_the_end(self) -> str:
+        return f"Read the end of {self.instance.log.name}."
+
+    def _gave_up(self) -> bool:
+        """Whether a SIGKILL was the engine's own, after a failure that it had reported."""
+        said = any(_SELF_KILL in line for line in log.last_lines(self.instance.log, 5))
+        return said or any(hit.signature.name == "scheduler_died" for hit in self.scanner.hits)
+
+    def _ending(self, after: int) -> Ending:
+        starting = self._ready_at is None
+        return Ending(self.instance.log, self._signatures, self.scanner.hits, after=after, starting=starting)
+
+    def _blame(self, reason: Reason | None, echo: Reason | None, event: str, advice: str) -> Fault:
+        signature = (reason and reason.signature) or (echo and echo.signature)
+        detail = reason.detail if reason else ""
+        cited = [reason.evidence] if reason else []
+        if not signature:
+            cause = f"{event}: {detail}" if reason and reason.raised else event
+            return self._fault(Verdict.CRASHED, cause, "".join(cited) or self._last_words(), advice)
+        advice = signature.advice
+        if echo and signature.wrapper:
+            cited.append(echo.evidence)
+            if reason and reason.raised:
+                advice = f"Read the first traceback in {self.instance.log.name}."
+            elif name := _signal_in(echo.evidence):
+                detail = f"killed by {name}"
+                advice = _KILLED_ADVICE if name == "SIGKILL" else f"{self._read_the_end} Look in `dmesg` too."
+            elif reason or ("traceback" in advice and not log.holds(self.instance.log, "Traceback")):
+                advice = self._read_the_end
+        cause = f"{signature.cause}: {detail}" if detail else signature.cause
+        fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", "; ".join(cited), advice)
+        return fault.model_copy(
+            update={"signature": signature.name, "deterministic": signature.deterministic}
+        )
+
+    def _refusal(self, ended: Exit, event: str) -> Fault | None:
+        """A command that could not be run, or that printed its usage."""
+        if ended.code in (126, 127):
+            reason = "was not found" if ended.code == 127 else "is not executable"
+            cause, name = f"the command {reason} ({event})", "bad_command"
+            advice = "Check that the cell's command, or its backend, fits the image."
+        elif refused := self._ending(0).refused_flag(ended.code):
+            return self._blame(refused, None, event, "")
+        elif ended.code == 2 and not self.scanner.hits and _USAGE.search(log.ends(self.instance.log)):
+            cause, name = f"the engine refused its command line ({event})", "bad_flag"
+            advice = "Correct the cell's args."
+        else:
+            return None
+        fault = self._fault(Verdict.CONFIG, cause, self._last_words(), advice)
+        return fault.model_copy(update={"signature": name, "deterministic": True})
+
+    def _out_of_memory(self) -> Fault:
+        fault = self._fault(
+            Verdict.CRASHED,
+            f"{self._who} ran out of host memory and was OOM-killed",
+            "the kernel's OOM killer ended one of its processes",
+            "Raise the cell's memory_gb, lower its offload budget, or free host memory.",
+        )
+        return fault.model_copy(update={"signature": "oom_kill"})
+
+    def _last_words(self) -> str:
+        return log.clip("".join(log.last_lines(self.instance.log, 1, after=self._ready_at or 0)))
+
+    def _fault(self, verdict: Verdict, cause: str, evidence: str, advice: str) -> Fault:
+        tail = log.tail(self.instance.log)
+        return Fault(verdict=verdict, cause=cause, evidence=evidence, advice=advice, log_tail=tail)
+
+
+def _describe(ended: Exit) -> str:
+    if ended.code is None:
+        return "exited"
+    names = {128 + number: number.name for number in signal.Signals}
+    if ended.code in names:
+        return f"was killed by {names[ended.code]}, exit code {ended.code}"
+    return f"exited with code {ended.code}"
+
+
+def _signal_in(line: str) -> str | None:
+    """multiprocessing gives a child's signal as a negative exit code."""
+    found = _SIGNALLED.search(line)
+    return next((each.name for each in signal.Signals if found and each == int(found[1])), None)

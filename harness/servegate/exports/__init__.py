@@ -1,0 +1,1 @@
+"""Perf points in other projects' formats."""

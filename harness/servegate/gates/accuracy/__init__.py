@@ -1,0 +1,1 @@
+"""The accuracy gate, which drives lm-eval."""

@@ -1,0 +1,130 @@
+"""Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import aiohttp
+from pydantic import JsonValue
+
+from servegate.client.endpoint import Endpoint
+from servegate.client.reply import KEY_ADVICE, Reply, ReplyReader, RequestError, excerpt, route, streamed
+from servegate.client.tls import tls_context
+from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.record.verdict import FaultError, Verdict, fault_error
+
+Body = dict[str, JsonValue]
+
+# Longer than any shipped stall limit, so that the watchdog is the one to name a hang.
+_QUEUE_SECONDS = 1800
+_SECONDS_PER_TOKEN = 0.5
+_BEAT_SECONDS = 0.2
+_KEEP_STOP = ("include_stop_str_in_output", "no_stop_trim")  # vLLM's and SGLang's
+_KIMI_THOUGHT_END = "<|close|>think<|sep|>"
+_KIMI_ANSWER_START = "<|open|>response<|sep|>"
+_KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_of_msg\|>")
+
+
+class Client:
+    def __init__(
+        self,
+        job: LmEvalJob,
+        endpoint: Endpoint,
+        *,
+        beat: Callable[[], None],
+        answered: Callable[[int, Reply], None],
+    ) -> None:
+        self._job = job
+        self._endpoint = endpoint
+        self._beat = beat
+        self._answered = answered
+        self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
+        self._last_beat = 0.0
+
+    def ask(self, bodies: Sequence[Body]) -> None:
+        try:
+            asyncio.run(self._ask_all(bodies))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _ask_all(self, bodies: Sequence[Body]) -> None:
+        tls = tls_context() if self._endpoint.url.lower().startswith("https:") else True
+        # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls)
+        session = aiohttp.ClientSession(
+            connector=connector,
+            headers=self._endpoint.headers,
+            timeout=aiohttp.ClientTimeout(),
+        )
+        waiting = enumerate(bodies)
+        async with session, asyncio.TaskGroup() as group:
+            for _ in range(min(self._job.spec.concurrency, len(bodies))):
+                group.create_task(self._ask_in_turn(session, waiting))
+
+    async def _ask_in_turn(self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Body]]) -> None:
+        for index, body in waiting:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    reply = await self._ask_one(session, body)
+            except RequestError as error:
+                raise self._failed(index, error) from None
+            except aiohttp.ClientError as error:
+                broken = RequestError("the connection broke", evidence=f"{type(error).__name__}: {error}")
+                raise self._failed(index, broken) from None
+            except TimeoutError:
+                raise fault_error(
+                    Verdict.INVALID,
+                    f"question {index} got no whole answer within {self._timeout:g} s",
+                    advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
+                ) from None
+            _split_thought(reply, body)
+            _cut_at_stop(reply, body)
+            self._answered(index, reply)
+
+    async def _ask_one(self, session: aiohttp.ClientSession, body: Body) -> Reply:
+        async with session.post(
+            self._endpoint.url + route(body),
+            json=streamed(body, self._endpoint.dialect),
+            allow_redirects=False,
+        ) as response:
+            reader = ReplyReader(response.status)
+            async for data in response.content.iter_any():
+                if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
+                    self._last_beat = time.monotonic()
+                    self._beat()
+                if reader.done:
+                    break
+            return reader.finish()
+
+    def _failed(self, index: int, error: RequestError) -> FaultError:
+        evidence = excerpt(error.evidence, self._endpoint)
+        if not error.refused:
+            advice = "A failed request says nothing of accuracy, so there is no score. See the server's log."
+            return fault_error(
+                Verdict.INVALID, f"question {index} failed: {error}", evidence=evidence, advice=advice
+            )
+        setting = f"accuracy.{self._job.name}"
+        if error.unauthorized:
+            advice = KEY_ADVICE
+        elif any(word in evidence.lower() for word in ("context", "too long", "too large", "max_model_len")):
+            advice = f"Lower {setting}.max_tokens or {setting}.shots, or raise the server's context length."
+        else:
+            advice = f"Check that the server takes {setting}.api and {setting}.gen_kwargs."
+        cause = f"the server refused question {index}: {error}"
+        return fault_error(Verdict.CONFIG, cause, evidence=evidence, advice=advice)
+
+
+def _split_thought(reply: Reply, body: Body) -> None:
+    """Older ATOM parts Kimi-K3's reasoning from its answer only in a chat that is not streamed."""
+    thought, ended, rest = reply.text.partition(_KIMI_THOUGHT_END)
+    if ended and "messages" in body and not reply.reasoning:
+        answer = _KIMI_ANSWER_END.split(rest.removeprefix(_KIMI_ANSWER_START))[0]
+        reply.reasoning, reply.text = thought.strip(), answer.strip()
+
+
+def _cut_at_stop(reply: Reply, body: Body) -> None:
+    """ATOM streams the stop string itself, and runs past one whose tokens are not those that it expects."""
+    given = body.get("stop")
+    stops = [stop for stop in (given if isinstance(given, list) else [given]) if isinstance(stop, str)]
+    reply.cut(stops, keep=any(map(body.get, _KEEP_STOP)))

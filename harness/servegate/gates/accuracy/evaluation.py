@@ -1,0 +1,191 @@
+"""One accuracy task, from building its prompts to its score."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from servegate.client.endpoint import Endpoint, Watch
+from servegate.gates.accuracy import arithmetic, gsm8k
+from servegate.gates.accuracy.data import Data, DataUnavailable
+from servegate.gates.accuracy.measurement import Accuracy, Answer
+from servegate.gates.accuracy.messages import Graded, LmEvalJob, LmEvalReport, LmEvalTarget, PromptsBuilt
+from servegate.gates.accuracy.process import WorkerProcess
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.record.masking import Masker
+from servegate.record.store import write_atomically
+from servegate.record.verdict import FaultError, Verdict, fault_error
+
+StopEarly = Callable[[Sequence[Answer], int], bool]
+
+_POLL_SECONDS = 0.2
+_PREPARE_SECONDS = 3600
+_FINISH_SECONDS = 300
+
+
+class Evaluation:
+    """Starts lm-eval at once, so that its imports and prompts hide behind the server's start."""
+
+    def __init__(self, spec: AccuracyTask, data: Data, *, folder: Path, name: str) -> None:
+        self.needs_wait = spec.task not in (*gsm8k.TASKS, arithmetic.NAME) or spec.filter is not None
+        """Only the worker can tell that the task and its data are good."""
+        self._spec = spec
+        self._name = name
+        self._answers_file = Path("accuracy", name, "answers.jsonl")
+        self._output = folder.absolute() / self._answers_file.parent
+        self._log = self._output / "lm_eval.log"
+        self._plan: PromptsBuilt | None = None
+        self._error: FaultError | None = None
+        self._finished = False
+        self._graded: dict[int, Graded] = {}
+        try:
+            self._output.mkdir(parents=True, exist_ok=True)
+            self._worker = WorkerProcess(self._log)
+        except OSError as error:
+            raise fault_error(Verdict.NODE, f"lm-eval cannot be started: {error}") from None
+        self._worker.send(LmEvalJob(spec=spec, name=name, data=data.folder, output=self._output))
+
+    def check(self) -> None:
+        """Raises `FaultError` if preparing has failed. Does not wait."""
+        while not self._finished and self._receive(0):
+            pass
+
+    def await_prepared(self, progress: Callable[[str], None]) -> None:
+        self._await_plan(progress)
+
+    def run(self, endpoint: Endpoint, watch: Watch, should_stop_early: StopEarly | None = None) -> Accuracy:
+        """Asks the questions. `should_stop_early` gets the answers so far and the planned count."""
+
+        def at_work() -> None:
+            watch.beat()
+            watch.check()
+
+        try:
+            self._check_context(endpoint)
+            plan = self._await_plan(watch.progress, at_work)
+            with watch.measuring():
+                unsupported = endpoint.dialect.unsupported
+                self._worker.send(
+                    LmEvalTarget(
+                        url=endpoint.url,
+                        model=endpoint.model,
+                        api_key=endpoint.api_key,
+                        unsupported=unsupported,
+                        secrets=[each.encode(errors="replace").decode() for each in endpoint.secrets],
+                    )
+                )
+                count = self._collect(plan.planned, watch, should_stop_early)
+            if count == plan.planned:
+                # Every answer is in, so the server no longer matters.
+                self._await(lambda: self._finished, _FINISH_SECONDS, "write its results", watch.beat)
+            self._graded = {index: self._graded[index] for index in range(count)}
+        finally:
+            self.close()
+            unsaved = self._save(Masker(endpoint.secrets))
+        if unsaved:
+            raise unsaved
+        return self._accuracy(plan)
+
+    def close(self) -> None:
+        self._finished = True
+        self._worker.kill()
+
+    def _check_context(self, endpoint: Endpoint) -> None:
+        if endpoint.context_length is not None and self._spec.max_tokens >= endpoint.context_length:
+            raise fault_error(
+                Verdict.CONFIG,
+                f"max_tokens {self._spec.max_tokens} leaves no room for a question "
+                f"in the server's context of {endpoint.context_length} tokens",
+                advice=f"Lower accuracy.{self._name}.max_tokens, or raise the server's context length.",
+            )
+
+    def _await_plan(
+        self, progress: Callable[[str], None], tick: Callable[[], None] = lambda: None
+    ) -> PromptsBuilt:
+        self.check()
+        if self._plan is None:
+            progress(f"preparing {self._name}")
+        self._await(lambda: self._plan is not None, _PREPARE_SECONDS, "build the prompts", tick)
+        assert self._plan
+        return self._plan
+
+    def _await(
+        self, reached: Callable[[], bool], seconds: float, what: str, tick: Callable[[], None]
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        while not reached():
+            if time.monotonic() > deadline:
+                cause = f"lm-eval did not {what} within {seconds} s"
+                raise fault_error(Verdict.INTERNAL, cause, advice=f"See {self._log}.")
+            tick()
+            self._receive(_POLL_SECONDS)
+
+    def _collect(self, planned: int, watch: Watch, should_stop_early: StopEarly | None) -> int:
+        """Returns how many questions count. The request timeout and the watchdog bound the wait."""
+        # Short answers come back first and are more often wrong, so only an unbroken run is fair.
+        unbroken: list[Answer] = []
+        watch.progress(f"0/{planned} questions")
+        while len(unbroken) < planned:
+            watch.check()
+            report = self._receive(_POLL_SECONDS)
+            if report is None:
+                continue
+            watch.beat()
+            if report.graded is None:
+                continue
+            watch.progress(f"{len(self._graded)}/{planned} questions")
+            before = len(unbroken)
+            while len(unbroken) in self._graded:
+                unbroken.append(self._graded[len(unbroken)].answer)
+            if (
+                should_stop_early
+                and before < len(unbroken) < planned
+                and should_stop_early(tuple(unbroken), planned)
+            ):
+                break
+        return len(unbroken)
+
+    def _receive(self, timeout: float) -> LmEvalReport | None:
+        if self._error:
+            raise self._error
+        report = self._worker.receive(timeout)
+        if report is None:
+            return None
+        if fault := report.fault:
+            if fault.verdict is Verdict.INTERNAL:
+                fault.advice = f"Please report this, with {self._log}."
+            fault.deterministic = fault.verdict is Verdict.CONFIG
+            self._error = DataUnavailable(fault) if report.data_unavailable else FaultError(fault)
+            raise self._error
+        if report.graded:
+            self._graded[report.graded.answer.index] = report.graded
+        self._plan = report.plan or self._plan
+        self._finished |= report.finished
+        return report
+
+    def _save(self, masker: Masker) -> FaultError | None:
+        """Returns its failure instead of raising it, so as not to hide an earlier one."""
+        path = self._output / self._answers_file.name
+        answers = masker.record([self._graded[index].answer for index in sorted(self._graded)])
+        rows = (answer.model_dump_json() + "\n" for answer in answers)
+        masker.files([self._log])
+        try:
+            write_atomically(path, "".join(rows))
+        except OSError as error:
+            return fault_error(Verdict.NODE, f"{path} cannot be written: {error.strerror}")
+        return None
+
+    def _accuracy(self, plan: PromptsBuilt) -> Accuracy:
+        graded = list(self._graded.values())
+        return Accuracy(
+            protocol=plan.protocol,
+            score=sum(one.answer.correct for one in graded) / len(graded),
+            scores={
+                name: sum(one.correct[name] for one in graded) / len(graded) for name in graded[0].correct
+            },
+            questions=len(graded),
+            planned=plan.planned,
+            total=plan.total,
+            truncated=sum(one.answer.truncated for one in graded),
+            empty=sum(one.answer.empty for one in graded),
+            answers_file=self._answers_file.as_posix(),
+        )

@@ -1,0 +1,320 @@
+"""Judges an evaluation against its threshold and its baseline."""
+
+from collections.abc import Sequence
+
+from servegate.catalog.cell import Speculation
+from servegate.gates.accuracy.measurement import Accuracy, Answer
+from servegate.gates.accuracy.paired import (
+    ALPHA,
+    FEWEST_LOSSES,
+    compare_answers,
+    compare_truncation,
+    describe,
+    passing_edge,
+    rests_on_truncated,
+    usual_score,
+)
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.accuracy.symptoms import (
+    BROKEN,
+    DEGENERATE,
+    EXCUSES,
+    SAMPLES,
+    Reading,
+    Symptom,
+    overruns,
+    sample,
+)
+from servegate.gates.accuracy.threshold import Threshold, at_most
+from servegate.gates.baseline import Baseline, TaskBaseline, differences
+from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
+from servegate.record.activity import Counters
+from servegate.record.judgement import Check, GateBasis, Judgement
+from servegate.record.verdict import Verdict
+
+FEWEST_LOOPS = 10
+"""A small healthy model can loop on each of a handful of questions."""
+FEWEST_OVERRUNS = 3
+
+
+def judge_accuracy(
+    spec: AccuracyTask,
+    accuracy: Accuracy,
+    answers: Sequence[Answer],
+    *,
+    name: str,
+    baseline: Baseline | None,
+    speculation: Speculation | None,
+    counters: Counters,
+    shortened: bool,
+    stops_by_token: bool = False,
+) -> Judgement:
+    """`shortened`: the threshold was set for a higher limit.
+
+    `stops_by_token`: the engine may run past a stop string and still be healthy.
+    """
+    builder, reading = JudgementBuilder(), Reading(spec, accuracy, answers, name)
+    shortened = shortened and accuracy.planned < accuracy.total
+    task = baseline.accuracy.get(name) if baseline else None
+    gate: GateBasis = "none"
+    reason = f"score {_score(figure(accuracy.score))} on {_extent(accuracy)}, ungated"
+    doubtful = False
+
+    overran = _check_stops(builder, spec, answers, stops_by_token)
+    if accuracy.empty >= accuracy.questions:
+        gate = "none" if spec.threshold is None else "threshold"
+        _all_empty(builder, reading, gate)
+    if spec.threshold is not None:
+        comparable = shortened and task and not differences(task.protocol, accuracy.protocol)
+        usual = usual_score(task, answers) if task and comparable else None
+        threshold = Threshold(spec.threshold, shortened, usual)
+        check = _threshold(builder, threshold, accuracy, reading, name)
+        gate, reason = check.gate, check.text
+        doubtful = accuracy.score < spec.threshold - EPSILON
+        if shortened:
+            builder.notes.append(
+                f"Shortened to {accuracy.planned} of {accuracy.total} questions: this run cannot clear a "
+                "threshold that was set for more, and misses it only by more than chance explains."
+            )
+    if accuracy.questions < accuracy.planned:
+        builder.notes.append(
+            f"Stopped early, so the score covers {accuracy.questions} of {accuracy.planned} questions. "
+            f"Set `accuracy.{name}.early_stop` to false for the full score."
+        )
+        if all(check.verdict is Verdict.PASSED for check in builder.checks):
+            text = f"only {accuracy.questions} of {accuracy.planned} questions were answered"
+            builder.add(
+                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text), "Run it again."
+            )
+
+    if baseline and not task:
+        builder.notes.append(f"The baseline has no task `{name}`; add one with `servegate baseline add`.")
+    elif task:
+        check = _against(builder, task, accuracy, reading)
+        reason = f"{reason.removesuffix(', ungated')}; {check.text}"
+        if (check.gate == "baseline" and not doubtful) or gate == "none":
+            gate = check.gate
+    if gate != "baseline" and spec.threshold is None and (cut := reading.having([Symptom.CUT], correct=True)):
+        builder.notes.append(
+            f"The score gives credit for {len(cut)} of {len(answers)} answers that were cut off."
+        )
+    held = gate == "baseline" or (bool(spec.threshold) and not doubtful)
+    _check_degeneracy(builder, reading, held)
+    check_speculation(builder, speculation, counters)
+
+    judgement = builder.close(gate, reason)
+    judgement.shortened = shortened
+    if overran:
+        judgement.samples = [sample(answer, past_stop=True) for answer in overran[:SAMPLES]]
+    elif judgement.verdict.red:
+        judgement.samples = reading.samples(EXCUSES if judgement.verdict is Verdict.INVALID else DEGENERATE)
+    return judgement
+
+
+def _check_stops(
+    builder: JudgementBuilder, spec: AccuracyTask, answers: Sequence[Answer], stops_by_token: bool
+) -> list[Answer]:
+    """Gives the answers that prove the engine to ignore stop strings."""
+    if not (overran := overruns(answers, spec)):
+        return []
+    text = f"{len(overran)} of {len(answers)} answers went on past a stop string"
+    if stops_by_token or len(overran) < min(FEWEST_OVERRUNS, len(answers)):
+        why = ", as they may where stop strings are matched by token" * stops_by_token
+        builder.notes.append(f"{text}{why}. They were cut there before grading.")
+        return []
+    builder.add(
+        Check(
+            metric="past_stop",
+            gate="none",
+            verdict=Verdict.REGRESSED,
+            text=f"the engine ignored the stop strings: {text}",
+            value=len(overran),
+        ),
+        "They were cut there before grading, but other clients get all of it. `past_stop` holds the rest.",
+    )
+    return overran
+
+
+def _all_empty(builder: JudgementBuilder, reading: Reading, gate: GateBasis) -> None:
+    count = len(reading.answers)
+    text = f"all {count} answers are empty" if count else "nothing was answered"
+    check = Check(metric="empty", gate=gate, verdict=Verdict.INVALID, text=text, value=count)
+    if 2 * len(reading.having(DEGENERATE)) > count:
+        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {reading.tell(DEGENERATE)}"
+    builder.add(check, BROKEN if check.verdict is Verdict.REGRESSED else reading.remedy(EXCUSES))
+
+
+def _check_degeneracy(builder: JudgementBuilder, reading: Reading, held: bool) -> None:
+    """`held`: a gate was met, so the model is known to be as good as it should be."""
+    count, broken = len(reading.answers), len(reading.having(DEGENERATE))
+    if not broken or any(check.verdict is Verdict.REGRESSED for check in builder.checks):
+        return
+    most = broken >= FEWEST_LOOPS and at_most(count - broken, count, 0.5) <= ALPHA
+    every = count > 1 and len(reading.having((Symptom.RUN, Symptom.BLANK))) == count
+    text = reading.tell(DEGENERATE)
+    if (most or every) and not held:
+        check = Check(metric="degenerate", gate="none", verdict=Verdict.REGRESSED, text=text, value=broken)
+        builder.add(check, BROKEN)
+    else:
+        builder.notes.append(f"{text}.")
+
+
+def _threshold(
+    builder: JudgementBuilder, threshold: Threshold, accuracy: Accuracy, reading: Reading, name: str
+) -> Check:
+    score, limit = figures(accuracy.score, threshold.score)
+    count, right = accuracy.questions, round(accuracy.score * accuracy.questions)
+    met = threshold.met(right, count)
+    check = Check(
+        metric="score",
+        gate="threshold",
+        verdict=Verdict.PASSED,
+        text=f"score {_score(score)} {'meets' if met else 'is below'} the threshold of {limit} "
+        f"on {_extent(accuracy)}",
+        value=accuracy.score,
+        limit=threshold.score,
+    )
+    cut = len(reading.having([Symptom.CUT], correct=True))
+    looped = len(reading.having(DEGENERATE, correct=True))
+    excused = len(reading.having(EXCUSES, correct=False))
+    advice = ""
+    if not threshold.missed(right - cut - looped, count):
+        if threshold.shortened:
+            check.gate = "inconclusive"
+            check.text += (
+                ", but a shortened run cannot clear a threshold set for more questions"
+                if met
+                else ", but the run was shortened, and the choice of questions can explain that"
+            )
+    elif threshold.missed(right - looped + excused, count):
+        check.verdict = Verdict.REGRESSED
+        advice = reading.blame(threshold.score * count - right + looped)
+        if threshold.shortened and not met:
+            check.text += ", by more than chance explains in a shortened run"
+        if broken := reading.tell(DEGENERATE):
+            check.text += f", but only with credit for broken output: {broken}" if met else f": {broken}"
+    elif threshold.missed(right, count):
+        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES, correct=False)
+        check.text += f"; {reading.tell(EXCUSES, correct=False)}, which could explain it"
+        if reading.having([Symptom.CUT], correct=False):
+            check.text += f": raise accuracy.{name}.max_tokens"
+    else:
+        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES)
+        check.text += (
+            f", {'but' if met else 'and'} it rests on {cut + looped} answers that were cut off; "
+            f"without credit for them it is {(right - cut - looped) / count:.4f}"
+        )
+    builder.add(check, advice)
+    return check
+
+
+def _against(builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, reading: Reading) -> Check:
+    """Adds the baseline's checks, and gives the one on the score."""
+    answers = reading.answers
+    check = Check(metric="score", gate="inconclusive", verdict=Verdict.PASSED, text="", value=accuracy.score)
+    differing = differences(task.protocol, accuracy.protocol)
+    paired = None if differing else compare_answers(task, answers)
+    if paired is None:
+        why = f"its protocol differs ({'; '.join(differing)})" if differing else "no question is shared"
+        check.text = f"not compared with the baseline: {why}"
+        builder.notes.append(f"Not compared with the baseline: {why}.")
+        builder.add(check)
+        return check
+
+    broken = reading.tell(DEGENERATE)
+    if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
+        rise = Check(
+            metric="truncated",
+            gate="baseline",
+            verdict=Verdict.REGRESSED,
+            text=f"{cut.after} of {paired.questions} answers were truncated, against {figure(cut.before)} "
+            f"in the baseline under the same budget (p = {cut.p_value:.2g}){f': {broken}' if broken else ''}",
+            value=cut.after,
+            reference=cut.before,
+        )
+        builder.add(rise, "The engine now runs on where it used to stop. Read how those answers end.")
+
+    builder.paired = paired
+    check.gate, check.text = "baseline", f"against the baseline, {describe(paired)}"
+    check.value, check.reference = paired.after, paired.before
+    check.limit = passing_edge(paired)
+    advice = ""
+    if paired.p_value <= ALPHA:
+        check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"
+        advice = reading.blame(paired.drop * paired.questions)
+        # Truncation and a stop string are no excuse here: the baseline had the same.
+        excuses = (Symptom.EMPTY, Symptom.MISREAD)
+        if _explain_drop(task, answers, reading.having(excuses)):
+            check.verdict, advice = Verdict.INVALID, reading.remedy(excuses)
+            check.text += f"; {reading.tell(excuses)}, which could explain it"
+        elif broken:
+            check.text += f"; {broken}"
+    elif accuracy.truncated and rests_on_truncated(task, answers):
+        check.verdict, advice = Verdict.INVALID, reading.remedy([Symptom.CUT])
+        check.text = f"the score rests on answers that were cut off, and falls without them; {check.text}"
+        if len(reading.having(DEGENERATE, correct=True)) > len(reading.having([Symptom.CUT], correct=True)):
+            check.verdict, check.text, advice = Verdict.REGRESSED, f"{broken}: {check.text}", BROKEN
+    elif paired.before * paired.questions < FEWEST_LOSSES - EPSILON:
+        check.gate = "inconclusive"
+        check.text = f"the baseline has too few right answers on {paired.questions} questions to show a drop"
+    elif paired.interval[1] < 0:
+        builder.notes.append(f"A gain over the baseline: {describe(paired)}.")
+    if paired.questions < accuracy.questions:
+        builder.notes.append(
+            f"The baseline holds only {paired.questions} of these {accuracy.questions} questions."
+        )
+    builder.add(check, advice)
+    return check
+
+
+def _explain_drop(task: TaskBaseline, answers: Sequence[Answer], excused: Sequence[Answer]) -> bool:
+    if not (left_out := {answer.index for answer in excused}):
+        return False
+    rest = compare_answers(task, [answer for answer in answers if answer.index not in left_out])
+    return rest is None or rest.p_value > ALPHA
+
+
+def _score(shown: str) -> str:
+    """A bare 0 or 1 looks like an index."""
+    return f"{shown}.0000" if shown.isdecimal() else shown
+
+
+def _extent(accuracy: Accuracy) -> str:
+    text = f"{accuracy.questions} questions"
+    if accuracy.questions < accuracy.planned:
+        text = f"{accuracy.questions} of {accuracy.planned} questions, stopped early"
+    if accuracy.truncated or accuracy.empty:
+        text += f" ({accuracy.truncated} truncated, {accuracy.empty} empty)"
+    return text
+
+
+def check_speculation(builder: JudgementBuilder, speculation: Speculation | None, counters: Counters) -> None:
+    floors = speculation or Speculation()
+    for metric, setting, value, floor in (
+        ("acceptance_length", "min_length", counters.acceptance_length, floors.min_length),
+        ("acceptance_rate", "min_rate", counters.acceptance_rate, floors.min_rate),
+    ):
+        label = metric.replace("_", " ")
+        check = Check(
+            metric=metric, gate="threshold", verdict=Verdict.PASSED, text="", value=value, limit=floor
+        )
+        advice = ""
+        if floor is None:
+            if value is None and speculation is None:
+                continue
+            check.gate = "none"
+            check.text = f"{label} {'unavailable' if value is None else figure(value)}, ungated"
+        elif value is None:
+            check.verdict = Verdict.INVALID
+            check.text = f"{label} is unavailable, so its floor of {figure(floor)} cannot be checked"
+            advice = (
+                "The engine counted no draft. Check that speculative decoding and the engine's metrics "
+                f"are on, or remove `speculation.{setting}`."
+            )
+        else:
+            shown, limit = figures(value, floor)
+            met = value >= floor - EPSILON
+            check.verdict = Verdict.PASSED if met else Verdict.REGRESSED
+            check.text = f"{label} {shown} {'meets' if met else 'is below'} its floor of {limit}"
+            advice = "Too few draft tokens are accepted. Check the draft model and the speculation flags."
+        builder.add(check, advice)

@@ -1,0 +1,106 @@
+"""Whether right answers miss a threshold, and when that is so plain that the evaluation can stop."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from servegate.gates.accuracy.measurement import Answer
+from servegate.gates.accuracy.paired import ALPHA, usual_score
+from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.accuracy.symptoms import DEGENERATE, EXCUSES, symptom_of
+from servegate.gates.baseline import TaskBaseline
+from servegate.gates.judgement import EPSILON
+
+
+@dataclass(frozen=True)
+class Threshold:
+    score: float
+    shortened: bool = False
+    usual: float | None = None
+    """The baseline's score on the very questions of a shortened run, which may be hard ones."""
+
+    def met(self, right: float, count: int) -> bool:
+        return right >= (self.score - EPSILON) * count
+
+    def missed(self, right: int, count: int) -> bool:
+        """A shortened run misses only by more than chance explains."""
+        if self.met(right, count):
+            return False
+        rate = self.score if self.usual is None else min(self.score, self.usual)
+        return not self.shortened or at_most(right, count, rate) <= ALPHA
+
+
+def at_most(hits: int, count: int, rate: float) -> float:
+    """The binomial chance of so few hits."""
+    if hits >= count or rate <= 0:
+        return 1
+    if rate >= 1:
+        return 0
+    ways = math.lgamma(count + 1)
+    return math.fsum(
+        math.exp(
+            ways
+            - math.lgamma(some + 1)
+            - math.lgamma(count - some + 1)
+            + some * math.log(rate)
+            + (count - some) * math.log1p(-rate)
+        )
+        for some in range(hits + 1)
+    )
+
+
+FEWEST_ANSWERS = 30
+NARROW_MISS = 0.05
+"""A run this near its threshold finishes, so that its score is the full score."""
+DOUBT = 1e-6
+UNSORTED = ("gsm8k", "servegate_arithmetic")
+"""Tasks whose first questions are a fair sample. Others may be sorted by subject or difficulty."""
+
+
+def should_stop_early(
+    spec: AccuracyTask,
+    answers: Sequence[Answer],
+    planned: int,
+    *,
+    shortened: bool = False,
+    baseline: TaskBaseline | None = None,
+) -> bool:
+    """Whether the threshold is lost, and it is already clear if that is `invalid` or `regressed`."""
+    count = len(answers)
+    if not spec.early_stop or not spec.threshold or not FEWEST_ANSWERS <= count < planned:
+        return False
+    bar = spec.threshold - min(NARROW_MISS, spec.threshold / 2)
+    threshold = Threshold(spec.threshold, shortened)
+
+    def lost(right: int) -> bool:
+        best = right + planned - count
+        if best < bar * planned and threshold.missed(best, planned):
+            return True
+        if not spec.task.startswith(UNSORTED):
+            return False
+        # Short answers come back first, so those in flight are no fair sample: take them all as right.
+        flying = min(spec.concurrency, planned - count)
+        return _log_chance(right + flying, count + flying, bar) < math.log(DOUBT)
+
+    right = sum([answer.correct for answer in answers])
+    if not lost(right):
+        return False
+    if shortened and baseline:
+        # These questions may be hard ones, which the baseline missed too.
+        usual = Threshold(spec.threshold, shortened, usual_score(baseline, answers))
+        if not usual.missed(right, count):
+            return False
+    flaws = [symptom_of(answer, spec) for answer in answers]
+    excused = sum(
+        flaw in EXCUSES or (answer.correct and flaw not in DEGENERATE)
+        for answer, flaw in zip(answers, flaws, strict=True)
+    )
+    return threshold.met(excused, count) or lost(excused)
+
+
+def _log_chance(right: int, count: int, rate: float) -> float:
+    """Chernoff's bound on so few right answers at this rate. It holds without replacement too."""
+    share = right / count
+    if share >= rate:
+        return 0
+    return right * math.log(rate / share) + (count - right) * math.log((1 - rate) / (1 - share))

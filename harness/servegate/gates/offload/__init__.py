@@ -1,0 +1,1 @@
+"""The offload gate, which proves that a KV offload tier works."""

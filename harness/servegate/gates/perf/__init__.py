@@ -1,0 +1,1 @@
+"""The perf gate, for workloads of fixed length."""

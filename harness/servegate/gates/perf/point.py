@@ -1,0 +1,225 @@
+"""One fixed-length workload at one concurrency."""
+
+import json
+import secrets
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from random import Random
+
+from pydantic import JsonValue
+
+from servegate.client.endpoint import Dialect, Endpoint, Watch
+from servegate.gates.perf import validity
+from servegate.gates.perf.calibration import calibrate
+from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.spec import FixedLength, Range
+from servegate.loadgen.messages import Target
+from servegate.loadgen.metrics import metrics, seconds
+from servegate.loadgen.pool import BatchResult, WorkerPool, processes_for, usable_cores
+from servegate.loadgen.prompts import RequestSpec, Scale
+from servegate.loadgen.row import RequestRow
+from servegate.record.verdict import Verdict, fault_error
+
+CLIENT = "servegate-1"
+"""To be raised by any change to prompts or timing after which old figures no longer compare."""
+
+_ERROR_LENGTH = 300
+
+
+class _ProbeError(Exception):
+    """A request failed before the prompts' length was known."""
+
+
+class Point:
+    def __init__(
+        self,
+        spec: FixedLength,
+        concurrency: int,
+        *,
+        seed: int,
+        dialect: Dialect,
+        folder: Path,
+        name: str,
+        gpus: int,
+        overshoot: int = 0,
+    ) -> None:
+        self._spec, self._concurrency, self._seed = spec, concurrency, seed
+        self._dialect, self._gpus, self._overshoot = dialect, gpus, overshoot
+        self._folder, self._rows_file = folder, f"perf/{name}-c{concurrency}/requests.jsonl"
+        self._requests = spec.requests or 10 * concurrency
+        self._warmup = concurrency if spec.warmup is None else spec.warmup
+        self._token_ids = dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
+        self._crew: WorkerPool | None = None
+
+    def prepare(self) -> None:
+        """Refuse a workload that the engine cannot take, and start the client's processes."""
+        self._started_crew()
+
+    def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
+        try:
+            self._check_fit(endpoint)
+            return self._measure(self._started_crew(), endpoint, watch)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._crew:
+            self._crew.close()
+            self._crew = None
+
+    def _started_crew(self) -> WorkerPool:
+        if self._spec.prompts == "token_ids" and not self._token_ids:
+            who = "the chat API" if self._spec.api == "chat" else "this engine"
+            raise fault_error(
+                Verdict.CONFIG,
+                f"`prompts: token_ids` was asked for, but {who} takes only text",
+                advice="Use `prompts: auto` or `prompts: text`.",
+            )
+        if self._crew is None:
+            self._crew = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
+        return self._crew
+
+    def _check_fit(self, endpoint: Endpoint) -> None:
+        needed = _bounds(self._spec.input)[1] + _bounds(self._spec.output)[1]
+        if endpoint.context_length and needed > endpoint.context_length:
+            raise fault_error(
+                Verdict.CONFIG,
+                f"input and output come to {needed} tokens, and the context holds {endpoint.context_length}",
+                advice="Shorten the workload, or raise the engine's context length.",
+            )
+        if endpoint.api_key and not endpoint.api_key.isprintable():
+            raise fault_error(Verdict.CONFIG, "the API key holds a line break or another control character")
+
+    def _measure(self, crew: WorkerPool, endpoint: Endpoint, watch: Watch) -> Perf:
+        target = Target(
+            url=endpoint.url,
+            headers=endpoint.headers,
+            chat=self._spec.api == "chat",
+            token_ids=self._token_ids,
+            seed=self._seed,
+            nonce=secrets.randbits(128),
+        )
+        probes: list[RequestRow] = []
+
+        def count(words: int) -> int:
+            crew.load(
+                target, [RequestSpec(len(probes), words, 1, words, 0, 0, self._fields(endpoint, 1))], watch
+            )
+            probes.extend(_redacted(crew.run(watch, "length probes"), endpoint).rows)
+            if probes[-1].error:
+                raise _ProbeError
+            return probes[-1].input_tokens
+
+        try:
+            scale = Scale() if self._token_ids else calibrate(count, *_bounds(self._spec.input))
+        except _ProbeError:
+            problems = validity.failures(probes, len(probes), "requests to calibrate the prompts")
+            return self._perf(probes[-1:], problems=problems)
+
+        warmup = BatchResult()
+        if self._warmup:
+            crew.load(target, self._asks(endpoint, scale, "warm-up", self._warmup), watch)
+            warmup = _redacted(crew.run(watch, "warm-up requests"), endpoint)
+        crew.load(target, self._asks(endpoint, scale, "measured", self._requests), watch)
+        with watch.measuring():
+            harvest = crew.run(watch, "requests")
+        rows = _redacted(harvest, endpoint).rows
+        strained, notes = validity.bottleneck(rows, harvest.strains)
+        problems = [
+            *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
+            *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
+            *validity.wrong_lengths(rows, None if self._token_ids else scale, self._overshoot),
+            *validity.too_few(self._requests, self._concurrency),
+            *strained,
+        ]
+        return self._perf(rows, problems=problems).model_copy(
+            update={
+                "metrics": metrics(rows, gpus=self._gpus, gaps_ms=harvest.gaps_ms),
+                "notes": notes + validity.unstreamed(rows) + validity.bundled(rows),
+                "client": validity.readings(rows, harvest.strains),
+            }
+        )
+
+    def _hint(self, rows: Sequence[RequestRow]) -> str:
+        """Readiness is shown with a text prompt, so token ids may be all that the server fails on."""
+        refused = self._token_ids and all(row.error and not row.chunks for row in rows)
+        return " (the prompts were token ids; if the server takes only text, set `prompts: text`)" * refused
+
+    def _asks(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[RequestSpec]:
+        random = Random(f"{self._seed} {phase}")
+        fields: dict[int, dict[str, JsonValue]] = {}
+        shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
+        asks = []
+        for index in range(count):
+            input_ = random.randint(*_bounds(self._spec.input))
+            output = random.randint(*_bounds(self._spec.output))
+            if output not in fields:
+                fields[output] = self._fields(endpoint, output)
+            units = scale.units(input_)
+            place = random.random()
+            asks.append(
+                RequestSpec(index, input_, output, units, min(shared, units - 1), place, fields[output])
+            )
+        return asks
+
+    def _fields(self, endpoint: Endpoint, output: int) -> dict[str, JsonValue]:
+        fields: dict[str, JsonValue] = {
+            "model": endpoint.model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "temperature": 0,
+            "max_tokens": output,
+            **self._dialect.exact_length(output),
+        }
+        return {name: value for name, value in fields.items() if name not in self._dialect.unsupported}
+
+    def _perf(self, rows: Sequence[RequestRow], *, problems: list[str]) -> Perf:
+        self._write(rows)
+        good = [row for row in rows if row.error is None]
+        return Perf(
+            protocol={
+                "client": CLIENT,
+                "api": self._spec.api,
+                "prompts": "token_ids" if self._token_ids else "text",
+                "input": _length(self._spec.input),
+                "output": _length(self._spec.output),
+                "shared_prefix": self._spec.shared_prefix,
+                "requests": self._requests,
+                "warmup": self._warmup,
+            },
+            concurrency=self._concurrency,
+            requests=len(rows),
+            failed_requests=len(rows) - len(good),
+            input_tokens=sum(row.input_tokens for row in good),
+            output_tokens=sum(row.output_tokens for row in good),
+            seconds=seconds(rows),
+            problems=problems,
+            requests_file=self._rows_file,
+        )
+
+    def _write(self, rows: Sequence[RequestRow]) -> None:
+        path = self._folder / self._rows_file
+        path.parent.mkdir(parents=True, exist_ok=True)
+        began = min(row.started for row in rows)
+        with path.open("w") as file:
+            for row in rows:
+                values = asdict(row) | {"started": row.started - began, "tpot_ms": row.tpot_ms}
+                rounded = {name: round(v, 6) if isinstance(v, float) else v for name, v in values.items()}
+                file.write(json.dumps(rounded) + "\n")
+
+
+def _bounds(length: int | Range) -> tuple[int, int]:
+    return (length.min, length.max) if isinstance(length, Range) else (length, length)
+
+
+def _length(length: int | Range) -> JsonValue:
+    return {"min": length.min, "max": length.max} if isinstance(length, Range) else length
+
+
+def _redacted(harvest: BatchResult, endpoint: Endpoint) -> BatchResult:
+    """Cut only after redacting, which would miss half a key."""
+    for row in harvest.rows:
+        if row.error is not None:
+            row.error = " ".join(endpoint.redact(row.error).split())[:_ERROR_LENGTH]
+    return harvest

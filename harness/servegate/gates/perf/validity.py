@@ -1,0 +1,127 @@
+"""Why the figures of a point would mislead."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from servegate.gates.perf.calibration import tolerance
+from servegate.loadgen.messages import ClientLoadStats
+from servegate.loadgen.metrics import peak_concurrency, seconds
+from servegate.loadgen.prompts import Scale
+from servegate.loadgen.row import RequestRow
+
+_TTFT_SHARE = 0.10
+_E2E_SHARE = 0.05
+_FROZEN_SHARE = 0.05
+_TPOT_SHARE = 0.05
+_JITTER_MS = 10
+_HICCUP_SECONDS = 0.4
+_SATURATED = 0.9
+
+
+def failures(rows: Sequence[RequestRow], planned: int, noun: str = "requests") -> list[str]:
+    failed = [row for row in rows if row.error is not None]
+    if not failed:
+        return []
+    unsent = f", so the other {planned - len(rows)} were not sent" if len(rows) < planned else ""
+    first = min(failed, key=lambda row: row.ended)
+    return [f"{len(failed)} of {len(rows)} {noun} failed{unsent}; the first: {first.error}"]
+
+
+def wrong_lengths(rows: Sequence[RequestRow], text: Scale | None, overshoot: int) -> list[str]:
+    """`text` is None for prompts of token ids, which must be exact. A reply may be `overshoot` too long."""
+    good = [row for row in rows if row.error is None]
+    inputs = [
+        (row.asked_input, row.input_tokens)
+        for row in good
+        if row.asked_input is not None
+        and abs(row.input_tokens - row.asked_input) > (tolerance(row.asked_input, text) if text else 0)
+    ]
+    outputs = [
+        (row.asked_output, row.output_tokens)
+        for row in good
+        if row.asked_output is None or not 0 <= row.output_tokens - row.asked_output <= overshoot
+    ]
+    return [
+        f"{len(wrong)} of {len(good)} requests had the wrong {side} length: "
+        f"asked for {wrong[0][0]} tokens, got {wrong[0][1]}{hint}"
+        for side, wrong, hint in (
+            ("input", inputs, "" if text else " (`prompts: text` allows for tokens that a server adds)"),
+            ("output", outputs, " (the server must honour `max_tokens` and generate past its end token)"),
+        )
+        if wrong
+    ]
+
+
+def too_few(planned: int, concurrency: int) -> list[str]:
+    if planned >= concurrency:
+        return []
+    return [f"concurrency {concurrency} cannot be reached with {planned} requests: raise `requests`"]
+
+
+def unstreamed(rows: Sequence[RequestRow]) -> list[str]:
+    """A note, not a problem: the figures are what a user would see."""
+    whole = sum(row.error is None and row.output_tokens > 1 and row.tpot_ms is None for row in rows)
+    return [f"{whole} of {len(rows)} replies came in one piece, and are left out of TPOT"] if whole else []
+
+
+def bundled(rows: Sequence[RequestRow]) -> list[str]:
+    """A note: TPOT keeps its usual definition, which takes the first chunk for one token."""
+    timed = [
+        (tpot, min(row.opening_tokens or 1, row.output_tokens - 1), row.output_tokens)
+        for row in rows
+        if row.error is None and (tpot := row.tpot_ms) is not None
+    ]
+    if not timed:
+        return []
+    shown = fmean(tpot for tpot, _, _ in timed)
+    paced = fmean(tpot * (tokens - 1) / (tokens - held) for tpot, held, tokens in timed)
+    if shown >= (1 - _TPOT_SHARE) * paced:
+        return []
+    return [
+        f"TPOT is too low, and user_tok_s too high: a reply's first chunk held about "
+        f"{fmean(held for _, held, _ in timed):.0f} tokens, and the rest came at about {paced:.3g} ms "
+        f"a token, not {shown:.3g}; a longer `output` shrinks the error"
+    ]
+
+
+def readings(rows: Sequence[RequestRow], strains: Sequence[ClientLoadStats]) -> dict[str, float]:
+    """The client's account of itself. Of several processes, the worst counts."""
+    window = seconds(rows)
+    return {
+        "processes": len(strains),
+        "cpu": max(strain.cpu for strain in strains),
+        "mean_lag_ms": max(strain.mean_lag_ms for strain in strains),
+        "max_lag_ms": max(strain.max_lag_ms for strain in strains),
+        "ttft_doubt_ms": fmean(row.ttft_doubt_ms for row in rows),
+        "e2e_doubt_ms": fmean(row.e2e_doubt_ms for row in rows),
+        "peak_concurrency": peak_concurrency(rows),
+        "mean_concurrency": sum(row.e2e_ms for row in rows) / 1000 / window if window else 0,
+    }
+
+
+def bottleneck(rows: Sequence[RequestRow], strains: Sequence[ClientLoadStats]) -> tuple[list[str], list[str]]:
+    """Problems and notes. A problem is a delay that is large beside a figure and more than a hiccup."""
+    good = [row for row in rows if row.error is None and row.ttft_ms is not None]
+    if not good:
+        return [], []
+    ttft, e2e = fmean(row.ttft_ms or 0 for row in good), fmean(row.e2e_ms for row in good)
+    bent = [
+        (doubt, f"its own delay may be {doubt:.1f} ms of the mean {name} of {figure:.1f} ms")
+        for name, figure, doubt, share in (
+            ("TTFT", ttft, fmean(row.ttft_doubt_ms for row in good), _TTFT_SHARE),
+            ("request time", e2e, fmean(row.e2e_doubt_ms for row in good), _E2E_SHARE),
+        )
+        if doubt > share * figure
+    ]
+    doubt, effect = max(bent, default=(0, ""))
+    for strain in strains:
+        if bent and strain.cpu >= _SATURATED and strain.seconds >= _HICCUP_SECONDS:
+            why = f"it used {strain.cpu:.0%} of a core, and {effect}"
+        elif doubt > _JITTER_MS and strain.lost_seconds >= _HICCUP_SECONDS:
+            why = f"its loop ran late for {strain.lost_seconds:.1f} s of {strain.seconds:.1f} s, and {effect}"
+        elif strain.frozen_seconds >= max(_HICCUP_SECONDS, _FROZEN_SHARE * strain.seconds):
+            why = f"it stood still for {strain.frozen_seconds:.1f} s of {strain.seconds:.1f} s"
+        else:
+            continue
+        return [f"the load client was the bottleneck: {why}; give it more free cores"], []
+    return [], [f"the load client was briefly held up: {effect}"] if doubt > 1 else []

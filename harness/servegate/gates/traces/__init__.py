@@ -1,0 +1,1 @@
+"""The traces gate, which replays agent traces through AgentX."""

@@ -1,0 +1,1 @@
+"""What the perf and traces gates share: limits, metrics and their baselines."""

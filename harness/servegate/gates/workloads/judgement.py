@@ -1,0 +1,164 @@
+"""Judges a perf point: first whether it can be trusted, then against its limits and its baseline."""
+
+import math
+
+from servegate.gates.baseline import Baseline, differences, perf_conditions
+from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
+from servegate.gates.workloads.band import FIXED_BANDS, Band, Noise, band, higher_is_better
+from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.spec import FixedLength, Workload
+from servegate.record.activity import Counters
+from servegate.record.judgement import Check, GateBasis, Judgement
+from servegate.record.verdict import Verdict
+
+SHARED_TOKENS = {"completions": 4, "chat": 128}
+"""What unrelated prompts may still have in common: a BOS token, or the opening of a chat template."""
+READ_ROWS = "Read their errors in the per-request rows, and the server's log."
+LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
+MISSED = "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
+
+
+def judge_perf(
+    spec: Workload,
+    perf: Perf,
+    *,
+    test: str,
+    points: int,
+    gpu_model: str,
+    baseline: Baseline | None,
+    counters: Counters,
+    gpu_count: int = 0,
+    forced_acceptance: float | None = None,
+) -> Judgement:
+    """`points` is how many the cell has: they share one allowance of false alarms."""
+    builder = JudgementBuilder()
+    _check_validity(builder, spec, perf, counters)
+    if builder.checks:
+        return builder.close("none", "")
+
+    _check_limits(builder, spec, perf)
+    gate: GateBasis = "threshold" if builder.checks else "none"
+    reasons = [check.text for check in builder.checks]
+    if baseline and test not in baseline.perf:
+        builder.notes.append(f"The baseline has no point `{test}`; add one with `servegate baseline add`.")
+    elif baseline:
+        conditions = perf_conditions(perf.protocol, gpu_model, gpu_count, forced_acceptance)
+        if differing := differences(baseline.perf[test].protocol, conditions):
+            why = f"its protocol differs ({'; '.join(differing)})"
+            builder.notes.append(f"Not compared with the baseline: {why}.")
+            reasons.append(f"not compared with the baseline: {why}")
+            gate = "inconclusive" if gate == "none" else gate
+        else:
+            gate, reason = _check_baseline(builder, baseline, test, perf, points)
+            reasons.append(reason)
+    return builder.close(gate, "; ".join(reasons) or "measured, ungated")
+
+
+def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, counters: Counters) -> None:
+    def refuse(metric: str, text: str, advice: str, value: float | None = None) -> None:
+        builder.add(
+            Check(metric=metric, gate="none", verdict=Verdict.INVALID, text=text, value=value), advice
+        )
+
+    for problem in perf.problems:
+        refuse("validity", problem, READ_ROWS if perf.failed_requests else "")
+    if perf.failed_requests and not perf.agentic:
+        text = f"{perf.failed_requests} of {perf.requests} requests failed"
+        refuse("failed_requests", text, READ_ROWS, perf.failed_requests)
+    if perf.requests == 0:
+        refuse("requests", "no request was measured", "Read the server's log.")
+    elif isinstance(spec, FixedLength) and not spec.shared_prefix and counters.prefix_hits:
+        prompt = perf.input_tokens / perf.requests
+        shared = min(SHARED_TOKENS[spec.api], 0.75 * prompt) * perf.requests
+        # A preempted request finds its own tokens in the cache when it resumes.
+        resumed = (counters.preemptions or 0) * (perf.input_tokens + perf.output_tokens) / perf.requests
+        if counters.prefix_hits > shared + resumed:
+            refuse(
+                "prefix_hits",
+                f"the prefix cache served {counters.prefix_hits:.0f} tokens of {perf.input_tokens}, "
+                "on a workload whose prompts share no prefix",
+                "Cached prompts skip the prefill that this point measures. Check that nothing else uses "
+                "the server, or turn prefix caching off.",
+                counters.prefix_hits,
+            )
+
+
+def _check_limits(builder: JudgementBuilder, spec: Workload, perf: Perf) -> None:
+    for setting, limits, sign in (("at_least", spec.at_least, 1), ("at_most", spec.at_most, -1)):
+        for metric, given in limits.items():
+            limit = given.get(perf.concurrency) if isinstance(given, dict) else given
+            if limit is None:
+                continue
+            value = perf.metrics.get(metric)
+            check = Check(metric=metric, gate="threshold", verdict=Verdict.INVALID, text="", limit=limit)
+            kind, side = ("floor", "below") if sign > 0 else ("ceiling", "above")
+            if value is None or not math.isfinite(value):
+                check.text = f"{metric} is unavailable, so its {kind} of {figure(limit)} cannot be checked"
+                builder.add(check, f"Remove `{setting}.{metric}`, or run where it can be measured.")
+                continue
+            met = sign * (value - limit) >= -EPSILON * abs(limit)
+            shown, edge = figures(value, limit)
+            check.value, check.verdict = value, Verdict.PASSED if met else Verdict.REGRESSED
+            check.text = f"{metric} {shown} {'meets' if met else f'is {side}'} its {kind} of {edge}"
+            builder.add(check, MISSED)
+
+
+def _check_baseline(
+    builder: JudgementBuilder, baseline: Baseline, test: str, perf: Perf, points: int
+) -> tuple[GateBasis, str]:
+    """Adds a check for each gated metric, and gives the gate and the reason of a pass."""
+    changes, noisy, suspect = [], [], False
+    for metric, fixed in FIXED_BANDS.items():
+        values, value = baseline.perf[test].values(metric), perf.metrics.get(metric)
+        if not values:
+            continue
+        if value is None or not math.isfinite(value):
+            text = f"{metric} is in the baseline, but could not be measured now"
+            builder.add(Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), LOCATE)
+            continue
+        noise = Noise.pooled(point.values(metric) for point in baseline.perf.values())
+        edges = band(metric, values.values(), noise, points)
+        check = _against(builder, metric, value, edges)
+        change = value / edges.reference - 1
+        changes.append(f"{metric} {change:+.1%} ({'fixed ' * edges.fixed}band {edges.width:.0%})")
+        if check.gate == "inconclusive":
+            noisy.append(metric)
+            suspect |= (-change if higher_is_better(metric) else change) > fixed
+    if not changes:
+        return "inconclusive", "the baseline has none of the gated metrics"
+    summary = ", ".join(changes)
+    if noisy:
+        builder.notes.append(
+            f"Noise too large to tell for {', '.join(noisy)}: add baseline runs, or measure more requests."
+        )
+    if suspect or 2 * len(noisy) > len(changes):
+        return "inconclusive", f"noise too large to tell: {summary}"
+    return "baseline", f"no worse than the baseline: {summary}"
+
+
+def _against(builder: JudgementBuilder, metric: str, value: float, edges: Band) -> Check:
+    sign = 1 if higher_is_better(metric) else -1
+    change = value / edges.reference - 1
+    moved = (
+        f"{metric} {figure(value)} is {abs(change):.1%} {'below' if change < 0 else 'above'} the baseline's "
+        f"{figure(edges.reference)}"
+    )
+    allowed = f"{edges.width:.1%} ({edges.basis})"
+    check = Check(
+        metric=metric,
+        gate="baseline",
+        verdict=Verdict.PASSED,
+        text=f"{moved}, within {allowed}",
+        value=value,
+        limit=edges.worse,
+        reference=edges.reference,
+    )
+    if sign * (value - edges.worse) < -EPSILON * edges.worse:
+        check.verdict, check.text = Verdict.REGRESSED, f"{moved}, worse than the allowed {allowed}"
+    elif sign * (value - edges.better) > 0:
+        check.text = f"{moved}, a clear gain beyond {allowed}"
+        builder.notes.append(f"A clear gain: {moved}. The baseline stays as it is until you replace it.")
+    elif edges.too_noisy:
+        check.gate, check.text = "inconclusive", f"{moved}; noise too large to tell within {allowed}"
+    builder.add(check, LOCATE)
+    return check

@@ -1,0 +1,199 @@
+"""A ROCm/MAD benchmark config, with what each engine's runner adds to it."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from pydantic import JsonValue
+
+from servegate.catalog.cell import Timeouts
+from servegate.catalog.command_line import split_words
+from servegate.errors import InputError
+from servegate.gates.workloads.spec import FixedLength, Range
+from servegate.importers.cells import ImportedCells
+from servegate.importers.document import read_document, reading
+from servegate.importers.lm_eval_command import TEMPLATE_NOTE, Task
+from servegate.importers.mad_entry import MadEntry, Tuning
+from servegate.importers.server import EngineName, Note, ServerFlags
+
+ARCHS = ("gfx950", "gfx942")
+"""MAD names the architectures that differ or are skipped; a cell allows the rest of these."""
+
+# From scripts/<engine>/run_<engine>.py.
+_RUNNER_FLAGS = {
+    "vllm": "--no-enable-prefix-caching --trust-remote-code --disable-uvicorn-access-log",
+    "sglang": "--trust-remote-code",
+    "atom": "",
+}
+_START_TIMEOUT = 5400
+_ATOM_RANGE_RATIO = 0.8
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The part of a config that an entry of models.json runs. Empty means all."""
+
+    repo: str = ""
+    variant: str = ""
+    benchmark: str = ""
+    skipped_archs: tuple[str, ...] = ()
+
+    def takes(self, repo: str, entry: MadEntry) -> bool:
+        asked = ((self.repo, repo), (self.variant, entry.variant), (self.benchmark, entry.benchmark))
+        return all(wanted in ("", "all", found) or found == "all" for wanted, found in asked)
+
+
+def import_config(file: Path, entries: Any, imported: ImportedCells, choice: Choice) -> bool:
+    """Whether any of its entries was chosen."""
+    if not isinstance(entries, list) or not entries:
+        raise InputError(f"{file}: holds no MAD entries; expected a list of maps with model and tp")
+    tunings = [] if imported.engine == "sglang" else _tunings(file.with_name("perf.yaml"))
+    chosen = False
+    for number, given in enumerate(entries, 1):
+        with reading(f"{file}: entry {number}"):
+            base = MadEntry.model_validate(given).filled_from(tunings)
+            for suffix, arch, entry in _by_arch(base, choice.skipped_archs):
+                for repo, tp in product(entry.model, entry.tp):
+                    if choice.takes(repo, entry):
+                        chosen = True
+                        _add(imported, entry, repo, tp, arch, suffix, f"{file.name} entry {number}")
+    return chosen
+
+
+def _tunings(file: Path) -> list[Tuning]:
+    # MAD takes a perf.yaml with nothing but comments as no tuning.
+    entries = read_document(file, optional=True) if file.is_file() else None
+    if not isinstance(entries, list | None):
+        raise InputError(f"{file}: expected a list of maps with model, and env or extra_args")
+    with reading(str(file)):
+        return [Tuning.model_validate(entry) for entry in entries or ()]
+
+
+def _by_arch(entry: MadEntry, skipped: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], MadEntry]]:
+    """The key's suffix, the allowed architectures and the entry, for each form that the entry takes."""
+    if rest := tuple(arch for arch in ARCHS if arch not in (*entry.arch_overrides, *skipped)):
+        yield "", () if rest == ARCHS else rest, entry
+    for arch in entry.arch_overrides:
+        if arch not in skipped:
+            with reading(f"arch_overrides.{arch}"):
+                overridden = entry.on(arch)
+            yield arch, (arch,), overridden
+
+
+def _add(
+    imported: ImportedCells,
+    entry: MadEntry,
+    repo: str,
+    tp: int,
+    arch: tuple[str, ...],
+    suffix: str,
+    label: str,
+) -> None:
+    note = imported.noter(label)
+    if entry.benchmark not in ("serving", "accuracy", "all"):
+        note(f"the {entry.benchmark} benchmark is not imported; only serving and accuracy are")
+        return
+    for key in entry.model_extra or ():
+        note(f"{key} is not known, and is left out")
+    for key in entry.bench_args:
+        note(f"bench_args {key} is left out; it is an option of MAD's own client")
+    note("MAD has no thresholds, so results are measured and not gated; add some, or a baseline")
+    kind = "accuracy" if entry.benchmark == "accuracy" else ""
+    imported.add(
+        repo,
+        ["mad", imported.engine, entry.variant, kind, f"tp{tp}", suffix],
+        _server(entry, tp, imported.engine, note),
+        arch,
+        source=f"ROCm/MAD, {label}",
+        tags=("mad",),
+        timeouts=Timeouts(start=_START_TIMEOUT),
+        accuracy={} if entry.benchmark == "serving" else {"gsm8k": _gsm8k(entry, imported.engine, note)},
+        perf={} if entry.benchmark == "accuracy" else _workloads(entry, imported.engine, note),
+    )
+
+
+def _server(entry: MadEntry, tp: int, engine: EngineName, note: Note) -> ServerFlags:
+    server = ServerFlags(engine, note)
+    server.add_flag("-tp", tp)
+    read = "kv_cache_dtype" if engine == "atom" else "dtype"
+    for key in ("dtype", "kv_cache_dtype"):
+        if (value := getattr(entry, key)) and key == read:
+            server.add_flag(f"--{key}", value)
+        elif value:
+            note(f"{key} is left out, as MAD's {engine} runner ignores it; is --backend right?")
+    server.add_command_line(_RUNNER_FLAGS[engine])
+    for flag, value in entry.extra_args.items():
+        with reading(f"extra_args.{flag}"):
+            server.add_command_line(_fragment(flag, value, engine, note))
+    server.add_env({name: _unquoted(str(value)) for name, value in entry.env.items()})
+    return server
+
+
+def _fragment(flag: str, value: JsonValue, engine: EngineName, note: Note) -> str:
+    """What the runner puts on its shell command for one of `extra_args`."""
+    if isinstance(value, bool) and engine == "vllm" and not flag.startswith("--"):
+        return f"{flag} {value}"
+    if value is False and engine == "sglang":
+        note(f"{flag}: false turns the flag on, as it does in MAD's SGLang runner; remove it if not meant")
+        return flag
+    if value is None or isinstance(value, bool):
+        return flag if value else ""
+    if not isinstance(value, str):
+        return f"{flag} {shlex.quote(json.dumps(value))}"
+    # Only the vLLM runner quotes values; for the others, the shell splits them.
+    whole = engine == "vllm" or value.startswith(("{", "["))
+    return f"{flag} {shlex.join([_unquoted(value)] if whole else split_words(value))}"
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _gsm8k(entry: MadEntry, engine: EngineName, note: Note) -> Task:
+    if entry.apply_chat_template:
+        note(TEMPLATE_NOTE)
+    if engine != "atom":
+        note("accuracy settings that the entry does not give are those of MAD's ATOM runner")
+    return {
+        "task": "gsm8k",
+        "api": "chat" if entry.apply_chat_template else "completions",
+        "shots": entry.num_fewshot,
+        "concurrency": entry.num_concurrent,
+        "max_tokens": entry.max_gen_toks,
+        "limit": entry.limit,
+    }
+
+
+def _workloads(entry: MadEntry, engine: EngineName, note: Note) -> dict[str, FixedLength]:
+    for key in ("inp", "out", "max_concurrency"):
+        if not getattr(entry, key):
+            raise InputError(f"{key}: is required for a serving benchmark")
+    note("a cell's points share one server and are warmed up; MAD starts a cold server for each point")
+    workloads = {}
+    for inp, out, (suffix, points, requests) in product(entry.inp, entry.out, _sizes(entry, engine)):
+        shape = f"{inp}_{out}" if inp % 1024 or out % 1024 else f"{inp // 1024}k{out // 1024}k"
+        workloads[shape + suffix] = FixedLength(
+            input=_length(inp, engine), output=_length(out, engine), concurrency=points, requests=requests
+        )
+    return workloads
+
+
+def _sizes(entry: MadEntry, engine: EngineName) -> list[tuple[str, tuple[int, ...], int | None]]:
+    """The name's suffix, the concurrencies and the number of requests, for each workload of one shape."""
+    points, prompts = entry.max_concurrency, entry.num_prompts
+    if prompts:
+        return [(f"_n{count}" if len(prompts) > 1 else "", points, count) for count in prompts]
+    multiplier = entry.bench_serving.get("num_prompts_multiplier")
+    if not multiplier or engine != "atom":
+        return [("", points, None)]
+    if not isinstance(multiplier, int):
+        raise InputError("bench_serving.num_prompts_multiplier: needs a whole number")
+    return [(f"_c{point}", (point,), multiplier * point) for point in points]
+
+
+def _length(tokens: int, engine: EngineName) -> int | Range:
+    return Range(min=max(1, int(tokens * _ATOM_RANGE_RATIO)), max=tokens) if engine == "atom" else tokens

@@ -1,0 +1,54 @@
+"""From per-request rows to the metrics of a point."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import fmean
+
+import numpy as np
+
+from servegate.loadgen.row import RequestRow
+
+
+def metrics(rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] = ()) -> dict[str, float]:
+    """Keyed as `catalog.perf.METRICS`, without those that the rows cannot give.
+
+    `gaps_ms` are the times between chunks. Failed requests add to the window and the error rate alone.
+    """
+    if not rows:
+        return {}
+    good = [row for row in rows if row.error is None]
+    found = {"error_rate": (len(rows) - len(good)) / len(rows)}
+    found |= _spread("ttft", [row.ttft_ms for row in good if row.ttft_ms is not None])
+    found |= _spread("tpot", [tpot for row in good if (tpot := row.tpot_ms) is not None])
+    found |= _spread("itl", gaps_ms)
+    found |= _spread("e2e", [row.e2e_ms for row in good])
+    if good and (window := seconds(rows)) > 0:
+        found["request_s"] = len(good) / window
+        found["output_tok_s"] = sum(row.output_tokens for row in good) / window
+        found["total_tok_s"] = sum(row.input_tokens + row.output_tokens for row in good) / window
+        if gpus > 0:
+            found |= {f"{name}_gpu": found[name] / gpus for name in ("output_tok_s", "total_tok_s")}
+    if "mean_tpot_ms" in found:
+        found["user_tok_s"] = 1000 / found["mean_tpot_ms"]
+    if connects := [row.connect_ms for row in rows if row.connect_ms is not None]:
+        found["mean_connect_ms"] = fmean(connects)
+    return found
+
+
+def seconds(rows: Sequence[RequestRow]) -> float:
+    """From the first request sent to the last token."""
+    return max(row.ended for row in rows) - min(row.started for row in rows) if rows else 0
+
+
+def peak_concurrency(rows: Sequence[RequestRow]) -> int:
+    steps = sorted(step for row in rows for step in ((row.started, 1), (row.ended, -1)))
+    return max(accumulate(change for _, change in steps), default=0)
+
+
+def _spread(name: str, values: Sequence[float]) -> dict[str, float]:
+    if not len(values):
+        return {}
+    sample = np.asarray(values)
+    median, p90, p99 = np.percentile(sample, (50, 90, 99))
+    figures = {"mean": sample.mean(dtype=np.float64), "median": median, "p90": p90, "p99": p99}
+    return {f"{statistic}_{name}_ms": float(value) for statistic, value in figures.items()}

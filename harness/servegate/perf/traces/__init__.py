@@ -1,1 +1,0 @@
-"""Agent trace replay, driven through AgentX."""

@@ -1,0 +1,1 @@
+"""Runs one cell, from preflight to release."""

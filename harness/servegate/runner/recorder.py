@@ -1,0 +1,189 @@
+"""Keeps a cell's folder: `result.json` as each test ends, and earlier runs under attempts/."""
+
+import errno
+import hashlib
+import os
+import shutil
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from servegate.catalog.checks import warnings
+from servegate.catalog.dump import definition
+from servegate.catalog.load import Entry
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.record.masking import Masker
+from servegate.record.result import Attempt, Outcome, Provenance, Result
+from servegate.record.store import RESULT, DiskReserve, is_blank, new_attempt, set_aside, write_atomically
+from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.secrets import secret_values
+
+_OF_THE_LAUNCH = ("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload")
+
+
+class Recorder:
+    def __init__(self, entry: Entry, options: Options, planned: Sequence[str]) -> None:
+        self.folder = options.results / entry.id
+        self.secrets = secret_values(options.site)
+        self.result = Result(
+            servegate=version("servegate"),
+            cell=entry.id,
+            model=entry.model,
+            backend=entry.backend,
+            definition=definition(entry.cell) if entry.cell else {},
+            started=datetime.now(UTC),
+            planned=list(planned),
+            series=options.series,
+            used=Provenance(
+                host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+                slurm_job=os.environ.get("SLURM_JOB_ID"),
+                image=entry.cell.image if entry.cell and not options.url else None,
+                seed=options.seed,
+                catalog=str(entry.file),
+                overridden=[*options.overridden, *entry.overridden],
+                data=str(options.data) if options.data else None,
+                require_gate=options.require_gate,
+            ),
+        )
+        self.masker = Masker(self.secrets, self.result)
+        if options.url:
+            self._note_unapplied()
+        elif entry.cell:
+            self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
+        self._lock = lock_for(self.folder, options.site)
+        self._reserve = DiskReserve()
+
+    def claim(self, *, if_blank: bool = False) -> bool:
+        """Put this record in the place of an earlier one, without keeping the folder or waiting for it."""
+        try:
+            with self._lock.acquire(timeout=0):
+                if if_blank and not is_blank(self.folder):
+                    return False
+                self._make_room()
+                self.save()
+        except (OSError, FaultError):
+            return False
+        return True
+
+    def open(self, progress: Callable[[str], None]) -> None:
+        """Take the folder, after any other run that is using it."""
+        if self._lock.is_locked:
+            return
+        try:
+            while not self._lock.is_locked:
+                try:
+                    self._lock.acquire(timeout=1)
+                except Timeout:
+                    progress(f"another run is writing {self.folder}")
+            self._make_room()
+        except OSError as error:
+            self._lock.release()
+            raise _unwritable(error) from None
+        self.save()
+        self._reserve.take(self.folder.parent)
+
+    def add(self, outcome: Outcome) -> Outcome:
+        outcome = self.masker.record(outcome.model_copy(deep=True))
+        self.result.outcomes.append(outcome)
+        try:
+            self.save()
+        except FaultError as error:
+            if not outcome.verdict.red:
+                outcome.verdict, outcome.fault = error.fault.verdict, error.fault
+        return outcome
+
+    def retry(self, outcome: Outcome, *, needs: Sequence[str]) -> None:
+        """Set aside the logs of a try that failed, with a result and copies of what its repro `needs`."""
+        assert outcome.fault
+        if not self._lock.is_locked:
+            return
+        own = [*self.folder.glob("*.log"), *self.folder.glob("hang"), *self.folder.glob(f"*/{outcome.test}")]
+        try:
+            target = new_attempt(self.folder, own)
+            for path in (self.folder / name for name in needs):
+                if path.is_dir():
+                    shutil.copytree(path, target / path.name, symlinks=True)
+                elif path.exists():
+                    shutil.copy(path, target)
+        except OSError as error:
+            raise _unwritable(error) from None
+        only = {
+            "planned": [outcome.test],
+            "outcomes": [outcome],
+            "attempts": [],
+            "series": None,
+            "finished": datetime.now(UTC),
+        }
+        self._write(self.result.model_copy(update=only), target)
+        self.result.attempts.append(
+            Attempt(
+                test=outcome.test,
+                fault=outcome.fault,
+                host=self.result.used.host,
+                folder=str(target.relative_to(self.folder)),
+            )
+        )
+
+    def note(self, text: str) -> None:
+        if (text := self.masker.text(text)) not in self.result.notes:
+            self.result.notes.append(text)
+
+    def save(self) -> None:
+        if not self._lock.is_locked:
+            return
+        try:
+            self._write(self.result, self.folder)
+        except FaultError:
+            self._reserve.release()
+            self._write(self.result, self.folder)
+
+    def close(self) -> None:
+        self.result.finished = datetime.now(UTC)
+        # `add` has already put a full disk on the tests themselves.
+        with suppress(FaultError):
+            self.save()
+        self._reserve.release()
+        self._lock.release()
+
+    def _make_room(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not is_blank(self.folder):
+            set_aside(self.folder)
+
+    def _note_unapplied(self) -> None:
+        if keys := [key for key in self.result.used.overridden if key.partition(".")[0] in _OF_THE_LAUNCH]:
+            self.note(f"Not applied, as the server at --cell-url was already running: {', '.join(keys)}.")
+
+    def _write(self, result: Result, folder: Path) -> None:
+        try:
+            write_atomically(folder / RESULT, self.masker.record(result).model_dump_json(indent=1) + "\n")
+        except OSError as error:
+            raise _unwritable(error) from None
+
+
+def lock_for(path: Path, site: Site) -> BaseFileLock:
+    name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
+    return FileLock(site.cache / "results" / f"{name}.lock")
+
+
+def _unwritable(error: OSError) -> FaultError:
+    ours = isinstance(error, NotADirectoryError | FileExistsError | PermissionError)
+    remedy = "Free some disk"
+    if isinstance(error, PermissionError):
+        remedy = "Give this user permission to write there"
+    elif error.errno == errno.EROFS:
+        remedy = "That file system is read-only: mount it with permission to write"
+    elif ours:
+        remedy = "ConfigChange the file that is in the way"
+    return fault_error(
+        Verdict.CONFIG if ours else Verdict.NODE,
+        "the results cannot be written",
+        evidence=str(error),
+        advice=f"{remedy}, or give another folder with --cell-results=DIR.",
+    )

@@ -1,0 +1,1 @@
+"""Watches a server, from its first probe to its last test."""

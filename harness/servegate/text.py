@@ -1,0 +1,137 @@
+"""Keeps text from logs, models and users from acting as anything but text, and words it for people."""
+
+import difflib
+import io
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
+_UNUSUAL = re.compile(r"[^ -~]")
+_WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=\r))(\s*:)(?=:)|(##)(?=\[)", re.MULTILINE)
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
+_OWN_COMMAND = re.compile(r"(?<!\S)&#96;(servegate(?: [a-z-]+)+)&#96;(?!&#96;)")
+_MARKDOWN = re.compile(r"[\\*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
+_HTML = re.compile(r"[&<>|`]|:(?=//)|(?<=www)\.", re.IGNORECASE)
+_REFERENCE = re.compile(r"@(?=\w)|(?<!&)#(?=\d)")
+_ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+
+
+def printable(text: str, limit: int = 500, *, lines: bool = False) -> str:
+    """At most `limit` characters that are safe in a terminal and in XML; one line, unless `lines`."""
+
+    def shown(match: re.Match[str]) -> str:
+        if match[0] == "\n" and lines:
+            return "\n"
+        if match[0].isspace():
+            return " "
+        return {"Cf": "", "Cc": "\ufffd", "Cs": "\ufffd", "Cn": "\ufffd"}.get(
+            unicodedata.category(match[0]), match[0]
+        )
+
+    clean = _UNUSUAL.sub(shown, _ESCAPE.sub("", text[: 8 * limit])).strip()
+    return clean if len(clean) <= limit and len(text) <= 8 * limit else clean[: limit - 1] + "…"
+
+
+def ending(text: str, limit: int) -> str:
+    """The last `limit` characters on one line, for an answer, which ends in its result."""
+    return printable(text if len(text) <= limit else "…" + text[1 - limit :], limit)
+
+
+def excerpt(log: Iterable[str], width: int) -> list[str]:
+    """A log's lines, but for blank ones and those that only underline."""
+    return [text for line in log if (text := printable(line, width)).strip("^~")]
+
+
+def inert(output: str) -> str:
+    """For finished lines: GitHub's runner obeys one that starts with `::` or holds `##[`."""
+    return _WORKFLOW_COMMAND.sub(r"\g<0> ", output)
+
+
+def inert_shell(script: str) -> str:
+    """The same for words that `shlex` has quoted, which keep their meaning to bash."""
+    script = _CONTROL.sub(lambda match: f"'$'\\x{ord(match[0]):02x}''", script)
+    return _WORKFLOW_COMMAND.sub(r"\g<0>''", script)
+
+
+def inert_json(text: str) -> str:
+    """The same for JSON, which keeps its meaning too."""
+    return text.replace("##[", "#\\u0023[")
+
+
+def markdown(text: str, limit: int = 500) -> str:
+    """Inline Markdown that renders as `text`, in a table too, with no link or mention."""
+    text = _HTML.sub(lambda match: _ENTITIES.get(match[0], f"&#{ord(match[0])};"), printable(text, limit))
+    text = _OWN_COMMAND.sub(r"`\1`", text)
+    # GitHub finds mentions, addresses and issue numbers after rendering, so escaping does not stop it.
+    return _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
+
+
+def number(value: float, digits: int = 4) -> str:
+    return f"{value:,.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:,.{digits}g}"
+
+
+def percent(share: float, decimals: int = 0) -> str:
+    """Never rounded to none or to all."""
+    step = 10 ** -(decimals + 2)
+    if 0 < share < step:
+        return f"under {step:.{decimals}%}"
+    return f"over {1 - step:.{decimals}%}" if 1 - step < share < 1 else f"{share:.{decimals}%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def escaped(text: str) -> str:
+    """Keep a message on one line, whatever the file held."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1)
+    return by_lower[close[0]] if close else None
+
+
+def hint(word: str, choices: Iterable[str]) -> str:
+    """The end of a message: the nearest choice, or else all of them."""
+    known = list(dict.fromkeys(choices))
+    if close := nearest(word, known):
+        return f"; did you mean '{close}'?"
+    return f"; choose from {', '.join(known)}" if 0 < len(known) <= 30 else ""
+
+
+def shown(path: Path) -> str:
+    """From the working folder where it is below that, as a person would type it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def replace_unencodable() -> None:
+    """A character that the locale lacks becomes `?`. Standard error is lenient already."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+
+
+class InertStream:
+    """Nothing written to it is a command to GitHub's runner."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(inert(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
