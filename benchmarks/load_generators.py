@@ -14,8 +14,8 @@ from children import child
 
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.gates.perf.point import Point
+from servegate.gates.perf.spec import FixedLength
 from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.spec import FixedLength
 
 _TIMEOUT = 1800
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Accuracy, Answer
+from servegate.gates.accuracy.measurement import Answer, whole_answers
 from servegate.gates.baseline import (
     Baseline,
     BaselineRun,
@@ -26,7 +26,7 @@ from servegate.gates.baseline import (
 )
 from servegate.record.masking import Masker
 from servegate.record.result import KINDS, Outcome, Result
-from servegate.record.store import read_answers, read_result
+from servegate.record.store import read_result
 from servegate.record.verdict import Verdict
 
 
@@ -106,18 +106,6 @@ def _measurements(
             yield _Candidate(folder, result, outcome, run, outcome.accuracy.protocol, answers)
         elif outcome.perf:
             yield _Candidate(folder, result, outcome, run, point_conditions(outcome.perf, result.used), [])
-
-
-def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
-    """A file cut at a line's end still parses, so count its rows."""
-    answers = read_answers(folder, accuracy)
-    indices = {answer.index for answer in answers if 0 <= answer.index < accuracy.total}
-    if not len(indices) == len(answers) == accuracy.questions:
-        raise InputError(
-            f"{folder / accuracy.answers_file}: does not hold one answer for each of "
-            f"{accuracy.questions} questions; run the cell again"
-        )
-    return answers
 
 
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:

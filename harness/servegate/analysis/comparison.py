@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from servegate.analysis.baseline_update import whole_answers
 from servegate.analysis.config_diff import COMPONENT, ConfigChange, config_diff, unknown
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Accuracy
+from servegate.gates.accuracy.measurement import Accuracy, whole_answers
 from servegate.gates.accuracy.paired import Truncation, compare_answers, compare_truncation
 from servegate.gates.baseline import TaskBaseline, differences, ending
 from servegate.gates.workloads.comparison import MetricDelta, between_requests, between_runs, read_rows

@@ -25,7 +25,7 @@ from servegate.catalog.shape import (
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, place_of
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.workloads.spec import FixedLength
+from servegate.gates.perf.spec import FixedLength
 from servegate.text import hint, nearest, quoted
 
 S = TypeVar("S", bound=Spec)

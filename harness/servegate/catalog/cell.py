@@ -7,7 +7,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
 from servegate.catalog.spec import Spec
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.workloads.spec import FixedLength, Traces
+from servegate.gates.perf.spec import FixedLength
+from servegate.gates.traces.spec import Traces
 
 BackendName = Literal["vllm", "sglang", "atom", "transformers", "custom"]
 Tier = Literal["none", "vllm-simple", "vllm-native", "lmcache", "hicache"]

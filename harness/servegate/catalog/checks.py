@@ -12,7 +12,8 @@ from servegate.catalog.limits import CONCURRENCY, REQUESTS, TOKENS, TOKENS_IN_FL
 from servegate.catalog.names import folder_problem, marker_problem
 from servegate.catalog.problem import FieldPath
 from servegate.gates.accuracy.spec import SET_ELSEWHERE
-from servegate.gates.workloads.spec import METRICS, FixedLength, Range, Workload
+from servegate.gates.perf.spec import FixedLength, Range
+from servegate.gates.workloads.spec import METRICS, Workload
 from servegate.secrets import looks_secret
 from servegate.text import hint, quoted
 

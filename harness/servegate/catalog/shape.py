@@ -8,7 +8,8 @@ from servegate.catalog.cell import Gpus, Offload, Overlay, OverlayInput
 from servegate.catalog.problem import FieldPath
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import Map, Node, children, is_null
-from servegate.gates.workloads.spec import FixedLength, Traces
+from servegate.gates.perf.spec import FixedLength
+from servegate.gates.traces.spec import Traces
 
 Shape = Any
 """A type annotation."""

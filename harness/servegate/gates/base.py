@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from servegate.catalog.cell import Cell
-from servegate.gates.workloads.spec import Traces
+from servegate.gates.traces.spec import Traces
 from servegate.record.result import Kind, Outcome
 from servegate.record.verdict import Fault, Verdict
 

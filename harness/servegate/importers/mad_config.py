@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from servegate.catalog.cell import Timeouts
 from servegate.catalog.command_line import split_words
 from servegate.errors import InputError
-from servegate.gates.workloads.spec import FixedLength, Range
+from servegate.gates.perf.spec import FixedLength, Range
 from servegate.importers.cells import ImportedCells
 from servegate.importers.document import read_document, reading
 from servegate.importers.lm_eval_command import TEMPLATE_NOTE, Task

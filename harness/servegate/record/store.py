@@ -10,7 +10,6 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.record.result import SCHEMA, Result
 
 RESULT = "result.json"
@@ -93,17 +92,6 @@ def is_blank(folder: Path) -> bool:
     except (OSError, InputError):
         return False
     return not (result.outcomes or result.attempts or result.finished)
-
-
-def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
-    path = folder / accuracy.answers_file
-    try:
-        with path.open("rb") as rows:
-            return [Answer.model_validate_json(row) for row in rows if row.strip()]
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; keep a cell's folder whole") from None
-    except ValidationError:
-        raise InputError(f"{path}: half-written or damaged; run the cell again") from None
 
 
 _RESERVE_BYTES = 4 << 20

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from servegate.gates.base import Case
-from servegate.gates.workloads.spec import Range, Traces
+from servegate.gates.perf.spec import Range
+from servegate.gates.traces.spec import Traces
 from servegate.record.verdict import FaultError
 from servegate.runner.planning import Plan
 from servegate.runtimes.docker.images import is_pinned

@@ -18,7 +18,7 @@ from servegate.gates import judgement as required
 from servegate.gates.accuracy.data import Data, DataUnavailable, prepare_data
 from servegate.gates.accuracy.evaluation import Evaluation
 from servegate.gates.accuracy.judgement import judge_accuracy
-from servegate.gates.accuracy.measurement import Answer
+from servegate.gates.accuracy.measurement import Answer, read_answers
 from servegate.gates.accuracy.symptoms import overruns
 from servegate.gates.accuracy.task_files import carry
 from servegate.gates.accuracy.threshold import should_stop_early
@@ -28,12 +28,12 @@ from servegate.gates.offload.gate import judge_offload
 from servegate.gates.offload.proof import prove_offload
 from servegate.gates.perf.point import Point
 from servegate.gates.perf.profiler import profiling
+from servegate.gates.perf.spec import FixedLength
 from servegate.gates.quick_check.questions import stops_work
+from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.spec import FixedLength, Traces
 from servegate.progress import Status
 from servegate.record.result import Outcome
-from servegate.record.store import read_answers
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.runner.deployment import PROFILES
 from servegate.runner.recorder import Recorder

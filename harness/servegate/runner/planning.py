@@ -11,7 +11,8 @@ from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.gates.base import Case
-from servegate.gates.workloads.spec import Range, Traces
+from servegate.gates.perf.spec import Range
+from servegate.gates.traces.spec import Traces
 from servegate.node.gpu_fit import candidates
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.runner.commands import LaunchConfig

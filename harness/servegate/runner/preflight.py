@@ -5,7 +5,7 @@ from functools import partial
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
-from servegate.gates.workloads.spec import Traces
+from servegate.gates.traces.spec import Traces
 from servegate.node.preflight import PreflightCheck
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.runner.selection import problems_of

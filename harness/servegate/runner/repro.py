@@ -9,7 +9,7 @@ from servegate.catalog.cell import Cell, OverlayInput
 from servegate.catalog.dump import definition, from_definition
 from servegate.errors import InputError
 from servegate.gates.accuracy.task_files import restore
-from servegate.gates.workloads.spec import Traces
+from servegate.gates.traces.spec import Traces
 from servegate.record.result import Outcome, Result
 from servegate.runner.commands import LaunchConfig
 from servegate.runner.recorder import Recorder

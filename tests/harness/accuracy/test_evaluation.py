@@ -13,8 +13,8 @@ from servegate.client.endpoint import Endpoint
 from servegate.gates.accuracy import arithmetic
 from servegate.gates.accuracy.data import Data
 from servegate.gates.accuracy.evaluation import Evaluation
+from servegate.gates.accuracy.measurement import read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.record.store import read_answers
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 from support.canned_replies import completion, scripted

@@ -12,7 +12,7 @@ from servegate.backends.registry import backend_for
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
 from servegate.catalog.selection import named
-from servegate.gates.workloads.spec import Range
+from servegate.gates.perf.spec import Range
 
 from standin.flags import parse
 from support.launches import launch_of

@@ -6,7 +6,8 @@ import pytest
 from servegate import bundled
 from servegate.catalog.load import load_catalog
 from servegate.errors import InputError
-from servegate.gates.workloads.spec import FixedLength, Range, Traces
+from servegate.gates.perf.spec import FixedLength, Range
+from servegate.gates.traces.spec import Traces
 
 ONE = "model: {name: m, repo: r}\ncells:\n  a: {backend: vllm, image: one}\n"
 

@@ -2,9 +2,10 @@ import pytest
 
 from servegate.gates.baseline import Baseline, PointBaseline, perf_conditions
 from servegate.gates.offload.gate import judge_offload
+from servegate.gates.perf.spec import FixedLength
+from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.band import Noise
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.spec import FixedLength, Traces
 from servegate.record.activity import Counters, OffloadProof
 
 from support.measured import METRICS, WORKLOAD, perf

@@ -21,10 +21,12 @@ def enter(start, site):
 
 
 def test_work_runs_beside_work(enter):
-    assert [enter(working).hear() for _ in range(2)] == ["in", "in"]
+    assert [enter(shared).hear() for _ in range(2)] == ["in", "in"]
 
 
-@pytest.mark.parametrize(("first", "second"), [(shared, alone), (exclusive, working), (exclusive, alone)])
+@pytest.mark.parametrize(
+    ("first", "second"), [(shared, exclusive), (exclusive, shared), (exclusive, exclusive)]
+)
 def test_a_measurement_overlaps_nothing_and_a_killed_holder_lets_go(enter, first, second):
     holder = enter(first)
     assert holder.hear() == "in"
@@ -35,11 +37,11 @@ def test_a_measurement_overlaps_nothing_and_a_killed_holder_lets_go(enter, first
 
 
 def test_later_work_does_not_starve_a_waiting_measurement(enter):
-    early = enter(working)
+    early = enter(shared)
     early.until("in")
-    perf = enter(alone)
+    perf = enter(exclusive)
     perf.until("waiting")
-    late = enter(working)
+    late = enter(shared)
     assert "perf measurement" in late.hear()
     early.proceed()
     perf.until("in")
@@ -49,11 +51,11 @@ def test_later_work_does_not_starve_a_waiting_measurement(enter):
 
 def test_a_site_may_share_its_own_measurements_but_not_those_of_others(enter, tree):
     sharing = tree.site(share_during_perf=True)
-    runs = [enter(section, sharing) for section in (shared, exclusive, alone)]
+    runs = [enter(section, sharing) for section in (shared, exclusive, exclusive)]
     assert [run.hear() for run in runs] == ["in"] * 3
     for run in runs:
         run.kill()
-    enter(alone).until("in")
+    enter(exclusive).until("in")
     assert enter(shared, sharing).hear().startswith("waiting")
 
 
@@ -76,11 +78,11 @@ def test_under_contention_no_measurement_has_company(start, site, tmp_path):
     def worker(name):
         def body(say, pause):
             company = []
-            for section in (shared, alone) * 2:
+            for section in (shared, exclusive) * 2:
                 with section(site, lambda text: None):
                     (inside / name).touch()
                     time.sleep(0.02)
-                    if section is alone:
+                    if section is exclusive:
                         company += [path.name for path in inside.iterdir() if path.name != name]
                     (inside / name).unlink()
             say(company)

@@ -16,6 +16,7 @@ from servegate.config.site import Site
 from servegate.node.gpus import NoGpus
 from servegate.node.locks import Lock
 from servegate.node.owner import Owner
+from servegate.node.preflight import DISK_FLOOR
 from servegate.record.verdict import FaultError, Verdict
 from servegate.runner.planning import plan
 

@@ -4,11 +4,12 @@ import json
 from pathlib import Path
 
 from servegate.gates.accuracy.judgement import judge_accuracy
+from servegate.gates.accuracy.measurement import read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.baseline import load_baseline, save_baseline
 from servegate.gates.workloads.comparison import read_rows
 from servegate.record.activity import Counters
-from servegate.record.store import read_answers, read_result
+from servegate.record.store import read_result
 
 BASELINES = Path(__file__).parent / "format_1/baselines"
 FOLDER = Path(__file__).parent / "format_1/results/demo-a"

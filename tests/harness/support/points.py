@@ -7,7 +7,7 @@ import psutil
 
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.gates.perf.point import Point
-from servegate.gates.workloads.spec import FixedLength
+from servegate.gates.perf.spec import FixedLength
 
 
 class RecordingWatch:

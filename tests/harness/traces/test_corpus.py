@@ -5,8 +5,8 @@ import pytest
 
 from servegate.catalog.cell import Cell, Model
 from servegate.gates.traces.corpus import Figures, figures, inspect, stage
+from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.weka import Trace
-from servegate.gates.workloads.spec import Traces
 from servegate.record.verdict import FaultError
 
 from support.data import shared_data

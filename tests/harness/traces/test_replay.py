@@ -13,7 +13,7 @@ from servegate.client.endpoint import Endpoint
 from servegate.config.site import Site
 from servegate.gates.traces import corpus, tap
 from servegate.gates.traces.replay import Replay
-from servegate.gates.workloads.spec import Traces
+from servegate.gates.traces.spec import Traces
 from servegate.node.gpus import NoGpus
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.process import process_env

@@ -14,7 +14,8 @@ from servegate.backends.tiers.budget import tensor_parallel
 from servegate.catalog.cell import BackendName
 from servegate.catalog.checks import VISIBILITY
 from servegate.catalog.problem import FieldPath
-from servegate.gates.workloads.spec import FixedLength, Range, Traces
+from servegate.gates.perf.spec import FixedLength, Range
+from servegate.gates.traces.spec import Traces
 
 _FLAGGED: tuple[BackendName, ...] = ("vllm", "sglang", "atom")
 _SWITCH = re.compile(r"-*(enable|disable|no|trust|enforce|skip|use|lazy)[-_]")

@@ -1,7 +1,10 @@
 """What an evaluation measured."""
 
-from pydantic import JsonValue
+from pathlib import Path
 
+from pydantic import JsonValue, ValidationError
+
+from servegate.errors import InputError
 from servegate.record.base import Record
 
 
@@ -41,3 +44,26 @@ class Accuracy(Record):
     empty: int
     answers_file: str
     """Relative to the cell's folder."""
+
+
+def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
+    path = folder / accuracy.answers_file
+    try:
+        with path.open("rb") as rows:
+            return [Answer.model_validate_json(row) for row in rows if row.strip()]
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; keep a cell's folder whole") from None
+    except ValidationError:
+        raise InputError(f"{path}: half-written or damaged; run the cell again") from None
+
+
+def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
+    """A file cut at a line's end still parses, so count its rows."""
+    answers = read_answers(folder, accuracy)
+    indices = {answer.index for answer in answers if 0 <= answer.index < accuracy.total}
+    if not len(indices) == len(answers) == accuracy.questions:
+        raise InputError(
+            f"{folder / accuracy.answers_file}: does not hold one answer for each of "
+            f"{accuracy.questions} questions; run the cell again"
+        )
+    return answers

@@ -12,8 +12,8 @@ from pydantic import JsonValue
 from servegate.client.endpoint import Dialect, Endpoint, Watch
 from servegate.gates.perf import validity
 from servegate.gates.perf.calibration import calibrate
+from servegate.gates.perf.spec import FixedLength, Range
 from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.spec import FixedLength, Range
 from servegate.loadgen.messages import Target
 from servegate.loadgen.metrics import metrics, seconds
 from servegate.loadgen.pool import BatchResult, WorkerPool, processes_for, usable_cores

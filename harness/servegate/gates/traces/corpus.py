@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from servegate.catalog.cell import Cell
+from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.weka import Trace, read_traces
-from servegate.gates.workloads.spec import Traces
 from servegate.record.verdict import Verdict, fault_error
 
 _RELEASES = (

@@ -21,9 +21,9 @@ from servegate.diagnosis import log
 from servegate.gates.traces import agentx, corpus, soundness, tap
 from servegate.gates.traces.agentx import AgentX
 from servegate.gates.traces.records import read_records
+from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.traffic import Traffic
 from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.spec import Traces
 from servegate.loadgen.metrics import metrics, peak_concurrency, seconds
 from servegate.loadgen.row import RequestRow
 from servegate.record.masking import Masker

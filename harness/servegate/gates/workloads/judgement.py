@@ -4,9 +4,10 @@ import math
 
 from servegate.gates.baseline import Baseline, differences, perf_conditions
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
+from servegate.gates.perf.spec import FixedLength
 from servegate.gates.workloads.band import FIXED_BANDS, Band, Noise, band, higher_is_better
 from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.spec import FixedLength, Workload
+from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict

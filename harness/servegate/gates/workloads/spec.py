@@ -1,8 +1,6 @@
 """The entries under a cell's `perf`."""
 
-from typing import Literal
-
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from servegate.catalog.spec import Spec
 
@@ -16,34 +14,8 @@ Limits = dict[str, float | dict[int, float]]
 """Metric to limit: one number, or one for each concurrency."""
 
 
-class Range(Spec):
-    min: PositiveInt
-    max: PositiveInt
-
-
 class Workload(Spec):
     concurrency: tuple[PositiveInt, ...] = (1,)
     """One point, and one test, for each value."""
     at_least: Limits = Field(default_factory=dict)
     at_most: Limits = Field(default_factory=dict)
-
-
-class FixedLength(Workload):
-    input: PositiveInt | Range
-    output: PositiveInt | Range
-    requests: PositiveInt | None = None
-    """Measured requests for each point. Defaults to ten times the concurrency."""
-    warmup: NonNegativeInt | None = None
-    """Unmeasured requests before each point. Defaults to the concurrency."""
-    prompts: Literal["auto", "token_ids", "text"] = "auto"
-    api: Literal["completions", "chat"] = "completions"
-    shared_prefix: NonNegativeInt = 0
-    """How many leading tokens of `input` all of a point's prompts share."""
-
-
-class Traces(Workload):
-    traces: str
-    """A file or folder of WEKA traces, or the name of an AgentX corpus."""
-    duration: PositiveFloat = 3600
-    tokenizer: str | None = None
-    """Defaults to the model's."""
