@@ -11,12 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from servegate.gates.accuracy.baseline import TaskBaseline
 from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.baseline import Baseline, PointBaseline, TaskBaseline, perf_conditions
+from servegate.gates.baseline import Baseline
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.measurement import Perf, PointBaseline, perf_conditions
 from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
 from servegate.record.verdict import Verdict

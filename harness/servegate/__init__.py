@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from servegate.catalog.cell import Cell
-    from servegate.plugin.server import Server
+    from servegate.plugin.live_server import Server
     from servegate.record.result import Outcome, Result
     from servegate.record.verdict import Verdict
 

@@ -2,5 +2,5 @@
 
 
 def test_quick_check(quick_check_outcome):
-    """The server comes up, and answers a few short requests rightly."""
-    assert quick_check_outcome.verdict == "passed", quick_check_outcome.cause
+    # The server answers a few short requests rightly.
+    quick_check_outcome.require("answers")

@@ -1,7 +1,6 @@
 """Adds results to baselines. This is the only way that a baseline moves."""
 
 import fcntl
-import math
 import os
 import shlex
 from collections.abc import Iterator, Sequence
@@ -9,25 +8,24 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import JsonValue
-
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Answer, whole_answers
 from servegate.gates.baseline import (
     Baseline,
+    BaselineEntry,
     BaselineRun,
-    PointBaseline,
-    TaskBaseline,
     differences,
     hardware,
     load_baseline,
-    point_conditions,
     save_baseline,
 )
+from servegate.record.base import Measurement
 from servegate.record.masking import Masker
-from servegate.record.result import KINDS, Outcome, Result
+from servegate.record.result import OWN, Outcome, Result
 from servegate.record.store import read_result
 from servegate.record.verdict import Verdict
+from servegate.registry import gate_of_kind
+
+_NO_BASELINE = "this kind of test has no baseline"
 
 
 @dataclass
@@ -41,12 +39,18 @@ class BaselineUpdate:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """A measurement that is fit for a baseline."""
+
     folder: Path
     result: Result
     outcome: Outcome
-    run: str
-    protocol: dict[str, JsonValue]
-    answers: list[Answer]
+    measured: Measurement
+    entry_type: type[BaselineEntry]
+    masker: Masker
+
+    @property
+    def run(self) -> str:
+        return f"{self.result.started.isoformat()} {self.result.used.host}".strip()
 
     @property
     def label(self) -> str:
@@ -81,8 +85,8 @@ def add_results(
                 baseline.cell = cell
                 if _merge(baseline, measurements, update, replace):
                     changed.append(baseline)
-                for task in baseline.accuracy.values():
-                    task.right, task.wrong = Masker(secrets).record((task.right, task.wrong))
+                for entry in baseline.all_entries():
+                    entry.redact(Masker(secrets))
             update.written = [save_baseline(to, baseline) for baseline in changed]
     except OSError as error:
         raise InputError(f"{to}: {error.strerror}; give --to a folder that you can write to") from None
@@ -97,15 +101,12 @@ def _measurements(
     result = masker.record(result)
     if not result.outcomes:
         update.left_out.append(f"{result.cell} ({folder}): no test ended")
-    run = f"{result.started.isoformat()} {result.used.host}".strip()
     for outcome in result.outcomes:
-        if why := _unfit(outcome, allow_regressed):
-            update.left_out.append(f"{result.cell} {outcome.test} ({folder}): {why}")
-        elif outcome.accuracy:
-            answers = masker.record(whole_answers(folder, outcome.accuracy))
-            yield _Candidate(folder, result, outcome, run, outcome.accuracy.protocol, answers)
-        elif outcome.perf:
-            yield _Candidate(folder, result, outcome, run, point_conditions(outcome.perf, result.used), [])
+        gate, measured = gate_of_kind(outcome.kind), outcome.measurement
+        if not (why := _unfit(outcome, allow_regressed)) and gate and gate.baseline_type and measured:
+            yield _Candidate(folder, result, outcome, measured, gate.baseline_type, masker)
+        else:
+            update.left_out.append(f"{result.cell} {outcome.test} ({folder}): {why or _NO_BASELINE}")
 
 
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
@@ -113,11 +114,11 @@ def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
         outcome.lacks_gate and outcome.judgement
     ):
         return f"it is {outcome.verdict}, so it has no measurement to trust"
-    if outcome.kind not in KINDS:
+    if not (gate := gate_of_kind(outcome.kind)) and outcome.kind != OWN:
         return f"its kind, {outcome.kind}, is unknown to this servegate"
-    if not outcome.accuracy and not outcome.perf:
-        return "only accuracy tasks and perf points have baselines"
-    if outcome.accuracy and outcome.accuracy.questions < max(1, outcome.accuracy.planned):
+    if not (gate and gate.baseline_type):
+        return _NO_BASELINE
+    if outcome.measurement and outcome.measurement.partial:
         return "it stopped early"
     if (judgement := outcome.judgement) and not judgement.verdict.known:
         return f"it was judged {judgement.verdict}, so it has no measurement to trust"
@@ -130,43 +131,31 @@ def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
 
 
 def _merge(
-    baseline: Baseline, measurements: Sequence[_Candidate], update: BaselineUpdate, replace: bool
+    baseline: Baseline, candidates: Sequence[_Candidate], update: BaselineUpdate, replace: bool
 ) -> bool:
-    if replace:
-        for measured in measurements:
-            tests = baseline.accuracy if measured.outcome.accuracy else baseline.perf
-            tests.pop(measured.outcome.test, None)
-    stored_before = {*baseline.accuracy, *baseline.perf}
-    count = len(update.added)
-    for measured in sorted(measurements, key=lambda measured: measured.run):
-        outcome, test = measured.outcome, measured.outcome.test
-        entry: TaskBaseline | PointBaseline
-        if outcome.accuracy:
-            entry = baseline.accuracy.setdefault(test, TaskBaseline(protocol=measured.protocol))
-        else:
-            entry = baseline.perf.setdefault(test, PointBaseline(protocol=measured.protocol))
-        if differing := "; ".join(differences(entry.protocol, measured.protocol)):
+    for each in candidates if replace else ():
+        baseline.entries(each.outcome.kind).pop(each.outcome.test, None)
+    stored_before, count = baseline.all_entries(), len(update.added)
+    for each in sorted(candidates, key=lambda each: each.run):
+        conditions = each.measured.conditions(each.result.used)
+        entries = baseline.entries(each.outcome.kind)
+        entry = entries.setdefault(each.outcome.test, each.entry_type(protocol=conditions))
+        if differing := "; ".join(differences(entry.protocol, conditions)):
             other, fix = "another run given here", "add only runs of one protocol"
-            if test in stored_before:
+            if any(entry is stored for stored in stored_before):
                 other, fix = "the stored baseline", "give --replace to drop the stored runs"
             raise InputError(
-                f"{measured.label}: its protocol differs from {other} ({differing}); nothing was added; {fix}"
+                f"{each.label}: its protocol differs from {other} ({differing}); nothing was added; {fix}"
             )
-        if measured.run in entry.runs:
-            update.left_out.append(f"{measured.label}: it is in the baseline already")
+        if each.run in entry.runs:
+            update.left_out.append(f"{each.label}: it is in the baseline already")
             continue
-        if isinstance(entry, TaskBaseline):
-            entry.add(measured.run, measured.answers)
-        elif outcome.perf:
-            metrics = outcome.perf.metrics.items()
-            entry.runs[measured.run] = {name: value for name, value in metrics if math.isfinite(value)}
-        baseline.runs.setdefault(measured.run, _provenance(measured.result))
-        update.added.append(f"{measured.label}: run {len(entry.runs)} of its baseline")
-    entries: list[TaskBaseline | PointBaseline] = [*baseline.accuracy.values(), *baseline.perf.values()]
-    used = {run for entry in entries for run in entry.runs}
-    # A later release's sections name runs too.
-    unknown = repr([each.model_extra for each in (baseline, *entries)])
-    baseline.runs = {run: origin for run, origin in baseline.runs.items() if run in used or run in unknown}
+        entry.take(each.run, each.measured, each.folder, each.masker)
+        baseline.runs.setdefault(each.run, _provenance(each.result))
+        update.added.append(f"{each.label}: run {len(entry.runs)} of its baseline")
+    # A later release, or a gate that is not installed, names runs in its sections too.
+    named = repr(baseline.model_extra)
+    baseline.runs = {run: origin for run, origin in baseline.runs.items() if repr(run)[1:-1] in named}
     return len(update.added) > count
 
 

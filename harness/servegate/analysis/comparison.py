@@ -1,21 +1,17 @@
 """Sets two results side by side."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from servegate.analysis.config_diff import COMPONENT, ConfigChange, config_diff, unknown
+from servegate.analysis.config_diff import COMPONENT, config_diff, unknown
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Accuracy, whole_answers
-from servegate.gates.accuracy.paired import Truncation, compare_answers, compare_truncation
-from servegate.gates.baseline import TaskBaseline, differences, ending
-from servegate.gates.workloads.comparison import MetricDelta, between_requests, between_runs, read_rows
-from servegate.gates.workloads.measurement import Perf
-from servegate.record.judgement import Paired
+from servegate.gates.base import Footnote, Runs
 from servegate.record.result import Outcome, Result
 from servegate.record.store import find_results, read_result
 from servegate.record.verdict import Verdict
+from servegate.registry import gate_of_kind
+from servegate.text import escaped
 
 MEASURED = (Verdict.PASSED, Verdict.REGRESSED)
 
@@ -23,28 +19,6 @@ MEASURED = (Verdict.PASSED, Verdict.REGRESSED)
 class Side(NamedTuple):
     folder: Path
     result: Result
-
-
-@dataclass
-class Contrast:
-    """One test, on both sides."""
-
-    test: str
-    refusal: str = ""
-    """Why it was not compared."""
-    paired: Paired | None = None
-    truncation: Truncation | None = None
-    shifts: list[MetricDelta] = field(default_factory=list)
-    runs: tuple[int, int] = (1, 1)
-    notes: list[str] = field(default_factory=list)
-
-
-@dataclass
-class Comparison:
-    before: Side
-    after: Side
-    moves: list[ConfigChange]
-    contrasts: list[Contrast]
 
 
 def pair_up(before: Path, after: Path) -> tuple[list[tuple[Side, Side]], list[Side]]:
@@ -67,30 +41,78 @@ def _cells(path: Path) -> dict[str, Side]:
     return cells
 
 
-def compare(before: Side, after: Side, *, attempts: bool = False) -> Comparison:
-    """With `attempts`, perf also draws on each side's earlier runs that were set up the same."""
+def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
+    """With `attempts`, a timed gate also draws on each side's earlier runs that were set up the same."""
     reruns = [_reruns(side, other) if attempts else [] for side, other in ((before, after), (after, before))]
     old, new = ({outcome.test: outcome for outcome in side.result.outcomes} for side in (before, after))
-    contrasts = []
+    lines, footnotes = list(map(escaped, _setup(before, after))), {}
     for test in old | new:
-        contrast = Contrast(test)
         first, second = old.get(test), new.get(test)
-        if first is None or second is None:
-            contrast.refusal = f"only {'A' if first else 'B'} has it"
-        elif first.accuracy and second.accuracy:
-            _accuracy(contrast, before.folder, first.accuracy, after.folder, second.accuracy)
-            contrast.notes += [
-                f"{name} is {outcome.verdict}, so do not rely on its score: {outcome.cause}"
-                for name, outcome in (("A", first), ("B", second))
-                if outcome.verdict not in MEASURED
-            ]
-        elif first.perf and second.perf and first.verdict in MEASURED and second.verdict in MEASURED:
-            runs = [first.perf, *_repeats(first, reruns[0])], [second.perf, *_repeats(second, reruns[1])]
-            _perf(contrast, before.folder, after.folder, *runs)
+        if first and second:
+            found = list(
+                _test(first, second, _runs(before, first, reruns[0]), _runs(after, second, reruns[1]))
+            )
         else:
-            contrast.refusal = f"A is {first.verdict} and B is {second.verdict}"
-        contrasts.append(contrast)
-    return Comparison(before, after, config_diff(before.result, after.result), contrasts)
+            found = [f"{test}: not compared: only {'A' if first else 'B'} has it"]
+        lines += ["", *(escaped(line) for line in found if not isinstance(line, Footnote))]
+        footnotes |= {f"\n{line}": None for line in found if isinstance(line, Footnote)}
+    return "\n".join([*lines, *footnotes])
+
+
+def _test(first: Outcome, second: Outcome, before: Runs[Any], after: Runs[Any]) -> Iterator[str]:
+    gate = gate_of_kind(first.kind) if first.kind == second.kind else None
+    doubtful = {name: each for name, each in (("A", first), ("B", second)) if each.verdict not in MEASURED}
+    if not (gate and first.measurement and second.measurement) or (gate.timed and doubtful):
+        yield f"{first.test}: not compared: A is {first.verdict} and B is {second.verdict}"
+        return
+    yield from gate.compare(first.test, before, after)
+    for name, outcome in doubtful.items():
+        figure = gate.summary.figure or "figures"
+        yield f"  note: {name} is {outcome.verdict}, so do not rely on its {figure}: {outcome.cause}"
+
+
+def _runs(side: Side, latest: Outcome, reruns: Sequence[Result]) -> Runs[Any]:
+    own = latest.measurement
+    earlier = [
+        outcome.measurement
+        for result in reruns
+        for outcome in result.outcomes
+        if outcome.test == latest.test and outcome.verdict in MEASURED
+        if own and outcome.measurement and outcome.measurement.protocol == own.protocol
+    ]
+    return Runs(side.folder, [own, *earlier])
+
+
+def _setup(before: Side, after: Side) -> Iterator[str]:
+    for name, (folder, result) in (("A", before), ("B", after)):
+        details = (f"{result.started:%Y-%m-%d %H:%M}", result.used.host, result.used.image)
+        yield f"{name}: {result.cell} in {folder} ({', '.join(filter(None, details))})"
+    yield ""
+    old, new = unknown(before.result), unknown(after.result)
+    for name, side, own, other in (("A", before, old, new), ("B", after, new, old)):
+        if kinds := ", ".join(kind for kind in own if kind != COMPONENT):
+            why = "ran on a server that was already up" if side.result.used.url else "started no server"
+            yield f"{name} {why}, so these are unknown and may differ: {kinds}."
+        elif own and not other:
+            yield f"{name} was not rehearsed, so the versions of its packages are unknown."
+    if not (changes := config_diff(before.result, after.result)):
+        whole = {*old, *new} <= {COMPONENT}
+        yield f"No difference in {'image, argv, env, revision or hardware' if whole else 'what is known'}."
+        return
+    yield "What differs, A -> B:"
+    for kind, name, was, now in changes:
+        yield f"  {f'{kind} {name}'.strip()}: {_value(was)} -> {_value(now)}"
+    moved = [change.kind for change in changes]
+    if "image" in moved:
+        # Its packages only say what is new in it.
+        moved = [kind for kind in moved if kind != COMPONENT]
+    if len(moved) > 1:
+        kinds = ", ".join(dict.fromkeys(moved))
+        yield f"Warning: more than one thing moved ({kinds}), so a change below cannot be put down to one."
+
+
+def _value(value: str | None) -> str:
+    return "unset" if value is None else value or '""'
 
 
 def _reruns(side: Side, other: Side) -> list[Result]:
@@ -104,46 +126,3 @@ def _reruns(side: Side, other: Side) -> list[Result]:
         if result.started not in taken and not config_diff(result, side.result)
         if result.used.url == side.result.used.url and hidden.issuperset(unknown(result))
     ]
-
-
-def _repeats(latest: Outcome, reruns: Sequence[Result]) -> list[Perf]:
-    return [
-        outcome.perf
-        for result in reruns
-        for outcome in result.outcomes
-        if outcome.test == latest.test and outcome.verdict in MEASURED
-        if outcome.perf and latest.perf and outcome.perf.protocol == latest.perf.protocol
-    ]
-
-
-def _accuracy(contrast: Contrast, old_folder: Path, old: Accuracy, new_folder: Path, new: Accuracy) -> None:
-    if differing := differences(old.protocol, new.protocol):
-        contrast.refusal = f"the protocols differ ({'; '.join(differing)})"
-        return
-    earlier, answers = whole_answers(old_folder, old), whole_answers(new_folder, new)
-    task = TaskBaseline(protocol=old.protocol)
-    if earlier:
-        task.add("A", earlier)
-    # A baseline keeps less of each answer than a result does.
-    task.right = task.wrong = {answer.index: ending(answer) for answer in earlier}
-    contrast.paired = compare_answers(task, answers)
-    contrast.truncation = compare_truncation(task, answers)
-    if contrast.paired is None:
-        contrast.refusal = "no question is shared"
-
-
-def _perf(contrast: Contrast, old_folder: Path, new_folder: Path, old: list[Perf], new: list[Perf]) -> None:
-    differing = differences(old[0].protocol, new[0].protocol)
-    # Engines differ in whether they take token ids, and the lengths are exact either way.
-    if any(not difference.startswith("prompts:") for difference in differing):
-        contrast.refusal = f"the workloads differ ({'; '.join(differing)})"
-        return
-    contrast.notes += [
-        f"the same lengths were sent in another form ({difference})" for difference in differing
-    ]
-    contrast.runs = len(old), len(new)
-    if contrast.runs == (1, 1):
-        rows = read_rows(old_folder, old[0]), read_rows(new_folder, new[0])
-        contrast.shifts = between_requests(old[0], new[0], rows)
-    else:
-        contrast.shifts = between_runs(old, new)

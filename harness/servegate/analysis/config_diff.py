@@ -31,7 +31,7 @@ def config_diff(before: Result, after: Result) -> list[ConfigChange]:
         old["image", ""], new["image", ""] = before.used.image, after.used.image
     hidden = {*unknown(before), *unknown(after)}
     found = (ConfigChange(*key, old.get(key), new.get(key)) for key in old | new if key[0] not in hidden)
-    return [move for move in found if move.before != move.after]
+    return [change for change in found if change.before != change.after]
 
 
 def unknown(result: Result) -> list[str]:

@@ -41,14 +41,14 @@ class Atom(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "atom.entrypoints.openai_server")
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
-            "--model": engine.own_model(cell, placement.path(cell.model.repo)),
-            "--served-model-name": engine.own_model(cell, None),  # older images refuse it
-            "--host": engine.own_host(),
-            "--server-port": engine.own_port(placement.ports[0]),
-            "--port": engine.own_port(placement.ports[1]),  # the engine's own, not HTTP
-            "--tensor-parallel-size": engine.own_size(cell),
+            "--model": engine.managed_model(cell, placement.path(cell.model.repo)),
+            "--served-model-name": engine.managed_model(cell, None),  # older images refuse it
+            "--host": engine.managed_host(),
+            "--server-port": engine.managed_port(placement.ports[0]),
+            "--port": engine.managed_port(placement.ports[1]),  # the engine's own, not HTTP
+            "--tensor-parallel-size": engine.managed_size(cell),
         }
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:

@@ -1,8 +1,9 @@
 """The one interface that every engine is behind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from pydantic import JsonValue
 
@@ -10,6 +11,9 @@ from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Lau
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
+
+if TYPE_CHECKING:
+    from servegate.backends.rules.rule import Rule
 
 Fetch = Callable[[str], str | None]
 """GET a route of the server: the body, or None where it does not answer with 200."""
@@ -42,11 +46,19 @@ class Loaders:
 
 
 class Backend(ABC):
+    """An engine: how it is started, and how its metrics and settings are read."""
+
     dialect = Dialect()
     loaders: Loaders | None = None
     """None where it is not known what the server loads."""
     argparse = False
     """Its command line is read by argparse."""
+    plain_flags = False
+    """The general rules on flags hold for it: none twice, no `"false"` in quotes, JSON that parses."""
+    rules: "Sequence[Rule]" = ()
+    """More that its cells are held to."""
+    weights_on_gpu = False
+    """It keeps all of the weights on the GPUs unless it is told otherwise."""
     balances_vram = False
     """It refuses to start on GPUs whose free memory differs much."""
     admin_key_env: str | None = None
@@ -57,7 +69,7 @@ class Backend(ABC):
         """The launch before it is rendered, with whatever in the cell stands against it."""
 
     def launch(self, cell: Cell, placement: Placement) -> Launch:
-        """The commands that serve the cell, offload tier and forced acceptance included."""
+        """The processes that serve the cell, offload tier and forced acceptance included."""
         return self.command(cell, placement).launch()
 
     def stops_at_parser(self, cell: Cell) -> bool:

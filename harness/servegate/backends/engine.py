@@ -53,6 +53,9 @@ class ManagedFlag:
 
 
 class Engine(Backend):
+    """A backend that is driven by flags, some of which the harness sets."""
+
+    plain_flags = weights_on_gpu = True
     aliases: ClassVar[Mapping[str, str]] = {}
     """Other names of the flags that the harness sets or reads."""
     tiers: ClassVar[Mapping[str, Tier]] = {}
@@ -64,7 +67,7 @@ class Engine(Backend):
         """The words before the first flag."""
 
     @abstractmethod
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]: ...
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]: ...
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
         return ()
@@ -86,11 +89,11 @@ class Engine(Backend):
         return (*super().checkpoints(cell), *drafts)
 
     def command(self, cell: Cell, placement: Placement) -> Command:
-        owned = self.owned(cell, placement)
-        flags = Flags(cell.args, self.aliases, abbreviable=tuple(owned))
+        managed = self.managed_flags(cell, placement)
+        flags = Flags(cell.args, self.aliases, abbreviable=tuple(managed))
         command = Command(self.entry(cell, placement), flags, dict(cell.env))
-        for name, flag in owned.items():
-            _own(command, name, flag)
+        for name, flag in managed.items():
+            _manage(command, name, flag)
         if cell.timeouts.start > _STOCK_START_LIMIT:
             command.default_env(**dict.fromkeys(self.start_limits, str(math.ceil(cell.timeouts.start))))
         self.place_drafts(flags, placement)
@@ -129,7 +132,7 @@ class Engine(Backend):
         command.refuse("forced_curve", ("speculation", "forced"), problem)
 
 
-def _own(command: Command, name: str, flag: ManagedFlag) -> None:
+def _manage(command: Command, name: str, flag: ManagedFlag) -> None:
     for key in command.flags.keys(name):
         if flag.agrees is None or not same(command.flags.value(key), flag.agrees):
             command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
@@ -138,28 +141,28 @@ def _own(command: Command, name: str, flag: ManagedFlag) -> None:
         command.head += (name, *words(flag.value))
 
 
-def own_model(cell: Cell, value: str | None) -> ManagedFlag:
+def managed_model(cell: Cell, value: str | None) -> ManagedFlag:
     """The weights' path or the served name, both of which `args` may give as the repo."""
     return ManagedFlag(
         value, f"it follows from model.repo ({cell.model.repo}), so remove it", cell.model.repo
     )
 
 
-def own_revision(cell: Cell, placement: Placement) -> ManagedFlag:
+def managed_revision(cell: Cell, placement: Placement) -> ManagedFlag:
     # A snapshot's folder is one revision already.
     value = None if cell.model.repo in placement.weights else cell.model.revision
     return ManagedFlag(value, "set model.revision instead", cell.model.revision)
 
 
-def own_host() -> ManagedFlag:
+def managed_host() -> ManagedFlag:
     return ManagedFlag(HOST, f"servers listen on {HOST} only, so remove it", HOST)
 
 
-def own_port(port: int) -> ManagedFlag:
+def managed_port(port: int) -> ManagedFlag:
     return ManagedFlag(port, "each run leases free ports, so remove it")
 
 
-def own_size(cell: Cell) -> ManagedFlag:
+def managed_size(cell: Cell) -> ManagedFlag:
     size = tensor_parallel(cell)
     return ManagedFlag(
         size or None, f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel", size or 1

@@ -22,6 +22,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Placement:
+    """What the node gives a server."""
+
     ports: tuple[int, ...]
     weights: Mapping[str, str] = field(default_factory=dict)
     """Repo to the folder in which the server sees it, for the model and its drafts."""
@@ -37,13 +39,15 @@ class Placement:
 
 @dataclass(frozen=True)
 class ProcessSpec:
-    """A helper that starts before the engine and stops after it, from the same image."""
+    """One process that a cell needs."""
 
     name: str
+    """Its role, which also names its log."""
     argv: tuple[str, ...]
     env: Mapping[str, str]
-    ready_url: str
-    start_timeout: float
+    ready_url: str = ""
+    """What must answer with 200 before the next process starts. The last one is asked for a token instead."""
+    start_timeout: float = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class FieldProblem:
+    """A rule that a cell breaks."""
+
     rule: str
     field: tuple[str, ...]
     """The path within the cell, such as `("args", "--port")`."""
@@ -65,6 +71,8 @@ class FieldProblem:
 
 @dataclass(frozen=True)
 class ForcedAcceptance:
+    """Where a command fakes the acceptance of draft tokens."""
+
     field: tuple[str, ...]
     length: float | None
     """None where the flags do not give it."""
@@ -72,6 +80,8 @@ class ForcedAcceptance:
 
 @dataclass
 class Command:
+    """A launch while it is put together, and what in the cell stands against it."""
+
     head: tuple[str, ...]
     """The entry point, and the flags that the harness owns."""
     flags: Flags
@@ -114,8 +124,8 @@ class Command:
         if self.problems:
             first = self.problems[0]
             raise fault_error(Verdict.CONFIG, f"{'.'.join(first.field)}: {first.message}")
-        argv = (*self.head, *self.flags.argv())
-        return Launch(argv, self.env, self.sidecars, self.offload, self.forced_acceptance)
+        server = ProcessSpec("server", (*self.head, *self.flags.argv()), self.env)
+        return Launch((*self.sidecars, server), self.offload, self.forced_acceptance)
 
     def _contradicted(self, rule: str, path: tuple[str, ...], name: str, value: JsonValue) -> None:
         origin = "speculation.forced" if rule == "forced_curve" else "offload"

@@ -50,14 +50,14 @@ class Sglang(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "sglang.launch_server")
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
-            "--model-path": engine.own_model(cell, placement.path(cell.model.repo)),
-            "--revision": engine.own_revision(cell, placement),
-            "--served-model-name": engine.own_model(cell, cell.model.repo),
-            "--host": engine.own_host(),
-            "--port": engine.own_port(placement.ports[0]),
-            "--tp-size": engine.own_size(cell),
+            "--model-path": engine.managed_model(cell, placement.path(cell.model.repo)),
+            "--revision": engine.managed_revision(cell, placement),
+            "--served-model-name": engine.managed_model(cell, cell.model.repo),
+            "--host": engine.managed_host(),
+            "--port": engine.managed_port(placement.ports[0]),
+            "--tp-size": engine.managed_size(cell),
             "--enable-metrics": ManagedFlag(True, "its counters are always read, so remove it", True),
         }
 

@@ -24,6 +24,7 @@ class Transformers(Engine):
         lists_model=False,  # some releases list the hub's cache instead
     )
     loaders = Loaders()
+    plain_flags = weights_on_gpu = False
 
     def served_name(self, cell: Cell, placement: Placement) -> str:
         # It has no flag for a name, and answers only to what it was started with.
@@ -32,9 +33,9 @@ class Transformers(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("transformers", "serve", placement.path(cell.model.repo))
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
-            "--force-model": engine.own_model(cell, None),
-            "--host": engine.own_host(),
-            "--port": engine.own_port(placement.ports[0]),
+            "--force-model": engine.managed_model(cell, None),
+            "--host": engine.managed_host(),
+            "--port": engine.managed_port(placement.ports[0]),
         }

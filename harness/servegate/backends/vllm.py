@@ -48,15 +48,15 @@ class Vllm(Engine):
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("vllm", "serve", placement.path(cell.model.repo))
 
-    def owned(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {
-            "--model": engine.own_model(cell, None),
-            "--revision": engine.own_revision(cell, placement),
-            "--served-model-name": engine.own_model(cell, cell.model.repo),
-            "--host": engine.own_host(),
-            "--port": engine.own_port(placement.ports[0]),
+            "--model": engine.managed_model(cell, None),
+            "--revision": engine.managed_revision(cell, placement),
+            "--served-model-name": engine.managed_model(cell, cell.model.repo),
+            "--host": engine.managed_host(),
+            "--port": engine.managed_port(placement.ports[0]),
             "--uds": ManagedFlag(None, "the server is reached over TCP, so remove it"),
-            "--tensor-parallel-size": engine.own_size(cell),
+            "--tensor-parallel-size": engine.managed_size(cell),
         }
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:

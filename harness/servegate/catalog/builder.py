@@ -24,8 +24,6 @@ from servegate.catalog.shape import (
 )
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, place_of
-from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.perf.spec import FixedLength
 from servegate.text import hint, nearest, quoted
 
 S = TypeVar("S", bound=Spec)
@@ -102,7 +100,7 @@ class _Builder:
         before = len(self.problems)
         outer, self._sources = self._sources, []
         known = fields(spec)
-        data: dict[str, Any] = {"task": path[-1]} if spec is AccuracyTask else {}
+        data: dict[str, Any] = {spec.name_field: path[-1]} if spec.name_field else {}
         refused = set()
         for key, child in node.items.items():
             count = len(self.problems)
@@ -122,7 +120,7 @@ class _Builder:
             for detail in error.errors():
                 if (key := str(detail["loc"][0])) not in refused:
                     refused.add(key)
-                    self.refuse(place_of(node, (key,)), (*path, key), _explain(spec, key, detail))
+                    self.refuse(place_of(node, (key,)), (*path, key), _explain(path, key, detail))
             return None
         return built if len(self.problems) == before else None
 
@@ -199,10 +197,10 @@ def _plain(detail: ErrorDetails) -> str:
     return re.sub(r"^\w+ should", "must", detail["msg"])
 
 
-def _explain(spec: type[Spec], key: str, detail: ErrorDetails) -> str:
+def _explain(path: FieldPath, key: str, detail: ErrorDetails) -> str:
     given = detail["input"]
     if detail["type"] == "missing" and detail["loc"] == (key,):
-        return "is required" + (", unless the workload has traces" if spec is FixedLength else "")
+        return f"is required{', unless the workload has traces' * (path[:1] == ('perf',) and len(path) == 2)}"
     if detail["type"] == "less_than_equal" and given <= 100:
         return f"is a fraction from 0 to 1, not a percentage; write {given / 100:g}"
     if detail["type"] in ("missing", "too_long"):

@@ -1,16 +1,32 @@
 """A cell: one model on one backend, with one image and one set of flags."""
 
+from functools import cache
 from pathlib import Path
-from typing import Literal
+from types import GenericAlias
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
+from pydantic import (
+    ConfigDict,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    create_model,
+    model_validator,
+)
 
+from servegate import registry
 from servegate.catalog.spec import Spec
-from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.perf.spec import FixedLength
-from servegate.gates.traces.spec import Traces
+from servegate.errors import InputError
 
-BackendName = Literal["vllm", "sglang", "atom", "transformers", "custom"]
+if TYPE_CHECKING:
+    from servegate.gates.accuracy.spec import AccuracyTask
+    from servegate.gates.perf.spec import FixedLength
+    from servegate.gates.traces.spec import Traces
+
+ATTACHED = "attached"
+"""The runtime that `--cell-url` chooses, and that nothing else can."""
+
 Tier = Literal["none", "vllm-simple", "vllm-native", "lmcache", "hicache"]
 
 
@@ -42,6 +58,8 @@ class Model(Spec):
 
 
 class Gpus(Spec):
+    lone_field = "count"
+
     count: NonNegativeInt = 0
     arch: tuple[str, ...] = ()
     """Any of these will do. Empty allows all."""
@@ -63,6 +81,8 @@ class Timeouts(Spec):
 
 
 class OverlayInput(Spec):
+    lone_field = "path"
+
     path: str | None = None
     """A file, a folder, or a pattern that matches one of them."""
     sha256: str | None = None
@@ -70,6 +90,8 @@ class OverlayInput(Spec):
 
 class Overlay(Spec):
     """A Dockerfile that is built on top of the cell's `image`."""
+
+    lone_field = "dockerfile"
 
     dockerfile: str
     """The stem of a shipped Dockerfile, or a path."""
@@ -79,6 +101,8 @@ class Overlay(Spec):
 
 
 class Offload(Spec):
+    lone_field = "tier"
+
     tier: Tier
     dram_share: float | None = Field(default=None, gt=0, le=1)
     """The budget, as a share of the DRAM that goes with the cell's GPUs."""
@@ -102,9 +126,13 @@ class KnownFailure(Spec):
 
 
 class Cell(Spec):
+    """Beside these fields it has the key of each gate: `accuracy`, `perf`, `quick_check`, and any other."""
+
+    model_config = ConfigDict(extra="allow")
+
     id: str
     model: Model
-    backend: BackendName
+    backend: str
     file: Path | None = Field(default=None, exclude=True)
     """The catalog file that defines it."""
     line: int | None = Field(default=None, exclude=True)
@@ -112,7 +140,7 @@ class Cell(Spec):
     image: str | None = None
     """The container image, best with its digest."""
     overlay: Overlay | None = None
-    runtime: Literal["docker", "process", "auto"] = "docker"
+    runtime: str = "docker"
     """`auto` is a container where the image can be had, and otherwise a process."""
     packages: tuple[str, ...] = ()
     """Python requirements, installed into an environment of their own for the process runtime."""
@@ -130,12 +158,8 @@ class Cell(Spec):
     """The server's variables, each as it is written."""
     timeouts: Timeouts = Timeouts()
 
-    accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
-    perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
     rehearse: bool = True
     """Try the flags, the config and the tokenizer in the image before any weights are loaded."""
-    quick_check: bool = False
-    """Try the API for a few seconds before anything long."""
     expect_log: tuple[str, ...] = ()
     """Text that the server's log must hold once it is ready: proof that a feature is active."""
     offload: Offload | None = None
@@ -144,13 +168,31 @@ class Cell(Spec):
     waive: dict[str, str] = Field(default_factory=dict)
     """Rules that this cell may break, each with the reason."""
 
+    if TYPE_CHECKING:
+        accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
+        perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
+        quick_check: bool = False
+
+    @model_validator(mode="after")
+    def _with_gate_keys(self) -> Self:
+        given = {"backend": self.backend, "runtime": self.runtime, **(self.model_extra or {})}
+        keys = dict(registered_keys().model_validate(given))
+        own = {key: keys[key] for key in gate_keys() if keys[key] is not None}
+        object.__setattr__(self, "__pydantic_extra__", own)
+        return self
+
     @property
     def markers(self) -> tuple[str, ...]:
         return (self.model.name, self.backend, *self.tags)
 
     @property
     def agentic(self) -> bool:
-        return any(isinstance(workload, Traces) for workload in self.perf.values())
+        return any(hasattr(workload, "traces") for workload in self.perf.values())
+
+    @property
+    def offloads(self) -> bool:
+        """It has a tier in host memory."""
+        return self.offload is not None and self.offload.tier != "none"
 
     def locate(self, path: str) -> Path:
         """Resolve a path: beside the catalog file if it is there, else from the working folder."""
@@ -158,3 +200,42 @@ class Cell(Spec):
         if self.file and (beside := self.file.parent / given).exists():
             return beside.resolve()
         return given.resolve()
+
+
+@cache
+def gate_keys() -> dict[str, Any]:
+    """The type of each key that a gate owns. Gates that share a map each add a kind of entry to it."""
+    types: dict[str, Any] = {}
+    for gate in registry.gates().values():
+        if (own := gate.settings_type) is None:
+            continue
+        if other := types.get(gate.kind):
+            if not get_origin(own) is get_origin(other) is dict:
+                raise InputError(f"the gate {gate.name} claims the key {gate.kind}, which another gate has")
+            own = GenericAlias(dict, (str, get_args(other)[1] | get_args(own)[1]))
+        elif gate.kind in Cell.model_fields:
+            raise InputError(f"the gate {gate.name} claims the key {gate.kind}, which every cell has")
+        types[gate.kind] = own
+    return types
+
+
+def runtime_names() -> tuple[str, ...]:
+    return tuple(name for name in registry.registered("runtimes") if name != ATTACHED)
+
+
+def named_keys() -> list[str]:
+    """The gates' keys that hold a map of named tests."""
+    return [key for key, shape in gate_keys().items() if get_origin(shape) is dict]
+
+
+@cache
+def registered_keys() -> type[Spec]:
+    """The keys of a cell whose types depend on what is installed."""
+    fields: dict[str, Any] = {
+        "backend": (Literal[tuple(registry.registered("backends"))], ...),
+        "runtime": (Literal[runtime_names()], ...),
+    }
+    for key, shape in gate_keys().items():
+        default = {} if key in named_keys() else False if shape is bool else None
+        fields[key] = (shape | None if default is None else shape, default)
+    return create_model("Cell", __base__=Spec, **fields)

@@ -1,23 +1,17 @@
 """What a cell must hold beyond the types of its fields. Each engine's own rules are in `backends`."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Cell, Gpus
-from servegate.catalog.limits import CONCURRENCY, REQUESTS, TOKENS, TOKENS_IN_FLIGHT
 from servegate.catalog.names import folder_problem, marker_problem
 from servegate.catalog.problem import FieldPath
-from servegate.gates.accuracy.spec import SET_ELSEWHERE
-from servegate.gates.perf.spec import FixedLength, Range
-from servegate.gates.workloads.spec import METRICS, Workload
+from servegate.catalog.spec import Problems, Spec
 from servegate.secrets import looks_secret
-from servegate.text import hint, quoted
-
-Problems = Iterator[tuple[FieldPath, str]]
+from servegate.text import quoted
 
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
@@ -29,7 +23,6 @@ SECRET_ADVICE = (
     "export it, and list the variable's name under `secrets` in servegate.toml"
 )
 _ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
-_FRACTIONS = ("error_rate", "hit_rate", "theoretical_hit_rate")
 
 
 def problems(cell: Cell) -> Problems:
@@ -42,24 +35,19 @@ def problems(cell: Cell) -> Problems:
     if cell.image is not None and len(cell.image.split()) != 1:
         yield ("image",), "must be one image reference, without spaces"
     for number, tag in enumerate(cell.tags):
-        if fault := marker_problem(tag):
-            yield ("tags", str(number)), fault
+        if problem := marker_problem(tag):
+            yield ("tags", str(number)), problem
     yield from _gpus(cell.gpus)
     yield from _args(cell.args)
     yield from _env(cell.env)
     yield from _secrets(cell)
-    yield from _accuracy(cell)
-    for name, workload in cell.perf.items():
-        if fault := folder_problem(name):
-            yield ("perf", name), fault
-        for path, message in _workload(workload):
-            yield ("perf", name, *path), message
+    yield from _gate_settings(cell)
     offload = cell.offload
     if offload and offload.tier != "none" and (offload.gb is None) == (offload.dram_share is None):
         yield ("offload",), "needs exactly one budget, dram_share or gb; null removes an inherited one"
     for name in cell.overlay.inputs if cell.overlay else ():
-        if fault := folder_problem(name):
-            yield ("overlay", "inputs", name), fault
+        if problem := folder_problem(name):
+            yield ("overlay", "inputs", name), problem
 
 
 def warnings(cell: Cell) -> list[str]:
@@ -123,58 +111,11 @@ def _secrets(cell: Cell) -> Problems:
             yield ("command", str(number)), f"{name} {SECRET_ADVICE}"
 
 
-def _accuracy(cell: Cell) -> Problems:
-    for name, task in cell.accuracy.items():
-        if fault := folder_problem(name):
-            yield ("accuracy", name), fault
-        for key in task.gen_kwargs:
-            if key in SET_ELSEWHERE:
-                yield ("accuracy", name, "gen_kwargs", key), f"cannot be set here; {SET_ELSEWHERE[key]}"
-
-
-def _workload(workload: Workload) -> Problems:
-    points = workload.concurrency
-    if not points:
-        yield ("concurrency",), "needs at least one value"
-    for value, count in Counter(points).items():
-        if count > 1:
-            yield ("concurrency",), f"{value} is listed twice"
-    for side, limits in (("at_least", workload.at_least), ("at_most", workload.at_most)):
-        for metric, limit in limits.items():
-            if metric not in METRICS:
-                yield (side, metric), f"unknown metric{hint(metric, METRICS)}"
-            for point in limit.keys() - set(points) if isinstance(limit, dict) else ():
-                yield (
-                    (side, metric, str(point)),
-                    f"is not in concurrency {list(points)}; null removes a limit",
-                )
-            highest = max(limit.values(), default=0) if isinstance(limit, dict) else limit
-            if metric in _FRACTIONS and highest > 1:
-                yield (side, metric), f"is a fraction from 0 to 1, not a percentage; write {highest / 100:g}"
-    yield from _sizes(workload)
-    if isinstance(workload, FixedLength):
-        yield from _lengths(workload)
-
-
-def _sizes(workload: Workload) -> Problems:
-    streams = max(workload.concurrency, default=0)
-    sizes = {"concurrency": (streams, CONCURRENCY)}
-    if isinstance(workload, FixedLength):
-        for key, length in (("input", workload.input), ("output", workload.output)):
-            sizes[key] = length.max if isinstance(length, Range) else length, TOKENS
-        sizes |= {"requests": (workload.requests or 0, REQUESTS), "warmup": (workload.warmup or 0, REQUESTS)}
-    over = {key: (size, most) for key, (size, most) in sizes.items() if size > most}
-    for key, (size, most) in over.items():
-        yield (key,), f"{size:,} is more than the load client can build; the limit is {most:,}"
-    if not over and "input" in sizes and (tokens := streams * sizes["input"][0]) > TOKENS_IN_FLIGHT:
-        fix = f"the limit is {TOKENS_IN_FLIGHT:,}, so lower it or input"
-        yield ("concurrency",), f"puts {tokens:,} prompt tokens in flight; {fix}"
-
-
-def _lengths(workload: FixedLength) -> Problems:
-    for key, length in (("input", workload.input), ("output", workload.output)):
-        if isinstance(length, Range) and length.min > length.max:
-            yield (key,), f"min ({length.min}) is above max ({length.max})"
-    shortest = workload.input.min if isinstance(workload.input, Range) else workload.input
-    if workload.shared_prefix >= shortest:
-        yield ("shared_prefix",), f"is part of input, so it must be below {shortest}"
+def _gate_settings(cell: Cell) -> Problems:
+    for key, settings in (cell.model_extra or {}).items():
+        named = settings.items() if isinstance(settings, dict) else ()
+        for path, spec in [((key,), settings), *(((key, name), spec) for name, spec in named)]:
+            if path[1:] and (problem := folder_problem(path[1])):
+                yield path, problem
+            for inner, message in spec.problems() if isinstance(spec, Spec) else ():
+                yield (*path, *inner), message

@@ -8,10 +8,11 @@ from servegate.catalog.builder import boolean, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
 from servegate.catalog.error_recovery import read_documents
-from servegate.catalog.names import BACKENDS, marker_problem, name_problem, tidy
+from servegate.catalog.names import marker_problem, name_problem, tidy
 from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, text_of, without
+from servegate.registry import registered
 from servegate.text import hint, quoted
 
 SCHEMA = 1
@@ -86,8 +87,8 @@ def _document(root: Node, file: Path, bundled: bool) -> Document:
     name = text_of(children(model).get("name"))
     safe = name if name and not marker_problem(name) else tidy(name or file.stem)
     problems = [Problem.at(*finding) for finding in _problems(root)[:_SHOWN]]
-    if name and (fault := marker_problem(name)):
-        problems.append(Problem.at(children(model)["name"].place, ("model", "name"), fault))
+    if name and (problem := marker_problem(name)):
+        problems.append(Problem.at(children(model)["name"].place, ("model", "name"), problem))
     # A stray map may be a cell that lost its indentation, or a second `cells`.
     stray = any(
         isinstance(node, ErrorNode) or (key not in _TOP_LEVEL and isinstance(node, Map))
@@ -107,7 +108,7 @@ def _is_foreign(root: Node) -> bool:
         key.lower() in ("model", "cells")
         or (not isinstance(node, Scalar) and get_close_matches(key.lower(), ("model", "cells"), cutoff=_NEAR))
         or "cells" in children(node)
-        or text_of(node if key == "backend" else children(node).get("backend")) in BACKENDS
+        or text_of(node if key == "backend" else children(node).get("backend")) in registered("backends")
         for key, node in top.items()
     )
 
@@ -144,8 +145,8 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     if repo and own and Path(repo).name.lower() not in own.lower().replace("--", "/").split("/"):
         message = f"the command serves {repo}, but model.repo is {own}; change one of them"
         problems.append(Problem.at(body.items["args"].place, ("args",), message))
-    if fault := name_problem(key.lower()):
-        problems.append(Problem.at(node.place, ("cells",), fault))
+    if problem := name_problem(key.lower()):
+        problems.append(Problem.at(node.place, ("cells",), problem))
     if not isinstance(node, Map):
         message = node.message if isinstance(node, ErrorNode) else "expected a map of key: value"
         problems.append(Problem.at(node.place, ("cells", key), message))
@@ -161,7 +162,7 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
         problems.append(Problem.at(abstract.place, ("abstract",), message))
     return Definition(
         document,
-        tidy(key) if fault else key.lower(),
+        tidy(key) if problem else key.lower(),
         without(body, "extends", "abstract", "id", "model"),
         body.items.get("extends"),
         bool(boolean(abstract)),

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
-from servegate.catalog.cell import Cell
+from servegate.catalog.cell import Cell, gate_keys, named_keys, registered_keys
 from servegate.errors import InputError
 
 
@@ -21,10 +21,12 @@ def definition(cell: Cell) -> dict[str, Any]:
 def from_definition(data: Mapping[str, Any]) -> Cell:
     """Without the fields, tasks and workloads that only a later release knows."""
     try:
-        return Cell.model_validate(data, extra="ignore")
+        keys = registered_keys().model_validate({"runtime": "docker", **data}, extra="ignore")
+        given = {key: value for key, value in keys if key in gate_keys() and value is not None}
+        return Cell.model_validate(data, extra="ignore").model_copy(update=given)
     except ValidationError as error:
         first = error.errors()[0]
-        if len(first["loc"]) > 1 and (kind := str(first["loc"][0])) in ("accuracy", "perf"):
+        if len(first["loc"]) > 1 and (kind := str(first["loc"][0])) in named_keys():
             rest = {name: each for name, each in data[kind].items() if name != first["loc"][1]}
             return from_definition({**data, kind: rest})
         where = ".".join(map(str, first["loc"]))
@@ -51,9 +53,12 @@ def to_yaml(cells: Sequence[Cell]) -> str:
 
 def _body(cell: Cell) -> dict[str, Any]:
     body = cell.model_dump(exclude_defaults=True, exclude={"id", "model"})
-    for key, task in body.get("accuracy", {}).items():
-        if task["task"] == key:
-            del task["task"]
+    for key, settings in (cell.model_extra or {}).items():
+        if not settings:
+            del body[key]
+        for name, spec in settings.items() if isinstance(settings, dict) else ():
+            if body[key][name].get(spec.name_field) == name:
+                del body[key][name][spec.name_field]
     if cell.gpus.arch:
         body["gpus"] = {"count": cell.gpus.count} | body["gpus"]
     return {"backend": cell.backend} | body

@@ -6,17 +6,17 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
 from servegate.catalog import for_each, limits, shortening
+from servegate.catalog.cell import named_keys
 from servegate.catalog.definition import Definition
-from servegate.catalog.names import BACKENDS
 from servegate.catalog.problem import Problem
 from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
+from servegate.registry import registered
 from servegate.text import hint, quoted
 
 _HINTS = 20
 """Each hint looks at every cell, so a file full of bad names would otherwise take quadratic time."""
 _COMPARED = 100
-_NAMED = ("args", "env", "accuracy", "perf")
 
 
 @dataclass(frozen=True)
@@ -104,14 +104,14 @@ def _model(base: Node | None, own: Node | None) -> Node | None:
 
 def _other_engine(cell: Definition, body: Map) -> Iterator[Problem]:
     backend = text_of(body.items.get("backend")).lower()
-    if cell.launches and backend in BACKENDS and backend not in ("custom", cell.launches):
+    if cell.launches and backend in registered("backends") and backend not in ("custom", cell.launches):
         message = f"the command starts {cell.launches}, but backend is {backend}; change one of them"
         yield Problem.at(cell.body.items["args"].place, ("args",), message)
 
 
 def _missed_removals(own: Map, base: Map) -> Iterator[Problem]:
     """A misspelt `null` would silently leave in what it was meant to remove."""
-    for section in _NAMED:
+    for section in ("args", "env", *named_keys()):
         given = {same_key(key): node for key, node in children(own.items.get(section)).items()}
         inherited = {same_key(key): key for key in children(base.items.get(section))}
         kept = [key for key in inherited if key not in given][:_COMPARED]

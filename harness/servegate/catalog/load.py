@@ -11,12 +11,13 @@ from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
 from servegate.catalog.definition import Definition, Document, read_definitions
 from servegate.catalog.inheritance import Inheritance, Merged
-from servegate.catalog.names import BACKENDS, marker_problem, name_problem, tidy
+from servegate.catalog.names import marker_problem, name_problem, tidy
 from servegate.catalog.overrides import OPTION, Override
 from servegate.catalog.paths import rebased
 from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
+from servegate.registry import registered
 from servegate.text import escaped, hint, nearest
 
 __all__ = ["Catalog", "Entry", "Problem", "catalog_files", "load_catalog", "require_applied"]
@@ -194,8 +195,8 @@ def _whole(definition: Definition, merged: Merged) -> Map:
 def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Sequence[Override]) -> Entry:
     document, place = definition.document, definition.body.place
     problems = [*document.problems, *merged.problems]
-    if fault := name_problem(definition.key + suffix):
-        problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {fault}"))
+    if problem := name_problem(definition.key + suffix):
+        problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {problem}"))
     cell_id = f"{document.name}-{(definition.key + suffix)[: limits.NAME_LENGTH]}"
     tree = _whole(definition, merged)
     overridden: list[str] = []
@@ -220,7 +221,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     return Entry(
         id=cell_id,
         model=document.name,
-        backend=backend if backend in BACKENDS else "",
+        backend=backend if backend in registered("backends") else "",
         tags=tuple(
             tag
             for tag in map(text_of, tags.items if isinstance(tags, List) else ())

@@ -2,16 +2,21 @@
 
 import re
 import unicodedata
-from typing import get_args
+from functools import cache
 
+from servegate import registry
 from servegate.catalog import limits
-from servegate.catalog.cell import BackendName
 from servegate.text import quoted
 
-BACKENDS: tuple[str, ...] = get_args(BackendName)
-KINDS = ("accuracy", "perf", "agentic")
 _PYTEST = ("and", "or", "not", "skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings")
-RESERVED = frozenset((*BACKENDS, *KINDS, *_PYTEST, "xdist_group", "tryfirst", "trylast"))
+_PYTEST_MARKS = (*_PYTEST, "xdist_group", "tryfirst", "trylast")
+
+
+@cache
+def filter_markers() -> frozenset[str]:
+    """Those that narrow a selection, and name no cell by themselves."""
+    gates = (gate.marker for gate in registry.gates().values())
+    return frozenset((*registry.registered("backends"), *gates, "agentic"))
 
 
 def tidy(name: str) -> str:
@@ -29,7 +34,7 @@ def name_problem(name: str) -> str | None:
 
 
 def marker_problem(name: str) -> str | None:
-    if name in RESERVED:
+    if name in filter_markers() or name in _PYTEST_MARKS:
         return f"'{name}' already means something in -m; choose another name"
     if name.startswith("_"):
         return f"pytest takes no marker that starts with _; write '{tidy(name)}'"
@@ -41,3 +46,7 @@ def folder_problem(name: str) -> str | None:
     if len(name) <= limits.NAME_LENGTH and re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_-]*", name):
         return None
     return f"names a folder, so it may hold only letters, digits, _ and -; write '{tidy(name)}'"
+
+
+def is_pinned(reference: str) -> bool:
+    return "sha256:" in reference

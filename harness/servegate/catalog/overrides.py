@@ -8,7 +8,7 @@ from pydantic import JsonValue
 
 from servegate.catalog import limits
 from servegate.catalog.builder import DIRECTIVES, boolean
-from servegate.catalog.cell import Cell
+from servegate.catalog.cell import Cell, named_keys
 from servegate.catalog.checks import SECRET_ADVICE
 from servegate.catalog.parser import Parser, UnreadableError
 from servegate.catalog.problem import FieldPath, Place
@@ -20,7 +20,6 @@ from servegate.secrets import looks_secret
 from servegate.text import escaped, hint
 
 OPTION = Place("--cell-set")
-_TESTS = ("accuracy", "perf")
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Override:
         shape: Shape = Cell
         for depth, key in enumerate(path):
             if node is None or is_null(node):
-                if depth == 2 and path[0] in _TESTS:
+                if depth == 2 and path[0] in named_keys():
                     return False
                 node = Map(OPTION)
                 if is_spec(spec := choose(shape, node)) and _required(spec) - {key}:

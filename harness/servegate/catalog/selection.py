@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from servegate.catalog.load import Catalog, Entry
 from servegate.catalog.markexpr import positive_names, signed_names
-from servegate.catalog.names import BACKENDS, KINDS
+from servegate.catalog.names import filter_markers
 from servegate.errors import InputError
 from servegate.text import escaped, nearest
 
@@ -28,7 +28,7 @@ def named(catalog: Catalog, *, cells: Sequence[str], markexpr: str, unread: bool
 def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
     """Lines that tell why `-m` may not select what was meant."""
     entries = catalog.entries.values()
-    known = {*KINDS, *BACKENDS, *(marker for entry in entries for marker in entry.markers)}
+    known = {*filter_markers(), *(marker for entry in entries for marker in entry.markers)}
     lines = []
     for name in dict.fromkeys(name for name, _ in signed_names(markexpr) if name not in known):
         if name in catalog.entries:

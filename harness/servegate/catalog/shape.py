@@ -4,23 +4,13 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeGuard, Union, get_args, get_origin
 
-from servegate.catalog.cell import Gpus, Offload, Overlay, OverlayInput
+from servegate.catalog.cell import Cell, registered_keys
 from servegate.catalog.problem import FieldPath
 from servegate.catalog.spec import Spec
 from servegate.catalog.tree import Map, Node, children, is_null
-from servegate.gates.perf.spec import FixedLength
-from servegate.gates.traces.spec import Traces
 
 Shape = Any
 """A type annotation."""
-
-SHORTHANDS: dict[type[Spec], str] = {
-    Gpus: "count",
-    Offload: "tier",
-    Overlay: "dockerfile",
-    OverlayInput: "path",
-}
-"""The field that a lone value stands for."""
 
 
 def origin(shape: Shape) -> object:
@@ -46,7 +36,8 @@ def bare(shape: Shape) -> Shape:
 @cache
 def fields(spec: type[Spec]) -> dict[str, Shape]:
     """The fields that a file may hold."""
-    return {name: field.annotation for name, field in spec.model_fields.items() if not field.exclude}
+    known = spec.model_fields | (registered_keys().model_fields if spec is Cell else {})
+    return {name: field.annotation for name, field in known.items() if not field.exclude}
 
 
 def alternatives(shape: Shape) -> list[Shape]:
@@ -57,8 +48,10 @@ def alternatives(shape: Shape) -> list[Shape]:
 def choose(shape: Shape, node: Node) -> Shape:
     """The member of a union that the node means, so that it is judged once."""
     members = alternatives(shape)
-    if Traces in members:
-        return FixedLength if is_null(children(node).get("traces")) else Traces
+    for member in filter(is_spec, members):
+        if member.told_by and not is_null(children(node).get(member.told_by)):
+            return member
+    members = [one for one in members if not (is_spec(one) and one.told_by)] or members
     fitting = (one for one in members if (is_spec(one) or is_dict(one)) == isinstance(node, Map))
     return next(fitting, members[0])
 

@@ -6,10 +6,10 @@ from typing import get_args
 
 from pydantic import JsonValue
 
-from servegate.catalog.cell import Cell
+from servegate.catalog.cell import Cell, gate_keys
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.catalog.problem import Place
-from servegate.catalog.shape import SHORTHANDS, Shape, choose, fields, is_dict, is_spec, is_tuple
+from servegate.catalog.shape import Shape, choose, fields, is_dict, is_spec, is_tuple
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
 
@@ -72,6 +72,8 @@ def _folded(node: Node, name: str) -> Node:
 def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
     if _is_blank(node) and not (is_spec(shape) or is_dict(shape) or is_tuple(shape)):
         return ErrorNode(node.place, "has no value; write one, or null to remove it")
+    if _is_blank(node) and is_spec(shape) and name in gate_keys():
+        return ErrorNode(node.place, "has no value; write {} for the defaults, or null to remove it")
     if is_null(node):
         return node
     try:
@@ -83,8 +85,8 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
         return ErrorNode(node.place, str(error))
     if is_tuple(shape):
         return List(node.place, (_folded(node, name),))
-    if is_spec(shape) and shape in SHORTHANDS:
-        return Map(node.place, {SHORTHANDS[shape]: node})
+    if is_spec(shape) and shape.lone_field:
+        return Map(node.place, {shape.lone_field: node})
     return _misfit(_folded(node, name), shape, name)
 
 

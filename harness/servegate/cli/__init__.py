@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from servegate.errors import InputError
-from servegate.text import InertStream, replace_unencodable
+from servegate.text import InertStream, inert, printable, replace_unencodable
 
 COMMANDS = {
     "run": "run the shipped tests on the named cells, from any folder",
@@ -98,6 +98,10 @@ def _dispatch(name: str, words: Sequence[str]) -> int:
         return int(module.run(args))
     with redirect_stdout(InertStream(sys.stdout)), redirect_stderr(InertStream(sys.stderr)):
         return int(module.run(args))
+
+
+def remark(text: str) -> None:
+    print(inert(f"servegate: {printable(text, 2000)}"), file=sys.stderr)
 
 
 def _complain(status: int, first: str, *more: str) -> int:

@@ -27,7 +27,7 @@ from servegate.record.store import RESULT
 from servegate.reports.inputs import gather
 from servegate.reports.status import tally
 from servegate.runner.preflight import require_sound
-from servegate.text import inert, printable
+from servegate.text import printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     if search.sought:
         _say(f"the failure is {search.sought}")
     _say(search.conclusion())
-    print(*map(inert, _table(search, folders)), sep="\n")
+    print(*_table(search, folders), sep="\n")
     return 0 if search.found else 1
 
 
@@ -113,4 +113,4 @@ def _table(search: Bisection, folders: dict[int, Path]) -> Iterator[str]:
 
 
 def _say(text: str) -> None:
-    print(inert(f"bisect: {printable(text, 4000)}"), flush=True)
+    print(f"bisect: {printable(text, 4000)}", flush=True)

@@ -11,9 +11,10 @@ from pathlib import Path
 from servegate.cli import NOTHING_SELECTED, cells
 from servegate.config.site import load_site
 from servegate.progress import Display, Status
-from servegate.runner.preflight import image_of, require_sound
+from servegate.runner.preflight import require_sound
 from servegate.runtimes.docker import overlay
 from servegate.runtimes.docker.images import obtain_image
+from servegate.runtimes.docker.runtime import image_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from servegate.catalog.checks import warnings
 from servegate.catalog.load import Entry, catalog_files
+from servegate.catalog.names import is_pinned
 from servegate.cli import NOTHING_SELECTED, cells
 from servegate.config.site import load_site
 from servegate.diagnosis.signatures import load_signatures
 from servegate.gates.base import cases_of
 from servegate.runner.preflight import offline_faults
 from servegate.runner.selection import catalog_for, choose, nothing_selected, problems_of
-from servegate.runtimes.docker.images import is_pinned
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 import difflib
 from pathlib import Path
 
+from servegate.analysis.comparison import compare, pair_up
 from servegate.errors import InputError
 from servegate.record.store import RESULT
 from servegate.text import escaped
@@ -27,12 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    # Here, so that other commands do not wait for numpy.
-    from servegate.analysis.comparison import compare, pair_up
-    from servegate.reports.comparison import render
-
     pairs, alone = pair_up(*(_locate(name, args.cell_results) for name in (args.before, args.after)))
-    print("\n\n".join(render(compare(*pair, attempts=args.attempts)) for pair in pairs))
+    print("\n\n".join(compare(*pair, attempts=args.attempts) for pair in pairs))
     for side in alone:
         print(escaped(f"Not compared, as only one side has it: {side.result.cell} in {side.folder}"))
     return 0

@@ -15,11 +15,11 @@ from pathlib import Path
 
 from servegate import bundled
 from servegate.assets.weights import resolve_revision
-from servegate.backends.registry import backend_for
 from servegate.catalog.edit import PinSite, pin_sites, rewrite
 from servegate.catalog.load import catalog_files, load_catalog
 from servegate.errors import InputError
 from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
 from servegate.runtimes.docker.images import registry_digest, repository
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")

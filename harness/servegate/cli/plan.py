@@ -11,15 +11,15 @@ import argparse
 import glob
 import json
 import shlex
-import sys
 from collections.abc import Sequence
 
 from servegate.catalog.checks import warnings
 from servegate.catalog.markexpr import positive_names
-from servegate.catalog.names import BACKENDS, KINDS
-from servegate.cli import NOTHING_SELECTED, cells
+from servegate.catalog.names import filter_markers
+from servegate.cli import NOTHING_SELECTED, cells, remark
 from servegate.cli.changed_since import changed
 from servegate.config import flags
+from servegate.config.options import forced_runtime
 from servegate.config.site import load_site
 from servegate.errors import InputError
 from servegate.node.gpu_fit import detect
@@ -27,7 +27,7 @@ from servegate.reports.plan import overview
 from servegate.runner.planning import Plan, plan
 from servegate.runner.selection import Chosen, catalog_for, problems_of
 from servegate.slurm.request import JobRequest, requests
-from servegate.text import inert, inert_json, inert_shell, printable
+from servegate.text import inert_json, inert_shell
 
 _COMMANDS_SHOWN = 8
 """For more cells than this, the table stands alone."""
@@ -68,7 +68,7 @@ def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
             for entry, cases in chosen
         ]
     if args.changed_since is not None and not (chosen := changed(chosen, args, args.changed_since)):
-        _remark(f"no selected cell has changed since {args.changed_since}")
+        remark(f"no selected cell has changed since {args.changed_since}")
     return chosen
 
 
@@ -80,7 +80,7 @@ def with_tests(chosen: Chosen) -> Chosen:
 def _name_the_catalog(args: argparse.Namespace) -> None:
     """Where no cell is named, all are, so that -m only filters. Agentic cells stay opt-in."""
     names = positive_names(args.markexpr)
-    if not args.cell and names <= {*KINDS, *BACKENDS}:
+    if not args.cell and names <= filter_markers():
         entries = catalog_for(args).entries.values()
         args.cell = [glob.escape(entry.id) for entry in entries if not entry.agentic or "agentic" in names]
 
@@ -91,12 +91,12 @@ def run(args: argparse.Namespace) -> int:
     chosen = selected(args, everything=True)
     if chosen is None:
         return NOTHING_SELECTED
-    site = load_site()
+    site, forced = load_site(), forced_runtime(args)
     for entry, _ in chosen:
         for problem in problems_of(entry):
-            _remark(f"{entry.id}: {problem}")
+            remark(f"{entry.id}: {problem}")
         for warning in warnings(entry.cell) if entry.cell else ():
-            _remark(f"warning: {entry.id}: {warning}")
+            remark(f"warning: {entry.id}: {warning}")
     if args.format == "github":
         print(_matrix(requests(with_tests(chosen), args, site)))
         return int(any(entry.unread for entry, _ in chosen))
@@ -104,19 +104,15 @@ def run(args: argparse.Namespace) -> int:
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     source = detect(site)
     plans = [
-        plan(entry.cell, cases, site, source, args.cell_runtime)
+        plan(entry.cell, cases, site, source, forced)
         for entry, cases in (by_id[each.cell] for each in asked)
         if entry.cell and not problems_of(entry)
     ]
     if plans or args.format == "json":
         print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
     if asked and asked[0].canary:
-        _remark(f"the canary is {asked[0].cell}")
+        remark(f"the canary is {asked[0].cell}")
     return 0 if len(plans) == len(chosen) else 1
-
-
-def _remark(text: str) -> None:
-    print(inert(f"servegate: {printable(text, 2000)}"), file=sys.stderr)
 
 
 def _matrix(asked: Sequence[JobRequest]) -> str:
@@ -135,11 +131,13 @@ def _table(plans: Sequence[Plan]) -> str:
 
 
 def _commands(plans: Sequence[Plan]) -> str:
-    return "\n\n".join(f"# {each.setup.cell.id}\n{inert_shell(each.setup.shell())}" for each in plans)
+    return "\n\n".join(
+        f"# {each.config.cell.id}\n{inert_shell(each.runtime.shell(each.config))}" for each in plans
+    )
 
 
 def _json(plans: Sequence[Plan]) -> str:
-    launches = ((each.setup.cell, each.setup.launch) for each in plans)
+    launches = ((each.config.cell, each.launch) for each in plans)
     listed = [
         {"id": cell.id, "image": cell.image, "argv": it.argv, "env": dict(it.env)} for cell, it in launches
     ]

@@ -4,17 +4,18 @@ import argparse
 import sys
 from pathlib import Path
 
+from servegate.cli import remark
 from servegate.errors import InputError
 from servegate.exports.inferencex import to_json
 from servegate.exports.mad import to_csv
-from servegate.exports.points import points
+from servegate.exports.points import left_out, points
 from servegate.reports.annotations import annotations
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
 from servegate.reports.markdown import summary
 from servegate.reports.rows import complete
 from servegate.reports.status import exit_status
-from servegate.text import counted, inert, printable
+from servegate.text import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if args.inputs or not args.planned:
         inputs = gather(args.inputs, planned=planned, earlier=args.format == "html", output=args.output)
     for problem in inputs.problems:
-        _warn(problem)
+        remark(problem)
     inputs.rows = complete(inputs.rows, planned)
     _write(_render(inputs, args.format), args.output)
     if args.annotate:
@@ -70,11 +71,9 @@ def _render(inputs: Inputs, form: str) -> str:
             f"--format {form} needs result.json, which junit does not hold; give results folders"
         )
     results = [each.result for each in inputs.runs]
-    exported = list(points(results))
-    ran = sum(outcome.kind == "perf" for result in results for outcome in result.outcomes)
-    if ran > len(exported):
-        _warn(f"left out {counted(ran - len(exported), 'perf point')} with no measurement to trust")
-    return to_csv(exported) if form == "mad" else to_json(exported)
+    if count := left_out(results):
+        remark(f"left out {counted(count, 'perf point')} with no measurement to trust")
+    return (to_csv if form == "mad" else to_json)(points(results))
 
 
 def _write(text: str, path: Path | None) -> None:
@@ -88,7 +87,3 @@ def _write(text: str, path: Path | None) -> None:
         path.write_bytes(text.encode())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give -o a file that can be written") from None
-
-
-def _warn(text: str) -> None:
-    print(inert(f"servegate: {printable(text, 1000)}"), file=sys.stderr)

@@ -11,21 +11,19 @@ Other options go to pytest, such as --cell-repeat=10, --cell-keep or --cell-data
 import argparse
 import shlex
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
+from servegate import registry
 from servegate.catalog.cell import Cell
 from servegate.catalog.dump import to_yaml
+from servegate.cli import remark
 from servegate.cli.run import PYTEST, call, shipped_tests
 from servegate.errors import InputError
-from servegate.gates.accuracy.task_files import FOLDER as TASKS
 from servegate.gates.base import cases_of
 from servegate.record.result import Result
-from servegate.record.store import RESULT, find_results, read_result
-from servegate.runner.repro import BASELINE, departures, pinned
-from servegate.runtimes.docker.overlay import FOLDER as OVERLAY
-from servegate.text import escaped
+from servegate.record.store import BASELINE, KEPT_INPUTS, RESULT, find_results, read_result
+from servegate.runner.repro import departures, pinned
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,21 +42,22 @@ def run(args: argparse.Namespace) -> int:
         copy = Path(scratch)
         shutil.copy(folder / RESULT, copy)
         (copy / BASELINE).mkdir()
-        for name in (BASELINE, OVERLAY, TASKS):
+        for name in KEPT_INPUTS:
             if (folder / name).is_dir():
                 shutil.copytree(folder / name, copy / name, symlinks=True, dirs_exist_ok=True)
         cell = pinned(result, copy)
+        own, tests = _tests(result, cell, args.test)
+        for gate in registry.gates().values():
+            cell = gate.restored(cell, [case for case in gate.cases(cell) if case.test in tests], copy)
         (copy / "cell.yaml").write_text(to_yaml([cell]), encoding="utf-8")
         flags = [*_as_before(result, copy), *args.rest]
         for departure in departures(result):
-            _remark(departure)
-        own, tests = _tests(result, cell, args.test)
+            remark(departure)
         if own and not tests:
             return call([*PYTEST, *_own_arguments(own), *flags])
         if own:
             again = shlex.join(["servegate", "repro", str(folder), *(f"--test={test}" for test in own)])
-            _remark(f"your own tests are left out; with their files here, run: {again}")
-        _require_task_files(cell, tests)
+            remark(f"your own tests are left out; with their files here, run: {again}")
         return call(shipped_tests([*(f"--cell-test={test}" for test in tests), *flags]))
 
 
@@ -74,7 +73,7 @@ def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], lis
     for test in (test for test in wanted if test not in (*own, *tests)):
         if asked:
             raise InputError(f"--test={test}: {result.cell} has the tests {', '.join(known)}")
-        _remark(f"{test} is unknown to this servegate, and is left out")
+        remark(f"{test} is unknown to this servegate, and is left out")
     if wanted and not (own or tests):
         raise InputError(f"{result.cell}: none of its tests is left to run; upgrade servegate")
     return own, tests
@@ -88,19 +87,6 @@ def _own_arguments(own: list[str]) -> list[str]:
             "so run this in the folder in which they ran"
         )
     return list(dict.fromkeys(test.partition("[")[0] for test in own))
-
-
-def _require_task_files(cell: Cell, tests: list[str]) -> None:
-    for name, task in cell.accuracy.items():
-        if name in tests and task.task.endswith((".yaml", ".yml")) and not Path(task.task).is_file():
-            raise InputError(
-                f"{task.task}: no such file, and the results hold no copy of this task; "
-                "run this where that file is"
-            )
-
-
-def _remark(text: str) -> None:
-    print(f"servegate: {escaped(text)}", file=sys.stderr)
 
 
 def _as_before(result: Result, copy: Path) -> list[str]:

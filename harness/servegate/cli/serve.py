@@ -15,7 +15,7 @@ from servegate.config.options import Options
 from servegate.errors import InputError
 from servegate.gates.base import Case
 from servegate.progress import Display
-from servegate.record.result import Outcome
+from servegate.record.result import OWN, Outcome
 from servegate.reports.failure import explain
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.run import CellRun
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     cell_run = CellRun(entry, [], options, display=Display(sys.stderr), interrupts=interrupts)
     with interrupts.handled():
         try:
-            served = cell_run.serve(Case("custom", "serve"))
+            served = cell_run.serve(Case(OWN, "serve"))
         finally:
             cell_run.close()
     if isinstance(served, Outcome):

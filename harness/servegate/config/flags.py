@@ -43,8 +43,8 @@ def add_place_flags(add: Add) -> None:
     """Where a server runs, and where its files are."""
     add(
         "--cell-runtime",
-        choices=("docker", "process"),
-        help="run the servers this way, whatever the cells say",
+        metavar="NAME",
+        help="run the servers this way, whatever the cells say: docker, process, or one that a package adds",
     )
     add("--cell-data", metavar="DIR", type=Path, help="holds gsm8k/test.jsonl and gsm8k/train.jsonl")
     add("--cell-results", metavar="DIR", type=Path, default=Path("results"), help="default: results")

@@ -10,10 +10,11 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from servegate import bundled
+from servegate.catalog.cell import ATTACHED, runtime_names
 from servegate.config.site import NAME, Site, load_site
 from servegate.errors import InputError
 from servegate.record.store import read_result
-from servegate.text import shown
+from servegate.text import hint, shown
 
 _BASELINES = Path("fixtures", "baselines")
 
@@ -27,6 +28,7 @@ class Options:
     no_baseline: str = ""
     """The note for a cell that has none, which says where it was sought."""
     runtime: str | None = None
+    """In the place of each cell's own."""
     url: str | None = None
     strict: bool = False
     require_gate: bool = False
@@ -49,7 +51,7 @@ class Options:
         """From the flags of `add_place_flags`. Paths are fixed now, as a test may change folder."""
         results = args.cell_results.expanduser().absolute()
         data = args.cell_data.expanduser().absolute() if args.cell_data else None
-        return cls(load_site(), results=results, data=data, runtime=args.cell_runtime)
+        return cls(load_site(), results=results, data=data, runtime=forced_runtime(args))
 
     @classmethod
     def for_testing(cls, args: Namespace) -> Self:
@@ -60,6 +62,7 @@ class Options:
             baselines=baselines_to_read(args.cell_baselines),
             no_baseline=_no_baseline(args),
             url=_root_url(args.cell_url, options.site) if args.cell_url is not None else None,
+            runtime=options.runtime if args.cell_url is None else ATTACHED,
             strict=args.cell_strict,
             require_gate=args.cell_require_gate,
             keep=options.site.node.keep if args.cell_keep else None,
@@ -80,6 +83,13 @@ class Options:
             overridden=tuple(used.overridden),
             require_gate=options.require_gate or used.require_gate,
         )
+
+
+def forced_runtime(args: Namespace) -> str | None:
+    name: str | None = args.cell_runtime
+    if name is not None and name not in runtime_names():
+        raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, runtime_names())}")
+    return name
 
 
 def baselines_to_read(given: Path | None) -> Path:

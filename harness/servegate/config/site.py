@@ -11,11 +11,11 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from servegate.catalog import limits
 from servegate.catalog.builder import build
-from servegate.catalog.checks import VARIABLE, Problems
+from servegate.catalog.checks import VARIABLE
 from servegate.catalog.parser import read_text
 from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.shorthand import expand_shorthand
-from servegate.catalog.spec import Spec
+from servegate.catalog.spec import Problems, Spec
 from servegate.catalog.tree import List, Map, Node, Scalar, place_of
 from servegate.errors import InputError
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from servegate.exports.points import ExportedPoint, defined, tier
+from servegate.exports.points import ExportedPoint
 from servegate.record.activity import Activity
-from servegate.reports.properties import marks
+from servegate.reports.properties import defined, marks, tier
 
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
 _PRECISION = "fp4|fp8|int4|int8|bf16|fp16"

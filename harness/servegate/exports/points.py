@@ -1,38 +1,13 @@
 """The perf points that can be trusted, with the facts that exports and charts label them by."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from pydantic import JsonValue
 
 from servegate.gates.workloads.measurement import Perf
-from servegate.record.result import KINDS, Outcome, Result
-from servegate.record.verdict import Verdict
-from servegate.reports.properties import figures
-
-
-def trusted(outcome: Outcome) -> bool:
-    """The judgement counts too: `known_failure` may stand for an invalid measurement."""
-    measured = (Verdict.PASSED, Verdict.REGRESSED)
-    if outcome.perf and outcome.perf.problems:
-        return False
-    if outcome.judgement and outcome.judgement.verdict not in measured:
-        return False
-    return outcome.lacks_gate or outcome.verdict in (*measured, Verdict.FLAKY, Verdict.KNOWN_FAILURE)
-
-
-def defined(result: Result, *keys: str) -> JsonValue:
-    """A field of the stored cell, or None. It is not validated, so that any release's can be read."""
-    value: JsonValue = result.definition
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
-
-
-def tier(result: Result) -> str:
-    return str(
-        result.used.offload.tier if result.used.offload else defined(result, "offload", "tier") or "none"
-    )
+from servegate.record.result import Outcome, Result
+from servegate.reports.properties import defined, figures, trusted
 
 
 @dataclass(frozen=True)
@@ -74,8 +49,14 @@ class ExportedPoint:
 def points(results: Iterable[Result]) -> Iterator[ExportedPoint]:
     for result in results:
         for outcome in result.outcomes:
-            if outcome.perf and outcome.kind in KINDS and trusted(outcome):
-                yield ExportedPoint(result, outcome, outcome.perf, figures(outcome))
+            if isinstance(perf := outcome.measurement, Perf) and not perf.problems and trusted(outcome):
+                yield ExportedPoint(result, outcome, perf, figures(outcome))
+
+
+def left_out(results: Sequence[Result]) -> int:
+    """How many points have no measurement to trust."""
+    ran = sum(outcome.kind == "perf" for result in results for outcome in result.outcomes)
+    return ran - len(list(points(results)))
 
 
 def _whole(value: JsonValue) -> int:

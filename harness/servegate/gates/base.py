@@ -1,19 +1,61 @@
-"""The tests that a cell has."""
+"""The one interface that every gate is behind. docs/extending.md walks through it."""
 
-from dataclasses import dataclass
+from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from servegate import registry
 from servegate.catalog.cell import Cell
-from servegate.gates.traces.spec import Traces
-from servegate.record.result import Kind, Outcome
+from servegate.gates.baseline import Baseline, BaselineEntry
+from servegate.gates.judgement import figure
+from servegate.record.base import Measurement
+from servegate.record.judgement import Judgement
+from servegate.record.result import OWN, Outcome
 from servegate.record.verdict import Fault, Verdict
+
+if TYPE_CHECKING:
+    from servegate.backends.rules.rule import Rule
+    from servegate.config.options import Options
+    from servegate.context import Context
+    from servegate.serving.service import Service
+
+M = TypeVar("M", bound=Measurement)
+
+ANY_GATE = "gate_outcome"
+"""The fixture of the gates that have none of their own."""
+OWN_ORDER = 10
+"""The place of a user's own tests among the gates."""
 
 
 @dataclass(frozen=True)
 class Case:
-    kind: Kind
+    """One test of a cell."""
+
+    gate_name: str
+    """`OWN` for a user's own test."""
     name: str
     concurrency: int | None = None
     agentic: bool = False
+    seconds: float = field(default=120, compare=False)
+    """A round guess, for plans and for Slurm's time limit."""
+    connections: int = field(default=0, compare=False)
+    """The most that it holds open at once."""
+
+    @property
+    def gate(self) -> type[Gate[Any]] | None:
+        return registry.gates().get(self.gate_name)
+
+    @property
+    def kind(self) -> str:
+        return self.gate.kind if self.gate else OWN
+
+    @property
+    def order(self) -> int:
+        return self.gate.order if self.gate else OWN_ORDER
 
     @property
     def test(self) -> str:
@@ -21,35 +63,169 @@ class Case:
 
     @property
     def markers(self) -> tuple[str, ...]:
-        kind = {"accuracy": ("accuracy",), "quick_check": ("accuracy",), "custom": ()}.get(
-            self.kind, ("perf",)
-        )
-        return (*kind, "agentic") if self.agentic else kind
+        return (*([self.gate.marker] if self.gate else []), *["agentic"] * self.agentic)
 
     def outcome(self, verdict: Verdict, fault: Fault | None = None) -> Outcome:
-        return Outcome(
-            test=self.test,
-            kind=self.kind,
-            name=self.name,
-            concurrency=self.concurrency,
-            verdict=verdict,
-            fault=fault,
-        )
+        names = {"test": self.test, "kind": self.kind, "name": self.name, "concurrency": self.concurrency}
+        return Outcome.model_validate(names | {"verdict": verdict, "fault": fault})
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How reports show a gate's figures. In a template, `{name}` stands for the figure of that name."""
+
+    title: str = ""
+    """Of its table in the CI summary."""
+    figure: str = ""
+    """The one that every measurement has."""
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """Headings and templates."""
+    lines: Sequence[Sequence[str]] = ()
+    """For the terminal, each as the templates of its parts. By default one line, made of the columns."""
+    noun: str = "test"
+    details: Callable[[Mapping[str, float]], Iterable[str]] = lambda _: ()
+    """More phrases, from a test's figures."""
+
+
+class Runs(NamedTuple, Generic[M]):
+    """One side of `servegate compare`."""
+
+    folder: Path
+    measurements: Sequence[M]
+    """The latest first, then those of earlier runs that were set up the same."""
+
+
+class Footnote(str):
+    """A line of a comparison that is shown once, at the end."""
+
+
+class Gate(ABC, Generic[M]):
+    """The class declares a kind of test, and an instance measures and judges one case of it.
+
+    Only `name`, `measure` and `judge` are required. Any method may raise `FaultError`.
+    """
+
+    name: ClassVar[str]
+    kind: ClassVar[str]
+    """Its key in a cell, in an outcome and in a baseline. Defaults to `name`."""
+    marker: ClassVar[str]
+    """Defaults to `kind`."""
+    settings_type: ClassVar[Any] = None
+    """The type of that key in a cell: a `Spec`, a `dict[str, Spec]` of named tests, or `bool`."""
+    measurement_type: ClassVar[type[Measurement] | None] = None
+    """None stores no measurement."""
+    baseline_type: ClassVar[type[BaselineEntry] | None] = None
+    checks: ClassVar[tuple[str, ...]] = ()
+    """The names that a test may `require`."""
+    summary: ClassVar[Summary] = Summary()
+    rules: ClassVar[Sequence[Rule]] = ()
+    fixture: ClassVar[str] = ANY_GATE
+    test: ClassVar[str] = "tests/accuracy/test_added_gates.py::test_gate"
+    """The shipped test that takes that fixture."""
+    order: ClassVar[int] = 50
+    timed: ClassVar[bool] = False
+    """It measures speed: it has the node to itself, with telemetry, and a fault voids its figures."""
+    at_start: ClassVar[bool] = False
+    """It is part of each start, which its failure ends. It is a test only in a cell that has no other."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            cls.kind = getattr(cls, "kind", cls.name)
+            cls.marker = getattr(cls, "marker", cls.kind)
+
+    def __init__(
+        self, cell: Cell, case: Case, context: Context, baseline: Baseline | None, expected: Collection[str]
+    ) -> None:
+        self.cell = cell
+        self.case = case
+        self.context = context
+        self.baseline = baseline
+        self.expected = expected
+        """The checks that all tests of the case are known to require."""
+        settings = self.settings_of(cell)
+        self.settings: Any = settings[case.name] if isinstance(settings, dict) else settings
+        self.stored: Any = baseline.entries(self.kind).get(case.test) if baseline else None
+        """The case's entry in the baseline, if it has one."""
+        self.weights: Path | None = None
+        """The model's folder, from `warm_up` on, where servegate has fetched it."""
+
+    @classmethod
+    def settings_of(cls, cell: Cell) -> Any:
+        return getattr(cell, cls.kind, None)
+
+    @classmethod
+    def cases(cls, cell: Cell) -> Iterable[Case]:
+        settings = cls.settings_of(cell)
+        names = settings if isinstance(settings, dict) else [cls.name] if settings else []
+        return (Case(cls.name, name, agentic=cell.agentic) for name in names)
+
+    @abstractmethod
+    def measure(self, service: Service) -> M:
+        """Called again after a retry."""
+
+    @abstractmethod
+    def judge(self, measured: M, checks: Collection[str]) -> Judgement:
+        """By these checks alone, and by whatever decides if the measurement can be trusted at all."""
+
+    def lacking_limit(self) -> str | None:
+        """The key to set, if nothing but a baseline could fail the case. For `--cell-require-gate`."""
+        return None
+
+    def preflight(self) -> None:
+        """What can be found wrong before anything large is fetched. `skipped` leaves out only this case."""
+
+    def warm_up(self) -> None:
+        """Start what can load while the server does."""
+
+    def poll(self) -> None:
+        """Raise, without waiting, if what `warm_up` started has failed."""
+
+    def profile(self, service: Service) -> bool:
+        """For `--cell-profile`, after a timed measurement. Whether the engine has written a trace."""
+        return False
+
+    def close(self) -> None:
+        """Stop whatever was started. It may be called at any time, and again."""
+
+    @classmethod
+    def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterable[str]:
+        """Lines for `servegate plan`."""
+        return (f"{cls.kind:<8} {case.test}" for case in cases)
+
+    @classmethod
+    def check_inputs(cls, cell: Cell, case: Case, options: Options | None) -> str | None:
+        """For `doctor`, which shows where the data comes from, and with no `options` for the offline `check`."""
+        return None
+
+    @classmethod
+    def restored(cls, cell: Cell, cases: Sequence[Case], folder: Path) -> Cell:
+        """For `servegate repro`: the cell, naming its files as they are now. `folder` holds the kept ones."""
+        return cell
+
+    @classmethod
+    def compare(cls, test: str, before: Runs[M], after: Runs[M]) -> Iterator[str]:
+        """Lines for `servegate compare`."""
+        old, new = (side.measurements[0].figures() for side in (before, after))
+        yield f"{test}:"
+        for name, value in old.items():
+            if value is not None and (now := new.get(name)) is not None:
+                yield f"  {name}: {figure(value)} -> {figure(now)}"
+
+
+def all_cases(cell: Cell) -> list[Case]:
+    """In the order in which they run. Gates that share a key take turns as its entries are written."""
+
+    def place(case: Case) -> tuple[int, int]:
+        names = getattr(cell, case.kind, None)
+        return case.order, list(names).index(case.name) if isinstance(names, dict) else 0
+
+    return sorted((case for gate in registry.gates().values() for case in gate.cases(cell)), key=place)
 
 
 def cases_of(cell: Cell | None) -> list[Case]:
+    """Those that are tests."""
     if cell is None:
-        # What a broken cell meant to measure is unknown, so it answers to either marker.
-        return [Case("accuracy", "accuracy"), Case("perf", "perf")]
-    offloads = cell.offload is not None and cell.offload.tier != "none"
-    cases = [
-        *(Case("accuracy", name, agentic=cell.agentic) for name in cell.accuracy),
-        *([Case("offload", "offload", agentic=cell.agentic)] if offloads else []),
-        *(
-            Case("perf", name, concurrency, agentic=isinstance(workload, Traces))
-            for name, workload in cell.perf.items()
-            for concurrency in workload.concurrency
-        ),
-    ]
-    # Beside other tests, the quick check is part of the server's start.
-    return [Case("quick_check", "quick_check")] if cell.quick_check and not cases else cases
+        # What a broken cell meant to measure is unknown, so it answers to each gate's marker.
+        return [Case(name, name) for name, gate in registry.gates().items() if gate.marker == name]
+    cases = all_cases(cell)
+    return [case for case in cases if case.gate and not case.gate.at_start] or cases

@@ -1,33 +1,32 @@
 """The baseline file: what earlier runs of one cell measured."""
 
 import json
+import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
+from functools import cache
 from pathlib import Path
-from typing import Annotated
+from types import GenericAlias
+from typing import Any, Self
 
-from pydantic import Field, FiniteFloat, JsonValue, StringConstraints, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    JsonValue,
+    create_model,
+    model_validator,
+)
 
+from servegate import registry
 from servegate.errors import InputError
-from servegate.gates.accuracy.measurement import Answer
-from servegate.gates.workloads.measurement import Perf
 from servegate.record.base import Record
+from servegate.record.masking import Masker
 from servegate.record.result import Provenance
-from servegate.record.store import write_atomically
+from servegate.record.store import read_versioned, write_atomically
 
 SCHEMA = 1
-ROW = 100
-TEXT_BUDGET = 40_000
-"""Characters of answers for each task, shared among its questions."""
-ENDING = 200
-
-MARKS = {(True, False): ".", (False, False): "x", (True, True): "c", (False, True): "t"}
-"""By (correct, truncated)."""
-CORRECT, WHOLE, NOT_ASKED = ".c", ".x", "-"
-
-MarkRow = Annotated[str, StringConstraints(pattern=r"^[.xct-]+$")]
 
 
 class BaselineRun(Record):
@@ -46,55 +45,56 @@ class BaselineRun(Record):
     env: dict[str, str] = Field(default_factory=dict)
 
 
-class TaskBaseline(Record):
+class BaselineEntry(Record):
+    """What the runs measured of one test. This one keeps their figures."""
+
     protocol: dict[str, JsonValue]
-    runs: dict[str, list[MarkRow]] = Field(default_factory=dict)
-    """By run: one mark for each question, in rows of `ROW`."""
-    right: dict[int, str] = Field(default_factory=dict)
-    """By question: how a right answer ended."""
-    wrong: dict[int, str] = Field(default_factory=dict)
+    """The conditions that they share."""
+    runs: dict[str, Any] = Field(default_factory=dict)
 
-    def add(self, run: str, answers: Sequence[Answer]) -> None:
-        marks = [NOT_ASKED] * (max(answer.index for answer in answers) + 1)
-        length = min(ENDING, TEXT_BUDGET // len(answers))
-        for answer in answers:
-            marks[answer.index] = MARKS[answer.correct, answer.truncated]
-            (self.right if answer.correct else self.wrong).setdefault(answer.index, ending(answer, length))
-        self.runs[run] = ["".join(marks[start : start + ROW]) for start in range(0, len(marks), ROW)]
+    def take(self, run: str, measured: Any, folder: Path, masker: Masker) -> None:
+        """Add a measurement, whose files are in `folder`."""
+        self.runs[run] = finite(measured.figures())
 
-    def history(self) -> list[str]:
-        """For each question, its marks in the runs."""
-        runs = ["".join(rows) for rows in self.runs.values()]
-        longest = max(map(len, runs), default=0)
-        columns = zip(*(run.ljust(longest, NOT_ASKED) for run in runs), strict=True)
-        return list(map("".join, columns))
+    def redact(self, masker: Masker) -> None:
+        """Mask any text of a model's, which may have been stored with a secret in it."""
 
-
-class PointBaseline(Record):
-    protocol: dict[str, JsonValue]
-    """The workload's, with the GPUs and any forced acceptance length."""
-    runs: dict[str, dict[str, FiniteFloat]] = Field(default_factory=dict)
-    """By run: the point's metrics."""
-
-    def values(self, metric: str) -> dict[str, float]:
-        return {run: metrics[metric] for run, metrics in self.runs.items() if metrics.get(metric, 0) > 0}
+    def values(self, name: str) -> dict[str, float]:
+        """One figure, by run."""
+        return {run: figures[name] for run, figures in self.runs.items() if name in figures}
 
 
 class Baseline(Record):
+    """Beside these fields it has, under each gate's `kind`, an entry for each test."""
+
     schema_version: int = Field(default=SCHEMA, alias="schema")
     cell: str
     runs: dict[str, BaselineRun] = Field(default_factory=dict)
-    accuracy: dict[str, TaskBaseline] = Field(default_factory=dict)
-    perf: dict[str, PointBaseline] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _with_entries(self) -> Self:
+        self._type_extras(_sections())
+        return self
+
+    def entries(self, kind: str) -> dict[str, Any]:
+        """By test."""
+        return getattr(self, kind) if kind in _sections().model_fields else {}
+
+    def all_entries(self) -> list[BaselineEntry]:
+        return [entry for kind in _sections().model_fields for entry in self.entries(kind).values()]
 
 
-def ending(answer: Answer, length: int = ENDING) -> str:
-    """The end of an answer, which is the part that is graded."""
-    text = answer.text.strip()
-    shown = f"...{text[len(text) - length :]}" if len(text) > length else text or "(empty)"
-    if answer.truncated:
-        shown += " [truncated]"
-    return shown if answer.correct or not text else f"{shown} [read as {answer.extracted[:24]}]"
+@cache
+def _sections() -> type[BaseModel]:
+    stored = [gate for gate in registry.gates().values() if gate.baseline_type]
+    types: dict[str, Any] = {
+        gate.kind: (GenericAlias(dict, (str, gate.baseline_type)), {}) for gate in stored
+    }
+    return create_model("Baseline", **types)
+
+
+def finite(figures: Mapping[str, float | None]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if value is not None and math.isfinite(value)}
 
 
 def baseline_path(folder: Path, cell_id: str) -> Path:
@@ -108,22 +108,14 @@ def load_baseline(folder: Path, cell_id: str) -> Baseline | None:
     path = baseline_path(folder, cell_id)
     fix = "restore it, or delete it and run `servegate baseline add` again"
     try:
-        stored = json.loads(path.read_bytes())
-        schema = stored.get("schema") if isinstance(stored, dict) else None
-        if isinstance(schema, int) and schema > SCHEMA:
-            raise InputError(f"{path}: schema {schema} is from a newer servegate; upgrade to read it")
-        if schema != SCHEMA:
-            raise InputError(f"{path}: schema: expected {SCHEMA}, so this is not a baseline; {fix}")
-        return Baseline.model_validate(stored)
+        baseline = read_versioned(path, Baseline, SCHEMA, fix)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give a readable folder of baselines") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}; {fix}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged ({error}); {fix}") from None
+    if "schema_version" not in baseline.model_fields_set or baseline.schema_version != SCHEMA:
+        raise InputError(f"{path}: schema: expected {SCHEMA}, so this is not a baseline; {fix}")
+    return baseline
 
 
 def save_baseline(folder: Path, baseline: Baseline) -> Path:
@@ -151,24 +143,6 @@ def differences(before: Mapping[str, JsonValue], after: Mapping[str, JsonValue])
         elif old != new:
             found.append(f"{key}: {_show(old)} -> {_show(new)}")
     return found
-
-
-def perf_conditions(
-    protocol: Mapping[str, JsonValue], gpu_model: str, gpu_count: int, forced_acceptance: float | None
-) -> dict[str, JsonValue]:
-    """All that must be equal before two perf points are compared."""
-    return {
-        **protocol,
-        "gpu_model": gpu_model,
-        "gpu_count": gpu_count,
-        "forced_acceptance": forced_acceptance,
-    }
-
-
-def point_conditions(perf: Perf, used: Provenance) -> dict[str, JsonValue]:
-    """The conditions of a stored point."""
-    model = used.gpus[0].model if used.gpus else ""
-    return perf_conditions(perf.protocol, model, len(used.gpus), used.forced_acceptance)
 
 
 def hardware(used: Provenance) -> str:

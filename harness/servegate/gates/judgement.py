@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from servegate.catalog.cell import Cell
-from servegate.gates.baseline import Baseline
 from servegate.record.judgement import Check, GateBasis, Judgement, Paired
-from servegate.record.result import Outcome
-from servegate.record.verdict import NO_GATE, Fault, Verdict
+from servegate.record.verdict import Verdict
 
+_STRONGEST_FIRST: tuple[GateBasis, ...] = ("baseline", "threshold", "inconclusive")
 EPSILON = 1e-9
 """Limits are inclusive, and rounding in a sum or a quotient must not decide one."""
 
@@ -26,8 +24,16 @@ class JudgementBuilder:
         self.checks.append(check)
         self._advice.append(advice)
 
-    def close(self, gate: GateBasis, reason: str) -> Judgement:
-        """`gate` and `reason` describe a pass. A proven regression outranks a check that could not tell."""
+    def close(self, gate: GateBasis | None = None, reason: str | None = None) -> Judgement:
+        """`gate` and `reason` describe a pass, and by default follow from the checks.
+
+        A proven regression outranks a check that could not tell.
+        """
+        if gate is None:
+            found = {check.gate for check in self.checks}
+            gate = next((basis for basis in _STRONGEST_FIRST if basis in found), "none")
+        if reason is None:
+            reason = "; ".join(check.text for check in self.checks) or "measured, ungated"
         judgement = Judgement(
             verdict=Verdict.PASSED,
             gate=gate,
@@ -55,43 +61,3 @@ def figures(value: float, limit: float) -> tuple[str, str]:
 
 def figure(value: float, digits: int = 4) -> str:
     return f"{value:.0f}" if abs(value) >= 10 ** (digits - 1) else f"{value:.{digits}g}"
-
-
-def foreseen(cell: Cell, test: Outcome, baseline: Baseline | None) -> Fault | None:
-    """For a task or point that is known to have no gate before it is measured."""
-    if test.kind == "accuracy":
-        gated = cell.accuracy[test.name].threshold is not None or (
-            baseline and test.test in baseline.accuracy
-        )
-        key = f"accuracy.{test.name}.threshold"
-    elif test.kind == "perf":
-        load = cell.perf[test.name]
-        limits = [*load.at_least.values(), *load.at_most.values()]
-        gated = any(not isinstance(limit, dict) or test.concurrency in limit for limit in limits) or (
-            baseline and test.test in baseline.perf
-        )
-        key = f"perf.{test.name}.at_least` or `at_most"
-    else:
-        return None
-    if gated:
-        return None
-    return _fault(
-        "it has neither a threshold nor a baseline, so it was not measured",
-        f"Set `{key}`, or run it once without the flag and store that with `servegate baseline add`.",
-    )
-
-
-def found(judgement: Judgement) -> Fault | None:
-    """For a measurement that passed."""
-    if judgement.gate not in ("none", "inconclusive"):
-        return None
-    return _fault(
-        f"its gate is {judgement.gate}: {judgement.reason}",
-        "Run it as its threshold or baseline was measured. If these figures are right, "
-        "`servegate baseline add` takes them; --replace drops runs of another protocol.",
-    )
-
-
-def _fault(why: str, advice: str) -> Fault:
-    cause = f"--cell-require-gate is given, and {why}"
-    return Fault(verdict=Verdict.CONFIG, cause=cause, advice=advice, signature=NO_GATE, deterministic=True)

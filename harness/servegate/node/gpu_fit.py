@@ -14,9 +14,8 @@ from servegate.node.gpus import Gpu, GpuSource, NoGpus, granted, slurm_grant
 from servegate.node.nvidia import NvidiaGpus
 from servegate.node.preflight import PreflightCheck, gib
 from servegate.record.verdict import Verdict
+from servegate.registry import backend_for
 
-# The engines that keep all of the weights on the GPUs unless they are told otherwise.
-_RESIDENT = ("vllm", "sglang", "atom")
 # Flags and variables by which weights may stay on the host, shrink as they load, or not be loaded.
 _OTHERWISE = re.compile(
     r"offl|cpu|unified|managed|xnack|quant|torchao|int4|fp4|gguf|load|overrid|only|^-q|^--(conf|kt[-_])", re.I
@@ -32,7 +31,7 @@ def check_capacity(cell: Cell, candidates: Sequence[Gpu]) -> PreflightCheck | No
     if not all(sizes) or weights <= vram:
         return None
     text = f"the weights take {gib(weights)} by model.size_gb, and the cell's GPUs have {gib(vram)} of VRAM"
-    resident = cell.backend in _RESIDENT and not any(map(_OTHERWISE.search, [*cell.args, *cell.env]))
+    resident = backend_for(cell).weights_on_gpu and not any(map(_OTHERWISE.search, [*cell.args, *cell.env]))
     if resident and weights > _SHRINK * vram:
         advice = "Raise gpus.count, name larger GPUs in gpus.arch, or correct model.size_gb."
         return PreflightCheck("gpus", False, text, advice, Verdict.CONFIG)

@@ -103,20 +103,16 @@ def check_gtt(limit: int | None, allocation: Allocation | None) -> PreflightChec
     return PreflightCheck("gtt", ok, f"{_pool(allocation)}; {text}", "" if ok else advice)
 
 
-def check_open_files(cell: Cell | None) -> PreflightCheck:
+def check_open_files(connections: int) -> PreflightCheck:
     """Also raises this process's soft limit, which the load clients inherit."""
-    levels = [0]
-    if cell:
-        levels += [task.concurrency for task in cell.accuracy.values()]
-        levels += [level for workload in cell.perf.values() for level in workload.concurrency]
-    needed = max(levels) + _SPARE_FILES
+    needed = connections + _SPARE_FILES
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft < (wanted := min(hard, max(needed, _AMPLE_FILES))):
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
         soft = wanted
     if soft >= needed:
         return PreflightCheck("open files", True, f"up to {soft} open files")
-    text = f"a concurrency of {max(levels)} needs {needed} open files, and the hard limit is {hard}"
+    text = f"a concurrency of {connections} needs {needed} open files, and the hard limit is {hard}"
     return PreflightCheck(
         "open files", False, text, "Raise nofile in /etc/security/limits.conf, or LimitNOFILE."
     )
@@ -147,14 +143,14 @@ def check_host(
     *,
     results: Path,
     allocation: Allocation | None,
-    runtime: str | None = None,
+    isolated: bool = True,
+    connections: int = 0,
 ) -> list[PreflightCheck]:
-    """For one cell that fits, or for the node as such. `runtime` is the one in use, if not the cell's."""
+    """For one cell that fits, or for the node as such. `isolated`: the server runs in a container."""
     findings = [] if cell else [check_partition("gpus", source.gpus()) or census(source, site)]
     gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
     if gpus:
-        opened_by_us = (runtime or (cell and cell.runtime)) == "process"
-        findings.append(host.check_devices(gpus, opened_by_us=opened_by_us))
+        findings.append(host.check_devices(gpus, opened_by_us=not isolated))
     findings += [
         host.check_disk("results disk", results, DISK_FLOOR, "Make room, or move --cell-results."),
         host.check_disk("cache disk", site.cache, DISK_FLOOR, "Make room, or set cache in servegate.toml."),
@@ -165,4 +161,4 @@ def check_host(
         findings.append(jit)
     if isinstance(source, AmdGpus) and (cell is None or (allocation and allocation.pinned)):
         findings.append(host.check_gtt(source.gtt_bytes(), allocation))
-    return [*findings, host.check_open_files(cell)]
+    return [*findings, host.check_open_files(connections)]

@@ -12,9 +12,11 @@ from servegate.catalog.markexpr import signed_names
 from servegate.config import flags
 from servegate.plugin.fixtures import (
     PARAMETER,
+    PLUGIN,
     _servegate_cell,
     accuracy_task,
     cell,
+    gate_outcome,
     offload_proof,
     perf_point,
     quick_check_outcome,
@@ -26,13 +28,13 @@ __all__ = [
     "_servegate_cell",
     "accuracy_task",
     "cell",
+    "gate_outcome",
     "offload_proof",
     "perf_point",
     "quick_check_outcome",
     "server",
 ]
 
-NAME = "servegate-cells"
 _WANTED_CELLS = pytest.StashKey[bool]()
 _CONFIGURED = pytest.StashKey[bool]()
 _MARKERS = {
@@ -41,6 +43,7 @@ _MARKERS = {
     "agentic": "a replay of agent traces; its cell runs only when this marker is named too",
     **dict.fromkeys(("vllm", "sglang", "atom", "transformers", "custom"), "cells on this backend"),
 }
+"""Those that a user's test may carry when no cell is named, and so nothing registered is loaded."""
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
@@ -65,7 +68,7 @@ def pytest_configure(config: pytest.Config) -> None:
         from servegate.plugin.session import configure
 
         require_config(config)
-        configure(config, NAME)
+        configure(config)
     else:
         # Each shipped file is named after its model, whose marker a user's test may carry.
         for file in bundled.CELLS.glob("*.yaml"):
@@ -95,7 +98,7 @@ def _in_catalog(markexpr: str) -> bool:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if PARAMETER in metafunc.fixturenames:
-        cells = metafunc.config.pluginmanager.get_plugin(NAME)
+        cells = metafunc.config.pluginmanager.get_plugin(PLUGIN)
         # With no parameter pytest would report a skip; this one is taken out below.
         parameters = (cells.parameters(metafunc) if cells else []) or [pytest.param(None, id="no-cell")]
         metafunc.parametrize(PARAMETER, parameters, indirect=True)
@@ -117,7 +120,7 @@ def _has_no_cell(item: object) -> bool:
 def pytest_terminal_summary(
     terminalreporter: pytest.TerminalReporter, exitstatus: int, config: pytest.Config
 ) -> None:
-    cells = config.pluginmanager.get_plugin(NAME)
+    cells = config.pluginmanager.get_plugin(PLUGIN)
     if cells and cells.interrupts.signal:
         return
     named = cells is not None

@@ -8,15 +8,16 @@ from typing import Any, NoReturn, TextIO
 
 import pytest
 
+from servegate import registry
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
 from servegate.config.options import Options
+from servegate.gates.base import ANY_GATE
 from servegate.plugin import blame, collection, workers
-from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of
-from servegate.plugin.fixtures import MEASURING
-from servegate.plugin.server import Server
+from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of, written_checks
+from servegate.plugin.live_server import Server
 from servegate.progress import Display
-from servegate.record.result import Outcome
+from servegate.record.result import OWN, Outcome
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
 from servegate.reports.properties import properties
@@ -26,13 +27,18 @@ from servegate.runner.interrupts import Interrupts
 from servegate.runner.recorder import Recorder
 from servegate.runner.run import CellRun
 from servegate.secrets import redact
+from servegate.text import hint
 
 _OUTCOME = pytest.StashKey[Outcome]()
-_LENT = pytest.StashKey[str]()
+_REQUIRED = pytest.StashKey[set[str]]()
+"""The checks that a test with a measurement has required so far."""
+_SERVED = pytest.StashKey[str]()
 """The address of the server that the test was given."""
 
 
 class CellsPlugin:
+    """The pytest plugin that takes each named cell through its tests, and makes their reports say the verdict."""
+
     def __init__(
         self, config: pytest.Config, catalog: Catalog, entries: Sequence[Entry], options: Options
     ) -> None:
@@ -56,7 +62,7 @@ class CellsPlugin:
         config.add_cleanup(lambda: _close_quietly(stream))
 
     def parameters(self, metafunc: pytest.Metafunc) -> list[Any]:
-        return list(collection.parameters(self, metafunc, self._markers))
+        return list(collection.parameters(self.entries, metafunc, self._markers))
 
     def live_recorder(self) -> Recorder | None:
         return self._live.recorder if self._live else None
@@ -72,25 +78,38 @@ class CellsPlugin:
     @contextmanager
     def server(self, item: pytest.Item) -> Iterator[Server]:
         # First, as a measurement waits for the node to be quiet, and may restart the server.
-        if case_of(item).kind != "custom" and (measured := self.measure(item)).fault:
+        if case_of(item).gate and (measured := self.measure(item)).fault:
             self._end(item, measured)
         run = self._run(item)
-        with ExitStack() as loan:
-            served = run.serve(own_case(item), loan)
+        with ExitStack() as user_test:
+            served = run.serve(own_case(item), user_test)
             if isinstance(served, Outcome):
                 self._end(item, served)
-            item.stash[_LENT] = served.endpoint.url
+            item.stash[_SERVED] = served.endpoint.url
             endpoint = served.endpoint
             yield Server(served.cell, endpoint.url, endpoint.model, run.recorder.folder, endpoint.headers)
 
     def measure(self, item: pytest.Item) -> Outcome:
-        case, taken = case_of(item), MEASURING.keys() & getattr(item, "fixturenames", ())
-        if case.kind == "custom" or len(taken) > 1:
-            raise pytest.UsageError(f"a test takes one of {', '.join(MEASURING)}, as an argument")
-        item.stash[_OUTCOME] = outcome = self._run(item).measure(case)
+        case = case_of(item)
+        fixtures = dict.fromkeys((*(gate.fixture for gate in registry.gates().values()), ANY_GATE))
+        if not (gate := case.gate) or len(fixtures.keys() & getattr(item, "fixturenames", ())) > 1:
+            raise pytest.UsageError(f"a test takes one of {', '.join(fixtures)}, as an argument")
+
+        def known(check: str) -> str:
+            __tracebackhide__ = True
+            if check not in gate.checks:
+                raise ValueError(f"{gate.name} has no check {check!r}{hint(str(check), gate.checks)}")
+            return check
+
+        # A mistyped name is found before the model loads.
+        written = {known(check) for check in written_checks(item)}
+        required = item.stash.setdefault(_REQUIRED, set())
+        item.stash[_OUTCOME] = outcome = self._run(item).measure(case, written or None)
         if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED):
             self._end(item, outcome)
-        return outcome
+        given = outcome.model_copy()
+        given._require = lambda check: required.add(known(check))
+        return given
 
     @pytest.hookimpl(wrapper=True)
     def pytest_sessionstart(self) -> Generator[None, None, None]:
@@ -145,7 +164,7 @@ class CellsPlugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if param_of(item) is None or (_OUTCOME in item.stash and _LENT not in item.stash):
+        if param_of(item) is None or (_OUTCOME in item.stash and _SERVED not in item.stash):
             return (yield)
         try:
             with self.interrupts.allowed():
@@ -165,7 +184,7 @@ class CellsPlugin:
         item.stash[_OUTCOME] = outcome = _outcome(
             item, report, run, call.excinfo.value if call.excinfo else None
         )
-        if outcome.verdict.junit == "skipped" and outcome.fault and not report.skipped:
+        if outcome.verdict.junit == "skipped" and not report.skipped:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, _reason(run, outcome))
         elif outcome.verdict.red:
             report.outcome = "failed"
@@ -188,32 +207,33 @@ class CellsPlugin:
                 item.stash[_OUTCOME] = _after_teardown(item, self._live, error)
             raise
         finally:
-            slot, following, run = param_of(item), param_of(nextitem), self._live
-            if slot and run:
-                last = following is None or following.run != slot.run
+            param, following, run = param_of(item), param_of(nextitem), self._live
+            if param and run:
+                last = following is None or following.run != param.run
                 if last:
                     self._close()
                 if outcome := item.stash.get(_OUTCOME, None):
                     result = run.recorder.result
                     result = result if last else result.model_copy(update={"shutdown": None})
                     item.user_properties += properties(result, outcome, run.recorder.folder)
-                    if outcome.kind == "custom" and _LENT not in item.stash:
+                    if outcome.kind == OWN and _SERVED not in item.stash:
                         item.user_properties.append(UNSERVED)
 
     def _run(self, item: pytest.Item) -> CellRun:
         if self._live is None:
-            slot = param_of(item)
-            assert slot
-            after = param_of(self._following.get(slot.run))
+            param = param_of(item)
+            assert param
+            after = param_of(self._following.get(param.run))
             self._live = CellRun(
-                slot.entry,
-                [case_of(each) for each in self._runs[slot.run]],
+                param.entry,
+                [case_of(each) for each in self._runs[param.run]],
                 self._options,
                 display=self._display,
                 interrupts=self.interrupts,
+                expected=collection.expected_checks(self._runs[param.run]),
                 following=after.entry.cell if after and not workers.is_worker(self._config) else None,
             )
-            self._live.recorder.result.nodeids = nodeids(self._runs[slot.run])
+            self._live.recorder.result.nodeids = nodeids(self._runs[param.run])
             self._live.fault = INTERRUPTED if self.interrupts.signal else self._called_off
         return self._live
 
@@ -240,25 +260,22 @@ class CellsPlugin:
 def _outcome(
     item: pytest.Item, report: pytest.TestReport, run: CellRun, error: BaseException | None
 ) -> Outcome:
-    """What the fixtures gave, unless the test itself went wrong."""
-    given = item.stash.get(_OUTCOME, None)
-    if given and given.verdict is not Verdict.PASSED:
+    """What the fixtures gave, by the checks that the test required, unless the test itself went wrong."""
+    given, case = item.stash.get(_OUTCOME, None), case_of(item)
+    measured = given is not None and given.kind != OWN and _REQUIRED in item.stash
+    if given and not measured:
         return given
-    fault = _fault(item, report, run, error)
-    if given and not fault:
-        return given
-    case = own_case(item) if given else case_of(item)
-    verdict = fault.verdict if fault else Verdict.PASSED if report.passed else Verdict.SKIPPED
-    own = case.outcome(verdict, fault)
+    own = (own_case(item) if measured else case).outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
     own.seconds = round(report.duration, 3)
+    # A test that ended early may not have come to all of its lines.
+    checks = {*item.stash.get(_REQUIRED, ()), *(() if report.passed else written_checks(item))}
+    outcome = run.measure(case, checks or None) if measured else own
+    if (outcome is own or outcome.verdict is Verdict.PASSED) and (fault := _fault(item, report, run, error)):
+        outcome = outcome.model_copy(update={"verdict": fault.verdict, "fault": fault})
+    if measured:
+        return run.conclude(case, outcome, own, decides=bool(checks))
     run.open()
-    own = run.record(own)
-    # The measurement stands in the record, as other tests share it.
-    return (
-        given.model_copy(update={"verdict": own.verdict, "fault": own.fault, "repro": own.repro})
-        if given
-        else own
-    )
+    return run.record(outcome)
 
 
 def _fault(
@@ -266,7 +283,7 @@ def _fault(
 ) -> Fault | None:
     if report.skipped and not hasattr(report, "wasxfail"):
         return None
-    if _LENT in item.stash and (fault := run.server_fault(suspect=not report.passed)):
+    if _SERVED in item.stash and (fault := run.server_fault(suspect=not report.passed)):
         return fault
     if not report.failed:
         return None
@@ -282,9 +299,9 @@ def _after_teardown(item: pytest.Item, run: CellRun, error: BaseException) -> Ou
     given, outcomes = item.stash[_OUTCOME], run.recorder.result.outcomes
     if given.verdict.red:
         return given
-    if given.kind == "custom" and given in outcomes:
+    if given.kind == OWN and given in outcomes:
         outcomes.remove(given)
-    fault = _LENT in item.stash and run.server_fault(suspect=True)
+    fault = _SERVED in item.stash and run.server_fault(suspect=True)
     fault = fault or _own_fault(
         item, run, f"{type(error).__name__} in teardown: {error}", error, in_body=False
     )
@@ -297,7 +314,7 @@ def _own_fault(
     text = redact(text, run.recorder.secrets)
     cause = (text.strip().splitlines() or ["failed"])[0].removesuffix(" Requesting fixture stack:")[:300]
     asserted = error and in_body and blame.is_assertion(error)
-    if asserted or (error and _LENT in item.stash and blame.is_servers(error, item.stash[_LENT])):
+    if asserted or (error and _SERVED in item.stash and blame.is_servers(error, item.stash[_SERVED])):
         return Fault(verdict=Verdict.REGRESSED, cause=cause, signature=OWN_TEST)
     advice = (
         "Mend the test or its fixtures. Only a failed assertion or an error of the server is a regression."

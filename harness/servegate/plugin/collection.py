@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import ast
+import inspect
 import math
 import os
-from collections.abc import Generator, Iterable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import pytest
 
-from servegate import bundled
+from servegate import bundled, registry
 from servegate.catalog.load import Entry
-from servegate.gates.base import Case, cases_of
-from servegate.plugin.fixtures import MEASURING, PARAMETER
+from servegate.gates.base import ANY_GATE, Case, cases_of
+from servegate.plugin.fixtures import PARAMETER
+from servegate.record.result import OWN
 from servegate.runner.planning import cost
 from servegate.text import inert
-
-if TYPE_CHECKING:
-    from servegate.plugin.cells import CellsPlugin
 
 
 @dataclass(frozen=True, eq=False)
 class CellParam:
-    cells: CellsPlugin = field(repr=False)
+    """The parameter that ties a pytest item to its cell."""
+
     entry: Entry = field(repr=False)
     case: Case | None
     """None for a user's own test."""
@@ -44,13 +48,13 @@ class Planned(NamedTuple):
 
 
 def param_of(item: pytest.Item | None) -> CellParam | None:
-    slot = item.callspec.params.get(PARAMETER) if item and hasattr(item, "callspec") else None
-    return slot if isinstance(slot, CellParam) else None
+    param = item.callspec.params.get(PARAMETER) if item and hasattr(item, "callspec") else None
+    return param if isinstance(param, CellParam) else None
 
 
 def case_of(item: pytest.Item) -> Case:
-    slot = param_of(item)
-    return slot.case if slot and slot.case else own_case(item)
+    param = param_of(item)
+    return param.case if param and param.case else own_case(item)
 
 
 def nodeids(items: Iterable[pytest.Item]) -> dict[str, str]:
@@ -63,33 +67,67 @@ def nodeids(items: Iterable[pytest.Item]) -> dict[str, str]:
     return found
 
 
+def written_checks(item: pytest.Item) -> frozenset[str]:
+    """The checks that the test's own lines require, which are known before its server starts."""
+    gate, function = case_of(item).gate, getattr(item, "function", None)
+    return _required_in(function, gate.fixture) if gate and function else frozenset()
+
+
+@cache
+def _required_in(function: Callable[..., object], fixture: str) -> frozenset[str]:
+    found = set()
+    with suppress(OSError, SyntaxError, TypeError):
+        for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name(name), "require"), [argument]) if name == fixture:
+                    # One that is worked out as the test runs could be any.
+                    if not (isinstance(argument, ast.Constant) and isinstance(argument.value, str)):
+                        return frozenset()
+                    found.add(argument.value)
+    return frozenset(found)
+
+
+def expected_checks(items: Iterable[pytest.Item]) -> dict[Case, frozenset[str]]:
+    """For each case with a test that drops a check: those that none of its tests drops."""
+    expected: dict[Case, frozenset[str]] = {}
+    for item in filter(_lenient, items):
+        checks = written_checks(item)
+        expected[case_of(item)] = expected.get(case_of(item), checks) & checks
+    return expected
+
+
+def _lenient(item: pytest.Item) -> bool:
+    """It runs after the tests that share its measurement, as the first of them gives that its verdict."""
+    gate, checks = case_of(item).gate, written_checks(item)
+    return bool(gate and checks and not checks >= set(gate.checks))
+
+
 def own_case(item: pytest.Item) -> Case:
     """Named as pytest would take it here. A node id starts at the rootdir, and outside it lacks the file."""
     file = os.path.relpath(item.path, item.config.invocation_params.dir)
-    return Case("custom", f"{file}::{item.nodeid.partition('::')[2]}")
+    return Case(OWN, f"{file}::{item.nodeid.partition('::')[2]}")
 
-
-if TYPE_CHECKING:
-    from servegate.plugin.cells import CellsPlugin
 
 Runs = dict[tuple[str, int], list[pytest.Item]]
 
-_ORDER = ("quick_check", "custom", "accuracy", "offload", "perf")
-"""Perf comes last, when the harness's own background work is over."""
 _PROPERTIES_ARE_WRITTEN = pytest.mark.filterwarnings("ignore:record_property is incompatible")
 """pytest writes them under any junit family, and the reports are built on them."""
 
 
-def parameters(cells: CellsPlugin, metafunc: pytest.Metafunc, cell_markers: set[str]) -> Iterator[Any]:
+def parameters(entries: Sequence[Entry], metafunc: pytest.Metafunc, cell_markers: set[str]) -> Iterator[Any]:
     option = metafunc.config.option
-    kinds = [kind for name, kind in MEASURING.items() if name in metafunc.fixturenames]
+    marked = {mark.name for mark in metafunc.definition.iter_markers()}
+    gates = [gate for gate in registry.gates().values() if gate.fixture in metafunc.fixturenames]
+    # Gates share a fixture, and a test that carries the marker of some is for those alone.
+    gates = [gate for gate in gates if gate.marker in marked] or gates
+    measuring = bool(gates) or ANY_GATE in metafunc.fixturenames
     # A test that carries a model's, a backend's or a tag's marker is for those cells only.
-    only = {mark.name for mark in metafunc.definition.iter_markers()} & cell_markers
-    for entry in cells.entries:
+    only = marked & cell_markers
+    for entry in entries:
         if not (only <= set(entry.markers) or entry.unread):
             continue
         cases: Sequence[Case | None] = (
-            [c for c in cases_of(entry.cell) if c.kind in kinds] if kinds else [None]
+            [c for c in cases_of(entry.cell) if c.gate in gates] if measuring else [None]
         )
         for repeat in range(option.cell_repeat):
             for case in cases:
@@ -100,15 +138,15 @@ def parameters(cells: CellsPlugin, metafunc: pytest.Metafunc, cell_markers: set[
                 marks.append(_PROPERTIES_ARE_WRITTEN)
                 parts = (entry.id, case and case.test, option.cell_repeat > 1 and f"run{repeat + 1}")
                 identity = "-".join(part for part in parts if isinstance(part, str))
-                yield pytest.param(CellParam(cells, entry, case, repeat), id=identity, marks=marks)
+                yield pytest.param(CellParam(entry, case, repeat), id=identity, marks=marks)
 
 
 def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, failed_first: bool) -> Runs:
     """Reorders `items`: other tests first, then one cell after another."""
     runs: Runs = {}
     for item in items:
-        if slot := param_of(item):
-            runs.setdefault(slot.run, []).append(item)
+        if param := param_of(item):
+            runs.setdefault(param.run, []).append(item)
     by_id = {entry.id: entry for entry in entries}
     place = {
         cell: index for index, cell in enumerate(dict.fromkeys(c for c, _ in runs) if failed_first else by_id)
@@ -122,7 +160,8 @@ def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, f
         return cost(cell, list(map(case_of, runs[run]))) if canary and cell else 0, place[run[0]], run[1]
 
     runs = {
-        run: sorted(runs[run], key=lambda i: _ORDER.index(case_of(i).kind)) for run in sorted(runs, key=rank)
+        run: sorted(runs[run], key=lambda i: (case_of(i).order, _lenient(i)))
+        for run in sorted(runs, key=rank)
     }
     items[:] = [item for item in items if not param_of(item)] + [
         item for run in runs.values() for item in run
@@ -130,7 +169,9 @@ def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, f
     return runs
 
 
-class Unread:
+class UnreadCatalogs:
+    """A catalog that cannot be read makes the run red, as no filter can tell that its cells were not meant."""
+
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries
 
@@ -157,6 +198,6 @@ class Unread:
 def _first_tests(items: Sequence[pytest.Item]) -> dict[str, pytest.Item]:
     first: dict[str, pytest.Item] = {}
     for item in items:
-        if (slot := param_of(item)) and slot.entry.unread:
-            first.setdefault(slot.entry.id, item)
+        if (param := param_of(item)) and param.entry.unread:
+            first.setdefault(param.entry.id, item)
     return first

@@ -6,28 +6,32 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from servegate.catalog.load import Catalog
+from servegate.catalog.names import filter_markers
 from servegate.catalog.selection import named
 from servegate.errors import InputError
+from servegate.plugin.fixtures import PLUGIN
 from servegate.runner.selection import Chosen, catalog_for, check_fit, choose, require_one
 
 _DRY = ("collectonly", "setupplan", "showfixtures", "show_fixtures_per_test", "cacheshow")
 """pytest's options that run no test."""
 
 
-def configure(config: pytest.Config, name: str) -> None:
+def configure(config: pytest.Config) -> None:
     try:
-        _configure(config, name)
+        _configure(config)
     except InputError as error:
         raise pytest.UsageError(str(error)) from None
 
 
-def _configure(config: pytest.Config, name: str) -> None:
+def _configure(config: pytest.Config) -> None:
     option = config.option
     catalog = catalog_for(option)
     entries = named(catalog, cells=option.cell, markexpr=option.markexpr, unread=not option.cell_alone)
+    declared = "\n".join(["", *config.getini("markers")])
     kinds = {entry.model: "model" for entry in catalog.entries.values() if entry.model in entry.markers}
     tags = {tag: "tag" for entry in catalog.entries.values() for tag in entry.tags}
-    for marker, kind in (tags | kinds).items():
+    added = {marker: "gate or backend" for marker in filter_markers() if f"\n{marker}:" not in declared}
+    for marker, kind in (added | tags | kinds).items():
         config.addinivalue_line("markers", f"{marker}: cells of this {kind}")
     if not entries or option.markers or option.help:
         return
@@ -47,9 +51,9 @@ def _configure(config: pytest.Config, name: str) -> None:
 
     from servegate.config.options import Options
     from servegate.plugin.cells import CellsPlugin
-    from servegate.plugin.collection import Unread
+    from servegate.plugin.collection import UnreadCatalogs
     from servegate.plugin.redaction import SecretRedactor
-    from servegate.plugin.summary import Header, Summary
+    from servegate.plugin.summary import Header, SummaryPlugin
     from servegate.secrets import secret_values
     from servegate.text import replace_unencodable
 
@@ -66,9 +70,9 @@ def _configure(config: pytest.Config, name: str) -> None:
         raise InputError("--cell-keep holds the GPUs that --cell-repeat needs; leave out one of them")
     workers.configure(config)
     cells = CellsPlugin(config, catalog, entries, options)
-    config.pluginmanager.register(cells, name)
+    config.pluginmanager.register(cells, PLUGIN)
     if unread := [entry for entry in entries if entry.unread]:
-        config.pluginmanager.register(Unread(unread))
+        config.pluginmanager.register(UnreadCatalogs(unread))
     config.pluginmanager.register(SecretRedactor(secret_values(options.site), cells.live_recorder))
     if not dry:
         streams.ignore_write_errors(config)
@@ -77,7 +81,7 @@ def _configure(config: pytest.Config, name: str) -> None:
     if not workers.is_worker(config):
         config.pluginmanager.register(Header(catalog, options))
     if writes_reports:
-        config.pluginmanager.register(Summary(config, cells, expected, options, junit))
+        config.pluginmanager.register(SummaryPlugin(config, cells, expected, options, junit))
 
 
 def _expected(catalog: Catalog, option: Namespace) -> Chosen:

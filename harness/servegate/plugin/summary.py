@@ -18,10 +18,9 @@ from servegate.plugin.result_files import JunitFile, PendingResults
 from servegate.record.masking import Masker
 from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.reports.annotations import annotations
-from servegate.reports.junit_names import shipped_nodeid
 from servegate.reports.markdown import append_summary
-from servegate.reports.rows import UNSERVED, Row
-from servegate.reports.status import exit_status
+from servegate.reports.rows import Row, shipped_nodeid
+from servegate.reports.status import exit_status, measured_any
 from servegate.reports.terminal import table
 from servegate.runner.faults import INTERRUPTED
 from servegate.runner.selection import Chosen
@@ -31,6 +30,8 @@ from servegate.text import shown
 
 
 class Header:
+    """Says at the top of a run where its cells, its site file and its results are."""
+
     def __init__(self, catalog: Catalog, options: Options) -> None:
         self._catalog = catalog
         self._options = options
@@ -44,7 +45,9 @@ class Header:
         return [header, *(f"servegate: {problem}" for problem in problems)]
 
 
-class Summary:
+class SummaryPlugin:
+    """Accounts for every selected test, and ends the run."""
+
     def __init__(
         self,
         config: pytest.Config,
@@ -247,9 +250,7 @@ class Summary:
             return bool(option.cell) and not (
                 option.markexpr or option.keyword or getattr(option, "lf", False)
             )
-        ran = [row for row in self._rows if row.verdict is not Verdict.SKIPPED]
-        # Tests that only read a cell's definition do not make up for those that were skipped.
-        return len(ran) < len(self._rows) and all(UNSERVED in row.facts.items() for row in ran)
+        return bool(self._rows) and not measured_any(self._rows)
 
     def _write_ci_summary(self, cells: list[str]) -> None:
         if cells and (path := os.environ.get("GITHUB_STEP_SUMMARY")):

@@ -69,18 +69,3 @@ class Activity(Record):
     """Growth over the measured window."""
     timeline: Timeline = Timeline()
     energy: Energy | None = None
-
-
-class OffloadProof(Record):
-    prompts: int
-    pushed_tokens: int
-    """Tokens sent to push the prompts out of the GPU's cache."""
-    host_hits: float | None
-    """Growth of the host tier's hit counter when they were asked again."""
-    answers_held: int
-    problems: list[str] = []
-    """Why the proof could not be carried out."""
-    stored_tokens: int = 0
-    """All that the proof sent. A smaller tier may have dropped the prompts to make room."""
-    tier_tokens: int | None = None
-    """What the host tier is sure to hold: 0 where its size is unknown, None where nobody looked."""

@@ -1,21 +1,28 @@
 """`result.json`: the one record of a cell's run. Every report is a view of it."""
 
+from collections.abc import Callable
 from datetime import datetime
-from typing import Literal, get_args
+from functools import cache
+from typing import TYPE_CHECKING, Any, Self
 
-from pydantic import Field, JsonValue
+from pydantic import BaseModel, Field, JsonValue, create_model, model_validator
 
-from servegate.gates.accuracy.measurement import Accuracy
-from servegate.gates.workloads.measurement import Perf
-from servegate.record.activity import Activity, OffloadProof
-from servegate.record.base import Record
+from servegate import registry
+from servegate.errors import InputError
+from servegate.record.activity import Activity
+from servegate.record.base import Measurement, Record
 from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.verdict import NO_GATE, Fault, StoredVerdict
 
 SCHEMA = 1
 
-Kind = Literal["accuracy", "perf", "offload", "quick_check", "custom"]
-KINDS = get_args(Kind)
+OWN = "custom"
+"""The `kind` of a user's own test."""
+
+if TYPE_CHECKING:
+    from servegate.gates.accuracy.measurement import Accuracy
+    from servegate.gates.offload.measurement import OffloadProof
+    from servegate.gates.workloads.measurement import Perf
 
 
 class GpuRecord(Record):
@@ -94,26 +101,49 @@ class Provenance(Record):
 
 
 class Outcome(Record):
-    """One test: an accuracy task, a perf point, the offload proof, a lone quick check, or a user's own."""
+    """One test: a gate's, with its measurement under the name of its `kind`, or a user's own."""
 
     test: str
     """`gsm8k` for a task, `8k1k-c8` for a point."""
-    kind: Kind | str
+    kind: str
     """A later release may have more kinds, as it may have more verdicts and gates."""
     name: str = ""
-    """The key under `accuracy` or `perf`."""
+    """Its name under the gate's key."""
     concurrency: int | None = None
     verdict: StoredVerdict
     fault: Fault | None = None
     judgement: Judgement | None = None
-    accuracy: Accuracy | None = None
-    perf: Perf | None = None
-    offload: OffloadProof | None = None
     activity: Activity | None = None
     profile: str | None = None
     """The kernel trace's folder, relative to the cell's."""
     seconds: float = 0
     repro: str = ""
+    _require: Callable[[str], None] | None = None
+
+    if TYPE_CHECKING:
+        accuracy: Accuracy | None = None
+        perf: Perf | None = None
+        offload: OffloadProof | None = None
+
+    @model_validator(mode="after")
+    def _with_measurements(self) -> Self:
+        self._type_extras(_measurements())
+        return self
+
+    def require(self, check: str) -> None:
+        """Let this check decide the test that was given the outcome. With no such call, all of them do.
+
+        They are judged together when the test ends, so that one miss hides no other.
+        """
+        __tracebackhide__ = True
+        if self._require is None:
+            raise TypeError("only an outcome that a fixture gave to a test can require a check")
+        self._require(check)
+
+    @property
+    def measurement(self) -> Measurement | None:
+        found = (self.model_extra or {}).get(self.kind)
+        return found if isinstance(found, Measurement) else None
 
     @property
     def gate(self) -> GateBasis:
@@ -131,6 +161,19 @@ class Outcome(Record):
     @property
     def advice(self) -> str:
         return self.fault.advice if self.fault else self.judgement.advice if self.judgement else ""
+
+
+@cache
+def _measurements() -> type[BaseModel]:
+    gates = [gate for gate in registry.gates().values() if gate.measurement_type]
+    if taken := [
+        gate.name for gate in gates if gate.kind in Outcome.model_fields or hasattr(Outcome, gate.kind)
+    ]:
+        raise InputError(f"the gate {taken[0]} is named like a field of every outcome; rename it")
+    types: dict[str, Any] = {
+        gate.kind: (gate.measurement_type | None, None) for gate in gates if gate.measurement_type
+    }
+    return create_model("Outcome", **types)
 
 
 class Attempt(Record):

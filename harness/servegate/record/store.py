@@ -6,14 +6,20 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import ValidationError
 
 from servegate.errors import InputError
+from servegate.record.base import Record
 from servegate.record.result import SCHEMA, Result
+
+R = TypeVar("R", bound=Record)
 
 RESULT = "result.json"
 ATTEMPTS = "attempts"
+BASELINE, OVERLAY, TASKS = KEPT_INPUTS = ("baseline", "overlay", "tasks")
+"""The folders in which a cell's results keep copies of what a repro needs."""
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -26,24 +32,29 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_result(folder: Path) -> Result:
-    path = folder / RESULT
+def read_versioned(path: Path, model: type[R], schema: int, fix: str) -> R:
+    """A stored file whose `schema` is at most ours. `fix` mends a damaged one. Raises OSError too."""
     try:
         stored = json.loads(path.read_bytes())
-        schema = stored.get("schema") if isinstance(stored, dict) else None
-        if isinstance(schema, int) and schema > SCHEMA:
-            raise InputError(f"{path}: schema {schema} is from a newer servegate; upgrade to read it")
-        return Result.model_validate(stored)
-    except OSError as error:
-        raise InputError(
-            f"{path}: {error.strerror}; give a cell's folder, such as results/<cell id>"
-        ) from None
+        found = stored.get("schema") if isinstance(stored, dict) else None
+        if isinstance(found, int) and found > schema:
+            raise InputError(f"{path}: schema {found} is from a newer servegate; upgrade to read it")
+        return model.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "top level"
-        raise InputError(f"{path}: {field}: {first['msg']}; this is not a whole servegate result") from None
+        what = f"this is not a whole servegate {model.__name__.lower()}"
+        raise InputError(f"{path}: {field}: {first['msg']}; {what}: {fix}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: half-written or damaged ({error}); run the cell again") from None
+        raise InputError(f"{path}: half-written or damaged ({error}); {fix}") from None
+
+
+def read_result(folder: Path) -> Result:
+    try:
+        return read_versioned(folder / RESULT, Result, SCHEMA, "run the cell again")
+    except OSError as error:
+        fix = "give a cell's folder, such as results/<cell id>"
+        raise InputError(f"{folder / RESULT}: {error.strerror}; {fix}") from None
 
 
 def find_results(paths: Iterable[Path], *, attempts: bool = False) -> list[Path]:
@@ -54,7 +65,7 @@ def find_results(paths: Iterable[Path], *, attempts: bool = False) -> list[Path]
         folders = [
             file.parent
             for file in sorted(root.rglob(RESULT))
-            if not {ATTEMPTS if not attempts else "", "overlay"} & set(file.relative_to(root).parts)
+            if not {ATTEMPTS if not attempts else "", OVERLAY} & set(file.relative_to(root).parts)
         ]
         if not folders:
             raise InputError(f"{path}: holds no {RESULT}; give a results folder, or one cell's folder in it")

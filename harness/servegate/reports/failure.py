@@ -56,9 +56,8 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
         yield "" if at else "log", f"| {line}"
     if judgement:
         yield from _answers(judgement)
-    if outcome.accuracy:
-        file = outcome.accuracy.answers_file
-        yield "answers", shown(folder / file) if folder else file
+    for label, file in outcome.measurement.files().items() if outcome.measurement else ():
+        yield label, shown(folder / file) if folder else file
     if tries := [each.fault.verdict for each in result.attempts if each.test == outcome.test]:
         yield "retried", f"after {', '.join(tries)}"
     yield "node", used.host + (f", Slurm job {used.slurm_job}" if used.slurm_job else "")

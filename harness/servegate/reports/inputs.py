@@ -9,7 +9,7 @@ from pathlib import Path
 
 from servegate.errors import InputError
 from servegate.record.result import Result
-from servegate.record.store import ATTEMPTS, RESULT, find_results, last_attempt, read_result
+from servegate.record.store import ATTEMPTS, OVERLAY, RESULT, find_results, last_attempt, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import Row, read_testcases, rows_from_testcases, rows_of
 
@@ -111,7 +111,7 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
     files = [
         file
         for file in sorted(path.rglob("*.xml"))
-        if not {ATTEMPTS, "overlay"} & set(file.relative_to(path).parts)
+        if not {ATTEMPTS, OVERLAY} & set(file.relative_to(path).parts)
         and not (output and file.resolve() == output.resolve())
         and _meant_as_junit(file)
     ]
@@ -143,13 +143,14 @@ def _merged(sources: Iterable[list[Row]]) -> list[Row]:
     """One run's test may be in several sources. Another run of that test is another row."""
     merged: dict[object, Row] = {}
     cancelled: set[tuple[str, str]] = set()
-    failed: dict[object, str] = {}
+    first: dict[object, Row] = {}
     for rows in sources:
         seen: Counter[tuple[str, ...]] = Counter()
         for row in rows:
             # A user's test that shares a measurement has that one's name in junit, and its own in the record.
             testcase = (row.cell, row.names, row["node"], row["started"])
-            if row.red and row.names and row["started"] and failed.setdefault(testcase, row.test) != row.test:
+            other = first.setdefault(testcase, row) if row.names and row["started"] else row
+            if other.test != row.test and (other.red or not row.red):
                 continue
             if not row["started"]:
                 # A killed worker's test, which its result also shows as cancelled, has no run to name.
@@ -179,7 +180,7 @@ def _add_earlier(inputs: Inputs, folders: Iterable[Path]) -> None:
     for folder in folders:
         for file in sorted((folder / ATTEMPTS).rglob(RESULT)):
             try:
-                if "overlay" not in file.relative_to(folder).parts:
+                if OVERLAY not in file.relative_to(folder).parts:
                     runs.append(Run(read_result(file.parent), file.parent))
             except InputError as error:
                 inputs.problems.append(str(error))

@@ -1,10 +1,11 @@
-"""The CI summary, for someone on a phone: counts, failures, scores, then perf."""
+"""The CI summary, for someone on a phone: counts, failures, then each gate's table."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from servegate import registry
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
@@ -113,29 +114,23 @@ def _advice(text: str) -> str:
 def _sections(rows: list[Row]) -> Iterator[_Section]:
     rates = [f"- {_name(cell, test)}: {rate}" for (cell, test), rate in failure_rates(rows).items()]
     yield _Section("Repeated tests", "failure rate", rates)
-    scores = [_score(row) for row in rows if row["score"]]
-    yield _Section("Accuracy", "score", scores, ("Test", "Score", "Gate", "Verdict"))
-    points = [_point(row) for row in rows if row["requests"]]
-    columns = ("Test", "Total tok/s", "Output tok/s", "Mean TTFT ms", "Mean TPOT ms", "Gate", "Verdict")
-    yield _Section("Performance", "perf point", points, columns)
-    rest = [row for row in rows if not (row.red or (row.verdict is Verdict.PASSED and phrases.measured(row)))]
+    for shown in {id(gate.summary): gate.summary for gate in registry.gates().values()}.values():
+        lines = [_table_row(row, shown.columns.values()) for row in rows if phrases.summary_of(row) is shown]
+        yield _Section(shown.title, shown.noun, lines, ("Test", *shown.columns, "Gate", "Verdict"))
+    rest = [
+        row for row in rows if not (row.red or (row.verdict is Verdict.PASSED and phrases.summary_of(row)))
+    ]
     yield _Section("Other tests", "other test", [_other(group) for group in incidents(rest)])
     yield _Section("Notes", "note", list(_notes(rows)))
 
 
-def _score(row: Row) -> str:
-    score = f"**{phrases.shown(row, 'score')}**<br>{phrases.extent(row)}"
-    return _cells([_name(row.cell, row.test), score, _gate(row), _verdict(row)])
-
-
-def _point(row: Row) -> str:
-    names = ("total_tok_s", "output_tok_s", "mean_ttft_ms", "mean_tpot_ms")
-    figures = [phrases.shown(row, name) for name in names]
+def _table_row(row: Row, templates: Iterable[str]) -> str:
+    figures = [phrases.filled(template, row) for template in templates]
     return _cells([_name(row.cell, row.test), *figures, _gate(row), _verdict(row)])
 
 
 def _gate(row: Row) -> str:
-    return "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.extras(row)])
+    return "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.details(row)])
 
 
 def _verdict(row: Row) -> str:

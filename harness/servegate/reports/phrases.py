@@ -1,21 +1,15 @@
 """A row's figures in words, shared by the terminal and the summary."""
 
+import re
 from collections.abc import Iterator
 
-from servegate.gates.workloads.spec import METRICS
+from servegate import registry
+from servegate.gates.base import Summary
 from servegate.reports.failure import WHOSE
 from servegate.reports.rows import FOREIGN, Row
-from servegate.text import number, percent
+from servegate.text import number
 
-_PERF = (
-    {"total_tok_s": "{} total tok/s", "output_tok_s": "{} output tok/s"},
-    {"mean_ttft_ms": "mean TTFT {} ms", "mean_tpot_ms": "mean TPOT {} ms"},
-)
-_EXTRAS = {
-    "acceptance_length": "acceptance length {}",
-    "joules_per_token": "{} J/token",
-    "host_hits": "{} host hits",
-}
+_FIELD = re.compile(r"\{(\w+)\}")
 _UNNAMED_GATES = ("threshold", "baseline", "inconclusive")
 
 
@@ -30,17 +24,34 @@ def shown(row: Row, name: str) -> str:
     return number(value, next((at for at in range(4, 11) if number(own, at) != number(limit, at)), 4))
 
 
-def extent(row: Row) -> str:
-    """What a score rests on."""
-    return ", ".join(f"{shown(row, name)} {name}" for name in ("questions", "truncated", "empty"))
+def summary_of(row: Row) -> Summary | None:
+    """How to show a row that has a measurement. One from a bare junit file tells its gate by its figures."""
+    own = [gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, "")]
+    return next((summary for summary in own if row[summary.figure]), None)
+
+
+def filled(template: str, row: Row) -> str:
+    return _FIELD.sub(lambda field: shown(row, field[1]), template)
 
 
 def measurements(row: Row) -> Iterator[str]:
-    if row["score"]:
-        yield f"score {shown(row, 'score')}: {extent(row)}"
-    for line in _PERF:
-        if figures := [form.format(shown(row, name)) for name, form in line.items() if row[name]]:
-            yield ", ".join(figures)
+    """Without the parts whose first figure is missing."""
+    if summary := summary_of(row):
+        for line in summary.lines or [[f"{heading} {text}" for heading, text in summary.columns.items()]]:
+            parts = [part for part in line if all(row[name] for name in _FIELD.findall(part)[:1])]
+            yield from [filled(", ".join(parts), row)] if parts else []
+
+
+def details(row: Row) -> list[str]:
+    limited = row["acceptance_length_limit"] and summary_of(row)
+    found = (
+        [f"acceptance length {shown(row, 'acceptance_length')}"]
+        if row["acceptance_length"] and not limited
+        else []
+    )
+    figures = {name: value for name in row.facts if (value := row.figure(name)) is not None}
+    own = (gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, ""))
+    return list(dict.fromkeys([*found, *(text for summary in own for text in summary.details(figures))]))
 
 
 def gates(row: Row) -> list[str]:
@@ -54,50 +65,10 @@ def gates(row: Row) -> list[str]:
     return found or [kind for kind in _UNNAMED_GATES if kind == row["gate"]]
 
 
-def _score_gates(row: Row) -> Iterator[str]:
-    if row["score_limit"]:
-        yield f"threshold {shown(row, 'score_limit')}"
-    if row["score_baseline"]:
-        yield f"baseline {shown(row, 'score_baseline')}"
-    drop, low, high = (row.figure(name) for name in ("drop", "drop_low", "drop_high"))
-    if drop is not None and low is not None and high is not None:
-        change = f"change {_points(drop)} points ({_points(high)} to {_points(low)})"
-        yield f"{change}, {shown(row, 'lost')} lost, {shown(row, 'gained')} gained"
-
-
 def _points(drop: float) -> str:
     """An interval that only just leaves out zero must not seem to touch it."""
     change = 0 - 100 * drop
     return f"{change:+.1g}" if 0 < abs(change) < 0.05 else f"{change:+.1f}"
-
-
-def _changes(row: Row) -> list[str]:
-    changes = [
-        f"{metric} {value / reference - 1:+.1%}"
-        for metric in METRICS
-        if (reference := row.figure(f"{metric}_baseline")) and (value := row.figure(metric)) is not None
-    ]
-    return [f"against the baseline {', '.join(changes)}"] if changes else []
-
-
-def extras(row: Row) -> list[str]:
-    found = [
-        form.format(shown(row, name))
-        for name, form in _EXTRAS.items()
-        if row[name] and not (row[f"{name}_limit"] and measured(row))
-    ]
-    ideal, hits = row.figure("theoretical_hit_rate"), row.figure("hit_rate")
-    if ideal is not None:
-        found.append(f"theoretical hit rate {percent(ideal, 1)}")
-    if hits is not None and row["requests"] and (hits or ideal is not None):
-        found.append(f"hit rate {percent(hits, 1)}")
-    if row.figure("failed_requests"):
-        found.append(f"{shown(row, 'failed_requests')} of {shown(row, 'requests')} requests failed")
-    return found
-
-
-def measured(row: Row) -> bool:
-    return bool(row["score"] or row["requests"])
 
 
 def whose(row: Row) -> str:

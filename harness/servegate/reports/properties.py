@@ -1,15 +1,18 @@
 """One test's facts as junit properties, from which every text view is built."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import get_args
 
-from servegate.gates.workloads.spec import METRICS
+from pydantic import JsonValue
+
+from servegate.catalog.names import is_pinned
+from servegate.gates.baseline import finite
 from servegate.record.judgement import GateBasis, Judgement
-from servegate.record.result import KINDS, Outcome, Result
+from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Verdict
+from servegate.registry import gates
 from servegate.reports.failure import other_culprit
 from servegate.text import printable, shown
 
@@ -54,13 +57,14 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "notes": [
             *_unknown(outcome),
             *(judgement.notes if judgement else ()),
-            *(outcome.perf.notes if outcome.perf else ()),
+            *(outcome.measurement.notes if outcome.measurement else ()),
         ],
         "cell_notes": [*result.notes, str(result.definition.get("note") or "")],
     }
     facts = {name: printable(text, 2000 if name == "repro" else 1000) for name, text in texts.items()}
     facts |= {name: _listed(items) for name, items in lists.items()}
-    facts |= {name: _exact(value) for name, value in figures(outcome).items()}
+    # A gate's figure does not take the place of a property that every test has.
+    facts |= {name: _exact(value) for name, value in figures(outcome).items() if name not in facts}
     return [(name, value) for name, value in facts.items() if value or name in ALWAYS]
 
 
@@ -70,37 +74,26 @@ def figures(outcome: Outcome) -> dict[str, float]:
         counters = outcome.activity.counters
         found |= {"hit_rate": counters.hit_rate, "acceptance_rate": counters.acceptance_rate}
         found["acceptance_length"] = counters.acceptance_length
-    if accuracy := outcome.accuracy:
-        found["score"] = accuracy.score if accuracy.questions else None
-        found |= {"questions": accuracy.questions, "truncated": accuracy.truncated, "empty": accuracy.empty}
-    if perf := outcome.perf:
-        found |= {"concurrency": perf.concurrency, "requests": perf.requests}
-        found["failed_requests"] = perf.failed_requests
-        found |= {name: perf.metrics[name] for name in METRICS if name in perf.metrics}
-    if outcome.offload:
-        found["host_hits"] = outcome.offload.host_hits
+    if outcome.measurement:
+        found |= outcome.measurement.figures()
     if outcome.judgement:
         found |= _expectations(outcome.judgement)
-    return {name: value for name, value in found.items() if value is not None and math.isfinite(value)}
+    return finite(found)
 
 
 def marks(result: Result, outcome: Outcome) -> list[str]:
     """What a reader must know before quoting the figures."""
-    used, accuracy, perf = result.used, outcome.accuracy, outcome.perf
+    used, measured = result.used, outcome.measurement
     ran = outcome.verdict in (Verdict.PASSED, Verdict.REGRESSED) or other_culprit(outcome)
-    if not (accuracy or perf or ran or outcome.lacks_gate):
+    if not (measured or ran or outcome.lacks_gate):
         return []
-    unopposed = outcome.lacks_gate or ((accuracy or perf) and outcome.verdict is Verdict.PASSED)
-    cut = f"accuracy.{outcome.name}.limit" in used.overridden
-    cut |= bool(outcome.judgement and outcome.judgement.shortened)
+    unopposed = outcome.lacks_gate or (measured and outcome.verdict is Verdict.PASSED)
     applies = {
         "forced acceptance": used.forced_acceptance is not None,
         "ungated": unopposed and outcome.gate == "none",
         "inconclusive": outcome.gate == "inconclusive",
-        "shortened": accuracy and cut and accuracy.planned < accuracy.total,
-        "stopped early": accuracy and accuracy.questions < accuracy.planned,
-        "unpinned image": used.image and "sha256:" not in used.image,
-        "not comparable": perf and not perf.comparable,
+        **dict.fromkeys(measured.marks(outcome, used) if measured else (), True),
+        "unpinned image": used.image and not is_pinned(used.image),
     }
     return [mark for mark, holds in applies.items() if holds]
 
@@ -113,7 +106,8 @@ def changed_settings(result: Result) -> list[str]:
 
 
 def _unknown(outcome: Outcome) -> list[str]:
-    found = (("kind", outcome.kind, KINDS), ("gate", outcome.gate, get_args(GateBasis)))
+    kinds = (OWN, *(gate.kind for gate in gates().values()))
+    found = (("kind", outcome.kind, kinds), ("gate", outcome.gate, get_args(GateBasis)))
     return [f"this servegate does not know the {what} {it}" for what, it, known in found if it not in known]
 
 
@@ -141,3 +135,25 @@ def _listed(items: Iterable[str]) -> str:
 
 def _exact(value: float) -> str:
     return str(value) if isinstance(value, int) else repr(float(value))
+
+
+def trusted(outcome: Outcome) -> bool:
+    """The judgement counts too: `known_failure` may stand for an invalid measurement."""
+    measured = (Verdict.PASSED, Verdict.REGRESSED)
+    if outcome.judgement and outcome.judgement.verdict not in measured:
+        return False
+    return outcome.lacks_gate or outcome.verdict in (*measured, Verdict.FLAKY, Verdict.KNOWN_FAILURE)
+
+
+def defined(result: Result, *keys: str) -> JsonValue:
+    """A field of the stored cell, or None. It is not validated, so that any release's can be read."""
+    value: JsonValue = result.definition
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def tier(result: Result) -> str:
+    return str(
+        result.used.offload.tier if result.used.offload else defined(result, "offload", "tier") or "none"
+    )

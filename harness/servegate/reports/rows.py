@@ -8,10 +8,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from servegate.errors import InputError
-from servegate.record.result import Outcome, Result
+from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Fault, Verdict
+from servegate.registry import gate_of_kind, gates
 from servegate.reports.failure import explain
-from servegate.reports.junit_names import junit_names, shipped_nodeid
 from servegate.reports.properties import ALWAYS, properties
 from servegate.text import printable, shown
 
@@ -99,10 +99,7 @@ def outcomes_of(result: Result, folder: Path | None = None) -> list[Outcome]:
         missing = [""]
     return [
         *result.outcomes,
-        *(
-            Outcome(test=test, kind="custom", verdict=fault.verdict, fault=fault, repro=repro)
-            for test in missing
-        ),
+        *(Outcome(test=test, kind=OWN, verdict=fault.verdict, fault=fault, repro=repro) for test in missing),
     ]
 
 
@@ -110,7 +107,7 @@ def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
     outcomes = _one_for_each_test(result, outcomes_of(result, folder))
     if stop := result.shutdown:
         repro = outcomes[-1].repro if outcomes else ""
-        outcomes.append(Outcome(test=SHUTDOWN, kind="custom", verdict=stop.verdict, fault=stop, repro=repro))
+        outcomes.append(Outcome(test=SHUTDOWN, kind=OWN, verdict=stop.verdict, fault=stop, repro=repro))
     result = result.model_copy(update={"shutdown": None})
     unserved = [] if result.used.url or "start" in result.phases else [UNSERVED]
     return [
@@ -129,11 +126,11 @@ def _one_for_each_test(result: Result, outcomes: list[Outcome]) -> list[Outcome]
     measured: dict[str | None, int] = {}
     for outcome in outcomes:
         nodeid = result.nodeids.get(outcome.test)
-        if outcome.kind == "custom" and nodeid and (at := measured.get(nodeid)) is not None:
+        if outcome.kind == OWN and nodeid and (at := measured.get(nodeid)) is not None:
             own = {"verdict": outcome.verdict, "fault": outcome.fault, "repro": outcome.repro}
             kept[at] = kept[at].model_copy(update=own)
             continue
-        if outcome.kind != "custom" and outcome.verdict is Verdict.PASSED:
+        if outcome.kind != OWN and outcome.verdict is Verdict.PASSED:
             measured[nodeid] = len(kept)
         kept.append(outcome)
     return kept
@@ -145,7 +142,7 @@ def _names(result: Result, outcome: Outcome) -> tuple[str, str] | None:
 
 
 def _own_pass(outcome: Outcome) -> bool:
-    return outcome.kind == "custom" and outcome.verdict is Verdict.PASSED
+    return outcome.kind == OWN and outcome.verdict is Verdict.PASSED
 
 
 def rows_from_junit(path: Path) -> list[Row]:
@@ -200,7 +197,7 @@ def _implied(
     implied = {"test": (within.removesuffix("]") if "[" in name else within) or name}
     if cause := _message(case.find("skipped") if problem is None else problem):
         implied["cause"] = cause
-    if facts["verdict"] == Verdict.PASSED and facts.keys() & {"score", "requests"}:
+    if facts["verdict"] == Verdict.PASSED and any(gate.summary.figure in facts for gate in gates().values()):
         implied["marks"] = {"none": "ungated", "inconclusive": "inconclusive"}.get(facts.get("gate", ""), "")
     return implied
 
@@ -228,3 +225,15 @@ def _verdict(text: str) -> Verdict:
         return Verdict(text)
     except ValueError:
         return Verdict.INVALID
+
+
+def shipped_nodeid(kind: str, cell: str, test: str) -> str | None:
+    return f"{gate.test}[{cell}-{test}]" if (gate := gate_of_kind(kind)) else None
+
+
+def junit_names(nodeid: str) -> tuple[str, str]:
+    """The classname and the name."""
+    address, bracket, parameters = nodeid.partition("[")
+    file, *parts = address.split("::")
+    *classes, name = file.removesuffix(".py").replace("/", "."), *parts
+    return ".".join(classes), f"{name}{bracket}{parameters}"

@@ -12,10 +12,13 @@ MOST_NAMES = 6
 
 def exit_status(rows: Sequence[Row]) -> int:
     """0 when something was measured and nothing is red."""
+    return 0 if measured_any(rows) and not any(row.red for row in rows) else 1
+
+
+def measured_any(rows: Sequence[Row]) -> bool:
     ran = [row for row in rows if row.verdict is not Verdict.SKIPPED]
     # Tests that only read a cell's definition do not make up for those that were skipped.
-    measured = ran if len(ran) == len(rows) else [row for row in ran if UNSERVED not in row.facts.items()]
-    return 0 if measured and not any(row.red for row in rows) else 1
+    return any(len(ran) == len(rows) or UNSERVED not in row.facts.items() for row in ran)
 
 
 def headline(rows: Sequence[Row]) -> str:

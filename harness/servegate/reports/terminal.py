@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from servegate.record.verdict import Verdict
+from servegate.registry import gate_of_kind
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally, unjudged
@@ -35,7 +36,9 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             lines = "\n".join(_lines(row, before))
             grid.add_row(Text("" if long else row.test), Text(row.verdict.value), Text(lines))
             console.print(Padding(grid, (0, 0, 0, 2)))
-        if any(row["quick_check"] and row["kind"] != "quick_check" for row in own):
+        if any(
+            row["quick_check"] and not ((gate := gate_of_kind(row["kind"])) and gate.at_start) for row in own
+        ):
             console.print(Text("  quick check: passed"))
         for (_, test), rate in failure_rates(own).items():
             console.print(Text(f"  {test}: {rate}"), soft_wrap=True)
@@ -47,14 +50,14 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
 
 
 def _lines(row: Row, before: Row | None) -> Iterator[str]:
-    measured = phrases.measured(row)
+    measured = phrases.summary_of(row)
     if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
         repeated = before and before["cause"] == row["cause"]
         yield "as above" if repeated else printable(row["cause"], 300)
     yield from phrases.measurements(row)
     # A red test's cause has given its gate.
     gates = phrases.gates(row) if measured and row.verdict is Verdict.PASSED else []
-    if details := [*gates, *phrases.extras(row)]:
+    if details := [*gates, *phrases.details(row)]:
         yield "; ".join(details)
     if row["marks"]:
         yield " ".join(f"[{mark}]" for mark in row.items("marks"))

@@ -3,11 +3,14 @@
 import errno
 import traceback
 from contextlib import suppress
+from typing import get_args
 
+from servegate import registry
 from servegate.catalog.cell import KnownFailure
 from servegate.errors import InputError
+from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome
-from servegate.record.verdict import Fault, FaultError, Verdict
+from servegate.record.verdict import NO_GATE, Fault, FaultError, Verdict
 from servegate.runner.recorder import Recorder
 from servegate.secrets import redact
 
@@ -32,8 +35,17 @@ def fault_of(error: BaseException, recorder: Recorder) -> Fault:
     return Fault(
         verdict=Verdict.INTERNAL,
         cause=f"{type(error).__name__}: {error}".splitlines()[0],
-        advice=f"This is a bug in servegate. Please report it, with {TRACEBACK} from the artifacts.",
+        advice=f"This is a bug in {_author(error)}. Please report it, with {TRACEBACK} from the artifacts.",
     )
+
+
+def _author(error: BaseException) -> str:
+    """The package, of all that add a gate, a backend or a runtime, whose code ran last."""
+    points = [point for group in get_args(registry.Group) for point in registry.registered(group).values()]
+    added = {point.module.partition(".")[0] for point in points} - {"servegate"}
+    frames = traceback.walk_tb(error.__traceback__)
+    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
+    return next((name for name in reversed(packages) if name in added), "servegate")
 
 
 def worth_retrying(outcome: Outcome) -> bool:
@@ -60,4 +72,21 @@ def flaky(first: Fault) -> Fault:
             "cause": f"passed on a retry, after it {first.verdict}: {first.cause}",
             "advice": "The failed try is under attempts/. --cell-repeat=N measures how often it happens.",
         }
+    )
+
+
+def ungated(why: str, advice: str) -> Fault:
+    """`--cell-require-gate`: a measurement that nothing could have failed is no pass."""
+    cause = f"--cell-require-gate is given, and {why}"
+    return Fault(verdict=Verdict.CONFIG, cause=cause, advice=advice, signature=NO_GATE, deterministic=True)
+
+
+def unjudged(judgement: Judgement) -> Fault | None:
+    """For a measurement that passed."""
+    if judgement.gate not in ("none", "inconclusive"):
+        return None
+    return ungated(
+        f"its gate is {judgement.gate}: {judgement.reason}",
+        "Run it as its threshold or baseline was measured. If these figures are right, "
+        "`servegate baseline add` takes them; --replace drops runs of another protocol.",
     )

@@ -13,7 +13,8 @@ from servegate.config.site import NodeSettings, Site
 from servegate.node.gpu_fit import detect
 from servegate.node.owner import Owner
 from servegate.node.vram import await_release
-from servegate.runtimes.orphans import KEEPALIVE, Found, find_servers
+from servegate.runtimes.base import Found
+from servegate.runtimes.orphans import KEEPALIVE, find_servers
 
 _POLL_SECONDS = 5
 

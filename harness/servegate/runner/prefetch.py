@@ -13,7 +13,6 @@ import time
 from contextlib import suppress
 
 from servegate.assets import weights
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.catalog.dump import definition, from_definition
 from servegate.config.options import Options
@@ -21,6 +20,7 @@ from servegate.config.site import Site
 from servegate.node import node_lock
 from servegate.node.gpu_fit import detect, fit
 from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
 from servegate.runtimes.docker.images import find_image, obtain_image
 
 

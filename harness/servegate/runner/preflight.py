@@ -1,23 +1,32 @@
 """The checks that need neither a GPU lease nor a download."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from pathlib import Path
 
+from servegate.assets.weights import check_hub
+from servegate.backends.launch import Checkpoint
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
-from servegate.gates.traces.spec import Traces
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.gates.base import all_cases
+from servegate.node.gpus import GpuSource
+from servegate.node.host import check_host
 from servegate.node.preflight import PreflightCheck
+from servegate.record.result import Allocation
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.registry import backend_for
 from servegate.runner.selection import problems_of
-from servegate.runtimes.docker.overlay import dockerfile_of
+from servegate.runtimes.base import Runtime, runtime_for
 
 
-def require(findings: Iterable[PreflightCheck], note: Callable[[str], None] = lambda _: None) -> None:
-    for finding in findings:
-        if not finding.ok:
-            raise finding.error()
-        if finding.note:
-            note(f"{finding.text}.")
+def require(checks: Iterable[PreflightCheck], note: Callable[[str], None] = lambda _: None) -> None:
+    for check in checks:
+        if not check.ok:
+            raise check.error()
+        if check.note:
+            note(f"{check.text}.")
 
 
 def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell:
@@ -33,16 +42,10 @@ def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell
 
 def offline_faults(cell: Cell) -> list[Fault]:
     """What a run would refuse on any node, beyond the catalog's own checks."""
-    from servegate.gates.traces.corpus import inspect
-
-    checks: list[Callable[[], object]] = []
-    if cell.runtime == "docker":
-        checks.append(partial(image_of, cell))
-    if cell.overlay:
-        checks.append(partial(dockerfile_of, cell, cell.overlay))
-    checks += [partial(inspect, load, cell) for load in cell.perf.values() if isinstance(load, Traces)]
+    named = {(case.gate_name, case.name): case for case in all_cases(cell)}.values()
+    inputs = [partial(case.gate.check_inputs, cell, case, None) for case in named if case.gate]
     faults = []
-    for check in checks:
+    for check in (runtime_for(cell, None).check_files, *inputs):
         try:
             check()
         except FaultError as error:
@@ -50,8 +53,32 @@ def offline_faults(cell: Cell) -> list[Fault]:
     return faults
 
 
-def image_of(cell: Cell) -> str:
-    if not cell.image:
-        advice = "Give the cell an `image` (or --cell-image=REF), or set `runtime: process`."
-        raise fault_error(Verdict.CONFIG, f"{cell.id}: image: a container needs one", advice=advice)
-    return cell.image
+def check_node(
+    cell: Cell, runtime: Runtime, source: GpuSource, site: Site, results: Path, pool: Allocation | None = None
+) -> list[PreflightCheck]:
+    """For a cell that fits the GPUs. `pool` is its offload tier's, once that is known."""
+    connections = max((case.connections for case in all_cases(cell)), default=0)
+    return check_host(
+        cell,
+        source,
+        site,
+        results=results,
+        allocation=pool,
+        isolated=runtime.isolated,
+        connections=connections,
+    )
+
+
+def checkpoints(cell: Cell, options: Options) -> dict[Checkpoint, float | None]:
+    """The weights that a cell needs, with their size in GB where the catalog gives it."""
+    return {
+        Checkpoint(each.repo, options.drafts.get(each.repo) or each.revision): (
+            cell.model.size_gb if each.repo == cell.model.repo else None
+        )
+        for each in backend_for(cell).checkpoints(cell)
+    }
+
+
+def check_weights(cell: Cell, options: Options) -> Iterator[PreflightCheck]:
+    """Access and disk, which take seconds to find, before a pull that takes minutes."""
+    return (check_hub(each, options.site, size) for each, size in checkpoints(cell, options).items())

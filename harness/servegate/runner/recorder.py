@@ -1,7 +1,8 @@
-"""Keeps a cell's folder: `result.json` as each test ends, and earlier runs under attempts/."""
+"""Keeps a cell's folder: `result.json` as each test ends, the debug log, and earlier runs under attempts/."""
 
 import errno
 import hashlib
+import logging
 import os
 import shutil
 import socket
@@ -18,16 +19,36 @@ from servegate.catalog.dump import definition
 from servegate.catalog.load import Entry
 from servegate.config.options import Options
 from servegate.config.site import Site
+from servegate.context import Context
+from servegate.progress import Status
 from servegate.record.masking import Masker
 from servegate.record.result import Attempt, Outcome, Provenance, Result
 from servegate.record.store import RESULT, DiskReserve, is_blank, new_attempt, set_aside, write_atomically
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.secrets import secret_values
+from servegate.text import printable
 
+DEBUG_LOG = "debug.log"
+_log = logging.getLogger("servegate")
 _OF_THE_LAUNCH = ("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload")
 
 
+class _DebugLog(logging.Handler):
+    """Opens its file for each line, as a retry moves the logs away. A full disk is for others to report."""
+
+    def __init__(self, path: Path, masker: Masker) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(name)s: %(message)s"))
+        self._path, self._masker = path, masker
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError), self._path.open("a", encoding="utf-8", errors="replace") as file:
+            print(printable(self._masker.text(self.format(record)), 8000), file=file)
+
+
 class Recorder:
+    """One for each run of a cell."""
+
     def __init__(self, entry: Entry, options: Options, planned: Sequence[str]) -> None:
         self.folder = options.results / entry.id
         self.secrets = secret_values(options.site)
@@ -58,6 +79,22 @@ class Recorder:
             self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
         self._lock = lock_for(self.folder, options.site)
         self._reserve = DiskReserve()
+        self._options = options
+        self._debug_log = _DebugLog(self.folder / DEBUG_LOG, self.masker)
+
+    def context(self, status: Status) -> Context:
+        used, overridden = self.result.used, tuple(self.result.used.overridden)
+        return Context(
+            self._options,
+            self.folder,
+            status,
+            self.note,
+            used,
+            overridden,
+            self.save,
+            self.secrets,
+            self.masker,
+        )
 
     def claim(self, *, if_blank: bool = False) -> bool:
         """Put this record in the place of an earlier one, without keeping the folder or waiting for it."""
@@ -87,10 +124,15 @@ class Recorder:
             raise _unwritable(error) from None
         self.save()
         self._reserve.take(self.folder.parent)
+        _log.setLevel(logging.DEBUG)
+        _log.propagate = False
+        _log.addHandler(self._debug_log)
 
-    def add(self, outcome: Outcome) -> Outcome:
-        outcome = self.masker.record(outcome.model_copy(deep=True))
-        self.result.outcomes.append(outcome)
+    def add(self, outcome: Outcome, *, replacing: Outcome | None = None) -> Outcome:
+        outcome, outcomes = self.masker.record(outcome.model_copy(deep=True)), self.result.outcomes
+        _log.debug("%s: %s: %s", outcome.test, outcome.verdict, outcome.cause)
+        at = next((at for at, each in enumerate(outcomes) if each is replacing), len(outcomes))
+        outcomes[at : at + 1] = [outcome]
         try:
             self.save()
         except FaultError as error:
@@ -132,6 +174,7 @@ class Recorder:
 
     def note(self, text: str) -> None:
         if (text := self.masker.text(text)) not in self.result.notes:
+            _log.debug("note: %s", text)
             self.result.notes.append(text)
 
     def save(self) -> None:
@@ -148,6 +191,7 @@ class Recorder:
         # `add` has already put a full disk on the tests themselves.
         with suppress(FaultError):
             self.save()
+        _log.removeHandler(self._debug_log)
         self._reserve.release()
         self._lock.release()
 

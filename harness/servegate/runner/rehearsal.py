@@ -11,19 +11,17 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from servegate.backends.flags import Flags
-from servegate.backends.registry import backend_for
+from servegate.backends.launch import ProcessSpec
 from servegate.diagnosis import log
 from servegate.diagnosis.signatures import Signatures
 from servegate.node.jit_cache import cache_env
 from servegate.record.verdict import Fault, Verdict
-from servegate.runner.commands import LaunchConfig
+from servegate.registry import backend_for
 from servegate.runtimes import rehearsal_script as script
-from servegate.runtimes.base import Exit, Instance
-from servegate.runtimes.docker.container import ROOT_SQUASH
+from servegate.runtimes.base import ROOT_SQUASH, Exit, Instance, LaunchConfig, Runtime, device_paths
 
 NAME = "rehearsal"
 
-Start = Callable[[Sequence[str], Mapping[str, str]], Instance]
 
 _LIMIT = 300
 """Seconds. AITER may compile a module as it is imported."""
@@ -62,6 +60,8 @@ class _Line(BaseModel):
 
 @dataclass
 class Rehearsal:
+    """What was found."""
+
     components: dict[str, str] = field(default_factory=dict)
     passed: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -72,24 +72,29 @@ class Rehearsal:
 
 
 def rehearse(
-    setup: LaunchConfig,
-    start: Start,
+    runtime: Runtime,
+    config: LaunchConfig,
+    start: Callable[[ProcessSpec], Instance],
     signatures: Signatures,
     progress: Callable[[str], None],
     *,
     engine: bool = True,
 ) -> Rehearsal:
     """Without `engine`, only the devices and the folders are tried."""
-    limit = min(_LIMIT, setup.cell.timeouts.start)
+    limit = min(_LIMIT, config.cell.timeouts.start)
     with tempfile.TemporaryDirectory(prefix="servegate-") as scratch:
-        job = _job(setup, None if setup.image else scratch, engine)
-        env = {**setup.launch.env, **(_NO_GPUS if _off_gpus(setup) else {}), script.JOB: json.dumps(job)}
-        instance = start([setup.python, "-c", _RUN_SCRIPT], env)
+        job = _job(runtime, config, None if runtime.isolated else scratch, engine)
+        env = {
+            **runtime.launch(config).env,
+            **(_NO_GPUS if _off_gpus(config) else {}),
+            script.JOB: json.dumps(job),
+        }
+        instance = start(ProcessSpec(NAME, (runtime.python(config), "-c", _RUN_SCRIPT), env))
         try:
             ended = _await_end(instance, limit, progress)
         finally:
             instance.stop(_GRACE)
-    return _Judge(setup, instance.log, signatures).judge(ended, job)
+    return _Judge(runtime, config, instance.log, signatures).judge(ended, job)
 
 
 def maskable(secrets: Sequence[str]) -> list[str]:
@@ -98,32 +103,31 @@ def maskable(secrets: Sequence[str]) -> list[str]:
     return [secret for secret in secrets if secret not in source]
 
 
-def _off_gpus(setup: LaunchConfig) -> bool:
-    return bool(setup.cell.gpus.count and not setup.gpus)
+def _off_gpus(config: LaunchConfig) -> bool:
+    return bool(config.cell.gpus.count and not config.gpus)
 
 
-def _job(setup: LaunchConfig, scratch: str | None, engine: bool) -> dict[str, object]:
-    backend, launch = backend_for(setup.cell), setup.launch
+def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bool) -> dict[str, object]:
+    backend, launch = backend_for(config.cell), runtime.launch(config)
     loaders = backend.loaders if engine else None
-    devices = [str(node) for gpu in setup.gpus if gpu.vendor == "amd" for node in gpu.devices]
-    variables = dict(launch.env)
-    if setup.image:
-        container = setup.container(launch.argv, launch.env)
-        devices, variables = list(container.devices.values()), dict(container.env)
-    if setup.cell.backend != "vllm":
+    devices = [
+        inside if runtime.isolated else str(node) for node, inside in device_paths(config.gpus).items()
+    ]
+    variables = config.env(launch.processes[-1])
+    if config.cell.backend != "vllm":
         variables.pop("VLLM_CACHE_ROOT", None)
     caches = [variables[name] for name in cache_env("") if variables.get(name)]
     return {
         "source": Path(script.__file__).read_text(encoding="utf-8"),
         "scratch": scratch,
         "devices": sorted(set(devices)),
-        "caches": [*caches, *([str(setup.profile_dir)] if setup.profile_dir else [])],
-        "checkpoints": [str(each.path) for each in setup.weights],
-        "argv": launch.argv if loaders and backend.stops_at_parser(setup.cell) else None,
-        "ports": list(setup.ports),
-        "model": setup.placement.path(setup.cell.model.repo) if loaders else None,
+        "caches": [*caches, *([str(config.profile_dir)] if config.profile_dir else [])],
+        "checkpoints": [str(each.path) for each in config.weights],
+        "argv": launch.argv if loaders and backend.stops_at_parser(config.cell) else None,
+        "ports": list(config.ports),
+        "model": config.placement.path(config.cell.model.repo) if loaders else None,
         "loaders": asdict(loaders) if loaders else None,
-        "trust": bool(Flags(setup.cell.args).switch("--trust-remote-code")),
+        "trust": bool(Flags(config.cell.args).switch("--trust-remote-code")),
     }
 
 
@@ -157,8 +161,10 @@ def _lines(path: Path) -> list[_Line]:
 class _Judge:
     """Red only for what would surely stop the real start too."""
 
-    def __init__(self, setup: LaunchConfig, path: Path, signatures: Signatures) -> None:
-        self._setup = setup
+    def __init__(self, runtime: Runtime, config: LaunchConfig, path: Path, signatures: Signatures) -> None:
+        self._runtime = runtime
+        self._argv = runtime.launch(config).argv
+        self._config = config
         self._log = path
         self._signatures = signatures
         self._lines = _lines(path)
@@ -167,7 +173,9 @@ class _Judge:
     def judge(self, ended: Exit | None, job: Mapping[str, object]) -> Rehearsal:
         rehearsal, lines = self._rehearsal, self._lines
         if not any(line.started for line in lines):
-            self._undecided(f"anything, as {self._setup.python} did not run its script", self._last_line())
+            self._undecided(
+                f"anything, as {self._runtime.python(self._config)} did not run its script", self._last_line()
+            )
             return rehearsal
         rehearsal.components = [line.components for line in lines if line.components is not None][-1]
         failed = {line.check: line for line in lines if line.check}
@@ -194,19 +202,19 @@ class _Judge:
         if line.check == "devices":
             advice = "Check the device's owner and mode, and that the image's user is in its group."
             self._refuse(Verdict.NODE, f"the server could not open {line.path}", line.error, advice)
-        elif line.check == "caches" and self._setup.cell.backend == "custom":
+        elif line.check == "caches" and self._config.cell.command:
             self._undecided(f"whether the server needs to write to {line.path}", line.error)
-        elif variables := [name for name, value in self._setup.cell.env.items() if value == line.path]:
+        elif variables := [name for name, value in self._config.cell.env.items() if value == line.path]:
             cause = f"env.{variables[0]}: the server could not write to {line.path}"
             self._refuse(Verdict.CONFIG, cause, line.error, "Name a folder that it can write to.")
         else:
             action = "write to" if line.check == "caches" else "read"
             advice = "Check that the folder's owner and mode suit the server's user."
-            advice += f" {ROOT_SQUASH}" if self._setup.image else ""
+            advice += f" {ROOT_SQUASH}" if self._runtime.isolated else ""
             self._refuse(Verdict.NODE, f"the server could not {action} {line.path}", line.error, advice)
 
     def _unparsed(self, ended: Exit | None, unrun: _Line | None) -> None:
-        argv, code = self._setup.launch.argv, ended.code if ended else None
+        argv, code = self._argv, ended.code if ended else None
         recent = log.last_lines(self._log, 40)
         # argparse's own way to refuse. vLLM prints hints after it.
         refusals = [line for line in recent if re.match(r"\S.{0,200}?: error: ", line)] if code == 2 else []
@@ -229,9 +237,9 @@ class _Judge:
         signature = next(known, None)
         cause = signature.cause if signature else "the engine refused its command line"
         advice = signature.advice if signature else "Correct the cell's args."
-        given = Flags(self._setup.cell.args)
+        given = Flags(self._config.cell.args)
         named = re.findall(r"(?<![\w-])--[\w-]+", line.partition(": error: ")[2])
-        sent = [flag for flag in named if flag in self._setup.launch.argv]
+        sent = [flag for flag in named if flag in self._argv]
         if sent and not any(flag in given for flag in sent):
             advice = (
                 f"{sent[0]} is not in the cell's args: servegate adds it for this backend, offload tier or "
@@ -241,8 +249,8 @@ class _Judge:
         self._refuse(Verdict.CONFIG, cause, line, advice, name, anywhere="invalid choice" not in line)
 
     def _load_failure(self, line: _Line) -> None:
-        cause = f"the {line.check} of {self._setup.cell.model.repo} does not load"
-        whole = all(each.whole for each in self._setup.weights)
+        cause = f"the {line.check} of {self._config.cell.model.repo} does not load"
+        whole = all(each.whole for each in self._config.weights)
         # vLLM and SGLang tell Mistral's format by the names of its weights.
         usual = line.usual and (whole or not Path(line.path, "params.json").exists())
         # Engines bring config classes of their own, but they all leave a custom tokenizer to its code.
@@ -273,7 +281,7 @@ class _Judge:
         anywhere: bool = True,
     ) -> None:
         """`anywhere`: it would be the same with the GPUs. Choices may follow from the platform found."""
-        if _off_gpus(self._setup) and not anywhere:
+        if _off_gpus(self._config) and not anywhere:
             self._undecided(f"whether {cause}", evidence, anywhere=False)
         elif not self._rehearsal.fault:
             self._rehearsal.fault = Fault(
@@ -286,7 +294,7 @@ class _Judge:
             )
 
     def _undecided(self, what: str, evidence: str, *, anywhere: bool = True) -> None:
-        lacking = _off_gpus(self._setup) and not anywhere
+        lacking = _off_gpus(self._config) and not anywhere
         self._rehearsal.needs_gpus |= lacking
         said = f": {log.clip(evidence)}" if evidence else "."
         self._rehearsal.notes.append(

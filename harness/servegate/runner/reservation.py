@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 
 from servegate.backends.launch import PORTS
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.node import leases
@@ -16,10 +15,13 @@ from servegate.node.leases import Lease
 from servegate.node.preflight import PreflightCheck
 from servegate.node.vram import await_idle, check_vram
 from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
 from servegate.runtimes.orphans import sweep
 
 
 class Reservation:
+    """Taken for one start, and given back with `release`, or at the end of `held`."""
+
     def __init__(self, cell: Cell, site: Site, source: GpuSource, progress: Callable[[str], None]) -> None:
         self.lease: Lease | None = None
         self._cell = cell
@@ -59,7 +61,7 @@ class Reservation:
             self.gpus,
             self._source,
             self._fraction,
-            balanced=self._cell.backend == "sglang",
+            balanced=backend_for(self._cell).balances_vram,
             timeout=self._cell.timeouts.release,
             progress=self._progress,
         )
@@ -91,7 +93,7 @@ class Reservation:
         self._held.callback(lease.release)
 
     def _clean(self, gpu: Gpu) -> bool:
-        return all(finding.ok for finding in check_vram([gpu], self._source, self._fraction))
+        return all(check.ok for check in check_vram([gpu], self._source, self._fraction))
 
     def _remove_orphans(self, containers: bool) -> None:
         # One that will not go is this cell's trouble only if it holds VRAM, which is checked afterwards.

@@ -1,37 +1,45 @@
 """One cell's run: one server, shared by all its tests."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 
-from servegate.backends.registry import backend_for
+from servegate.assets.weights import Weights
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.config.options import Options
-from servegate.gates import judgement as required
-from servegate.gates.accuracy.task_files import FOLDER as TASKS
 from servegate.gates.base import Case
-from servegate.gates.quick_check.questions import quick_check
 from servegate.node import node_lock
 from servegate.node.gpu_fit import detect, fit
 from servegate.node.gpus import GpuSource, NoGpus
-from servegate.node.host import check_host
-from servegate.node.preflight import PreflightCheck
 from servegate.progress import Display, Status
-from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome
-from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.record.store import KEPT_INPUTS
+from servegate.record.verdict import OWN_TEST, Fault, FaultError, Verdict
 from servegate.runner import faults
-from servegate.runner.bench import Bench
 from servegate.runner.deployment import Deployment
+from servegate.runner.gate_runner import GateRunner
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.prefetch import Prefetch
-from servegate.runner.preflight import require, require_sound
+from servegate.runner.preflight import check_node, check_weights, require, require_sound
 from servegate.runner.recorder import Recorder
-from servegate.runner.repro import BASELINE, SCRIPT, command
-from servegate.runner.supplies import Supplier, Supplies
-from servegate.runtimes.docker.overlay import FOLDER as OVERLAY
+from servegate.runner.repro import SCRIPT, command
+from servegate.runtimes.base import Runtime, runtime_for
 from servegate.serving.supervisor import Supervisor
+
+
+@dataclass
+class _Measured:
+    """A case, for the tests that share it."""
+
+    judged: Outcome
+    """By all of its gate's checks."""
+    recorded: Outcome
+    """As it stands in the result."""
+    first_crash: Fault | None
+    concluded: bool = False
+    """One of those tests has ended."""
 
 
 class CellRun:
@@ -46,6 +54,7 @@ class CellRun:
         display: Display,
         interrupts: Interrupts,
         following: Cell | None = None,
+        expected: Mapping[Case, Collection[str]] | None = None,
     ) -> None:
         self.entry = entry
         self.recorder = Recorder(entry, options, list(dict.fromkeys(case.test for case in cases)))
@@ -54,17 +63,21 @@ class CellRun:
         self.kept = False
         """Whether `close` left the server up."""
         self._cases = cases
+        self._expected = expected or {}
         self._options = options
         self._interrupts = interrupts
         self._status = Status(entry.id, display, self.recorder.result.phases)
+        self._context = self.recorder.context(self._status)
         self._prefetch = Prefetch(following, options)
         self._known = entry.cell.known_failure if entry.cell else None
-        self._measured: dict[Case, Outcome] = {}
+        self._measured: dict[Case, _Measured] = {}
+        self._at_start: dict[Case, Outcome] = {}
         self._retries = options.retries
         self._first_crash: Fault | None = None
         self._source: GpuSource = NoGpus()
-        self._bench: Bench | None = None
-        self._supplies: Supplies | None = None
+        self._gates: GateRunner | None = None
+        self._prepared: tuple[Runtime, Sequence[Weights]] | None = None
+        """Kept for a retry."""
         self._deployment: Deployment | None = None
         self._supervisor: Supervisor | None = None
 
@@ -73,20 +86,54 @@ class CellRun:
         with suppress(FaultError):
             self.recorder.open(self._status.progress)
 
-    def measure(self, case: Case) -> Outcome:
-        """Once, however many tests ask for it."""
+    def measure(self, case: Case, checks: Collection[str] | None = None) -> Outcome:
+        """Measured and recorded once, however many tests ask. It is judged by `checks`, or else by all."""
         if case not in self._measured:
             began = time.monotonic()
             outcome = self._with_retries(case)
             outcome.seconds = round(time.monotonic() - began, 3)
-            if self._bench:
-                self._bench.done(case)
-            self._measured[case] = self.record(outcome)
-        return self._measured[case]
+            if self._gates:
+                self._gates.done(case)
+            crash = self._first_crash
+            recorded = self.record(outcome)
+            self._measured[case] = _Measured(recorded, recorded, crash)
+        measured = self._measured[case]
+        fewer = checks is not None and case.gate and not set(case.gate.checks) <= set(checks)
+        if not (fewer and checks and self._gates and measured.judged.judgement):
+            return measured.judged
+        try:
+            judgement = self._gates.judge(case, checks)
+            changes = {"verdict": judgement.verdict, "judgement": judgement, "fault": None}
+        except Exception as error:  # noqa: BLE001 - a gate's bug gets a verdict too
+            fault = faults.fault_of(error, self.recorder)
+            changes = {"verdict": fault.verdict, "fault": fault}
+        outcome = measured.judged.model_copy(update=changes)
+        return self.recorder.masker.record(self._classified(outcome, measured.first_crash))
 
-    def serve(self, case: Case, loan: ExitStack | None = None) -> Supervisor | Outcome:
-        """The live server, or the recorded reason why there is none. A test has it until `loan` ends."""
-        outcome = self._with_retries(case, loan)
+    def conclude(self, case: Case, outcome: Outcome, own: Outcome, *, decides: bool) -> Outcome:
+        """Record how a test that took a measurement has ended, where the result does not show that yet.
+
+        The first such test, if it `decides` by checks of its own choice, gives the measurement its verdict.
+        Any other is recorded beside it, as `own`.
+        """
+        measured = self._measured[case]
+        first, measured.concluded = not measured.concluded, True
+        recorded, fault = measured.recorded, outcome.fault
+        alike = (outcome.verdict, fault) == (recorded.verdict, recorded.fault)
+        if alike and (outcome.judgement == recorded.judgement or not first):
+            return outcome
+        own_fault = fault and fault.signature == OWN_TEST
+        if first and decides and (own_fault or outcome.judgement != recorded.judgement):
+            outcome.repro = command(self.recorder, own) if own_fault else outcome.repro
+            measured.recorded = self.recorder.add(self._classified(outcome, None), replacing=recorded)
+            return measured.recorded
+        own.verdict, own.fault, own.judgement = outcome.verdict, fault, None if fault else outcome.judgement
+        own = self.record(own)
+        return outcome.model_copy(update={"verdict": own.verdict, "fault": own.fault, "repro": own.repro})
+
+    def serve(self, case: Case, user_test: ExitStack | None = None) -> Supervisor | Outcome:
+        """The live server, or the recorded reason why there is none. It is watched until `user_test` ends."""
+        outcome = self._with_retries(case, user_test)
         return self._supervisor if self._supervisor and not outcome.fault else self.record(outcome)
 
     def server_fault(self, *, suspect: bool) -> Fault | None:
@@ -96,37 +143,42 @@ class CellRun:
         return self.fault
 
     def record(self, outcome: Outcome) -> Outcome:
-        if outcome.verdict is Verdict.PASSED and self._first_crash:
-            outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(self._first_crash)
-        elif faults.is_known(outcome, self._known):
-            outcome.verdict = Verdict.KNOWN_FAILURE
-        elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
-            outcome.verdict = Verdict.NODE
-            outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
-        elif self._options.require_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
-            outcome.fault = required.found(outcome.judgement)
-            outcome.verdict = outcome.fault.verdict if outcome.fault else outcome.verdict
-        self._first_crash = None
+        crash, self._first_crash = self._first_crash, None
         outcome.repro = outcome.repro or command(self.recorder, outcome)
-        return self.recorder.add(outcome)
+        return self.recorder.add(self._classified(outcome, crash))
 
     def close(self) -> None:
         result, known = self.recorder.result, self._known
         try:
             self._stop(keep=not self._interrupts.signal)
         finally:
-            if known and result.outcomes and all(o.verdict is Verdict.PASSED for o in result.outcomes):
+            outcomes = [*result.outcomes, *(each.judged for each in self._measured.values())]
+            if known and outcomes and all(outcome.verdict is Verdict.PASSED for outcome in outcomes):
                 text = f"The known failure ({known.verdict}: {known.signature}) no longer occurs."
                 self._status.say(text)
                 self.recorder.note(text)
             self.recorder.close()
 
-    def _with_retries(self, case: Case, loan: ExitStack | None = None) -> Outcome:
-        while self._retry(outcome := self._attempt(case, loan)):
+    def _classified(self, outcome: Outcome, first_crash: Fault | None) -> Outcome:
+        """With the verdict that a retry, `known_failure` and the run's flags make of it."""
+        if outcome.verdict is Verdict.PASSED and first_crash:
+            outcome.verdict, outcome.fault = Verdict.FLAKY, faults.flaky(first_crash)
+        elif faults.is_known(outcome, self._known):
+            outcome.verdict = Verdict.KNOWN_FAILURE
+        elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
+            outcome.verdict = Verdict.NODE
+            outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
+        elif self._options.require_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
+            outcome.fault = faults.unjudged(outcome.judgement)
+            outcome.verdict = outcome.fault.verdict if outcome.fault else outcome.verdict
+        return outcome
+
+    def _with_retries(self, case: Case, user_test: ExitStack | None = None) -> Outcome:
+        while self._retry(outcome := self._attempt(case, user_test)):
             pass
         return outcome
 
-    def _attempt(self, case: Case, loan: ExitStack | None) -> Outcome:
+    def _attempt(self, case: Case, user_test: ExitStack | None) -> Outcome:
         outcome = case.outcome(Verdict.PASSED)
         starting = True
         try:
@@ -135,17 +187,19 @@ class CellRun:
                     self.recorder.open(self._status.progress)
                 if fault := self.server_fault(suspect=False):
                     raise FaultError(fault)
-                bench = self._checked()
-                if left_out := bench.left_out.get(case):
-                    return case.outcome(left_out.verdict, left_out)
-                supervisor = self._supervisor or self._start(bench)
+                gates = self._gates or self._preflight()
+                if case not in gates.left_out and not self._supervisor:
+                    self._start(gates)
                 starting = False
-                if case.kind == "quick_check":
-                    outcome.judgement = self._quick_check_judgement()
-                elif case.kind != "custom":
-                    self._take(bench, case, supervisor, outcome)
-                elif loan and self._deployment:
-                    loan.enter_context(self._deployment.lent())
+                if left_out := gates.left_out.get(case):
+                    return case.outcome(left_out.verdict, left_out)
+                assert self._deployment
+                if case in self._at_start:
+                    outcome = self._at_start[case]
+                elif case.gate:
+                    self._take(gates, case, self._deployment, outcome)
+                elif user_test:
+                    user_test.enter_context(self._deployment.watch_user_test())
             fault = self.server_fault(suspect=True) if outcome.verdict is Verdict.INVALID else None
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - our own bugs get a verdict too
             fault = faults.fault_of(error, self.recorder)
@@ -154,104 +208,87 @@ class CellRun:
             else:
                 fault = self.server_fault(suspect=fault.verdict is Verdict.INVALID) or fault
         if fault:
-            outcome.verdict, outcome.fault = fault.verdict, fault
-            outcome.judgement = outcome.perf = None
+            outcome.verdict, outcome.fault, outcome.judgement = fault.verdict, fault, None
+            if case.gate and case.gate.timed:
+                setattr(outcome, case.kind, None)
         return outcome
 
-    def _checked(self) -> Bench:
+    def _preflight(self) -> GateRunner:
         """The checks that take seconds."""
-        if self._bench:
-            return self._bench
-        cell, options = require_sound(self.entry), self._options
-        bench = Bench(cell, self._cases, options, self.recorder, self._status)
-        try:
-            with self._status.phase("preflight"):
-                if not options.url:
-                    self._source = detect(options.site)
-                    require([fit(cell, self._source, options.site)], self.recorder.note)
-                    require(self._host_findings(cell), self.recorder.note)
-                bench.check_inputs()
-        except BaseException:
-            bench.close()
-            raise
-        self._bench = bench
-        return bench
+        cell, site, note = require_sound(self.entry), self._options.site, self.recorder.note
+        self._runtime = runtime = runtime_for(cell, self._options.runtime)
+        with self._status.phase("preflight"):
+            if runtime.launches:
+                self._source = detect(site)
+                require([fit(cell, self._source, site)], note)
+                require(check_node(cell, runtime, self._source, site, self.recorder.folder), note)
+            gates = GateRunner(cell, self._cases, self._context, self._expected)
+            try:
+                gates.preflight()
+            except BaseException:
+                gates.close()
+                raise
+        self._gates = gates
+        return gates
 
-    def _host_findings(self, cell: Cell) -> list[PreflightCheck]:
-        site, runtime = self._options.site, self._options.runtime or cell.runtime
-        return check_host(
-            cell, self._source, site, results=self.recorder.folder, allocation=None, runtime=runtime
-        )
-
-    def _start(self, bench: Bench) -> Supervisor:
-        cell, options = self.entry.cell, self._options
-        assert cell
+    def _start(self, gates: GateRunner) -> None:
         self.recorder.result.quick_check_passed = False
-        self._deployment = Deployment(
-            cell, options, self.recorder, self._status, self._source, self._interrupts
-        )
-        if options.url:
-            bench.get_ready([])
-            supervisor = self._deployment.attach(options.url, bench.check)
-        else:
-            self._supplies = self._supplies or self._supply(cell, self._deployment)
-            bench.get_ready(self._supplies.weights)
+        deployment = self._deploy()
+        gates.warm_up(deployment.weights[0].path if deployment.weights else None)
 
-            def meanwhile() -> None:
-                bench.check()
-                self._prefetch.start()
+        def meanwhile() -> None:
+            gates.poll()
+            self._prefetch.start()
 
-            supervisor = self._deployment.start(self._supplies, meanwhile)
-        # Under a forced acceptance length the answers mean nothing.
-        if cell.quick_check and not self.recorder.result.used.forced_acceptance:
-            with self._status.phase("check"), supervisor.watch(self._status.progress) as watch:
+        supervisor = deployment.start(meanwhile)
+        for case in gates.at_start:
+            with self._status.phase("check"):
                 try:
-                    for note in quick_check(supervisor.endpoint, backend_for(cell).requested(cell), watch):
-                        self.recorder.note(note)
+                    if outcome := gates.measure_at_start(case, deployment):
+                        self._at_start[case] = outcome
                 except FaultError as error:
                     raise FaultError(supervisor.settle() or error.fault) from None
-            self.recorder.result.quick_check_passed = True
+        self.recorder.result.quick_check_passed = bool(self._at_start)
         self._supervisor = supervisor
-        return supervisor
 
-    def _quick_check_judgement(self) -> Judgement:
-        """It ran as the server started, and a failure would have ended that."""
-        if not self.recorder.result.quick_check_passed:
-            raise fault_error(Verdict.SKIPPED, "under a forced acceptance length no answer can be checked")
-        return Judgement(verdict=Verdict.PASSED, gate="threshold", reason="the server started and answered")
-
-    def _supply(self, cell: Cell, deployment: Deployment) -> Supplies:
-        supplier = Supplier(cell, self._options, self.recorder, self._status)
-        with self._status.phase("preflight"):
-            supplier.check_weights()
-        supplies = supplier.fetch_engine()
-        require_sound(self.entry, supplies.image.env if supplies.image else {})
-        if supplies.can_rehearse(cell):
-            supplies.weights = supplier.fetch_weights(small=True)
-            rehearsal = deployment.rehearse(supplies)
-            self.recorder.result.used.components = rehearsal.components
+    def _deploy(self) -> Deployment:
+        """With all that takes no GPU for long: the image or environment, a rehearsal, and the weights."""
+        cell, used = self._runtime.cell, self._context.used
+        if self._prepared:
+            runtime, weights = self._prepared
+            self._deployment = Deployment(cell, runtime, self._context, self._source, self._interrupts)
+            self._deployment.weights = weights
+            return self._deployment
+        if self._runtime.launches:
+            with self._status.phase("preflight"):
+                require(check_weights(cell, self._options))
+        runtime = self._runtime.prepare(self._context)
+        used.runtime = runtime.name
+        self._deployment = deployment = Deployment(
+            cell, runtime, self._context, self._source, self._interrupts
+        )
+        if runtime.launches:
+            require_sound(self.entry, runtime.image_env)
+            rehearsal = deployment.rehearse()
+            used.components = rehearsal.components
             for note in rehearsal.notes:
                 self.recorder.note(note)
             if rehearsal.fault:
                 raise FaultError(rehearsal.fault)
-        if not (supplies.weights and all(each.whole for each in supplies.weights)):
-            supplies.weights = supplier.fetch_weights()
-        return supplies
+            deployment.fetch_weights()
+        self._prepared = runtime, deployment.weights
+        return deployment
 
-    def _take(self, bench: Bench, case: Case, supervisor: Supervisor, outcome: Outcome) -> None:
-        site, progress = self._options.site, self._status.progress
-        timed = case.kind == "perf"
+    def _take(self, gates: GateRunner, case: Case, deployment: Deployment, outcome: Outcome) -> None:
+        timed = bool(case.gate and case.gate.timed)
         if timed:
             self._prefetch.stop()
-        with (
-            self._status.phase(case.kind, case.test),
-            (node_lock.exclusive if timed else node_lock.shared)(site, progress),
-        ):
-            bench.measure(case, supervisor, outcome)
+        lock = node_lock.exclusive if timed else node_lock.shared
+        with self._status.phase(case.kind, case.test), lock(self._options.site, self._status.progress):
+            gates.measure(case, deployment, outcome)
         if timed and self._options.profile and outcome.verdict is not Verdict.INVALID:
-            with self._status.phase("profile", case.test), node_lock.shared(site, progress):
-                assert self._deployment
-                bench.profile(case, supervisor, outcome, self._deployment.reclaim_profiles)
+            with self._context.working("profile", case.test):
+                outcome.profile = gates.profile(case, deployment)
 
     def _retry(self, outcome: Outcome) -> bool:
         if not self._retries or not faults.worth_retrying(outcome) or faults.is_known(outcome, self._known):
@@ -261,7 +298,7 @@ class CellRun:
         self._status.say(f"{outcome.verdict}: {outcome.cause}; trying again")
         self._stop(keep=False)
         try:
-            self.recorder.retry(outcome, needs=(BASELINE, OVERLAY, SCRIPT, TASKS))
+            self.recorder.retry(outcome, needs=(*KEPT_INPUTS, SCRIPT))
         except FaultError:
             return False
         if outcome.verdict is not Verdict.NODE:
@@ -273,8 +310,8 @@ class CellRun:
         deployment, self._deployment, self._supervisor = self._deployment, None, None
         try:
             self._prefetch.stop()
-            if self._bench:
-                self._bench.close()
+            if self._gates:
+                self._gates.close()
         finally:
             if deployment:
                 try:

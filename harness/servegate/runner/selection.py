@@ -11,6 +11,7 @@ from servegate.catalog.load import Catalog, Entry, Problem, load_catalog, requir
 from servegate.catalog.selection import named, suggestions
 from servegate.errors import InputError
 from servegate.gates.base import Case, cases_of
+from servegate.record.result import OWN
 
 Chosen = list[tuple[Entry, list[Case]]]
 
@@ -59,9 +60,8 @@ def choose(catalog: Catalog, args: Namespace, *, everything: bool = False, unrea
 
     def wanted(entry: Entry, case: Case) -> bool:
         markers = (*entry.markers, *case.markers)
-        words = " ".join(
-            [f"test_{case.kind}.py", f"test_{case.kind}[{entry.id}-{case.test}]", *markers]
-        ).lower()
+        file, _, function = (case.gate.test if case.gate else "").rpartition("/")[2].partition("::")
+        words = " ".join([file, f"{function}[{entry.id}-{case.test}]", *markers]).lower()
         return by_marker(markers.__contains__) and by_keyword(lambda word: word.lower() in words)
 
     chosen = []
@@ -69,7 +69,7 @@ def choose(catalog: Catalog, args: Namespace, *, everything: bool = False, unrea
         cases = cases_of(entry.cell)
         # A cell with no tests of its own is there for a user's.
         if (kept := [case for case in cases if wanted(entry, case)]) or (
-            not cases and wanted(entry, Case("custom", ""))
+            not cases and wanted(entry, Case(OWN, ""))
         ):
             chosen.append((entry, kept))
         elif unread and entry.unread:

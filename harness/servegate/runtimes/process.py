@@ -1,9 +1,10 @@
-"""A server as a process on this machine."""
+"""Runs a cell as a process on this machine."""
 
 import ctypes
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,14 +13,20 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+from servegate.assets.environments import environment, find_environment
+from servegate.backends.launch import Launch, ProcessSpec
+from servegate.catalog.cell import Cell
+from servegate.context import Context
+from servegate.node.gpus import visibility_env
 from servegate.record.verdict import Verdict, fault_error
 from servegate.runtimes import log_pump
-from servegate.runtimes.base import Exit
+from servegate.runtimes.base import Exit, Found, Instance, LaunchConfig, Runtime, Tag
 
 MARK = "SERVEGATE_PROCESS"
 """Every process of a server inherits this variable, so it can be found after it has left the session."""
@@ -28,8 +35,84 @@ _DRAIN_SECONDS = 2
 _PR_SET_CHILD_SUBREAPER = 36
 
 
+class ProcessRuntime(Runtime):
+    name = "process"
+    _programs: Path | None = None
+    """The bin folder of the cell's own environment."""
+
+    def prepare(self, context: Context) -> Runtime:
+        cell, used = self.cell, context.used
+        # A pass without it would be taken for this image's.
+        if cell.image and "image" in context.overridden:
+            advice = "Add --cell-runtime=docker, or leave out --cell-image."
+            raise fault_error(
+                Verdict.CONFIG, f"a process would not try the image {cell.image}", advice=advice
+            )
+        used.image = used.image_digest = used.overlay = None
+        if cell.packages:
+            with context.working("install"):
+                environment(context.options.site, cell.backend, cell.packages, context.status.progress)
+        self.find(context)
+        return self
+
+    def find(self, context: Context) -> Runtime | None:
+        if self.cell.packages:
+            self._programs = find_environment(context.options.site, self.cell.backend, self.cell.packages)
+            self.has_packages = True
+        return self if self._programs or not self.cell.packages else None
+
+    def launch(self, config: LaunchConfig) -> Launch:
+        command = tuple(_anchored(word, self.cell) for word in self.cell.command)
+        return super().launch(replace(config, cell=self.cell.model_copy(update={"command": command})))
+
+    def start(
+        self, config: LaunchConfig, process: ProcessSpec, log: Path, secrets: Sequence[str]
+    ) -> Instance:
+        env = {
+            **self._path(),
+            **process.env,
+            **visibility_env(config.gpus),
+            **(config.tag.env if config.tag else {}),
+        }
+        return ProcessInstance(process.name, process.argv, env, log, secrets)
+
+    def command(self, config: LaunchConfig, process: ProcessSpec) -> list[list[str]]:
+        first, *rest = process.argv
+        if self._programs and (self._programs / first).exists():
+            first = str(self._programs / first)
+        env = {**process.env, **visibility_env(config.gpus)}
+        return [["env"], *([f"{name}={value}"] for name, value in env.items()), [first, *rest]]
+
+    def python(self, config: LaunchConfig) -> str:
+        launch = self.launch(config)
+        path = {**self._path(), **launch.env}.get("PATH")
+        beside = Path(shutil.which(launch.argv[0], path=path) or "/").parent
+        return shutil.which("python3", path=beside) or shutil.which("python3", path=path) or sys.executable
+
+    @classmethod
+    def servers(cls) -> list[Found]:
+        others = (process_env(process) for process in psutil.process_iter() if process.pid != os.getpid())
+        tags = {Tag.from_env(env) for env in others if "SERVEGATE_OWNER" in env}
+        return [Found(tag, "processes", partial(_stop_server, tag.server)) for tag in tags if tag.server]
+
+    def _path(self) -> dict[str, str]:
+        return {"PATH": f"{self._programs}{os.pathsep}{os.environ.get('PATH', '')}"} if self._programs else {}
+
+
+def _anchored(word: str, cell: Cell) -> str:
+    """A file's full path, which means the same from any folder. Links stay, as a venv needs them."""
+    if "/" not in word and (not Path(word).suffix or word == cell.command[0]):
+        return word
+    folders = [Path.cwd(), *([cell.file.absolute().parent] if cell.file else [])]
+    return next(filter(os.path.isfile, (str(folder / word) for folder in folders)), word)
+
+
+def _stop_server(server: str, grace: float) -> bool:
+    return stop_processes(marked_processes("SERVEGATE_SERVER", server), grace)
+
+
 class ProcessInstance:
-    """`env` is added to this process's environment, and a None in it removes a variable."""
+    """A running process and its descendants. `env` is added to ours, and a None in it removes a variable."""
 
     def __init__(
         self,

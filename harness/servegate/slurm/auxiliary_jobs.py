@@ -25,6 +25,8 @@ _LACKS = "servegate: lacks "
 
 @dataclass(frozen=True)
 class AuxiliaryJobs:
+    """Queues them, and waits for them."""
+
     cluster: Cluster
     site: Site
     folder: Path

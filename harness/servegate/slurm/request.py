@@ -17,7 +17,7 @@ from servegate.runner.planning import cost, duration
 from servegate.runner.selection import Chosen, problems_of
 
 # Round guesses, which docs/ci.md states. The watchdog finds hangs, so a limit errs on the long side.
-_SUPPLY_SECONDS = 3600
+_FETCH_SECONDS = 3600
 _DOWNLOAD_GB_S = 0.2
 _MARGIN = 3
 _BROKEN_MINUTES = 10
@@ -58,25 +58,24 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
     cell, words = entry.cell, _words(entry, cases, args)
     if cell is None:
         return JobRequest(cell=entry.id, args=words)
-    timed = any(case.kind == "perf" for case in cases) and not site.node.share_during_perf
-    # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
-    offloads = cell.offload is not None and cell.offload.tier != "none"
+    timed = any(case.gate and case.gate.timed for case in cases) and not site.node.share_during_perf
     return JobRequest(
         cell=entry.id,
         args=words,
         gpus=cell.gpus.count,
         minutes=_minutes(cell, cases, starts=args.cell_repeat * (1 + args.cell_retries)),
-        exclusive=timed or offloads,
+        # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
+        exclusive=timed or cell.offloads,
         stop_seconds=math.ceil(cell.timeouts.stop + min(cell.timeouts.release, INTERRUPTED_RELEASE)),
     )
 
 
 def _minutes(cell: Cell, cases: Sequence[Case], *, starts: int) -> int:
     limits = cell.timeouts
-    supplies = _SUPPLY_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
+    fetching = _FETCH_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
     tests = duration(cell, cases) - duration(cell, [])
     run = limits.start + _MARGIN * tests + limits.stall + limits.stop + 2 * limits.release
-    return math.ceil((supplies + starts * run) / 60)
+    return math.ceil((fetching + starts * run) / 60)
 
 
 def _words(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:

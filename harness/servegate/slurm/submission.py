@@ -53,7 +53,7 @@ class Submission:
         self._site = site
         self._results = results
         self._say = say
-        self._errands = AuxiliaryJobs(cluster, site, results / FOLDER, say)
+        self._auxiliary = AuxiliaryJobs(cluster, site, results / FOLDER, say)
         self._watches: dict[str, _Watch] = {}
         self._cleaning: list[Script] = []
         self._called_off: Fault | None = None
@@ -64,7 +64,7 @@ class Submission:
             if noted := interrupts.signal:
                 self.call_off(INTERRUPTED)
             self._observe()
-            parallel = self._gate(exit_first)
+            parallel = self._most_jobs(exit_first)
             for task in self.state.tasks:
                 ready = not (task.done or task.job or interrupts.signal)
                 if ready and len(self.state.active) < parallel:
@@ -76,7 +76,7 @@ class Submission:
                 time.sleep(0.05)
         for script in self._cleaning:
             with suppress(KeyboardInterrupt), interrupts.allowed():
-                self._errands.await_clean(script)
+                self._auxiliary.await_clean(script)
 
     def call_off(self, why: Fault) -> None:
         self._called_off = self._called_off or why
@@ -94,7 +94,7 @@ class Submission:
         runs = [*earlier_runs(task, result, self._folder(task)), (result, self._folder(task))]
         return [row for run in runs for row in rows_of(*run)]
 
-    def _gate(self, exit_first: bool) -> int:
+    def _most_jobs(self, exit_first: bool) -> int:
         """How many jobs there may be, after what the ended ones mean for the others."""
         tasks, most = self.state.tasks, self._site.slurm.max_parallel
         if self._called_off:
@@ -228,7 +228,7 @@ class Submission:
         task.job = None
         if notes.node and notes.status is None and job.state not in LOST:
             gpus = min(task.request.gpus, 1)
-            if cleaning := self._errands.clean(f"{job.name}-clean", notes.node, gpus=gpus):
+            if cleaning := self._auxiliary.clean(f"{job.name}-clean", notes.node, gpus=gpus):
                 self._cleaning.append(cleaning)
         if not self._worth_another_node(task, job, result):
             self._finish(task, result)

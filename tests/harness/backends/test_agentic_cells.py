@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.load import load_catalog
 from servegate.catalog.selection import named
 from servegate.config.site import Site
 from servegate.diagnosis.signatures import load_signatures
+from servegate.registry import backend_for
 from servegate.runner.preflight import offline_faults
 
 from support.launches import broken, launch_of

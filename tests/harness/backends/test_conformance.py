@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from servegate.backends.base import Requested
 from servegate.backends.launch import Checkpoint, Placement
-from servegate.backends.registry import BACKENDS, backend_for
 from servegate.backends.rules import rule_problems
 from servegate.backends.sglang import Sglang
 from servegate.backends.vllm import Vllm
 from servegate.catalog.cell import BackendName
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
+from servegate.registry import BACKENDS, backend_for
 
 from standin.flags import parse
 from support.launches import PORTS, after, broken, json_after, launch_of, make_cell

@@ -5,8 +5,8 @@ import json
 import pytest
 import requests
 
-from servegate.backends.registry import BACKENDS
 from servegate.record.activity import Counters
+from servegate.registry import BACKENDS
 from servegate.serving.watchdog import advanced
 
 from support.data import shared_data

@@ -1,12 +1,13 @@
 import pytest
 
-from servegate.gates.baseline import Baseline, PointBaseline, perf_conditions
-from servegate.gates.offload.gate import judge_offload
+from servegate.gates.baseline import Baseline
+from servegate.gates.offload.measurement import OffloadProof, judge_offload
 from servegate.gates.perf.spec import FixedLength
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.band import Noise
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.record.activity import Counters, OffloadProof
+from servegate.gates.workloads.measurement import PointBaseline, perf_conditions
+from servegate.record.activity import Counters
 
 from support.measured import METRICS, WORKLOAD, perf
 

@@ -4,11 +4,12 @@ import random
 
 import pytest
 
+from servegate.gates.accuracy.baseline import TaskBaseline
 from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import Symptom, symptom_of
 from servegate.gates.accuracy.threshold import should_stop_early
-from servegate.gates.baseline import Baseline, TaskBaseline
+from servegate.gates.baseline import Baseline
 from servegate.record.activity import Counters
 
 from support.measured import PROTOCOL, accuracy, answers

@@ -12,9 +12,9 @@ import pytest
 from ruamel.yaml import YAML
 
 from servegate.backends.launch import Placement
-from servegate.backends.registry import backend_for
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
+from servegate.registry import backend_for
 
 from standin.flags import parse
 from support.data import shared_data

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import requests
 
-from servegate.backends.registry import backend_for
 from servegate.client import control
 from servegate.client.endpoint import Endpoint
+from servegate.registry import backend_for
 from servegate.serving import watchdog
 
 CONTEXT = 4096

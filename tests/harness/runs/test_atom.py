@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from servegate.backends.registry import BACKENDS
 from servegate.client.control import as_served
 from servegate.client.endpoint import Endpoint
+from servegate.registry import BACKENDS
 
 from support.canned_replies import scripted
 from support.standin import engine_env, serve

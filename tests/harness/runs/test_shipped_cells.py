@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.load import load_catalog
+from servegate.registry import backend_for
 
 from support.data import shared_data
 from support.gpu_tree import GIB, IDLE_AT_MOST

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
 from servegate.client import control
 from servegate.client.endpoint import Dialect, Endpoint
-from servegate.gates.offload.gate import judge_offload
+from servegate.gates.offload.measurement import judge_offload
 from servegate.gates.offload.proof import prove_offload
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch

@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 import pytest
 import requests
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
 from servegate.client import control
 from servegate.client.endpoint import Endpoint
 from servegate.node.gpus import NoGpus
+from servegate.registry import backend_for
 from servegate.runtimes.process import ProcessInstance
 from servegate.serving.supervisor import Supervisor
 

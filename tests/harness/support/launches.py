@@ -3,9 +3,9 @@
 import json
 
 from servegate.backends.launch import Placement
-from servegate.backends.registry import backend_for
 from servegate.backends.rules import rule_problems
 from servegate.catalog.cell import Cell
+from servegate.registry import backend_for
 
 PORTS = (9000, 9001, 9002, 9003)
 

@@ -3,8 +3,8 @@
 import json
 from datetime import UTC, datetime, timedelta
 
+from servegate.gates.accuracy.baseline import MARKS
 from servegate.gates.accuracy.measurement import Accuracy, Answer
-from servegate.gates.baseline import MARKS
 from servegate.gates.workloads.measurement import Perf
 from servegate.record.result import GpuRecord, Outcome, Provenance, Result
 

@@ -7,7 +7,6 @@ from unittest import mock
 import psutil
 import pytest
 
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
 from servegate.client.endpoint import Endpoint
 from servegate.config.site import Site
@@ -16,6 +15,7 @@ from servegate.gates.traces.replay import Replay
 from servegate.gates.traces.spec import Traces
 from servegate.node.gpus import NoGpus
 from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.registry import backend_for
 from servegate.runtimes.process import process_env
 from servegate.serving.supervisor import Supervisor
 

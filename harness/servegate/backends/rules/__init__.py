@@ -4,29 +4,32 @@ from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 
 from servegate.backends.launch import PORTS, FieldProblem, Placement
-from servegate.backends.registry import backend_for
 from servegate.backends.rules import general, kimi, offload
 from servegate.backends.rules.rule import Rule, RuleContext, precision_rules
 from servegate.catalog.cell import Cell
+from servegate.registry import backend_for, gates
 
-__all__ = ["REFUSALS", "RULES", "FieldProblem", "rule_problems"]
-
-RULES = (*general.RULES, *kimi.RULES, *offload.RULES)
 REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve")
 """What a backend itself refuses, because there is no command that does what the cell says."""
+
+
+def shared_rules() -> list[Rule]:
+    """Those that do not come from a cell's own model or backend."""
+    of_gates = (rule for gate in gates().values() for rule in gate.rules)
+    return [*general.RULES, *of_gates, *kimi.RULES, *offload.RULES]
 
 
 def rule_problems(cell: Cell, image_env: Mapping[str, str] | None = None) -> list[FieldProblem]:
     """What the cell breaks and has not waived. `image_env` is the image's baked environment, if known."""
     backend = backend_for(cell)
     command = backend.command(cell, Placement(ports=tuple(range(PORTS))))
-    subject = RuleContext(cell, backend, command, image_env)
-    rules = (*RULES, *precision_rules(cell.model))
+    context = RuleContext(cell, backend, command, image_env)
+    rules = (*shared_rules(), *backend.rules, *precision_rules(cell.model))
     found = [
         FieldProblem(rule.name, field, _message(rule, fix))
         for rule in rules
         if rule.covers(cell) and (rule.firm or rule.name not in cell.waive)
-        for field, fix in rule.check(subject)
+        for field, fix in rule.check(context)
     ]
     return [*command.problems, *found, *_bad_waivers(cell, rules)]
 
@@ -36,7 +39,7 @@ def _message(rule: Rule, fix: str) -> str:
 
 
 def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:
-    waivable = [rule.name for rule in rules if not rule.firm]
+    waivable = list(dict.fromkeys(rule.name for rule in rules if not rule.firm))
     for name, reason in cell.waive.items():
         if name in waivable:
             if not reason.strip():

@@ -1,7 +1,8 @@
 """Rules from the bring-up of Kimi-K3 and K3.1 (InferenceX PRs 2403 and 4808)."""
 
 from servegate.backends.flags import number
-from servegate.backends.rules.rule import Problems, Rule, RuleContext, is_model
+from servegate.backends.rules.rule import Rule, RuleContext, is_model
+from servegate.catalog.spec import Problems
 
 KIMI_K3 = ("Kimi-K3",)
 KIMI_K3_IMAGES = (
@@ -14,58 +15,58 @@ _SAFE_FRACTION = 0.88
 _RPC_SECONDS = 1200
 
 
-def block_size(subject: RuleContext) -> int | None:
+def block_size(context: RuleContext) -> int | None:
     """The block that the engine will use, where that is known. For Kimi-K3, vLLM ignores the flag."""
-    if subject.cell.backend == "vllm" and is_model(subject.cell, KIMI_K3):
-        return 1536 if _fp8(subject) else 768
-    return subject.requested.block_size
+    if context.cell.backend == "vllm" and is_model(context.cell, KIMI_K3):
+        return 1536 if _fp8(context) else 768
+    return context.requested.block_size
 
 
-def _fp8(subject: RuleContext) -> bool:
-    return (subject.requested.kv_dtype or "").startswith("fp8")
+def _fp8(context: RuleContext) -> bool:
+    return (context.requested.kv_dtype or "").startswith("fp8")
 
 
-def _lmcache(subject: RuleContext) -> Problems:
-    if "lmcache" in subject.tiers:
-        yield subject.tier_field, "use vllm-simple, or LMCache on the atom backend"
+def _lmcache(context: RuleContext) -> Problems:
+    if "lmcache" in context.tiers:
+        yield context.tier_field, "use vllm-simple, or LMCache on the atom backend"
 
 
-def _mooncake(subject: RuleContext) -> Problems:
-    if "mooncake" in subject.tiers:
+def _mooncake(context: RuleContext) -> Problems:
+    if "mooncake" in context.tiers:
         yield ("args",), "remove the Mooncake store, and use a tier of `offload`"
 
 
-def _memory(subject: RuleContext) -> Problems:
-    flag, fraction = "--gpu-memory-utilization", subject.requested.memory_fraction
-    if subject.cell.agentic and (fraction is None or fraction > _SAFE_FRACTION):
-        yield subject.flags.field(flag), f"set {flag} to {_SAFE_FRACTION} or less"
+def _memory(context: RuleContext) -> Problems:
+    flag, fraction = "--gpu-memory-utilization", context.requested.memory_fraction
+    if context.cell.agentic and (fraction is None or fraction > _SAFE_FRACTION):
+        yield context.flags.field(flag), f"set {flag} to {_SAFE_FRACTION} or less"
 
 
-def _fp8_kernel(subject: RuleContext) -> Problems:
-    cell = subject.cell
-    if cell.agentic and _fp8(subject) and not cell.overlay and subject.requested.max_running != 1:
-        yield subject.flags.field("--kv-cache-dtype"), "use `auto`, or an `overlay` with the patched kernel"
+def _fp8_kernel(context: RuleContext) -> Problems:
+    cell = context.cell
+    if cell.agentic and _fp8(context) and not cell.overlay and context.requested.max_running != 1:
+        yield context.flags.field("--kv-cache-dtype"), "use `auto`, or an `overlay` with the patched kernel"
 
 
-def _fp8_timeout(subject: RuleContext) -> Problems:
+def _fp8_timeout(context: RuleContext) -> Problems:
     name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
-    if subject.cell.agentic and _fp8(subject) and (number(subject.env.get(name)) or 0) < _RPC_SECONDS:
+    if context.cell.agentic and _fp8(context) and (number(context.env.get(name)) or 0) < _RPC_SECONDS:
         yield ("env", name), f"set it to {_RPC_SECONDS} or more"
 
 
-def _fp8_simple(subject: RuleContext) -> Problems:
-    if _fp8(subject) and "vllm-simple" in subject.tiers and not subject.cell.known_failure:
-        yield subject.flags.field("--kv-cache-dtype"), "use `auto`, or declare a `known_failure`"
+def _fp8_simple(context: RuleContext) -> Problems:
+    if _fp8(context) and "vllm-simple" in context.tiers and not context.cell.known_failure:
+        yield context.flags.field("--kv-cache-dtype"), "use `auto`, or declare a `known_failure`"
 
 
-def _staging(subject: RuleContext) -> Problems:
+def _staging(context: RuleContext) -> Problems:
     name = "OFFLOAD_GPU_STAGING_CHUNKS"
-    if "lmcache" in subject.tiers and name not in subject.env:
+    if "lmcache" in context.tiers and name not in context.env:
         yield ("env",), f"set {name} (InferenceX uses 16 for Kimi-K3 and 32 for K3.1)"
 
 
-def _tree_core(subject: RuleContext) -> Problems:
-    if "hicache" in subject.tiers and subject.env.get("RUSTUP_TOOLCHAIN") != "stable":
+def _tree_core(context: RuleContext) -> Problems:
+    if "hicache" in context.tiers and context.env.get("RUSTUP_TOOLCHAIN") != "stable":
         yield ("env",), "set RUSTUP_TOOLCHAIN to stable"
 
 

@@ -2,69 +2,70 @@
 
 from servegate.backends.flags import integer
 from servegate.backends.rules.kimi import KIMI_K3_IMAGES, block_size
-from servegate.backends.rules.rule import Problems, Rule, RuleContext
+from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.backends.tiers.lmcache import CHUNK, DEFAULT_CHUNK, NO_HYBRID_MANAGER
+from servegate.catalog.spec import Problems
 
 
-def _other_tier(subject: RuleContext) -> Problems:
-    if (offload := subject.cell.offload) and (others := subject.tiers - {offload.tier}):
+def _other_tier(context: RuleContext) -> Problems:
+    if (offload := context.cell.offload) and (others := context.tiers - {offload.tier}):
         named = ", ".join(sorted(others))
         yield ("offload", "tier"), f"it is {offload.tier}, but `args` turns on {named}; remove those flags"
 
 
-def _prefix_caching(subject: RuleContext) -> Problems:
-    cell, asked = subject.cell, subject.requested.prefix_caching
-    if not (subject.tiers or cell.agentic):
+def _prefix_caching(context: RuleContext) -> Problems:
+    cell, asked = context.cell, context.requested.prefix_caching
+    if not (context.tiers or cell.agentic):
         return
     if asked is False:
         flag = "--disable-radix-cache" if cell.backend == "sglang" else "--no-enable-prefix-caching"
-        yield subject.flags.field(flag), "this cell needs the prefix cache; set the flag to null"
+        yield context.flags.field(flag), "this cell needs the prefix cache; set the flag to null"
     elif asked is None and cell.backend == "vllm" and cell.model.hybrid:
         yield ("args",), "vLLM leaves the prefix cache off for a hybrid model; add --enable-prefix-caching"
 
 
-def _simple_override(subject: RuleContext) -> Problems:
+def _simple_override(context: RuleContext) -> Problems:
     name = "VLLM_USE_SIMPLE_KV_OFFLOAD"
-    declared = subject.cell.offload and subject.cell.offload.tier in ("vllm-native", "lmcache")
-    if declared and subject.env.get(name, "0") not in ("", "0"):
+    declared = context.cell.offload and context.cell.offload.tier in ("vllm-native", "lmcache")
+    if declared and context.env.get(name, "0") not in ("", "0"):
         yield ("env", name), "set it to 0, or use the tier vllm-simple"
 
 
-def _hybrid_manager(subject: RuleContext) -> Problems:
-    if "lmcache" not in subject.tiers:
+def _hybrid_manager(context: RuleContext) -> Problems:
+    if "lmcache" not in context.tiers:
         return
-    disabled = subject.flags.switch(NO_HYBRID_MANAGER)
-    if subject.cell.model.hybrid and disabled:
-        yield subject.flags.field(NO_HYBRID_MANAGER), "a hybrid model needs the manager; remove the flag"
-    elif not subject.cell.model.hybrid and not disabled:
-        yield subject.flags.field(f"--no-{NO_HYBRID_MANAGER[2:]}"), f"give {NO_HYBRID_MANAGER}"
+    disabled = context.flags.switch(NO_HYBRID_MANAGER)
+    if context.cell.model.hybrid and disabled:
+        yield context.flags.field(NO_HYBRID_MANAGER), "a hybrid model needs the manager; remove the flag"
+    elif not context.cell.model.hybrid and not disabled:
+        yield context.flags.field(f"--no-{NO_HYBRID_MANAGER[2:]}"), f"give {NO_HYBRID_MANAGER}"
 
 
-def _chunk(subject: RuleContext) -> Problems:
-    if "lmcache" not in subject.tiers:
+def _chunk(context: RuleContext) -> Problems:
+    if "lmcache" not in context.tiers:
         return
-    chunk, block = integer(subject.command.env.get(CHUNK, DEFAULT_CHUNK)), block_size(subject)
+    chunk, block = integer(context.command.env.get(CHUNK, DEFAULT_CHUNK)), block_size(context)
     if not chunk or chunk < 0:
         yield ("env", CHUNK), "give a positive number of tokens"
     elif block and chunk % block:
         yield ("env", CHUNK), f"chunks of {chunk} do not hold whole blocks of {block}; set it to a multiple"
 
 
-def _batch(subject: RuleContext) -> Problems:
-    flag, block = "--max-num-batched-tokens", block_size(subject)
-    hybrid_lmcache = "lmcache" in subject.tiers and subject.cell.model.hybrid
-    if hybrid_lmcache and block and not block <= (subject.flags.tokens(flag) or 0) < 2 * block:
-        yield subject.flags.field(flag), f"set {flag} to between {block} and {2 * block - 1}"
+def _batch(context: RuleContext) -> Problems:
+    flag, block = "--max-num-batched-tokens", block_size(context)
+    hybrid_lmcache = "lmcache" in context.tiers and context.cell.model.hybrid
+    if hybrid_lmcache and block and not block <= (context.flags.tokens(flag) or 0) < 2 * block:
+        yield context.flags.field(flag), f"set {flag} to between {block} and {2 * block - 1}"
 
 
-def _build(subject: RuleContext) -> Problems:
-    if "lmcache" in subject.tiers and not subject.cell.overlay and subject.cell.runtime != "process":
+def _build(context: RuleContext) -> Problems:
+    if "lmcache" in context.tiers and not context.cell.overlay and context.cell.runtime != "process":
         yield ("image",), "add an `overlay` that installs a pinned LMCache for ROCm"
 
 
-def _monokernel(subject: RuleContext) -> Problems:
-    if subject.tiers and "--enable-amd-monokernel" in subject.flags:
-        yield subject.flags.field("--enable-amd-monokernel"), "remove it, or use the tier none"
+def _monokernel(context: RuleContext) -> Problems:
+    if context.tiers and "--enable-amd-monokernel" in context.flags:
+        yield context.flags.field("--enable-amd-monokernel"), "remove it, or use the tier none"
 
 
 RULES = (

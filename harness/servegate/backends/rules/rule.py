@@ -1,6 +1,6 @@
 """A rule, and the cell as a rule sees it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,10 +10,9 @@ from servegate.backends.flags import Flags, leaves, same, words
 from servegate.backends.launch import Command
 from servegate.backends.tiers.connectors import TRANSFER
 from servegate.backends.tiers.hicache import ENABLE
-from servegate.catalog.cell import BackendName, Cell, Model, PrecisionRule
-
-Problems = Iterator[tuple[tuple[str, ...], str]]
-"""For each breach, the field and what to do about it."""
+from servegate.catalog.cell import Cell, Model, PrecisionRule
+from servegate.catalog.spec import Problems
+from servegate.registry import backend_for
 
 _CONNECTORS = {
     "SimpleCPUOffload": "vllm-simple",
@@ -27,6 +26,8 @@ _CONNECTORS = {
 
 @dataclass(frozen=True)
 class RuleContext:
+    """A cell as a rule sees it."""
+
     cell: Cell
     backend: Backend
     command: Command
@@ -60,26 +61,35 @@ class RuleContext:
         return found
 
     @property
+    def context_flag(self) -> str:
+        return "--context-length" if "--context-length" in self.flags else "--max-model-len"
+
+    @property
     def tier_field(self) -> tuple[str, ...]:
         return ("offload", "tier") if self.cell.offload else ("args",)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """Something that a cell must hold before anything starts. Rules of one name are waived together."""
+
     name: str
     reason: str
     check: Callable[[RuleContext], Problems]
-    backends: tuple[BackendName, ...] = ()
+    backends: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     """Patterns for the last part of the repo."""
     images: tuple[str, ...] = ()
     """Patterns for the images on which it was seen. Each scope that is empty allows all."""
     firm: bool = False
     """It cannot be waived."""
+    on_flags: bool = False
+    """It holds only for a backend with `plain_flags`."""
 
     def covers(self, cell: Cell) -> bool:
         return (
             (not self.backends or cell.backend in self.backends)
+            and (not self.on_flags or backend_for(cell).plain_flags)
             and is_model(cell, self.models)
             and _matches((cell.image or "").removeprefix("docker.io/"), self.images)
         )
@@ -100,15 +110,15 @@ def precision_rules(model: Model) -> list[Rule]:
     ]
 
 
-def _check_precision(rule: PrecisionRule, subject: RuleContext) -> Problems:
-    cell, flags = subject.cell, subject.flags
-    image_may_set_it = subject.image_env is None and cell.image and cell.runtime != "process"
+def _check_precision(rule: PrecisionRule, context: RuleContext) -> Problems:
+    cell, flags = context.cell, context.flags
+    image_may_set_it = context.image_env is None and cell.image and cell.runtime != "process"
     for name, wanted in rule.env.items():
-        found = subject.env.get(name)
+        found = context.env.get(name)
         if found is None and not image_may_set_it:
             yield ("env", name), f"{name} is not set; set it to {wanted}"
         elif found is not None and found != wanted:
-            setter = "the cell" if name in subject.command.env else "the image"
+            setter = "the cell" if name in context.command.env else "the image"
             yield ("env", name), f"{setter} sets {name} to {found}; set it to {wanted} in `env`"
     for flag, value in (rule.if_given | rule.args).items():
         if (flag in flags or flag in rule.args) and not same(flags.get(flag), value):

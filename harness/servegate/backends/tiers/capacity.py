@@ -2,11 +2,11 @@
 
 import re
 
-from servegate.backends.flags import Flags, integer
+from servegate.backends.flags import Flags
 from servegate.backends.metrics import Metrics
 from servegate.backends.tiers.budget import GB, GIB, ranks
 from servegate.catalog.cell import Cell
-from servegate.record.result import Provenance
+from servegate.record.result import Allocation
 
 _GPU_POOL = {
     "vllm": re.compile(r"Available KV cache memory: (\d+(?:\.\d+)?) GiB"),
@@ -17,12 +17,13 @@ _KEPT_BY_SIDECAR = 0.8 * 0.8
 """LMCache's server drops a fifth of what it holds once it is 80% full."""
 
 
-def tier_tokens(cell: Cell, used: Provenance, *, log: str, metrics: str | None) -> int:
-    """A lower bound, so 0 where nothing is known."""
+def tier_tokens(
+    cell: Cell, host: Allocation | None, *, pool: int | None, vram_bytes: int, log: str, metrics: str | None
+) -> int:
+    """A lower bound, so 0 where nothing is known. `pool` is the tokens that the GPUs' cache holds."""
     told = [sample.value for sample in Metrics(metrics).samples("sglang:hicache_host_total_tokens")]
     if any(told):
         return int(min(filter(None, told)))
-    pool, host = integer(used.settings.get("kv_pool_tokens")), used.offload
     if not pool or not host:
         return 0
     host_bytes = host.allocated_gb * GB
@@ -32,7 +33,7 @@ def tier_tokens(cell: Cell, used: Provenance, *, log: str, metrics: str | None) 
         host_bytes /= 2 if cell.model.hybrid else 1
     elif host.shared_memory:
         host_bytes *= _KEPT_BY_SIDECAR
-    gpu_bytes = _gpu_pool_bytes(cell, log) or sum(gpu.vram_bytes for gpu in used.gpus)
+    gpu_bytes = _gpu_pool_bytes(cell, log) or vram_bytes
     return int(pool * host_bytes / gpu_bytes) if gpu_bytes else 0
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from servegate.catalog.cell import Speculation
+from servegate.gates.accuracy.baseline import TaskBaseline
 from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.paired import (
     ALPHA,
@@ -18,15 +19,15 @@ from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import (
     BROKEN,
     DEGENERATE,
-    EXCUSES,
+    NOT_THE_ENGINES,
     SAMPLES,
-    Reading,
+    AnswerReview,
     Symptom,
     overruns,
     sample,
 )
 from servegate.gates.accuracy.threshold import Threshold, at_most
-from servegate.gates.baseline import Baseline, TaskBaseline, differences
+from servegate.gates.baseline import Baseline, differences
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
@@ -48,27 +49,29 @@ def judge_accuracy(
     counters: Counters,
     shortened: bool,
     stops_by_token: bool = False,
+    output: bool = True,
 ) -> Judgement:
     """`shortened`: the threshold was set for a higher limit.
 
     `stops_by_token`: the engine may run past a stop string and still be healthy.
+    `output`: answers that loop or run past a stop string can fail it, whatever the score.
     """
-    builder, reading = JudgementBuilder(), Reading(spec, accuracy, answers, name)
+    builder, review = JudgementBuilder(), AnswerReview(spec, accuracy, answers, name)
     shortened = shortened and accuracy.planned < accuracy.total
-    task = baseline.accuracy.get(name) if baseline else None
+    task = baseline.entries("accuracy").get(name) if baseline else None
     gate: GateBasis = "none"
     reason = f"score {_score(figure(accuracy.score))} on {_extent(accuracy)}, ungated"
     doubtful = False
 
-    overran = _check_stops(builder, spec, answers, stops_by_token)
+    overran = _check_stops(builder, spec, answers, stops_by_token) if output else []
     if accuracy.empty >= accuracy.questions:
         gate = "none" if spec.threshold is None else "threshold"
-        _all_empty(builder, reading, gate)
+        _all_empty(builder, review, gate)
     if spec.threshold is not None:
         comparable = shortened and task and not differences(task.protocol, accuracy.protocol)
         usual = usual_score(task, answers) if task and comparable else None
         threshold = Threshold(spec.threshold, shortened, usual)
-        check = _threshold(builder, threshold, accuracy, reading, name)
+        check = _threshold(builder, threshold, accuracy, review, name)
         gate, reason = check.gate, check.text
         doubtful = accuracy.score < spec.threshold - EPSILON
         if shortened:
@@ -84,22 +87,23 @@ def judge_accuracy(
         if all(check.verdict is Verdict.PASSED for check in builder.checks):
             text = f"only {accuracy.questions} of {accuracy.planned} questions were answered"
             builder.add(
-                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text), "Run it again."
+                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text),
+                "Run it again with `early_stop: false`.",
             )
 
     if baseline and not task:
         builder.notes.append(f"The baseline has no task `{name}`; add one with `servegate baseline add`.")
     elif task:
-        check = _against(builder, task, accuracy, reading)
+        check = _against(builder, task, accuracy, review)
         reason = f"{reason.removesuffix(', ungated')}; {check.text}"
         if (check.gate == "baseline" and not doubtful) or gate == "none":
             gate = check.gate
-    if gate != "baseline" and spec.threshold is None and (cut := reading.having([Symptom.CUT], correct=True)):
+    if gate != "baseline" and spec.threshold is None and (cut := review.having([Symptom.CUT], correct=True)):
         builder.notes.append(
             f"The score gives credit for {len(cut)} of {len(answers)} answers that were cut off."
         )
     held = gate == "baseline" or (bool(spec.threshold) and not doubtful)
-    _check_degeneracy(builder, reading, held)
+    _check_degeneracy(builder, review, held or not output)
     check_speculation(builder, speculation, counters)
 
     judgement = builder.close(gate, reason)
@@ -107,7 +111,9 @@ def judge_accuracy(
     if overran:
         judgement.samples = [sample(answer, past_stop=True) for answer in overran[:SAMPLES]]
     elif judgement.verdict.red:
-        judgement.samples = reading.samples(EXCUSES if judgement.verdict is Verdict.INVALID else DEGENERATE)
+        judgement.samples = review.samples(
+            NOT_THE_ENGINES if judgement.verdict is Verdict.INVALID else DEGENERATE
+        )
     return judgement
 
 
@@ -135,23 +141,23 @@ def _check_stops(
     return overran
 
 
-def _all_empty(builder: JudgementBuilder, reading: Reading, gate: GateBasis) -> None:
-    count = len(reading.answers)
+def _all_empty(builder: JudgementBuilder, review: AnswerReview, gate: GateBasis) -> None:
+    count = len(review.answers)
     text = f"all {count} answers are empty" if count else "nothing was answered"
     check = Check(metric="empty", gate=gate, verdict=Verdict.INVALID, text=text, value=count)
-    if 2 * len(reading.having(DEGENERATE)) > count:
-        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {reading.tell(DEGENERATE)}"
-    builder.add(check, BROKEN if check.verdict is Verdict.REGRESSED else reading.remedy(EXCUSES))
+    if 2 * len(review.having(DEGENERATE)) > count:
+        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {review.tell(DEGENERATE)}"
+    builder.add(check, BROKEN if check.verdict is Verdict.REGRESSED else review.remedy(NOT_THE_ENGINES))
 
 
-def _check_degeneracy(builder: JudgementBuilder, reading: Reading, held: bool) -> None:
+def _check_degeneracy(builder: JudgementBuilder, review: AnswerReview, held: bool) -> None:
     """`held`: a gate was met, so the model is known to be as good as it should be."""
-    count, broken = len(reading.answers), len(reading.having(DEGENERATE))
+    count, broken = len(review.answers), len(review.having(DEGENERATE))
     if not broken or any(check.verdict is Verdict.REGRESSED for check in builder.checks):
         return
     most = broken >= FEWEST_LOOPS and at_most(count - broken, count, 0.5) <= ALPHA
-    every = count > 1 and len(reading.having((Symptom.RUN, Symptom.BLANK))) == count
-    text = reading.tell(DEGENERATE)
+    every = count > 1 and len(review.having((Symptom.RUN, Symptom.BLANK))) == count
+    text = review.tell(DEGENERATE)
     if (most or every) and not held:
         check = Check(metric="degenerate", gate="none", verdict=Verdict.REGRESSED, text=text, value=broken)
         builder.add(check, BROKEN)
@@ -160,7 +166,7 @@ def _check_degeneracy(builder: JudgementBuilder, reading: Reading, held: bool) -
 
 
 def _threshold(
-    builder: JudgementBuilder, threshold: Threshold, accuracy: Accuracy, reading: Reading, name: str
+    builder: JudgementBuilder, threshold: Threshold, accuracy: Accuracy, review: AnswerReview, name: str
 ) -> Check:
     score, limit = figures(accuracy.score, threshold.score)
     count, right = accuracy.questions, round(accuracy.score * accuracy.questions)
@@ -174,9 +180,9 @@ def _threshold(
         value=accuracy.score,
         limit=threshold.score,
     )
-    cut = len(reading.having([Symptom.CUT], correct=True))
-    looped = len(reading.having(DEGENERATE, correct=True))
-    excused = len(reading.having(EXCUSES, correct=False))
+    cut = len(review.having([Symptom.CUT], correct=True))
+    looped = len(review.having(DEGENERATE, correct=True))
+    excused = len(review.having(NOT_THE_ENGINES, correct=False))
     advice = ""
     if not threshold.missed(right - cut - looped, count):
         if threshold.shortened:
@@ -188,18 +194,18 @@ def _threshold(
             )
     elif threshold.missed(right - looped + excused, count):
         check.verdict = Verdict.REGRESSED
-        advice = reading.blame(threshold.score * count - right + looped)
+        advice = review.blame(threshold.score * count - right + looped)
         if threshold.shortened and not met:
             check.text += ", by more than chance explains in a shortened run"
-        if broken := reading.tell(DEGENERATE):
+        if broken := review.tell(DEGENERATE):
             check.text += f", but only with credit for broken output: {broken}" if met else f": {broken}"
     elif threshold.missed(right, count):
-        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES, correct=False)
-        check.text += f"; {reading.tell(EXCUSES, correct=False)}, which could explain it"
-        if reading.having([Symptom.CUT], correct=False):
+        check.verdict, advice = Verdict.INVALID, review.remedy(NOT_THE_ENGINES, correct=False)
+        check.text += f"; {review.tell(NOT_THE_ENGINES, correct=False)}, which could explain it"
+        if review.having([Symptom.CUT], correct=False):
             check.text += f": raise accuracy.{name}.max_tokens"
     else:
-        check.verdict, advice = Verdict.INVALID, reading.remedy(EXCUSES)
+        check.verdict, advice = Verdict.INVALID, review.remedy(NOT_THE_ENGINES)
         check.text += (
             f", {'but' if met else 'and'} it rests on {cut + looped} answers that were cut off; "
             f"without credit for them it is {(right - cut - looped) / count:.4f}"
@@ -208,9 +214,11 @@ def _threshold(
     return check
 
 
-def _against(builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, reading: Reading) -> Check:
+def _against(
+    builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, review: AnswerReview
+) -> Check:
     """Adds the baseline's checks, and gives the one on the score."""
-    answers = reading.answers
+    answers = review.answers
     check = Check(metric="score", gate="inconclusive", verdict=Verdict.PASSED, text="", value=accuracy.score)
     differing = differences(task.protocol, accuracy.protocol)
     paired = None if differing else compare_answers(task, answers)
@@ -221,7 +229,7 @@ def _against(builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, 
         builder.add(check)
         return check
 
-    broken = reading.tell(DEGENERATE)
+    broken = review.tell(DEGENERATE)
     if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
         rise = Check(
             metric="truncated",
@@ -241,18 +249,18 @@ def _against(builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, 
     advice = ""
     if paired.p_value <= ALPHA:
         check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"
-        advice = reading.blame(paired.drop * paired.questions)
+        advice = review.blame(paired.drop * paired.questions)
         # Truncation and a stop string are no excuse here: the baseline had the same.
         excuses = (Symptom.EMPTY, Symptom.MISREAD)
-        if _explain_drop(task, answers, reading.having(excuses)):
-            check.verdict, advice = Verdict.INVALID, reading.remedy(excuses)
-            check.text += f"; {reading.tell(excuses)}, which could explain it"
+        if _explain_drop(task, answers, review.having(excuses)):
+            check.verdict, advice = Verdict.INVALID, review.remedy(excuses)
+            check.text += f"; {review.tell(excuses)}, which could explain it"
         elif broken:
             check.text += f"; {broken}"
     elif accuracy.truncated and rests_on_truncated(task, answers):
-        check.verdict, advice = Verdict.INVALID, reading.remedy([Symptom.CUT])
+        check.verdict, advice = Verdict.INVALID, review.remedy([Symptom.CUT])
         check.text = f"the score rests on answers that were cut off, and falls without them; {check.text}"
-        if len(reading.having(DEGENERATE, correct=True)) > len(reading.having([Symptom.CUT], correct=True)):
+        if len(review.having(DEGENERATE, correct=True)) > len(review.having([Symptom.CUT], correct=True)):
             check.verdict, check.text, advice = Verdict.REGRESSED, f"{broken}: {check.text}", BROKEN
     elif paired.before * paired.questions < FEWEST_LOSSES - EPSILON:
         check.gate = "inconclusive"

@@ -1,11 +1,13 @@
 """What an evaluation measured."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from pydantic import JsonValue, ValidationError
 
 from servegate.errors import InputError
-from servegate.record.base import Record
+from servegate.record.base import Measurement, Record
+from servegate.record.result import Outcome, Provenance
 
 
 class Answer(Record):
@@ -28,7 +30,7 @@ class Answer(Record):
     empty: bool = False
 
 
-class Accuracy(Record):
+class Accuracy(Measurement):
     protocol: dict[str, JsonValue]
     """All that decides the prompts and the grading. Not `limit`, which only shortens the run."""
     score: float
@@ -44,6 +46,24 @@ class Accuracy(Record):
     empty: int
     answers_file: str
     """Relative to the cell's folder."""
+
+    @property
+    def partial(self) -> bool:
+        return self.questions < max(1, self.planned)
+
+    def figures(self) -> dict[str, float | None]:
+        counts = {"questions": self.questions, "truncated": self.truncated, "empty": self.empty}
+        return {"score": self.score if self.questions else None, **counts}
+
+    def marks(self, outcome: Outcome, used: Provenance) -> Iterator[str]:
+        cut = f"accuracy.{outcome.name}.limit" in used.overridden
+        if (cut or (outcome.judgement and outcome.judgement.shortened)) and self.planned < self.total:
+            yield "shortened"
+        if self.questions < self.planned:
+            yield "stopped early"
+
+    def files(self) -> dict[str, str]:
+        return {"answers": self.answers_file}
 
 
 def read_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:

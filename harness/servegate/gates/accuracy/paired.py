@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
 from typing import NamedTuple
 
+from servegate.gates.accuracy.baseline import CORRECT, ENDING, MARKS, NOT_ASKED, WHOLE, TaskBaseline, ending
 from servegate.gates.accuracy.measurement import Answer
-from servegate.gates.baseline import CORRECT, ENDING, MARKS, NOT_ASKED, WHOLE, TaskBaseline, ending
 from servegate.record.judgement import Flip, Paired
 
 ALPHA = 0.01

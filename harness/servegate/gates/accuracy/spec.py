@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
-from servegate.catalog.spec import Spec
+from servegate.catalog.spec import Problems, Spec
 
 SET_ELSEWHERE = {
     **dict.fromkeys(("max_tokens", "max_gen_toks", "max_completion_tokens"), "set the task's own max_tokens"),
@@ -17,6 +17,8 @@ SET_ELSEWHERE = {
 
 
 class AccuracyTask(Spec):
+    name_field = "task"
+
     task: str
     """An lm-eval generation task, `gsm8k_inferencex` or `servegate_arithmetic`. Defaults to its key."""
     api: Literal["completions", "chat"] = "completions"
@@ -50,3 +52,8 @@ class AccuracyTask(Spec):
         if self.limit is None or self.threshold_limit is None:
             return False
         return self.threshold_limit == 0 or self.limit < self.threshold_limit
+
+    def problems(self) -> Problems:
+        for key in self.gen_kwargs:
+            if key in SET_ELSEWHERE:
+                yield ("gen_kwargs", key), f"cannot be set here; {SET_ELSEWHERE[key]}"

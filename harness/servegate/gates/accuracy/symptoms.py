@@ -7,10 +7,10 @@ from decimal import Decimal
 from enum import StrEnum
 
 from servegate.client.stop_strings import goes_on
+from servegate.gates.accuracy.baseline import ENDING, ending
 from servegate.gates.accuracy.loops import loop_in
 from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.baseline import ENDING, ending
 from servegate.record.judgement import Sample
 
 _BLANK_TOKENS = 8
@@ -39,7 +39,7 @@ class Symptom(StrEnum):
 
 DEGENERATE = (Symptom.RUN, Symptom.LOOP, Symptom.BLANK)
 """The engine's doing."""
-EXCUSES = (Symptom.CUT, Symptom.EMPTY, Symptom.STOPPED, Symptom.MISREAD)
+NOT_THE_ENGINES = (Symptom.CUT, Symptom.EMPTY, Symptom.STOPPED, Symptom.MISREAD)
 """The measurement's."""
 
 
@@ -109,7 +109,9 @@ BROKEN = (
 SAMPLES = 3
 
 
-class Reading:
+class AnswerReview:
+    """What a run's answers show when they are read, in words for a verdict."""
+
     def __init__(self, spec: AccuracyTask, accuracy: Accuracy, answers: Sequence[Answer], name: str) -> None:
         self.answers = answers
         self._spec, self._setting = spec, f"accuracy.{name}"
@@ -121,18 +123,20 @@ class Reading:
             if answer.truncated or answer.empty or not answer.correct
         ]
 
-    def having(self, flaws: Collection[Symptom], *, correct: bool | None = None) -> list[Answer]:
-        return [one for one, flaw in self._suspects if flaw in flaws and correct in (None, one.correct)]
+    def having(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> list[Answer]:
+        return [
+            one for one, symptom in self._suspects if symptom in symptoms and correct in (None, one.correct)
+        ]
 
-    def tell(self, flaws: Collection[Symptom], *, correct: bool | None = None) -> str:
+    def tell(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> str:
         """As in `3 of 50 answers fall into a loop and 2 are empty`, the commonest first."""
         return " and ".join(
-            f"{count} of {len(self.answers)} answers {flaw}" if not at else f"{count} {flaw}"
-            for at, (flaw, count) in enumerate(self._counts(flaws, correct))
+            f"{count} of {len(self.answers)} answers {symptom}" if not at else f"{count} {symptom}"
+            for at, (symptom, count) in enumerate(self._counts(symptoms, correct))
         )
 
-    def remedy(self, flaws: Collection[Symptom], *, correct: bool | None = None) -> str:
-        """For the excuses among `flaws` that the answers have."""
+    def remedy(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> str:
+        """For the excuses among `symptoms` that the answers have."""
         remedies = {
             Symptom.CUT: f"Raise `{self._setting}.max_tokens` (now {self._spec.max_tokens}).",
             Symptom.EMPTY: "The empty answers ended by themselves, with room to spare. "
@@ -142,7 +146,9 @@ class Reading:
             Symptom.MISREAD: "The grading is lm-eval's, which compares text. "
             f"Use a task or `{self._setting}.filter` that reads this form, or a threshold measured with it.",
         }
-        return " ".join(remedies[flaw] for flaw, _ in self._counts(flaws, correct) if flaw in EXCUSES)
+        return " ".join(
+            remedies[symptom] for symptom, _ in self._counts(symptoms, correct) if symptom in NOT_THE_ENGINES
+        )
 
     def blame(self, lacking: float) -> str:
         """The advice for a score that is the engine's fault, and `lacking` so many right answers."""
@@ -151,13 +157,15 @@ class Reading:
         return f"{LOCATE} {self._blank_line()}" if stops_at_blank_line(self._spec, self._stops) else LOCATE
 
     def samples(self, first: Collection[Symptom]) -> list[Sample]:
-        """A few answers that went wrong, beginning with those that have these flaws."""
+        """A few answers that went wrong, beginning with those that have these symptoms."""
         ranked = sorted(self._suspects, key=lambda each: (each[1] not in first, each[0].correct))
         return [sample(answer) for answer, _ in ranked[:SAMPLES]]
 
-    def _counts(self, flaws: Collection[Symptom], correct: bool | None) -> list[tuple[Symptom, int]]:
+    def _counts(self, symptoms: Collection[Symptom], correct: bool | None) -> list[tuple[Symptom, int]]:
         return Counter(
-            flaw for one, flaw in self._suspects if flaw and flaw in flaws and correct in (None, one.correct)
+            symptom
+            for one, symptom in self._suspects
+            if symptom and symptom in symptoms and correct in (None, one.correct)
         ).most_common()
 
     def _blank_line(self) -> str:

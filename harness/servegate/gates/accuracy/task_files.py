@@ -14,16 +14,16 @@ from ruamel.yaml.error import YAMLError
 
 from servegate.errors import InputError
 from servegate.record.masking import Masker
+from servegate.record.store import TASKS
 
-FOLDER = "tasks"
 _TASK = "task.yaml"
 _MOST_BYTES = 20 * 10**6
 """Of one task. Every run keeps a copy."""
 
 
-def carry(task: Path, folder: Path, name: str, masker: Masker) -> list[str]:
+def keep_task(task: Path, folder: Path, name: str, masker: Masker) -> list[str]:
     """Gives what could not be kept in the cell's `folder`."""
-    target = folder / FOLDER / name
+    target = folder / TASKS / name
     try:
         copier = _Copier(target, masker)
         config = copier.flattened(task)
@@ -39,9 +39,9 @@ def carry(task: Path, folder: Path, name: str, masker: Masker) -> list[str]:
     return copier.left
 
 
-def restore(folder: Path, name: str) -> Path | None:
+def restore_task(folder: Path, name: str) -> Path | None:
     """The task that a scratch copy of a cell's folder keeps, made to name its data where that now is."""
-    task = folder / FOLDER / name / _TASK
+    task = folder / TASKS / name / _TASK
     if not task.is_file():
         return None
 
@@ -55,7 +55,7 @@ def restore(folder: Path, name: str) -> Path | None:
     try:
         _map_data(config := _load(task), placed)
     except (ValueError, YAMLError):
-        raise InputError(f"{FOLDER}/{name}/{_TASK}: half-written or damaged; run the cell again") from None
+        raise InputError(f"{TASKS}/{name}/{_TASK}: half-written or damaged; run the cell again") from None
     task.write_text(_dump(config), encoding="utf-8")
     return task
 

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from servegate.gates.accuracy.baseline import TaskBaseline
 from servegate.gates.accuracy.measurement import Answer
 from servegate.gates.accuracy.paired import ALPHA, usual_score
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.accuracy.symptoms import DEGENERATE, EXCUSES, symptom_of
-from servegate.gates.baseline import TaskBaseline
+from servegate.gates.accuracy.symptoms import DEGENERATE, NOT_THE_ENGINES, symptom_of
 from servegate.gates.judgement import EPSILON
 
 
@@ -90,10 +90,10 @@ def should_stop_early(
         usual = Threshold(spec.threshold, shortened, usual_score(baseline, answers))
         if not usual.missed(right, count):
             return False
-    flaws = [symptom_of(answer, spec) for answer in answers]
+    symptoms = [symptom_of(answer, spec) for answer in answers]
     excused = sum(
-        flaw in EXCUSES or (answer.correct and flaw not in DEGENERATE)
-        for answer, flaw in zip(answers, flaws, strict=True)
+        symptom in NOT_THE_ENGINES or (answer.correct and symptom not in DEGENERATE)
+        for answer, symptom in zip(answers, symptoms, strict=True)
     )
     return threshold.met(excused, count) or lost(excused)
 

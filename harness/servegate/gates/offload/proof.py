@@ -11,7 +11,8 @@ from pydantic import JsonValue
 from servegate.client.completions import command, complete
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import Reply, RequestError, excerpt
-from servegate.record.activity import Counters, OffloadProof
+from servegate.gates.offload.measurement import OffloadProof
+from servegate.record.activity import Counters
 from servegate.record.verdict import Verdict, fault_error
 
 _PROMPTS = 4

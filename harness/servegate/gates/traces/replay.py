@@ -12,7 +12,6 @@ from pathlib import Path
 
 from servegate.assets import weights
 from servegate.backends.launch import Checkpoint
-from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
 from servegate.client import control
 from servegate.client.endpoint import Endpoint, Watch
@@ -29,6 +28,7 @@ from servegate.loadgen.row import RequestRow
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.registry import backend_for
 from servegate.runtimes.base import Exit, Instance
 
 _POLL = 0.05

@@ -2,18 +2,15 @@
 
 import math
 
-from servegate.gates.baseline import Baseline, differences, perf_conditions
+from servegate.gates.baseline import Baseline, differences
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
-from servegate.gates.perf.spec import FixedLength
 from servegate.gates.workloads.band import FIXED_BANDS, Band, Noise, band, higher_is_better
-from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.measurement import Perf, perf_conditions
 from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
 
-SHARED_TOKENS = {"completions": 4, "chat": 128}
-"""What unrelated prompts may still have in common: a BOS token, or the opening of a chat template."""
 READ_ROWS = "Read their errors in the per-request rows, and the server's log."
 LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
 MISSED = "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
@@ -40,11 +37,11 @@ def judge_perf(
     _check_limits(builder, spec, perf)
     gate: GateBasis = "threshold" if builder.checks else "none"
     reasons = [check.text for check in builder.checks]
-    if baseline and test not in baseline.perf:
+    if baseline and test not in baseline.entries("perf"):
         builder.notes.append(f"The baseline has no point `{test}`; add one with `servegate baseline add`.")
     elif baseline:
         conditions = perf_conditions(perf.protocol, gpu_model, gpu_count, forced_acceptance)
-        if differing := differences(baseline.perf[test].protocol, conditions):
+        if differing := differences(baseline.entries("perf")[test].protocol, conditions):
             why = f"its protocol differs ({'; '.join(differing)})"
             builder.notes.append(f"Not compared with the baseline: {why}.")
             reasons.append(f"not compared with the baseline: {why}")
@@ -68,9 +65,9 @@ def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, count
         refuse("failed_requests", text, READ_ROWS, perf.failed_requests)
     if perf.requests == 0:
         refuse("requests", "no request was measured", "Read the server's log.")
-    elif isinstance(spec, FixedLength) and not spec.shared_prefix and counters.prefix_hits:
+    elif (common := spec.shared_tokens()) and counters.prefix_hits:
         prompt = perf.input_tokens / perf.requests
-        shared = min(SHARED_TOKENS[spec.api], 0.75 * prompt) * perf.requests
+        shared = min(common, 0.75 * prompt) * perf.requests
         # A preempted request finds its own tokens in the cache when it resumes.
         resumed = (counters.preemptions or 0) * (perf.input_tokens + perf.output_tokens) / perf.requests
         if counters.prefix_hits > shared + resumed:
@@ -110,14 +107,14 @@ def _check_baseline(
     """Adds a check for each gated metric, and gives the gate and the reason of a pass."""
     changes, noisy, suspect = [], [], False
     for metric, fixed in FIXED_BANDS.items():
-        values, value = baseline.perf[test].values(metric), perf.metrics.get(metric)
+        values, value = baseline.entries("perf")[test].values(metric), perf.metrics.get(metric)
         if not values:
             continue
         if value is None or not math.isfinite(value):
             text = f"{metric} is in the baseline, but could not be measured now"
             builder.add(Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), LOCATE)
             continue
-        noise = Noise.pooled(point.values(metric) for point in baseline.perf.values())
+        noise = Noise.pooled(point.values(metric) for point in baseline.entries("perf").values())
         edges = band(metric, values.values(), noise, points)
         check = _against(builder, metric, value, edges)
         change = value / edges.reference - 1

@@ -1,11 +1,18 @@
-"""What a perf point measured."""
+"""What a perf point measured, and what a baseline keeps of it."""
 
-from pydantic import Field, JsonValue
+from collections.abc import Mapping
+from pathlib import Path
 
-from servegate.record.base import Record
+from pydantic import Field, FiniteFloat, JsonValue
+
+from servegate.gates.baseline import BaselineEntry, finite
+from servegate.gates.workloads.spec import METRICS
+from servegate.record.base import Measurement
+from servegate.record.masking import Masker
+from servegate.record.result import Outcome, Provenance
 
 
-class Perf(Record):
+class Perf(Measurement):
     protocol: dict[str, JsonValue]
     """The workload and the client: all that must be equal before two points are compared."""
     concurrency: int
@@ -16,13 +23,47 @@ class Perf(Record):
     output_tokens: int = 0
     seconds: float = 0
     metrics: dict[str, float] = Field(default_factory=dict)
-    """Keyed by the names in `catalog.perf.METRICS`. One that could not be measured is absent."""
+    """Keyed by the names in `METRICS`. One that could not be measured is absent."""
     problems: list[str] = Field(default_factory=list)
     """Why these numbers would mislead. Any entry makes the point invalid."""
-    notes: list[str] = Field(default_factory=list)
     comparable: bool = True
     """False for a trace replay that departs from InferenceX's protocol."""
     client: dict[str, float] = Field(default_factory=dict)
     """The load generator's readings of itself."""
     requests_file: str | None = None
     """Relative to the cell's folder."""
+
+    def figures(self) -> dict[str, float]:
+        counts = {name: getattr(self, name) for name in ("concurrency", "requests", "failed_requests")}
+        return counts | {name: self.metrics[name] for name in METRICS if name in self.metrics}
+
+    def marks(self, outcome: Outcome, used: Provenance) -> list[str]:
+        return [] if self.comparable else ["not comparable"]
+
+    def conditions(self, used: Provenance) -> dict[str, JsonValue]:
+        model = used.gpus[0].model if used.gpus else ""
+        return perf_conditions(self.protocol, model, len(used.gpus), used.forced_acceptance)
+
+
+class PointBaseline(BaselineEntry):
+    runs: dict[str, dict[str, FiniteFloat]] = Field(default_factory=dict)
+    """By run: the point's metrics."""
+
+    def take(self, run: str, measured: Perf, folder: Path, masker: Masker) -> None:
+        self.runs[run] = finite(measured.metrics)
+
+    def values(self, name: str) -> dict[str, float]:
+        """Those that have a logarithm."""
+        return {run: value for run, value in super().values(name).items() if value > 0}
+
+
+def perf_conditions(
+    protocol: Mapping[str, JsonValue], gpu_model: str, gpu_count: int, forced_acceptance: float | None
+) -> dict[str, JsonValue]:
+    """All that must be equal before two perf points are compared."""
+    return {
+        **protocol,
+        "gpu_model": gpu_model,
+        "gpu_count": gpu_count,
+        "forced_acceptance": forced_acceptance,
+    }

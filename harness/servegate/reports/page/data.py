@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from servegate.exports.points import tier, trusted
-from servegate.gates.workloads.spec import METRICS
 from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports import phrases
 from servegate.reports.inputs import Run
 from servegate.reports.page.cells import CellView, began, glyph, verdict_of
-from servegate.reports.properties import figures, marks
+from servegate.reports.properties import figures, marks, tier, trusted
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
 from servegate.text import ending, excerpt, printable
@@ -101,7 +99,7 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         data["points"] = [
             _point(each) | {"marks": marks(result, each)}
             for result, each in cell.outcomes
-            if each.perf and trusted(each)
+            if each.measurement and "concurrency" in each.measurement.figures() and trusted(each)
         ]
         data["timelines"] = [line for each in outcomes if (line := _timeline(each, detail.samples))]
         data["flips"] = [flips for each in outcomes if (flips := _flips(each, detail))]
@@ -125,7 +123,7 @@ def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str,
 
 
 def _test(row: Row) -> list[Any]:
-    gates = [*(phrases.gates(row) if phrases.measured(row) else ()), *phrases.extras(row)]
+    gates = [*(phrases.gates(row) if phrases.summary_of(row) else ()), *phrases.details(row)]
     measured = ["; ".join(parts) for parts in (list(phrases.measurements(row)), gates) if parts]
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
@@ -149,7 +147,9 @@ def _score(row: Row) -> dict[str, Any]:
         else None,
         "limit": _short(row.figure("score_limit")),
         "baseline": _short(row.figure("score_baseline")),
-        "extent": phrases.extent(row),
+        "extent": phrases.filled("{questions} questions, {truncated} truncated, {empty} empty", row)
+        if questions
+        else "",
         "marks": row.items("marks"),
     }
 
@@ -157,7 +157,7 @@ def _score(row: Row) -> dict[str, Any]:
 def _point(outcome: Outcome) -> dict[str, Any]:
     """Each metric is its value, then the threshold, the baseline and the band's edge, where it has them."""
     found, metrics = figures(outcome), {}
-    for name in METRICS:
+    for name in found:
         gates = [_short(found.get(f"{name}_{part}"), 7) for part in ("limit", "baseline", "edge")]
         if name in found and any(gate is not None for gate in gates):
             metrics[name] = [_short(found[name], 7), *gates]
@@ -173,7 +173,7 @@ def _point(outcome: Outcome) -> dict[str, Any]:
 
 def _timeline(outcome: Outcome, samples: int) -> dict[str, Any] | None:
     line = outcome.activity.timeline if outcome.activity else None
-    if line is None or not line.seconds or not samples or not (outcome.kind == "perf" or outcome.fault):
+    if line is None or not line.seconds or not samples:
         return None
     last = len(line.seconds) - 1
     # The last sample is always kept: it may be the moment of a crash.
@@ -183,7 +183,7 @@ def _timeline(outcome: Outcome, samples: int) -> dict[str, Any] | None:
         for name, scale in _SERIES.items()
         if len(values := line.series.get(name, [])) > last and any(each is not None for each in values)
     }
-    ended = outcome.fault.verdict if outcome.fault and not outcome.perf else None
+    ended = outcome.fault.verdict if outcome.fault and not outcome.measurement else None
     seconds = [_short(line.seconds[at], 3) for at in kept]
     timeline = {"test": printable(outcome.test), "seconds": seconds, "series": series, "ended": ended}
     return timeline if series else None
@@ -216,10 +216,11 @@ def _past(run: Run) -> list[Any]:
             if mark not in ("ungated", "inconclusive", "unpinned image")
         ]
         name = printable(" ".join([outcome.test, *(f"[{mark}]" for mark in apart)]))
-        if outcome.accuracy:
-            scores[name] = _short(outcome.accuracy.score)
-        elif outcome.perf:
-            rates[name] = _short(outcome.perf.metrics.get("output_tok_s"))
+        found = outcome.measurement.figures() if outcome.measurement else {}
+        if "score" in found:
+            scores[name] = _short(found["score"])
+        elif "concurrency" in found:
+            rates[name] = _short(found.get("output_tok_s"))
     image = printable(result.used.image_digest or result.used.image or "")
     label = f"{image.partition('@')[0][-40:]} {image.partition('sha256:')[2][:8]}".strip()
     when = f"{began(result):%Y-%m-%d %H:%M:%S}"

@@ -18,15 +18,10 @@ from docker.types import CancellableStream, DeviceRequest, LogConfig, Ulimit
 from testcontainers.core.docker_client import DockerClient
 
 from servegate.record.verdict import FaultError, Verdict, fault_error
-from servegate.runtimes.base import Exit
+from servegate.runtimes.base import ROOT_SQUASH, Exit
 from servegate.runtimes.docker.container_spec import ContainerSpec
 from servegate.runtimes.docker.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.log_pump import pump
-
-ROOT_SQUASH = (
-    "On NFS, root has a stranger's rights: point `cache` and `weights` in servegate.toml, and "
-    "--cell-results, at a local disk, or open the folder to everyone."
-)
 
 _DRAIN_SECONDS = 2
 _BAD_COMMAND = ("executable file not found", "unable to find group", "invalid environment", "minimum memory")
@@ -37,7 +32,7 @@ _RETRY_SECONDS = 2
 
 
 class ContainerInstance:
-    """`patience` is the seconds for which to go on removing a container that is slow to die."""
+    """A running container. `patience` is the seconds for which to go on removing one that is slow to die."""
 
     def __init__(
         self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str] = (), *, patience: float = 0

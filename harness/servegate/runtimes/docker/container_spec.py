@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from servegate.node.gpus import Gpu
+from servegate.runtimes.base import device_paths
 
 ROCM_LIMITS = {"memlock": -1, "stack": 67108864}
 _FEW_FILES, _AMPLE_FILES = 16384, 524288
@@ -29,9 +30,7 @@ class ContainerSpec:
 
     @property
     def devices(self) -> dict[Path, str]:
-        """The host's device nodes, each with its path in the container."""
-        nodes = {node for gpu in self.gpus if gpu.vendor == "amd" for node in gpu.devices}
-        return {node: "/dev/" + str(node).rpartition("/dev/")[2] for node in sorted(nodes, reverse=True)}
+        return device_paths(self.gpus)
 
     @property
     def nvidia(self) -> list[str]:

@@ -8,6 +8,7 @@ import docker
 from docker.errors import APIError, NotFound
 from docker.utils import parse_repository_tag
 
+from servegate.catalog.names import is_pinned
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.docker.daemon import daemon, explanation
 
@@ -27,10 +28,6 @@ class Image:
     digest: str
     """`name@sha256:...` for an image from a registry, and otherwise its id."""
     env: dict[str, str]
-
-
-def is_pinned(reference: str) -> bool:
-    return "sha256:" in reference
 
 
 def repository(reference: str) -> str:

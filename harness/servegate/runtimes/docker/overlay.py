@@ -15,13 +15,13 @@ from filelock import FileLock
 from servegate import bundled
 from servegate.catalog.cell import Cell, Overlay, OverlayInput
 from servegate.record.result import OverlayRecord
+from servegate.record.store import OVERLAY
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.docker.daemon import daemon
 from servegate.runtimes.docker.images import Image, find_image
 from servegate.runtimes.log_pump import redacted
 from servegate.secrets import redact
 
-FOLDER = "overlay"
 REPOSITORY = "servegate-overlay"
 _OUTAGE = ("temporary failure", "could not resolve host", "network is unreachable", "connection timed out")
 
@@ -39,13 +39,13 @@ def dockerfile_of(cell: Cell, overlay: Overlay) -> Path:
 def stage(cell: Cell, overlay: Overlay, base: Image, folder: Path) -> OverlayRecord:
     """Copy all that the build reads into `folder`/overlay: its context, which stays with the results."""
     sources = {name: _source(cell, name, given) for name, given in overlay.inputs.items()}
-    context = folder / FOLDER
+    context = folder / OVERLAY
     context.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(dockerfile_of(cell, overlay), context / "Dockerfile")
-    record = OverlayRecord(tag="", dockerfile=f"{FOLDER}/Dockerfile")
+    record = OverlayRecord(tag="", dockerfile=f"{OVERLAY}/Dockerfile")
     for name, source in sources.items():
         _copy(source, context / name, skip=folder.resolve().parent)
-        record.inputs[name] = f"{FOLDER}/{name}"
+        record.inputs[name] = f"{OVERLAY}/{name}"
         record.sha256[name] = _input_hash(context / name)
         wanted = overlay.inputs[name].sha256
         if wanted and wanted.lower() != record.sha256[name]:
@@ -88,7 +88,7 @@ def build(
 
         with daemon("build the overlay") as client, (folder / "build.log").open("wb") as log:
             events = client.api.build(
-                str(folder / FOLDER),
+                str(folder / OVERLAY),
                 tag=record.tag,
                 buildargs=build_args(overlay, base.id),
                 network_mode="host",

@@ -1,6 +1,6 @@
 """The JSON Schema of a catalog document as it is written, for editors.
 
-`python -m servegate.catalog.schema` prints it.
+`python tools/catalog_schema.py` prints it.
 """
 
 import ast
@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import JsonValue, TypeAdapter
 
 from servegate.catalog.builder import written_keys
-from servegate.catalog.cell import Cell, Model
+from servegate.catalog.cell import Cell, Model, registered_keys
 from servegate.catalog.definition import SCHEMA
 from servegate.catalog.shape import (
-    SHORTHANDS,
     Shape,
     alternatives,
     bare,
+    fields,
     is_dict,
     is_spec,
     is_tuple,
@@ -99,9 +99,7 @@ def _shape(shape: Shape, known: dict[str, Schema], name: str = "") -> Schema:
         if shape.__name__ not in known:
             known[shape.__name__] = _spec(shape, known)
         reference = {"$ref": f"#/$defs/{shape.__name__}"}
-        return (
-            _any_of(reference, _field(shape, SHORTHANDS[shape], known)) if shape in SHORTHANDS else reference
-        )
+        return _any_of(reference, _field(shape, shape.lone_field, known)) if shape.lone_field else reference
     if is_tuple(shape):
         item = _shape(get_args(shape)[0], known)
         return _any_of({"type": "array", "items": item}, item)
@@ -141,7 +139,9 @@ def _dict(shape: Shape, known: dict[str, Schema], name: str) -> Schema:
 
 
 def _field(spec: type[Spec], name: str, known: dict[str, Schema]) -> Schema:
-    field = spec.model_fields[name]
+    field = (
+        registered_keys() if spec is Cell and name in registered_keys().model_fields else spec
+    ).model_fields[name]
     members = alternatives(field.annotation)
     shape = Annotated[members[0], *field.metadata] if field.metadata else field.annotation
     return _shape(shape, known, name)
@@ -151,13 +151,14 @@ def _spec(spec: type[Spec], known: dict[str, Schema]) -> Schema:
     docstrings = _docstrings(spec)
     properties = {}
     for name in written_keys(spec):
-        if name not in spec.model_fields:
+        if name not in fields(spec):
             properties[name] = _DIRECTIVES[name]
             continue
         properties[name] = _any_of(_field(spec, name, known), _NULL)
         if name in docstrings:
             properties[name]["description"] = docstrings[name]
-        if isinstance(default := spec.model_fields[name].default, str | int | float):
+        default = (spec.model_fields.get(name) or registered_keys().model_fields[name]).default
+        if isinstance(default, str | int | float):
             properties[name]["default"] = default
     described = {"description": inspect.cleandoc(spec.__doc__)} if spec.__doc__ else {}
     return {"type": "object", **described, "properties": properties, "additionalProperties": False}

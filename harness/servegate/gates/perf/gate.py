@@ -1,0 +1,108 @@
+"""Measures workloads of fixed lengths with our own load client."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from servegate.backends.rules.general import CONTEXT_LENGTH
+from servegate.backends.rules.rule import Rule, RuleContext
+from servegate.catalog.cell import Cell
+from servegate.catalog.spec import Problems
+from servegate.gates.perf.spec import FixedLength, Range, bounds
+from servegate.gates.workloads.gate import WorkloadGate
+from servegate.gates.workloads.measurement import Perf
+from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
+
+if TYPE_CHECKING:
+    from servegate.gates.perf.point import Point
+    from servegate.serving.service import Service
+
+# Round guesses, which docs/ci.md states.
+_SECONDS_PER_TOKEN, _PREFILL_TOK_S = 0.04, 8000
+_PROFILED_TOKENS = 32
+"""A trace grows with every decode step."""
+
+
+def _context_length(context: RuleContext) -> Problems:
+    length = context.requested.context_length or 0
+    for name, load in PerfGate.workloads(context.cell).items():
+        if 0 < length < (longest := bounds(load.input)[1] + bounds(load.output)[1]):
+            room = f"{longest} tokens do not fit {context.context_flag} {length}"
+            yield ("perf", name), f"{room}; shorten it or raise that"
+
+
+def _token_ids(context: RuleContext) -> Problems:
+    for name, load in PerfGate.workloads(context.cell).items():
+        if load.prompts == "token_ids" and not context.backend.dialect.token_ids:
+            yield ("perf", name, "prompts"), f"{context.cell.backend} takes only text; use `auto` or `text`"
+
+
+class PerfGate(WorkloadGate):
+    name = "perf"
+    settings_type = dict[str, FixedLength]
+    rules = (
+        replace(CONTEXT_LENGTH, check=_context_length),
+        Rule("token_ids", "The server rejects a prompt of token ids", _token_ids),
+    )
+
+    settings: FixedLength
+    _point: Point | None = None
+
+    @classmethod
+    def seconds(cls, workload: FixedLength, concurrency: int) -> float:
+        warmup = concurrency if workload.warmup is None else workload.warmup
+        requests = (workload.requests or 10 * concurrency) + warmup
+        decode = math.ceil(requests / concurrency) * bounds(workload.output)[1] * _SECONDS_PER_TOKEN
+        return decode + requests * bounds(workload.input)[1] / _PREFILL_TOK_S
+
+    @classmethod
+    def describe_workload(cls, cell: Cell, workload: FixedLength) -> str:
+        lengths = (workload.input, workload.output)
+        return "{} in, {} out".format(*(f"{n.min}-{n.max}" if isinstance(n, Range) else n for n in lengths))
+
+    def warm_up(self) -> None:
+        self._point = self._point or self._new_point(self.settings, self.case.name)
+        self._point.prepare()
+
+    def run(self, service: Service) -> Perf:
+        self._point = self._point or self._new_point(self.settings, self.case.name)
+        return self._point.run(service.endpoint, service.watch)
+
+    def profile(self, service: Service) -> bool:
+        """One short, unmeasured round of the point's requests, under the engine's profiler."""
+        from servegate.gates.perf.profiler import profiling
+
+        short = {"requests": self.case.concurrency, "warmup": 0, "output": _PROFILED_TOKENS}
+        self._point = self._new_point(self.settings.model_copy(update=short), f"{self.case.name}-profiled")
+        try:
+            with profiling(service.endpoint, service.watch):
+                self._point.run(service.endpoint, service.watch)
+        except FaultError as error:
+            said = f": {error.fault.evidence}" if error.fault.evidence else "."
+            self.context.note(f"{self.case.test} has no profile: {error}{said}")
+            return False
+        return True
+
+    def close(self) -> None:
+        point, self._point = self._point, None
+        if point:
+            point.close()
+
+    def _new_point(self, spec: FixedLength, name: str) -> Point:
+        from servegate.gates.perf.point import Point
+
+        assert self.case.concurrency
+        backend = backend_for(self.cell)
+        return Point(
+            spec,
+            self.case.concurrency,
+            seed=self.context.options.seed,
+            dialect=backend.dialect,
+            folder=self.context.folder,
+            name=name,
+            gpus=self.cell.gpus.count,
+            overshoot=backend.overshoot(self.cell),
+        )

@@ -1,0 +1,152 @@
+"""Takes a cell's gates through their steps, without knowing which they are."""
+
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from servegate.catalog.cell import Cell
+from servegate.client.reply import RequestError, excerpt
+from servegate.context import Context
+from servegate.gates.base import Case, Gate, all_cases
+from servegate.gates.baseline import Baseline, baseline_path, load_baseline
+from servegate.record.judgement import Judgement
+from servegate.record.result import Outcome
+from servegate.record.store import BASELINE
+from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.runner import faults
+from servegate.runner.deployment import PROFILES, Deployment
+
+
+class GateRunner:
+    """`expected` holds, for a case whose tests are known to require fewer than all checks, those that they do."""
+
+    def __init__(
+        self, cell: Cell, cases: Sequence[Case], context: Context, expected: Mapping[Case, Collection[str]]
+    ) -> None:
+        self.left_out: dict[Case, Fault] = {}
+        """Cases that are not measured, with the reason, while the others go on."""
+        self.at_start = [case for case in all_cases(cell) if case.gate and case.gate.at_start]
+        self._context = context
+        baseline = self._baseline(cell, cases)
+        self._gates: dict[Case, Gate[Any]] = {
+            case: case.gate(cell, case, context, baseline, expected.get(case, case.gate.checks))
+            for case in (*self.at_start, *cases)
+            if case.gate
+        }
+        self._pending = dict(self._gates)
+        self._measured: dict[Case, Any] = {}
+        self._profiled: set[str] = set()
+
+    def preflight(self) -> None:
+        """Data sets, task names, trace files and the like: all before anything large is fetched."""
+        for case, gate in self._gates.items():
+            if self._context.options.require_gate and not gate.stored and (key := gate.lacking_limit()):
+                self.left_out[case] = faults.ungated(
+                    "it has neither a threshold nor a baseline, so it was not measured",
+                    f"Set {key}, or run it once without the flag and store that with `servegate baseline add`.",
+                )
+                self.done(case)
+                continue
+            try:
+                gate.preflight()
+            except FaultError as error:
+                self._skip(case, error)
+
+    def warm_up(self, weights: Path | None) -> None:
+        """Start the workers that the server's start will hide."""
+        warmed = set()
+        for gate in self._pending.values():
+            gate.weights = weights
+            # The next points' load clients would sit on the node while the first is timed.
+            if not (gate.timed and gate.name in warmed):
+                gate.warm_up()
+                warmed.add(gate.name)
+
+    def poll(self) -> None:
+        for gate in self._pending.values():
+            gate.poll()
+
+    def measure(self, case: Case, deployment: Deployment, outcome: Outcome) -> None:
+        """Fills `outcome` as it goes, so that a crash keeps the timeline that led up to it."""
+        gate = self._gates[case]
+        with deployment.service(telemetry=gate.timed) as service:
+            try:
+                self._measured[case] = measured = gate.measure(service)
+            except RequestError as error:
+                service.watch.check()
+                evidence = excerpt(error.evidence, service.endpoint)
+                raise fault_error(Verdict.INVALID, f"a request failed: {error}", evidence=evidence) from None
+            finally:
+                outcome.activity = None if gate.at_start else service.watch.activity()
+                gate.close()
+        if gate.measurement_type:
+            setattr(outcome, gate.kind, measured)
+        outcome.judgement = gate.judge(measured, gate.checks)
+        outcome.verdict = outcome.judgement.verdict
+
+    def measure_at_start(self, case: Case, deployment: Deployment) -> Outcome | None:
+        """Raises unless it passes, or cannot tell."""
+        outcome = case.outcome(Verdict.PASSED)
+        try:
+            self.measure(case, deployment, outcome)
+        except FaultError as error:
+            self._skip(case, error)
+            return None
+        if outcome.verdict.red:
+            raise fault_error(outcome.verdict, outcome.cause, advice=outcome.advice)
+        return outcome
+
+    def judge(self, case: Case, checks: Collection[str]) -> Judgement:
+        """Once more, by only some of the gate's checks."""
+        gate = self._gates[case]
+        judgement = gate.judge(self._measured[case], checks)
+        dropped = ", ".join(check for check in gate.checks if check not in checks)
+        judgement.notes = [*judgement.notes, f"The test does not require these checks: {dropped}."]
+        return judgement
+
+    def profile(self, case: Case, deployment: Deployment) -> str | None:
+        """Gives the folder of the kernel trace, within the cell's."""
+        gate, root, folder = self._gates[case], self._context.folder / PROFILES, None
+        try:
+            with deployment.service() as service:
+                if not gate.profile(service):
+                    return None
+        finally:
+            gate.close()
+        deployment.reclaim_profiles()
+        # Files only: ATOM makes a folder for each rank as it starts, and writes the next trace there too.
+        names = [path.relative_to(root) for path in root.rglob("*") if path.is_file()]
+        try:
+            for name in (name for name in names if name.parts[0] not in self._profiled):
+                (root / case.test / name).parent.mkdir(parents=True, exist_ok=True)
+                (root / name).rename(root / case.test / name)
+                folder = f"{PROFILES}/{case.test}"
+        except OSError as error:
+            self._context.note(f"The traces of {case.test} stay in {PROFILES}/: {error}.")
+        self._profiled.add(case.test)
+        return folder
+
+    def done(self, case: Case) -> None:
+        if gate := self._pending.pop(case, None):
+            gate.close()
+
+    def close(self) -> None:
+        for gate in self._gates.values():
+            gate.close()
+
+    def _skip(self, case: Case, error: FaultError) -> None:
+        if error.fault.verdict is not Verdict.SKIPPED:
+            raise error
+        self.left_out[case] = error.fault
+        self.done(case)
+
+    def _baseline(self, cell: Cell, cases: Sequence[Case]) -> Baseline | None:
+        options, kept = self._context.options, self._context.folder / BASELINE
+        if options.baselines and (baseline := load_baseline(options.baselines, cell.id)):
+            kept.mkdir(exist_ok=True)
+            shutil.copy(baseline_path(options.baselines, cell.id), kept)
+            return baseline
+        if options.no_baseline and any(case.gate and case.gate.baseline_type for case in cases):
+            self._context.note(options.no_baseline)
+        return None
