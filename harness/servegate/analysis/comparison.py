@@ -45,7 +45,8 @@ def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
     """With `attempts`, a timed gate also draws on each side's earlier runs that were set up the same."""
     reruns = [_reruns(side, other) if attempts else [] for side, other in ((before, after), (after, before))]
     old, new = ({outcome.test: outcome for outcome in side.result.outcomes} for side in (before, after))
-    lines, footnotes = list(map(escaped, _setup(before, after))), {}
+    lines = list(map(escaped, _setup(before, after)))
+    footnotes: dict[str, None] = {}
     for test in old | new:
         first, second = old.get(test), new.get(test)
         if first and second:

@@ -52,11 +52,24 @@ class ProcessSpec:
 
 @dataclass(frozen=True)
 class Launch:
-    argv: tuple[str, ...]
-    env: Mapping[str, str]
-    sidecars: tuple[ProcessSpec, ...] = ()
+    """All that serves a cell."""
+
+    processes: tuple[ProcessSpec, ...]
+    """In the order in which they start, and the reverse of that in which they stop. The last takes requests."""
     offload: Allocation | None = None
     forced_acceptance: float | None = None
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        return self.processes[-1].argv
+
+    @property
+    def env(self) -> Mapping[str, str]:
+        return self.processes[-1].env
+
+    @property
+    def sidecars(self) -> tuple[ProcessSpec, ...]:
+        return self.processes[:-1]
 
 
 @dataclass(frozen=True)

@@ -236,6 +236,6 @@ def registered_keys() -> type[Spec]:
         "runtime": (Literal[runtime_names()], ...),
     }
     for key, shape in gate_keys().items():
-        default = {} if key in named_keys() else False if shape is bool else None
+        default: object = {} if key in named_keys() else False if shape is bool else None
         fields[key] = (shape | None if default is None else shape, default)
     return create_model("Cell", __base__=Spec, **fields)

@@ -194,7 +194,7 @@ class Gate(ABC, Generic[M]):
 
     @classmethod
     def check_inputs(cls, cell: Cell, case: Case, options: Options | None) -> str | None:
-        """For `doctor`, which shows where the data comes from, and with no `options` for the offline `check`."""
+        """Says where the data comes from, for `doctor`. With no `options`, for `check`, it stays offline."""
         return None
 
     @classmethod

@@ -120,10 +120,8 @@ def load_baseline(folder: Path, cell_id: str) -> Baseline | None:
 
 def save_baseline(folder: Path, baseline: Baseline) -> Path:
     """Sorted keys and one fact a line, so that a new run shows in git as added lines."""
-    stored = baseline.model_dump(mode="json")
-    for name, task in baseline.accuracy.items():
-        # Numeric keys sort as numbers.
-        stored["accuracy"][name] |= {"right": task.right, "wrong": task.wrong}
+    # Not as JSON, so that numeric keys sort as numbers.
+    stored = baseline.model_dump(mode="json") | baseline.model_dump(include=set(_sections().model_fields))
     ordered = {key: json.loads(json.dumps(value, sort_keys=True)) for key, value in stored.items()}
     path = baseline_path(folder, baseline.cell)
     write_atomically(path, json.dumps(ordered, indent=1) + "\n")

@@ -37,7 +37,7 @@ _SERVED = pytest.StashKey[str]()
 
 
 class CellsPlugin:
-    """The pytest plugin that takes each named cell through its tests, and makes their reports say the verdict."""
+    """Takes each named cell through its tests, and makes pytest's reports say their verdicts."""
 
     def __init__(
         self, config: pytest.Config, catalog: Catalog, entries: Sequence[Entry], options: Options

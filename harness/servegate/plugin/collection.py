@@ -170,7 +170,7 @@ def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, f
 
 
 class UnreadCatalogs:
-    """A catalog that cannot be read makes the run red, as no filter can tell that its cells were not meant."""
+    """A catalog that cannot be read makes the run red: no filter can tell that it was not meant."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self._entries = entries

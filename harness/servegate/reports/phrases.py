@@ -56,12 +56,27 @@ def details(row: Row) -> list[str]:
 
 def gates(row: Row) -> list[str]:
     """What the figures were held against. A junit file may give only the kind."""
-    limits = [
-        f"{metric} {shown(row, metric)} (limit {shown(row, f'{metric}_limit')})"
-        for metric in (*METRICS, "acceptance_length", "acceptance_rate")
-        if row[f"{metric}_limit"]
+    main = summary.figure if (summary := summary_of(row)) else ""
+    names = [name.removesuffix("_limit") for name in row.facts if name.isidentifier()]
+    others = [name for name in dict.fromkeys(names) if name != main]
+    found = [f"threshold {shown(row, f'{main}_limit')}"] if row[f"{main}_limit"] else []
+    found += [f"baseline {shown(row, f'{main}_baseline')}"] if row[f"{main}_baseline"] else []
+    drop, low, high = (row.figure(name) for name in ("drop", "drop_low", "drop_high"))
+    if drop is not None and low is not None and high is not None:
+        change = f"change {_points(drop)} points ({_points(high)} to {_points(low)})"
+        found.append(f"{change}, {shown(row, 'lost')} lost, {shown(row, 'gained')} gained")
+    found += [
+        f"{name} {shown(row, name)} (limit {shown(row, f'{name}_limit')})"
+        for name in others
+        if row[f"{name}_limit"]
     ]
-    found = [*_score_gates(row), *limits, *_changes(row)]
+    changes = [
+        f"{name} {value / reference - 1:+.1%}"
+        for name in others
+        if (reference := row.figure(f"{name}_baseline")) and (value := row.figure(name)) is not None
+    ]
+    if changes and not row[f"{main}_baseline"]:
+        found.append(f"against the baseline {', '.join(changes)}")
     return found or [kind for kind in _UNNAMED_GATES if kind == row["gate"]]
 
 

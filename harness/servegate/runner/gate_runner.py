@@ -19,7 +19,7 @@ from servegate.runner.deployment import PROFILES, Deployment
 
 
 class GateRunner:
-    """`expected` holds, for a case whose tests are known to require fewer than all checks, those that they do."""
+    """`expected` has the checks that a case's tests are known to require, where those are not all."""
 
     def __init__(
         self, cell: Cell, cases: Sequence[Case], context: Context, expected: Mapping[Case, Collection[str]]
@@ -44,7 +44,8 @@ class GateRunner:
             if self._context.options.require_gate and not gate.stored and (key := gate.lacking_limit()):
                 self.left_out[case] = faults.ungated(
                     "it has neither a threshold nor a baseline, so it was not measured",
-                    f"Set {key}, or run it once without the flag and store that with `servegate baseline add`.",
+                    f"Set {key}, or run it once without the flag "
+                    "and store that with `servegate baseline add`.",
                 )
                 self.done(case)
                 continue

@@ -43,9 +43,10 @@ def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell
 def offline_faults(cell: Cell) -> list[Fault]:
     """What a run would refuse on any node, beyond the catalog's own checks."""
     named = {(case.gate_name, case.name): case for case in all_cases(cell)}.values()
-    inputs = [partial(case.gate.check_inputs, cell, case, None) for case in named if case.gate]
+    checks: list[Callable[[], object]] = [runtime_for(cell, None).check_files]
+    checks += [partial(case.gate.check_inputs, cell, case, None) for case in named if case.gate]
     faults = []
-    for check in (runtime_for(cell, None).check_files, *inputs):
+    for check in checks:
         try:
             check()
         except FaultError as error:
