@@ -12,9 +12,8 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import ValidationError
 
-from servegate.assets.copies import held
-from servegate.assets.hub import blamed
-from servegate.assets.snapshots import Listing, repo_folder
+from servegate.assets.hub import hub_faults
+from servegate.assets.snapshots import RepoFiles, cached_bytes, repo_folder
 from servegate.node.preflight import gib
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.worker import child
@@ -23,8 +22,8 @@ _REPORT_EVERY = 10
 _STALL = 900
 
 
-def finished_bytes(folder: Path, repo: str, files: Listing) -> int:
-    return sum(held(repo_folder(folder, repo), files, name) for name in files.sizes)
+def finished_bytes(folder: Path, repo: str, files: RepoFiles) -> int:
+    return sum(cached_bytes(repo_folder(folder, repo), files, name) for name in files.sizes)
 
 
 def drop_partial_files(folder: Path, repo: str) -> None:
@@ -37,7 +36,7 @@ def drop_partial_files(folder: Path, repo: str) -> None:
             partial.unlink()
 
 
-def download(folder: Path, repo: str, files: Listing, progress: Callable[[str], None]) -> None:
+def download(folder: Path, repo: str, files: RepoFiles, progress: Callable[[str], None]) -> None:
     job: str | None = json.dumps([str(folder), repo, files.commit, list(files.sizes)])
     total = sum(files.sizes.values())
     seen, moved_at = -1, time.monotonic()
@@ -78,7 +77,7 @@ def _work(folder: str, repo: str, commit: str, names: list[str]) -> None:
 
     disable_progress_bars()
     try:
-        with blamed(repo, commit):
+        with hub_faults(repo, commit):
             patterns = [glob.escape(name) for name in names]
             snapshot_download(repo, revision=commit, cache_dir=folder, allow_patterns=patterns)
     except FaultError as error:

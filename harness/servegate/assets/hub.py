@@ -6,18 +6,18 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from servegate.assets.snapshots import Listing
+from servegate.assets.snapshots import RepoFiles
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 _TIMEOUT = 30
-# A download's address is describe_holder, and a mirror's may hold a login.
+# A download's address is signed, and a mirror's may hold a login.
 _URL_SECRETS = re.compile(r"\?\S+|(?<=://)[^/\s]*@")
 
 
-def listing(repo: str, revision: str | None) -> Listing:
+def list_files(repo: str, revision: str | None) -> RepoFiles:
     from huggingface_hub import HfApi
 
-    with blamed(repo, revision):
+    with hub_faults(repo, revision):
         info = HfApi(_endpoint()).model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise ValueError("its answer names no commit")
@@ -25,25 +25,25 @@ def listing(repo: str, revision: str | None) -> Listing:
     if not any(blob for _, blob in files.values()):
         with suppress(FaultError):
             files |= _tree(repo, str(info.sha))
-    return Listing.of(str(info.sha), files)
+    return RepoFiles.of(str(info.sha), files)
 
 
-def check_access(repo: str, files: Listing) -> None:
+def check_access(repo: str, files: RepoFiles) -> None:
     """Anyone may list a gated repo: only asking for a file tells."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     if not files.sizes:
-        raise fault_error(
-            Verdict.CONFIG, f"{repo} has no files at {files.commit}", advice="Check model.revision."
-        )
+        cause = f"{repo} has no files at {files.commit}"
+        raise fault_error(Verdict.CONFIG, cause, advice="Check model.revision.")
     largest = max(files.sizes, key=files.sizes.__getitem__)
-    with blamed(repo, files.commit):
+    with hub_faults(repo, files.commit):
         url = hf_hub_url(repo, largest, revision=files.commit, endpoint=_endpoint())
         get_hf_file_metadata(url, timeout=_TIMEOUT, endpoint=_endpoint())
 
 
 @contextmanager
-def blamed(repo: str, revision: str | None) -> Iterator[None]:
+def hub_faults(repo: str, revision: str | None) -> Iterator[None]:
+    """Turns an error of the hub's client into a fault of the cell or of the node."""
     try:
         yield
     # The hub's client lets through the errors of whichever HTTP and storage libraries it uses.
@@ -56,7 +56,7 @@ def _tree(repo: str, commit: str) -> dict[str, tuple[int, str]]:
     from huggingface_hub import HfApi, get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    with blamed(repo, commit):
+    with hub_faults(repo, commit):
         url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
         entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
         files = (entry for entry in entries if entry["type"] == "file")
@@ -84,7 +84,7 @@ def _fault(error: Exception, repo: str, revision: str | None) -> FaultError:
         advice = "Check the name and the revision. For a private repo, set HF_TOKEN."
     elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in evidence:
         verdict, cause = Verdict.NODE, f"the disk filled up while {repo} was downloaded"
-        advice = "Make room and run again: finished files are kept."
+        advice = "Make space and run again: finished files are kept."
     elif isinstance(error, PermissionError):
         verdict, cause = Verdict.NODE, f"this user may not write the files of {repo}"
         advice = "End `weights` in servegate.toml with a folder of this user's."

@@ -2,17 +2,8 @@
 
 # By name, as each HTTP library has classes of its own.
 _NO_ANSWER = {
-    "ConnectionError",
-    "TimeoutError",
-    "gaierror",
-    "SSLError",
-    "ChunkedEncodingError",
-    "Timeout",
-    "NetworkError",
-    "TimeoutException",
-    "ProxyError",
-    "RemoteProtocolError",
-    "ClientConnectionError",
+    *("ConnectionError", "ClientConnectionError", "NetworkError", "ProxyError", "SSLError", "gaierror"),
+    *("TimeoutError", "Timeout", "TimeoutException", "ChunkedEncodingError", "RemoteProtocolError"),
 }
 
 

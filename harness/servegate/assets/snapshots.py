@@ -1,27 +1,20 @@
-"""Checkpoints on disk: which revision a folder holds, and whether it holds all of it."""
+"""Checkpoints on disk: which revision a folder holds, whether all of it, and what other copies can supply."""
 
 import json
 import os
 import re
+import shlex
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-NOTES = ".cache/huggingface/download"
+_METADATA = ".cache/huggingface/download"
 _OTHER_FORMATS = {
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".onnx",
-    ".onnx_data",
-    ".h5",
-    ".msgpack",
-    ".ot",
-    ".tflite",
+    *(".bin", ".pt", ".pth", ".ckpt", ".gguf"),
+    *(".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite"),
 }
 _OTHER_FOLDERS = {"runs", "onnx", "openvino", "coreml", "original", "metal"}
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
@@ -37,7 +30,9 @@ _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
-class Listing:
+class RepoFiles:
+    """The files of a repo at one commit, as the hub lists them."""
+
     commit: str
     sizes: dict[str, int]
     """Bytes by file, of those worth having. 0 where the hub does not say."""
@@ -45,13 +40,13 @@ class Listing:
     """The hub's hash by file, where it gives one. The cache names its blobs so."""
 
     @classmethod
-    def of(cls, commit: str, files: Mapping[str, tuple[int, str | None]]) -> "Listing":
+    def of(cls, commit: str, files: Mapping[str, tuple[int, str | None]]) -> "RepoFiles":
         """From the size and the hash of all of a repo's files."""
-        names = wanted(files)
+        names = needed_files(files)
         blobs = {name: blob for name in names if (blob := files[name][1]) and _HASH.fullmatch(blob)}
         return cls(commit, {name: files[name][0] for name in names}, blobs)
 
-    def only(self, names: Collection[str]) -> "Listing":
+    def only(self, names: Collection[str]) -> "RepoFiles":
         return self.of(self.commit, {name: (self.sizes[name], self.blobs.get(name)) for name in names})
 
 
@@ -60,7 +55,7 @@ def repo_folder(folder: Path, repo: str) -> Path:
     return folder / f"models--{repo.replace('/', '--')}"
 
 
-def wanted(names: Collection[str]) -> list[str]:
+def needed_files(names: Collection[str]) -> list[str]:
     """The files of a repo that are worth having: beside safetensors, no second copy of the weights."""
     if not any(name.endswith(".safetensors") and "/" not in name for name in names):
         return list(names)
@@ -80,64 +75,65 @@ def is_small(name: str, size: int) -> bool:
     return size <= (_MAX_SETTINGS if known else _MAX_OTHER)
 
 
-def stored_listing(home: Path, commit: str) -> Listing:
-    """What the hub's client noted at a download. Empty where there is no such note."""
+def cached_repo_files(cache: Path, commit: str) -> RepoFiles:
+    """What the hub's client stored at a download. Empty where it stored nothing."""
     try:
-        files = _json(home / "trees" / f"{commit}.json")["files"].items()
-        return Listing.of(
+        files = _json(cache / "trees" / f"{commit}.json")["files"].items()
+        return RepoFiles.of(
             commit, {name: (f["size"], f.get("lfs_sha256") or f["blob_id"]) for name, f in files}
         )
     except _UNREADABLE:
-        return Listing(commit, {})
+        return RepoFiles(commit, {})
 
 
-def cache_gap(home: Path, commit: str, borrowed: Mapping[str, Path] | None = None) -> str | None:
-    return _gap(home / "snapshots" / commit, home / "trees" / f"{commit}.json", borrowed or {})
+def snapshot_problem(cache: Path, commit: str, reused: Mapping[str, Path] | None = None) -> str | None:
+    return _problem(cache / "snapshots" / commit, cache / "trees" / f"{commit}.json", reused or {})
 
 
-def plain_gap(plain: Path, commit: str | None) -> str | None:
-    return _gap(plain, plain / ".cache/huggingface/trees" / f"{commit}.json" if commit else None, {})
+def local_dir_problem(local_dir: Path, commit: str | None) -> str | None:
+    return _problem(
+        local_dir, local_dir / ".cache/huggingface/trees" / f"{commit}.json" if commit else None, {}
+    )
 
 
-def _gap(path: Path, listing: Path | None, borrowed: Mapping[str, Path]) -> str | None:
-    """What keeps a folder from being a whole checkpoint. `listing` is the hub's list of its files."""
+def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str | None:
+    """What keeps a folder from being a complete checkpoint. `tree` is the hub's list of its files."""
     try:
-        files = {**files_in(path), **borrowed}
-        names = wanted(files)
+        files = {**files_in(path), **reused}
+        names = needed_files(files)
         if dangling := next((name for name in names if not files[name].exists()), None):
             return f"{dangling} is a dangling link"
         weights = [name for name in names if name.endswith(_WEIGHTS)]
         if not weights or not {"config.json", "params.json"} & set(names):
             return "it has no weights or no config.json"
-        if missing := _missing_shard(path, names, borrowed):
+        if missing := _missing_shard(path, names, reused):
             return f"{missing} is missing"
-        if listing and listing.exists():
-            return _against_listing(files, _json(listing)["files"])
-        if listing and any(listing.parent.parent.glob("blobs/*.incomplete")):
+        if tree and tree.exists():
+            return _compare_with_tree(files, _json(tree)["files"])
+        if tree and any(tree.parent.parent.glob("blobs/*.incomplete")):
             return "a download into it has not finished"
-        return next((f"{name} is cut short" for name in weights if _cut_short(files[name])), None)
+        return next((f"{name} is truncated" for name in weights if _truncated(files[name])), None)
     except _UNREADABLE as error:
         return f"it cannot be read ({error})"
 
 
 def recorded_commit(path: Path) -> str | None:
-    """The commit that `hf download --local-dir` noted for every file that an engine loads, if it is one."""
-    notes = path / NOTES
-    names = [name for name in wanted(files_in(path)) if name.endswith(_WEIGHTS + _SETTINGS)]
+    """The commit that `hf download --local-dir` recorded, if all files that an engine loads agree."""
+    names = [name for name in needed_files(files_in(path)) if name.endswith(_WEIGHTS + _SETTINGS)]
     try:
-        commits = {(notes / f"{name}.metadata").read_text().partition("\n")[0] for name in names}
+        commits = {(path / _METADATA / f"{name}.metadata").read_text().partition("\n")[0] for name in names}
     except (OSError, ValueError):
         return None
     return commits.pop() if len(commits) == 1 else None
 
 
-def mounts(path: Path, borrowed: Collection[Path] = ()) -> tuple[Path, ...]:
+def mounts(path: Path, reused: Collection[Path] = ()) -> tuple[Path, ...]:
     """The folder, and all that its links pass through.
 
     The hub's cache links a snapshot to the repo's `blobs`, and those on to one `blobs` for the whole cache.
     """
-    found = list(dict.fromkeys([path, *(file.parent for file in borrowed)]))
-    for link in [*files_in(path).values(), *borrowed]:
+    found = list(dict.fromkeys([path, *(file.parent for file in reused)]))
+    for link in [*files_in(path).values(), *reused]:
         for _ in range(_MAX_HOPS):
             if not link.is_symlink():
                 break
@@ -157,12 +153,79 @@ def files_in(path: Path) -> dict[str, Path]:
     return files
 
 
-def _missing_shard(path: Path, names: Collection[str], borrowed: Collection[str]) -> str | None:
+def reusable_files(folders: Sequence[Path], cache: Path, repo: str, files: RepoFiles) -> dict[str, Path]:
+    """The large files that `cache` lacks and another copy has, by the hub's hash and size.
+
+    They are never linked into `cache`: the hub's tools would delete that copy's files with the snapshot,
+    and would not notice when a plain folder moves to another commit.
+    """
+    found: dict[str, Path] = {}
+    for name, blob in files.blobs.items():
+        size = files.sizes[name]
+        if is_small(name, size) or cached_bytes(cache, files, name):
+            continue
+        for file in _files_with_hash(folders, repo, name, blob):
+            if _size(file) == size and os.access(file, os.R_OK):
+                found[name] = file.parent.resolve() / file.name
+                break
+    return found
+
+
+def cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
+    """The bytes of a file that need no download: the hub's client links a blob of another commit."""
+    blob = files.blobs.get(name)
+    return _size(cache / "snapshots" / files.commit / name) or (_size(cache / "blobs" / blob) if blob else 0)
+
+
+def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commit: str) -> Iterator[str]:
+    """A sentence for each copy that could have been meant. `cache` gets the download."""
+    for folder in folders:
+        other, local_dir = repo_folder(folder, repo), folder / repo
+        with suppress(OSError):
+            for snapshot in sorted(other.glob("snapshots/*")):
+                if not (problem := snapshot_problem(other, snapshot.name)):
+                    yield _at_another_commit(snapshot, snapshot.name)
+                elif snapshot.name == commit and other != cache:
+                    yield f"{snapshot} is incomplete: {problem}."
+        with suppress(OSError):
+            if not local_dir.is_dir():
+                continue
+            if problem := local_dir_problem(local_dir, recorded := recorded_commit(local_dir)):
+                yield f"{local_dir} is incomplete: {problem}."
+            elif recorded:
+                yield _at_another_commit(local_dir, recorded)
+            else:
+                option = shlex.quote(f"model.repo={local_dir}")
+                yield f"{local_dir} does not record one commit: `--cell-set {option}` would use it."
+
+
+def _at_another_commit(path: Path, commit: str) -> str:
+    return f"{path} is at commit {commit}: `--cell-set model.revision={commit}` would use it."
+
+
+def _files_with_hash(folders: Sequence[Path], repo: str, name: str, blob: str) -> Iterator[Path]:
+    yield from (repo_folder(folder, repo) / "blobs" / blob for folder in folders)
+    for local_dir in (folder / repo for folder in folders):
+        with suppress(OSError, ValueError):
+            _, recorded, written = (local_dir / _METADATA / f"{name}.metadata").read_text().split()
+            # The hub's client has the same rule: metadata says nothing of a file that was changed later.
+            if recorded == blob and (local_dir / name).stat().st_mtime - 1 <= float(written):
+                yield local_dir / name
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _missing_shard(path: Path, names: Collection[str], reused: Collection[str]) -> str | None:
     indexes = [path / name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json"))]
     for index in indexes:
         for shard in sorted(set(_json(index)["weight_map"].values())):
             file = index.parent / shard
-            if not file.is_file() and os.path.relpath(file, path) not in borrowed:
+            if not file.is_file() and os.path.relpath(file, path) not in reused:
                 return str(shard)
     if indexes:
         return None
@@ -170,9 +233,9 @@ def _missing_shard(path: Path, names: Collection[str], borrowed: Collection[str]
     return next((f"a shard of {stem}" for (stem, total), count in series.items() if count < int(total)), None)
 
 
-def _against_listing(files: dict[str, Path], listed: dict[str, Any]) -> str | None:
+def _compare_with_tree(files: dict[str, Path], listed: dict[str, Any]) -> str | None:
     indexed = "model.safetensors.index.json" in files
-    for name in wanted(listed):
+    for name in needed_files(listed):
         if name in files:
             if files[name].stat().st_size != listed[name]["size"]:
                 return f"{name} is not the size that the hub gave"
@@ -182,7 +245,7 @@ def _against_listing(files: dict[str, Path], listed: dict[str, Any]) -> str | No
     return None
 
 
-def _cut_short(file: Path) -> bool:
+def _truncated(file: Path) -> bool:
     """An interrupted copy, or the pointer that git leaves where LFS is not installed."""
     size = file.stat().st_size
     with file.open("rb") as stream:

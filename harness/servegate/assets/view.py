@@ -19,6 +19,8 @@ from servegate.node.locks import Lock, unusable
 
 @dataclass(frozen=True)
 class View:
+    """A folder under `root` that stands in for the checkpoint in `source`."""
+
     root: Path
     source: Path
     files: Mapping[str, Path]
@@ -30,12 +32,12 @@ class View:
         return self.root.joinpath(*self.source.parts[1:])
 
     @property
-    def borrowed(self) -> dict[str, Path]:
+    def reused(self) -> dict[str, Path]:
         return {name: file for name, file in self.files.items() if file != self.source / name}
 
     def make(self, timeout: float, progress: Callable[[str], None], *, prune: bool) -> None:
         """File by file, each by a rename: a server may be reading, and this run may be killed."""
-        draft = self.root.with_suffix(".draft")
+        temporary = self.root.with_suffix(".draft")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             # The copies are open to a container's other user, so this keeps a private folder private.
@@ -46,13 +48,13 @@ class View:
                     (self.path / folder).mkdir(parents=True, exist_ok=True)
                     (self.path / folder).chmod(0o755)
                 for name in self._outdated():
-                    draft.unlink(missing_ok=True)
+                    temporary.unlink(missing_ok=True)
                     if _is_copied(name, self.files[name]):
-                        shutil.copyfile(self.files[name], draft)
-                        draft.chmod(0o644)
+                        shutil.copyfile(self.files[name], temporary)
+                        temporary.chmod(0o644)
                     else:
-                        draft.symlink_to(self.files[name])
-                    draft.replace(self.path / name)
+                        temporary.symlink_to(self.files[name])
+                    temporary.replace(self.path / name)
                 for name in files_in(self.path).keys() - self.files.keys() if prune else ():
                     (self.path / name).unlink()
         except OSError as error:
@@ -68,24 +70,25 @@ class View:
             shlex.join(["mkdir", "-p", *sorted({str((self.path / name).parent) for name in self.files})]),
             shlex.join([*cp, "-Rs", f"{self.source}/.", path]),
             shlex.join(["env", "-C", str(self.source), *cp, "-L", "--parents", "--", *small, path]),
-            *(shlex.join(["ln", "-sf", str(file), f"{path}/{name}"]) for name, file in self.borrowed.items()),
+            *(shlex.join(["ln", "-sf", str(file), f"{path}/{name}"]) for name, file in self.reused.items()),
         ]
 
     def _outdated(self) -> list[str]:
         return [name for name, file in self.files.items() if not _is_current(self.path / name, name, file)]
 
 
-def view_of(source: Path, borrowed: Mapping[str, Path], site: Site, *, pinned: bool) -> View | None:
+def view_of(source: Path, reused: Mapping[str, Path], site: Site, *, pinned: bool) -> View | None:
     """None where the folder will do as it is. Writes nothing."""
-    views = (local_substitute(site) or site.cache).resolve() / f"checkpoints-{os.getuid()}"
-    files = {name: file for name, file in files_in(source).items() if not file.is_relative_to(views)}
-    if not borrowed and not any(name.endswith(".py") and file.is_symlink() for name, file in files.items()):
+    files = files_in(source)
+    if not reused and not any(name.endswith(".py") and file.is_symlink() for name, file in files.items()):
         return None
+    views = (local_substitute(site) or site.cache).resolve() / f"checkpoints-{os.getuid()}"
+    files = {name: file for name, file in files.items() if not file.is_relative_to(views)}
     key = hashlib.sha256(os.fsencode(source))
     # Nodes that share a cache may hold different models under one path.
     for name, file in sorted(files.items()) if not pinned else ():
         key.update(os.fsencode(name) + (file.read_bytes() if _is_copied(name, file) else b""))
-    return View(views / key.hexdigest()[:12], source, {**files, **borrowed})
+    return View(views / key.hexdigest()[:12], source, {**files, **reused})
 
 
 def _is_copied(name: str, file: Path) -> bool:

@@ -1,5 +1,6 @@
 """Finds a checkpoint in the site's folders, or downloads it once."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -7,17 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from servegate.assets import copies, hub
+from servegate.assets import hub, snapshots
 from servegate.assets.download import download, drop_partial_files, finished_bytes
 from servegate.assets.snapshots import (
-    Listing,
-    cache_gap,
-    is_small,
+    RepoFiles,
+    describe_other_copies,
     mounts,
-    plain_gap,
-    recorded_commit,
     repo_folder,
-    stored_listing,
+    reusable_files,
+    snapshot_problem,
 )
 from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
@@ -27,11 +26,15 @@ from servegate.node.locks import Lock, unusable
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
+logger = logging.getLogger(__name__)
+
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 
 
 @dataclass(frozen=True)
 class Weights:
+    """A checkpoint on this node's disks, as a server is given it."""
+
     repo: str
     revision: str | None
     """The commit that the files are known to be from."""
@@ -57,9 +60,9 @@ def expected(checkpoint: Checkpoint, site: Site) -> Weights:
         return found
     if local := _local_folder(checkpoint.repo):
         return Weights(checkpoint.repo, None, local, (local,))
-    home = repo_folder(_target(site), checkpoint.repo)
-    path = home / "snapshots" / (checkpoint.revision or "main")
-    return Weights(checkpoint.repo, checkpoint.revision, path, (path, home / "blobs"))
+    cache = repo_folder(_download_folder(site), checkpoint.repo)
+    path = cache / "snapshots" / (checkpoint.revision or "main")
+    return Weights(checkpoint.repo, checkpoint.revision, path, (path, cache / "blobs"))
 
 
 def fetch(
@@ -69,30 +72,28 @@ def fetch(
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
         return ready(files, site, progress)
-    repo, folder = checkpoint.repo, _target(site)
-    home = repo_folder(folder, repo)
+    repo, folder = checkpoint.repo, _download_folder(site)
+    cache = repo_folder(folder, repo)
     try:
         (folder / ".locks").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise unusable(folder, error) from None
-    with Lock(folder / ".locks" / f"{home.name}.lock") as lock:
+    with Lock(folder / ".locks" / f"{cache.name}.lock") as lock:
         lock.wait(f"another run to download {repo}", site.node.lease_wait, progress)
-        borrowed = copies.lent(_folders(site), home, repo, files)
-        if cache_gap(home, files.commit, borrowed) or not _has_all(home, files, borrowed):
+        reused = reusable_files(_folders(site), cache, repo, files)
+        if snapshot_problem(cache, files.commit, reused) or not _has_all(cache, files, reused):
             drop_partial_files(folder, repo)
-            if not (room := _download_finding(site, repo, files, size_gb)).ok:
-                raise room.error()
-            progress(room.text)
-            download(
-                folder, repo, files.only([name for name in files.sizes if name not in borrowed]), progress
-            )
+            if not (space := _check_download(site, repo, files, size_gb)).ok:
+                raise space.error()
+            progress(space.text)
+            missing = files.only([name for name in files.sizes if name not in reused])
+            download(folder, repo, missing, progress)
             # Again, as a download that was only just killed still held their locks.
             drop_partial_files(folder, repo)
-            _check_whole(home, repo, files, borrowed)
-        _remember(home, checkpoint.revision or "main", files.commit)
-    return ready(
-        _weights(repo, files.commit, home / "snapshots" / files.commit, site, borrowed), site, progress
-    )
+            _check_complete(cache, repo, files, reused)
+        _write_ref(cache, checkpoint.revision or "main", files.commit)
+    weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
+    return ready(weights, site, progress)
 
 
 def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights:
@@ -100,25 +101,26 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
         return ready(files, site, progress)
-    repo, folder = checkpoint.repo, _target(site)
-    small = files.only([name for name, size in files.sizes.items() if is_small(name, size)])
-    if not (room := _room(folder, repo, small, None)).ok:
-        raise room.error()
+    repo, folder = checkpoint.repo, _download_folder(site)
+    small = files.only([name for name, size in files.sizes.items() if snapshots.is_small(name, size)])
+    if not (space := _check_space(folder, repo, small, None)).ok:
+        raise space.error()
     # Not under the repo's lock, which a download holds for hours. The hub's client locks each file.
     download(folder, repo, small, progress)
-    home = repo_folder(folder, repo)
-    borrowed = copies.lent(_folders(site), home, repo, files)
-    weights = _weights(repo, files.commit, home / "snapshots" / files.commit, site, borrowed)
+    cache = repo_folder(folder, repo)
+    reused = reusable_files(_folders(site), cache, repo, files)
+    weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
     return ready(replace(weights, whole=False), site, progress)
 
 
 def ready(weights: Weights, site: Site, progress: Callable[[str], None]) -> Weights:
     """What `find` gave, with its folder made."""
+    logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, _source(weights))
     if view := weights.view:
         try:
             view.make(site.node.lease_wait, progress, prune=weights.whole)
         except FaultError as error:
-            if view.borrowed:
+            if view.reused:
                 raise
             # Most versions of transformers load it as it is.
             progress(f"{error}: using {view.source}, whose code is behind links")
@@ -134,14 +136,14 @@ def check_hub(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) 
         return PreflightCheck("weights", False, error.fault.cause, error.fault.advice, error.fault.verdict)
     if isinstance(files, Weights):
         return PreflightCheck("weights", True, f"{checkpoint.repo} is in {_source(files)}")
-    return _download_finding(site, checkpoint.repo, files, size_gb)
+    return _check_download(site, checkpoint.repo, files, size_gb)
 
 
 def resolve_revision(repo: str, branch: str) -> str:
-    return hub.listing(repo, branch).commit
+    return hub.list_files(repo, branch).commit
 
 
-def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | Listing:
+def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | RepoFiles:
     """The weights if they are here, else the files to download."""
     repo, revision = checkpoint.repo, checkpoint.revision
     local = _local_folder(repo)
@@ -149,18 +151,18 @@ def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None])
         return found
     if local:
         raise fault_error(Verdict.CONFIG, f"there is no folder {local}", advice="Correct model.repo.")
-    home = repo_folder(_target(site), repo)
+    cache = repo_folder(_download_folder(site), repo)
     try:
-        files = hub.listing(repo, revision)
+        files = hub.list_files(repo, revision)
     except FaultError as error:
         if found := find(checkpoint, site):
             progress(f"{error}: using the copy in {_source(found)}")
             return found
-        advice = [error.fault.advice, *copies.passed_over(_folders(site), home, repo, revision or "")]
+        advice = [error.fault.advice, *describe_other_copies(_folders(site), cache, repo, revision or "")]
         raise FaultError(error.fault.model_copy(update={"advice": " ".join(advice)})) from None
     if found := _search(checkpoint, site, files.commit):
-        if _source(found).is_relative_to(home):
-            _remember(home, revision or "main", files.commit)
+        if _source(found).is_relative_to(cache):
+            _write_ref(cache, revision or "main", files.commit)
         return found
     hub.check_access(repo, files)
     return files
@@ -171,97 +173,97 @@ def _search(checkpoint: Checkpoint, site: Site, revision: str) -> Weights | None
     for folder in _folders(site):
         # A shared folder may be unmounted, or closed to this user.
         with suppress(OSError):
-            home = repo_folder(folder, repo)
-            if (commit := _cached_commit(home, revision)) and not cache_gap(home, commit):
-                return _weights(repo, commit, home / "snapshots" / commit, site)
+            cache = repo_folder(folder, repo)
+            if (commit := _cached_commit(cache, revision)) and not snapshot_problem(cache, commit):
+                return _weights(repo, commit, cache / "snapshots" / commit, site)
         with suppress(OSError):
-            if (plain := folder / repo).is_dir():
-                commit = recorded_commit(plain)
+            if (local_dir := folder / repo).is_dir():
+                commit = snapshots.recorded_commit(local_dir)
                 matches = commit and _COMMIT.fullmatch(revision) and commit.startswith(revision)
-                if (matches or checkpoint.revision is None) and not plain_gap(plain, commit):
-                    return _weights(repo, commit, plain, site)
-    for home in (repo_folder(folder, repo) for folder in _folders(site)):
+                if (matches or checkpoint.revision is None) and not snapshots.local_dir_problem(
+                    local_dir, commit
+                ):
+                    return _weights(repo, commit, local_dir, site)
+    for cache in (repo_folder(folder, repo) for folder in _folders(site)):
         with suppress(OSError):
-            if commit := _cached_commit(home, revision):
-                borrowed = copies.lent(_folders(site), home, repo, stored_listing(home, commit))
-                if borrowed and not cache_gap(home, commit, borrowed):
-                    return _weights(repo, commit, home / "snapshots" / commit, site, borrowed)
+            if commit := _cached_commit(cache, revision):
+                reused = reusable_files(
+                    _folders(site), cache, repo, snapshots.cached_repo_files(cache, commit)
+                )
+                if reused and not snapshot_problem(cache, commit, reused):
+                    return _weights(repo, commit, cache / "snapshots" / commit, site, reused)
     return None
 
 
-def _cached_commit(home: Path, revision: str) -> str | None:
+def _cached_commit(cache: Path, revision: str) -> str | None:
     if not _COMMIT.fullmatch(revision):
-        revision = (home / "refs" / revision).read_text(errors="replace").strip()
-    matches = list(home.glob(f"snapshots/{revision}*")) if _COMMIT.fullmatch(revision) else []
+        revision = (cache / "refs" / revision).read_text(errors="replace").strip()
+    matches = list(cache.glob(f"snapshots/{revision}*")) if _COMMIT.fullmatch(revision) else []
     return matches[0].name if len(matches) == 1 else None
 
 
-def _has_all(home: Path, files: Listing, borrowed: Mapping[str, Path]) -> bool:
-    snapshot = home / "snapshots" / files.commit
+def _has_all(cache: Path, files: RepoFiles, reused: Mapping[str, Path]) -> bool:
+    snapshot = cache / "snapshots" / files.commit
     return all(
-        name in borrowed or ((snapshot / name).exists() and size in (0, (snapshot / name).stat().st_size))
+        name in reused or ((snapshot / name).exists() and size in (0, (snapshot / name).stat().st_size))
         for name, size in files.sizes.items()
     )
 
 
-def _check_whole(home: Path, repo: str, files: Listing, borrowed: Mapping[str, Path]) -> None:
-    if not (problem := cache_gap(home, files.commit, borrowed)):
+def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[str, Path]) -> None:
+    if not (problem := snapshot_problem(cache, files.commit, reused)):
         return
-    snapshot = home / "snapshots" / files.commit
-    if _has_all(home, files, borrowed):
-        cause = f"{repo} at {files.commit} is not a whole checkpoint: {problem}"
+    if _has_all(cache, files, reused):
+        cause = f"{repo} at {files.commit} is not a complete checkpoint: {problem}"
         raise fault_error(Verdict.CONFIG, cause, advice="Check the repo and the revision.")
-    raise fault_error(
-        Verdict.NODE, f"{snapshot} is damaged: {problem}", advice=f"Remove {home} and run again."
-    )
+    cause = f"{cache / 'snapshots' / files.commit} is damaged: {problem}"
+    raise fault_error(Verdict.NODE, cause, advice=f"Remove {cache} and run again.")
 
 
-def _remember(home: Path, revision: str, commit: str) -> None:
-    """Note where a branch was, for a later run without the hub."""
+def _write_ref(cache: Path, revision: str, commit: str) -> None:
+    """Record where a branch was, for a later run without the hub."""
     if not _COMMIT.fullmatch(revision) and ".." not in revision and not revision.startswith("/"):
-        ref = home / "refs" / revision
-        draft = ref.with_name(f".{ref.name}.{os.getpid()}")
+        ref = cache / "refs" / revision
+        temporary = ref.with_name(f".{ref.name}.{os.getpid()}")
         with suppress(OSError):
             ref.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(commit)
-            draft.replace(ref)
+            temporary.write_text(commit)
+            temporary.replace(ref)
 
 
-def _download_finding(site: Site, repo: str, files: Listing, size_gb: float | None) -> PreflightCheck:
+def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     """Also tells of the copies that are here, as one of them may spare hours."""
-    folders, folder = _folders(site), _target(site)
-    home = repo_folder(folder, repo)
-    borrowed = copies.lent(folders, home, repo, files)
-    room = _room(folder, repo, files.only(files.sizes.keys() - borrowed.keys()), size_gb)
-    text = room.text
-    if borrowed:
-        lenders = ", ".join(sorted({str(file.parent) for file in borrowed.values()}))
-        text += f"; {gib(sum(files.sizes[name] for name in borrowed))} of equal files are used from {lenders}"
-    if others := " ".join(copies.passed_over(folders, home, repo, files.commit)):
+    folders, folder = _folders(site), _download_folder(site)
+    cache = repo_folder(folder, repo)
+    reused = reusable_files(folders, cache, repo, files)
+    space = _check_space(folder, repo, files.only(files.sizes.keys() - reused.keys()), size_gb)
+    text = space.text
+    if reused:
+        sources = ", ".join(sorted({str(file.parent) for file in reused.values()}))
+        text += f"; {gib(sum(files.sizes[name] for name in reused))} of equal files are used from {sources}"
+    if others := " ".join(describe_other_copies(folders, cache, repo, files.commit)):
         text += f". Commit {files.commit} is wanted. {others}"
         # Only a cell's model comes with a size.
         if size_gb is None and "--cell-set" in others:
             text += " For a draft, put the folder in the cell's args instead."
-    return replace(room, text=text)
+    return replace(space, text=text)
 
 
-def _room(folder: Path, repo: str, files: Listing, size_gb: float | None) -> PreflightCheck:
+def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
     left = max(0, size - finished_bytes(folder, repo, files))
-    advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
+    advice = "Make space, or end `weights` in servegate.toml with a writable folder on a larger disk."
     disk = check_disk("weights", folder, left + DISK_FLOOR, advice)
     amount = gib(left) if size else "an unknown amount"
-    return PreflightCheck(
-        "weights", disk.ok, f"{amount} of {repo} is to be downloaded; {disk.text}", disk.advice
-    )
+    return replace(disk, text=f"{amount} of {repo} is to be downloaded; {disk.text}")
 
 
 def _weights(
-    repo: str, revision: str | None, path: Path, site: Site, borrowed: Mapping[str, Path] | None = None
+    repo: str, revision: str | None, path: Path, site: Site, reused: Mapping[str, Path] | None = None
 ) -> Weights:
-    path, borrowed = path.resolve(), borrowed or {}
-    if view := view_of(path, borrowed, site, pinned=revision is not None):
-        return Weights(repo, revision, view.path, (view.path, *mounts(path, borrowed.values())), view=view)
+    path, reused = path.resolve(), reused or {}
+    if view := view_of(path, reused, site, pinned=revision is not None):
+        return Weights(repo, revision, view.path, (view.path, *mounts(path, reused.values())), view=view)
     return Weights(repo, revision, path, mounts(path))
 
 
@@ -281,6 +283,6 @@ def _folders(site: Site) -> list[Path]:
     return [folder.expanduser().resolve() for folder in site.weights or [Path(default)]]
 
 
-def _target(site: Site) -> Path:
+def _download_folder(site: Site) -> Path:
     folders = _folders(site)
     return next(filter(writable, reversed(folders)), folders[-1])

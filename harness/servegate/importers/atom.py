@@ -24,7 +24,7 @@ _DEFAULTS_SWITCH = "SGLANG_DEFAULT_SERVER_ARGS"
 
 
 @dataclass(frozen=True)
-class Lane:
+class _CiScript:
     """What the script that runs an engine adds to each entry."""
 
     before: str = ""
@@ -33,11 +33,11 @@ class Lane:
     timeouts: Timeouts = field(default_factory=Timeouts)
 
 
-LANES: dict[EngineName, Lane] = {
+_CI_SCRIPTS: dict[EngineName, _CiScript] = {
     # .github/scripts/atom_test.sh
-    "atom": Lane(timeouts=Timeouts(start=2700)),
+    "atom": _CiScript(timeouts=Timeouts(start=2700)),
     # .github/scripts/atom_sglang_test.sh
-    "sglang": Lane(
+    "sglang": _CiScript(
         before="--trust-remote-code --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.8 --page-size 1"
         " --disable-radix-cache",
         env={
@@ -51,7 +51,7 @@ LANES: dict[EngineName, Lane] = {
         timeouts=Timeouts(start=3600),
     ),
     # .github/scripts/atom_oot_test.sh
-    "vllm": Lane(
+    "vllm": _CiScript(
         before="--async-scheduling --load-format fastsafetensors --trust-remote-code --kv-cache-dtype fp8"
         """ --compilation-config '{"cudagraph_mode": "FULL_AND_PIECEWISE"}'""",
         after="--no-enable-prefix-caching",
@@ -66,6 +66,8 @@ LANES: dict[EngineName, Lane] = {
 
 
 class AtomEntry(BaseModel):
+    """One model's entry in an accuracy catalog or a workflow matrix."""
+
     model_config = ConfigDict(extra="allow", protected_namespaces=(), coerce_numbers_to_str=True)
 
     model_path: str = Field(min_length=1)
@@ -119,7 +121,7 @@ def _rows(data: Any) -> list[Any]:
 
 def _add(row: AtomEntry, file: Path, imported: ImportedCells) -> None:
     name = row.model_name or row.model_path
-    note, source = imported.noter(name), f"ROCm/ATOM, {file.name}: {name}"
+    note, source = imported.note_for(name), f"ROCm/ATOM, {file.name}: {name}"
     for key in row.model_extra or ():
         note(f"{key} is not known, and is left out")
     if row.accuracy_baseline is not None:
@@ -134,7 +136,7 @@ def _add(row: AtomEntry, file: Path, imported: ImportedCells) -> None:
         source=source,
         note=row.baseline_note,
         tags=("atom_ci", tidy(f"atom_{tidy(row.test_level)}")) if row.test_level else ("atom_ci",),
-        timeouts=LANES[imported.engine].timeouts,
+        timeouts=_CI_SCRIPTS[imported.engine].timeouts,
         accuracy=_accuracy(row, source, note),
         speculation=None if rate is None else Speculation(min_rate=rate, source=source),
         expect_log=("ATOM model class for",) if _PLUGIN.items() <= server.env.items() else (),
@@ -149,12 +151,12 @@ def _distinctive(name: str, repo: str) -> list[str]:
 
 
 def _server(row: AtomEntry, engine: EngineName, note: Note) -> ServerFlags:
-    lane, server, env = LANES[engine], ServerFlags(engine, note), _variables(row.env_vars)
+    script, server, env = _CI_SCRIPTS[engine], ServerFlags(engine, note), _variables(row.env_vars)
     if _DEFAULTS_SWITCH in env and engine != "sglang":
         raise InputError(f"{_DEFAULTS_SWITCH} is for SGLang; try --backend sglang")
-    for text in (env.pop(_DEFAULTS_SWITCH, lane.before), row.extra_args, lane.after):
+    for text in (env.pop(_DEFAULTS_SWITCH, script.before), row.extra_args, script.after):
         server.add_command_line(text)
-    server.add_env(lane.env | env)
+    server.add_env(script.env | env)
     return server
 
 
@@ -173,9 +175,9 @@ def _accuracy(row: AtomEntry, source: str, note: Note) -> dict[str, Task]:
             tasks = lm_eval_command.read_command(row.client_command, note)
         if tasks is None:
             note("client_command is not lm_eval on a local server, so it and its threshold are left out")
-            return {"gsm8k": _stock_task(row, note)}
+            return {"gsm8k": _default_task(row, note)}
     else:
-        tasks = {"gsm8k": _stock_task(row, note)}
+        tasks = {"gsm8k": _default_task(row, note)}
     if row.threshold is None:
         note("there is no threshold, so accuracy is measured and not gated")
     else:
@@ -184,7 +186,7 @@ def _accuracy(row: AtomEntry, source: str, note: Note) -> dict[str, Task]:
     return tasks
 
 
-def _stock_task(row: AtomEntry, note: Note) -> Task:
+def _default_task(row: AtomEntry, note: Note) -> Task:
     return {
         "task": "gsm8k",
         "api": "chat" if row.lm_eval_use_chat_completions else "completions",

@@ -11,10 +11,12 @@ from servegate.errors import InputError
 from servegate.importers.server import EngineName, Note, ServerFlags
 from servegate.text import escaped
 
-_NAMED = 3
+_MAX_ENTRIES_NAMED = 3
 
 
 class ImportedCells:
+    """Collects cells under unique names, and a note for each thing that was left out."""
+
     def __init__(self, engine: EngineName, image: str) -> None:
         self.engine: EngineName = engine
         self._image = image
@@ -22,7 +24,7 @@ class ImportedCells:
         self._cells: dict[str, dict[str, Cell]] = {}
         self._notes: dict[str, dict[str, None]] = {}
 
-    def noter(self, entry: str) -> Note:
+    def note_for(self, entry: str) -> Note:
         return lambda message: self._notes.setdefault(message, {}).setdefault(entry)
 
     def add(
@@ -42,8 +44,8 @@ class ImportedCells:
             env=server.env,
             **fields,
         )
-        if finding := next(checks.problems(cell), None):
-            raise InputError(f"{'.'.join(finding[0])}: {finding[1]}")
+        if problem := next(checks.problems(cell), None):
+            raise InputError(f"{'.'.join(problem[0])}: {problem[1]}")
         cells[name] = cell
 
     def cells(self) -> list[Cell]:
@@ -54,8 +56,10 @@ class ImportedCells:
         """One line for each thing that was not carried over, with the entries that had it."""
         lines = []
         for message, entries in self._notes.items():
-            more = f" and {len(entries) - _NAMED} more" if len(entries) > _NAMED else ""
-            lines.append(escaped(f"{message} [{', '.join(list(entries)[:_NAMED])}{more}]"))
+            more = (
+                f" and {len(entries) - _MAX_ENTRIES_NAMED} more" if len(entries) > _MAX_ENTRIES_NAMED else ""
+            )
+            lines.append(escaped(f"{message} [{', '.join(list(entries)[:_MAX_ENTRIES_NAMED])}{more}]"))
         return lines
 
     def _model(self, repo: str) -> Model:

@@ -42,16 +42,16 @@ def _parse(file: Path, optional: bool) -> Any:
     if len(documents) != 1:
         message = "holds several YAML documents; expected one" if documents else "is empty"
         raise InputError(str(Problem(file, None, "", message)))
-    return _plain(documents[0])
+    return _to_python(documents[0])
 
 
-def _plain(node: Node) -> Any:
+def _to_python(node: Node) -> Any:
     if isinstance(node, ErrorNode):
         raise InputError(str(Problem.at(node.place, (), node.message)))
     if isinstance(node, Map):
-        return {key: _plain(item) for key, item in node.items.items()}
+        return {key: _to_python(item) for key, item in node.items.items()}
     if isinstance(node, List):
-        return [_plain(item) for item in node.items]
+        return [_to_python(item) for item in node.items]
     if is_null(node):
         return None
     if not node.plain:

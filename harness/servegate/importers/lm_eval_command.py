@@ -16,7 +16,7 @@ Task = dict[str, Any]
 _APIS = {"local-completions": "completions", "local-chat-completions": "chat"}
 _MODEL_ARGS = {"num_concurrent": "concurrency", "max_gen_toks": "max_tokens", "timeout": "timeout"}
 # These say where the server is and how lm-eval reaches it, which is the harness's business.
-_PLUMBING = (
+_CONNECTION_ARGS = (
     *("model", "base_url", "max_retries", "max_length", "trust_remote_code"),
     *("tokenized_requests", "tokenizer", "tokenizer_backend"),
 )
@@ -60,7 +60,7 @@ def model_args(text: str, note: Note) -> Task:
     for key, value in _pairs(text).items():
         if key in _MODEL_ARGS:
             task[_MODEL_ARGS[key]] = value
-        elif key not in _PLUMBING:
+        elif key not in _CONNECTION_ARGS:
             note(f"lm-eval's model argument {key} is left out")
     return task
 

@@ -24,7 +24,7 @@ _ALIASES = {
     **dict.fromkeys(("-dp", "--dp", "--dp-size"), _DATA),
     **dict.fromkeys(("-pp", "--pp-size"), _PIPELINE),
 }
-_OURS = ("--model", "--model-path", "--served-model-name", "--host", "--port", "--server-port")
+_MANAGED_FLAGS = ("--model", "--model-path", "--served-model-name", "--host", "--port", "--server-port")
 _ENGINES_OF = {
     **dict.fromkeys(("--mem-fraction-static", "--disable-radix-cache", "--context-length"), ("sglang",)),
     **dict.fromkeys(("--gpu-memory-utilization", "--max-model-len", "--block-size"), ("vllm", "atom")),
@@ -34,7 +34,7 @@ _ENGINES_OF = {
 
 
 class ServerFlags:
-    """As on a command line, a later flag or variable replaces an earlier one."""
+    """One server's flags and variables. As on a command line, a later one replaces an earlier."""
 
     def __init__(self, engine: EngineName, note: Note) -> None:
         self.engine: EngineName = engine
@@ -55,7 +55,7 @@ class ServerFlags:
         engines = _ENGINES_OF.get(name, (self.engine,))
         if self.engine not in engines:
             raise InputError(f"{flag} is not a flag of {self.engine}; try --backend {' or '.join(engines)}")
-        if name in _OURS:
+        if name in _MANAGED_FLAGS:
             self._note(f"{flag} is left out; servegate sets it")
         elif looks_secret(flag) and value is not True:
             self._note(f"{flag} is left out, as it looks like a secret")

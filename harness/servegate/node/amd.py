@@ -28,6 +28,8 @@ _HOST_PIDS = "pid:[4026531836]"
 
 
 class AmdGpus:
+    """The `GpuSource` for the amdgpu driver, whose sysfs is under `root`."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
         self._kfd = root / "sys/class/kfd/kfd"
@@ -41,8 +43,8 @@ class AmdGpus:
 
     def reading(self, gpu: Gpu) -> Reading:
         card = self._cards[gpu.index]
-        meters = (path for name in ("input", "average") for path in _glob(card, f"hwmon/*/power1_{name}"))
-        microwatts = next((value for value in map(_number, meters) if value is not None), None)
+        sensors = (path for name in ("input", "average") for path in _glob(card, f"hwmon/*/power1_{name}"))
+        microwatts = next((value for value in map(_number, sensors) if value is not None), None)
         return Reading(
             vram_used=_number(card / "mem_info_vram_used"),
             busy=_number(card / "gpu_busy_percent"),
@@ -78,20 +80,24 @@ class AmdGpus:
         nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
         found = [(node, _properties(node)) for node in sorted(nodes, key=lambda path: int(path.name))]
         # A GPU that a device cgroup hides has unreadable properties. It keeps its place in the numbering.
-        found = [(node, facts) for node, facts in found if not facts or facts.get("gfx_target_version")]
-        ids = Counter(facts.get("unique_id") for _, facts in found)
-        for index, (node, facts) in enumerate(found):
-            if not facts.get("drm_render_minor"):
+        found = [
+            (node, properties)
+            for node, properties in found
+            if not properties or properties.get("gfx_target_version")
+        ]
+        ids = Counter(properties.get("unique_id") for _, properties in found)
+        for index, (node, properties) in enumerate(found):
+            if not properties.get("drm_render_minor"):
                 continue
-            render = f"renderD{facts['drm_render_minor']}"
+            render = f"renderD{properties['drm_render_minor']}"
             card = self._root / "sys/class/drm" / render / "device"
-            arch = _arch(facts["gfx_target_version"])
-            device_id, unique_id = facts.get("device_id", 0), facts.get("unique_id")
+            arch = _arch(properties["gfx_target_version"])
+            device_id, unique_id = properties.get("device_id", 0), properties.get("unique_id")
             model, dies = _MODELS.get(device_id, (f"{arch}-{device_id:04x}", 0))
             shared = bool(unique_id) and ids[unique_id] > 1
-            partitioned = _partitioned(card, shared or 0 < facts.get("num_xcc", 0) < dies)
-            # The first partition has the meters of its whole card.
-            metered = None if partitioned else _number(card / "mem_info_vram_total")
+            partitioned = _partitioned(card, shared or 0 < properties.get("num_xcc", 0) < dies)
+            # The first partition has the sensors of its whole card.
+            vram_total = None if partitioned else _number(card / "mem_info_vram_total")
             self._cards[index] = card
             self._kfd_ids[index] = _number(node / "gpu_id")
             self._gpus.append(
@@ -100,7 +106,7 @@ class AmdGpus:
                     vendor="amd",
                     arch=arch,
                     model=model,
-                    vram_bytes=metered or _bank_bytes(node),
+                    vram_bytes=vram_total or _bank_bytes(node),
                     uuid=f"GPU-{unique_id:016x}" if unique_id and not shared else render,
                     devices=(self._root / "dev/kfd", self._root / "dev/dri" / render),
                     partitioned=partitioned,

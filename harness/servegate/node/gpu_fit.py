@@ -14,6 +14,7 @@ from servegate.node.gpus import Gpu, GpuSource, NoGpus, granted, slurm_grant
 from servegate.node.nvidia import NvidiaGpus
 from servegate.node.preflight import PreflightCheck, gib
 from servegate.record.verdict import Verdict
+from servegate.text import counted
 
 # The engines that keep all of the weights on the GPUs unless they are told otherwise.
 _RESIDENT = ("vllm", "sglang", "atom")
@@ -23,6 +24,14 @@ _OTHERWISE = re.compile(
 )
 # Unasked, they load 32-bit weights as 16-bit ones.
 _SHRINK = 2
+_PARTITION_MODES = {
+    "amd": (
+        "a mode such as CPX, DPX or QPX",
+        "Have an administrator set SPX: `amd-smi set --gpu all --compute-partition SPX`. "
+        "The memory partition must be NPS1 for that.",
+    ),
+    "nvidia": ("MIG mode", "Have an administrator turn MIG off: `nvidia-smi -mig 0`."),
+}
 
 
 def check_capacity(cell: Cell, candidates: Sequence[Gpu]) -> PreflightCheck | None:
@@ -36,13 +45,11 @@ def check_capacity(cell: Cell, candidates: Sequence[Gpu]) -> PreflightCheck | No
     if resident and weights > _SHRINK * vram:
         advice = "Raise gpus.count, name larger GPUs in gpus.arch, or correct model.size_gb."
         return PreflightCheck("gpus", False, text, advice, Verdict.CONFIG)
-    return PreflightCheck(
-        "gpus", True, f"{text}; they fit only if the engine offloads or shrinks them", note=True
-    )
+    text += "; they fit only if the engine offloads or shrinks them"
+    return PreflightCheck("gpus", True, text, note=True)
 
 
 def detect(site: Site) -> GpuSource:
-
     amd = AmdGpus(site.node.root)
     if amd.gpus():
         return amd
@@ -63,7 +70,7 @@ def candidates(cell: Cell, source: GpuSource) -> list[Gpu]:
 def fit(cell: Cell, source: GpuSource, site: Site) -> PreflightCheck:
     if not cell.gpus.count:
         return PreflightCheck("gpus", True, "needs no GPU")
-    node = census(source, site)
+    node = check_gpus(source, site)
     suitable = candidates(cell, source) if node.ok else []
     too_few = len(suitable) < cell.gpus.count
     if too_few:
@@ -76,7 +83,7 @@ def fit(cell: Cell, source: GpuSource, site: Site) -> PreflightCheck:
     return check_capacity(cell, suitable) or PreflightCheck("gpus", True, text)
 
 
-def census(source: GpuSource, site: Site) -> PreflightCheck:
+def check_gpus(source: GpuSource, site: Site) -> PreflightCheck:
     gpus = source.gpus()
     kinds = Counter(f"{'partition of ' * gpu.partitioned}{gpu.arch} ({gpu.model})" for gpu in gpus)
     text = "found " + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU")
@@ -96,25 +103,13 @@ def census(source: GpuSource, site: Site) -> PreflightCheck:
     return PreflightCheck("gpus", True, text)
 
 
-_MODES = {"amd": "a mode such as CPX, DPX or QPX", "nvidia": "MIG mode"}
-_ADVICE = {
-    "amd": (
-        "Have an administrator set SPX: `amd-smi set --gpu all --compute-partition SPX`. "
-        "The memory partition must be NPS1 for that."
-    ),
-    "nvidia": "Have an administrator turn MIG off: `nvidia-smi -mig 0`.",
-}
-
-
 def check_partition(check: str, gpus: Sequence[Gpu]) -> PreflightCheck | None:
     """None where all of them are whole."""
     if not (parts := [gpu for gpu in gpus if gpu.partitioned]):
         return None
     kinds = Counter(f"{gpu.arch} ({gpu.model})" for gpu in parts)
-    found = ", ".join(f"{count} partition{'s' * (count > 1)} of {kind}" for kind, count in kinds.items())
+    found = ", ".join(f"{counted(count, 'partition')} of {kind}" for kind, count in kinds.items())
     if whole := len(gpus) - len(parts):
-        found += f" and {whole} whole GPU{'s' * (whole > 1)}"
-    vendor = parts[0].vendor
-    return PreflightCheck(
-        check, False, f"found {found}: the node is partitioned, in {_MODES[vendor]}", _ADVICE[vendor]
-    )
+        found += f" and {counted(whole, 'whole GPU')}"
+    mode, advice = _PARTITION_MODES[parts[0].vendor]
+    return PreflightCheck(check, False, f"found {found}: the node is partitioned, in {mode}", advice)

@@ -5,13 +5,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, Self
+from typing import Literal, Protocol, Self
 
 from servegate.errors import InputError
 from servegate.node.owner import exists
-
-if TYPE_CHECKING:
-    pass
 
 GIB = 2**30
 _SLURM = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
@@ -20,6 +17,8 @@ _NONE = ("", "-1", "NoDevFiles")
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU of the node, or one partition of a card."""
+
     index: int
     vendor: Literal["amd", "nvidia"]
     arch: str
@@ -35,7 +34,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Reading:
-    """None stands for a meter that cannot be read."""
+    """A GPU's sensors at one moment. None stands for one that cannot be read."""
 
     vram_used: int | None = None
     """Bytes."""
@@ -80,6 +79,8 @@ def _dying(status: bytes) -> bool:
 
 
 class GpuSource(Protocol):
+    """A vendor's driver, through which the node's GPUs are listed and read."""
+
     def gpus(self) -> list[Gpu]:
         """Every GPU of the node, granted or not."""
 
@@ -92,6 +93,8 @@ class GpuSource(Protocol):
 
 
 class NoGpus:
+    """The `GpuSource` of a node that has none."""
+
     def gpus(self) -> list[Gpu]:
         return []
 
@@ -114,7 +117,7 @@ def granted(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
     # Where a device cgroup already hides the others, Slurm's numbers no longer match ours.
     if job and len(job[1]) != len(gpus):
         left = _pick(*job, {gpu.index: gpu for gpu in gpus})
-    for name in _filters(gpus[0], environ):
+    for name in _visibility_variables(gpus[0], environ):
         wanted = _entries(environ[name])
         numbering = dict(enumerate(left))
         # Slurm writes these variables too: from 0 under device cgroups, else with the node's numbers.
@@ -151,7 +154,7 @@ def visibility_env(gpus: Sequence[Gpu]) -> dict[str, str]:
     }
 
 
-def _filters(gpu: Gpu, environ: Mapping[str, str]) -> list[str]:
+def _visibility_variables(gpu: Gpu, environ: Mapping[str, str]) -> list[str]:
     names = ["CUDA_VISIBLE_DEVICES"]
     if gpu.vendor == "amd":
         # HIP takes CUDA's variable as another name for its own, so those two are one filter.

@@ -10,7 +10,7 @@ from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.node import host
 from servegate.node.amd import AmdGpus
-from servegate.node.gpu_fit import candidates, census, check_partition
+from servegate.node.gpu_fit import candidates, check_gpus, check_partition
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.jit_cache import check_jit
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
@@ -43,9 +43,8 @@ def check_disk(check: str, folder: Path, needed: float, advice: str) -> Prefligh
         return PreflightCheck(check, False, f"cannot write to {folder}", advice)
     free = shutil.disk_usage(_existing(folder)).free
     if free < needed:
-        return PreflightCheck(
-            check, False, f"{folder} has {gib(free)} of free disk and needs {gib(needed)}", advice
-        )
+        text = f"{folder} has {gib(free)} of free disk and needs {gib(needed)}"
+        return PreflightCheck(check, False, text, advice)
     return PreflightCheck(check, True, f"{gib(free)} free for {folder}")
 
 
@@ -70,9 +69,8 @@ def check_dram(cell: Cell | None, site: Site, allocation: Allocation | None) -> 
         text = f"{_pool(allocation)}; {text}"
         if cell and cell.memory_gb and allocation.allocated_gb >= cell.memory_gb:
             text = f"{_pool(allocation)}, and memory_gb caps the container at {gib(cell.memory_gb * 1e9)}"
-            return PreflightCheck(
-                "dram", False, text, "Raise memory_gb or lower the offload budget.", Verdict.CONFIG
-            )
+            advice = "Raise memory_gb or lower the offload budget."
+            return PreflightCheck("dram", False, text, advice, Verdict.CONFIG)
         if needed > total:
             return PreflightCheck("dram", False, text, "Lower the cell's offload budget.", Verdict.CONFIG)
     if available < needed:
@@ -150,7 +148,7 @@ def check_host(
     runtime: str | None = None,
 ) -> list[PreflightCheck]:
     """For one cell that fits, or for the node as such. `runtime` is the one in use, if not the cell's."""
-    findings = [] if cell else [check_partition("gpus", source.gpus()) or census(source, site)]
+    findings = [] if cell else [check_partition("gpus", source.gpus()) or check_gpus(source, site)]
     gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
     if gpus:
         opened_by_us = (runtime or (cell and cell.runtime)) == "process"

@@ -1,7 +1,6 @@
 """Compiled kernels, kept between runs for each image."""
 
 import hashlib
-import itertools
 import os
 import shutil
 import stat
@@ -14,7 +13,7 @@ import psutil
 
 from servegate.config.site import Site
 from servegate.node.gpu_fit import detect
-from servegate.node.locks import Lock, unusable
+from servegate.node.locks import take_first_free, unusable
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck
 
 # AITER_JIT_DIR is left out: with it set, AITER ignores the modules that the image has prebuilt.
@@ -26,7 +25,7 @@ _FOLDERS = {
     "AITER_ROOT_DIR": "aiter",
 }
 # These builders take the mere existence of a file for a lock, and wait on it for ever.
-_BATON_FOLDERS = ("aiter", "extensions")
+_LOCK_FILE_FOLDERS = ("aiter", "extensions")
 _LOCAL = Path("/var/tmp")
 _NETWORK = (
     *("nfs", "cifs", "smb", "afs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "panfs"),
@@ -74,16 +73,16 @@ def jit_cache(site: Site, image_id: str) -> Iterator[Path]:
     # Nodes of different kinds may share a home folder.
     archs = sorted({gpu.arch for gpu in detect(site).gpus()})
     key = hashlib.sha256(" ".join([image_id, *archs]).encode()).hexdigest()[:16]
-    home = jit_root(site) / key
+    image_cache = jit_root(site) / key
     with ExitStack() as stack:
         try:
-            home.mkdir(parents=True, exist_ok=True)
-            folder = _claim(home, stack)
+            image_cache.mkdir(parents=True, exist_ok=True)
+            folder = take_first_free(image_cache, "", stack).path.with_suffix("")
             in_use = folder.with_suffix(".in-use")
-            _mend(folder, in_use)
+            _repair(folder, in_use)
             in_use.touch()
         except OSError as error:
-            raise unusable(home, error) from None
+            raise unusable(image_cache, error) from None
         yield folder
         with suppress(OSError):
             in_use.unlink()
@@ -102,9 +101,9 @@ def _own_local_folder() -> Path | None:
     me = os.geteuid()
     folder = _LOCAL / f"servegate-jit-{me}"
     try:
-        around = _LOCAL.stat()
-        guarded = around.st_uid in (0, me) and (around.st_mode & stat.S_ISVTX or not around.st_mode & 0o022)
-        if not guarded or _on_network(_LOCAL) or shutil.disk_usage(_LOCAL).free < DISK_FLOOR:
+        parent = _LOCAL.stat()
+        protected = parent.st_uid in (0, me) and (parent.st_mode & stat.S_ISVTX or not parent.st_mode & 0o022)
+        if not protected or _on_network(_LOCAL) or shutil.disk_usage(_LOCAL).free < DISK_FLOOR:
             return None
         folder.mkdir(mode=0o700, exist_ok=True)
         own = folder.lstat()
@@ -113,12 +112,7 @@ def _own_local_folder() -> Path | None:
     return folder if stat.S_ISDIR(own.st_mode) and own.st_uid == me and not own.st_mode & 0o077 else None
 
 
-def _claim(home: Path, stack: ExitStack) -> Path:
-    folders = (home / str(number) for number in itertools.count())
-    return next(f for f in folders if stack.enter_context(Lock(f.with_suffix(".lock"))).take())
-
-
-def _mend(folder: Path, in_use: Path) -> None:
+def _repair(folder: Path, in_use: Path) -> None:
     folder.mkdir(exist_ok=True)
     try:
         _drop_unfinished_builds(folder)
@@ -132,13 +126,13 @@ def _mend(folder: Path, in_use: Path) -> None:
 
 
 def _drop_unfinished_builds(folder: Path) -> None:
-    """A baton is `lock` inside the folder of its build, or `lock_<name>` beside it."""
-    for baton in [path for name in _BATON_FOLDERS for path in (folder / name).rglob("lock*")]:
-        if baton.is_file() and baton.name == "lock":
-            shutil.rmtree(baton.parent)
-        elif baton.is_file() and baton.name.startswith("lock_") and not baton.suffix:
-            baton.unlink()
-            if (build := baton.with_name(baton.name.removeprefix("lock_"))).is_dir():
+    """A build's lock file is `lock` inside its folder, or `lock_<name>` beside it."""
+    for lock in [path for name in _LOCK_FILE_FOLDERS for path in (folder / name).rglob("lock*")]:
+        if lock.is_file() and lock.name == "lock":
+            shutil.rmtree(lock.parent)
+        elif lock.is_file() and lock.name.startswith("lock_") and not lock.suffix:
+            lock.unlink()
+            if (build := lock.with_name(lock.name.removeprefix("lock_"))).is_dir():
                 shutil.rmtree(build)
 
 

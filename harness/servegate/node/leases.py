@@ -1,35 +1,43 @@
 """GPUs and ports, leased all or nothing among every run and user of the node."""
 
+import logging
 import os
 import random
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
+
+from pydantic import Field
 
 from servegate.backends.launch import HOST
 from servegate.config.site import Site
 from servegate.node.gpus import Gpu
-from servegate.node.locks import Lock, Waiting, unusable
+from servegate.node.locks import Lock, LockInfo, Waiting, unusable
 from servegate.node.owner import Owner
-from servegate.node.queue import Note, QueueEntry, QueueSlot, describe_holder
+from servegate.node.queue import QueueEntry, describe_holder, wait_in_queue
 from servegate.record.verdict import Verdict, fault_error
+from servegate.text import counted
+
+logger = logging.getLogger(__name__)
 
 
-class _Claim(Note):
-    heir: Owner | None = None
+class _LeaseInfo(LockInfo, populate_by_name=True):
+    """Who has a GPU or a port. After a handover the file is unlocked, and this alone keeps the lease."""
+
+    new_owner: Owner | None = Field(None, alias="heir")
     until: float = 0
-    """When to stop believing in an heir that cannot be seen from here, such as one in another container."""
+    """When the lease ends if the new owner cannot be seen from here, such as from another container."""
 
     def outlives_lock(self) -> bool:
-        if self.heir is None:
+        if self.new_owner is None:
             return False
-        return self.heir.alive() if self.heir.visible else time.time() < self.until
+        return self.new_owner.alive() if self.new_owner.visible else time.time() < self.until
 
 
 class Lease:
-    """Held until `release`, or until this process ends."""
+    """The GPUs and ports of one server, held until `release` or until this process ends."""
 
     def __init__(self, site: Site, label: str) -> None:
         self.gpus: tuple[Gpu, ...] = ()
@@ -37,47 +45,38 @@ class Lease:
         self._site = site
         self._label = label
         self._folder = locks_folder(site)
-        self._locks: list[Lock] = []
+        self._locks: dict[Gpu | int, Lock] = {}
 
     def release(self) -> None:
-        while self._locks:
-            self._locks.pop().close()
+        if self._locks:
+            logger.debug("releasing the lease of %s", self._label)
+        self._unlock(*self._locks)
 
     def hand_over(self, owner: Owner) -> None:
         """From now on the lease lasts as long as `owner` lives, and `release` does nothing."""
+        logger.debug("handing the lease of %s over to pid %d", self._label, owner.pid)
         who = describe_holder(f"the kept server of {self._label}", owner.pid)
-        claim = _Claim(who=who, heir=owner, until=time.time() + self._site.node.keep)
-        for lock in self._locks:
-            lock.write(claim.model_dump_json())
-        self.release()
+        self._write(_LeaseInfo(who=who, new_owner=owner, until=time.time() + self._site.node.keep))
+        self._unlock(*self._locks)
 
     def _take_gpus(
-        self,
-        candidates: Sequence[Gpu],
-        count: int,
-        ahead: Sequence[QueueEntry],
-        usable: Callable[[Gpu], bool],
+        self, candidates: Sequence[Gpu], count: int, ahead: list[QueueEntry], usable: Callable[[Gpu], bool]
     ) -> str | None:
-        """None once they are taken, else who is in the way."""
-        promised = {uuid for ticket in ahead for uuid in ticket.wants}
-        with ExitStack() as probes:
-            locks = {gpu: probes.enter_context(self._lock(f"gpu-{gpu.uuid}")) for gpu in candidates}
-            holders = {gpu: who for gpu, lock in locks.items() if (who := _try(lock))}
-            free = [gpu for gpu in candidates if gpu not in holders and gpu.uuid not in promised]
-            clean = [gpu for gpu in free if usable(gpu)]
-            might_come = len(candidates) - len(free)
-            # Dirty ones go out only when waiting cannot help, so that preflight reports them.
-            if len(clean) < count and (len(free) < count or len(clean) + might_come >= count):
-                rivals = [ticket for ticket in ahead if any(gpu.uuid in ticket.wants for gpu in candidates)]
-                return _in_the_way(holders, rivals)
-            chosen = [*clean, *(gpu for gpu in free if gpu not in clean)][:count]
-            self.gpus = tuple(sorted(chosen, key=lambda gpu: gpu.index))
-            for gpu, lock in locks.items():
-                if gpu in chosen:
-                    self._keep(lock)
-                else:
-                    lock.close()
-            probes.pop_all()
+        """None once they are taken, else who holds them or waits for them."""
+        reserved = {uuid for entry in ahead for uuid in entry.wants}
+        holders = {gpu: who for gpu in candidates if (who := self._try_lock(gpu))}
+        free = [gpu for gpu in candidates if gpu not in holders and gpu.uuid not in reserved]
+        clean = [gpu for gpu in free if usable(gpu)]
+        busy = len(candidates) - len(free)
+        # Unusable ones are leased only when waiting cannot help, so that preflight reports them.
+        if len(clean) < count and (len(free) < count or len(clean) + busy >= count):
+            self._unlock(*self._locks)
+            waiters = [entry for entry in ahead if any(gpu.uuid in entry.wants for gpu in candidates)]
+            return _describe_blockers(holders, waiters)
+        chosen = [*clean, *(gpu for gpu in free if gpu not in clean)][:count]
+        self.gpus = tuple(sorted(chosen, key=lambda gpu: gpu.index))
+        self._unlock(*self._locks.keys() - chosen)
+        self._write(_LeaseInfo(who=describe_holder(self._label)))
         return None
 
     def _take_ports(self, count: int) -> None:
@@ -85,27 +84,33 @@ class Lease:
         ports = range(first, min(last, 65535) + 1)
         # At random, so that a port is not reused just after its last server has stopped.
         for port in random.SystemRandom().sample(ports, len(ports)):
-            if len(self.ports) == count:
-                return
-            with ExitStack() as probe:
-                lock = probe.enter_context(self._lock(f"port-{port}"))
-                if _try(lock) is None and _bindable(port):
-                    self._keep(lock)
+            if len(self.ports) < count and self._try_lock(port) is None:
+                if _bindable(port):
                     self.ports += (port,)
-                    probe.pop_all()
+                else:
+                    self._unlock(port)
         if len(self.ports) < count:
-            raise fault_error(
-                Verdict.NODE,
-                f"needs {count} free ports from {first} to {last}, found {len(self.ports)}",
-                advice="Widen node.ports in servegate.toml.",
-            )
+            cause = f"needs {count} free ports from {first} to {last}, found {len(self.ports)}"
+            raise fault_error(Verdict.NODE, cause, advice="Widen node.ports in servegate.toml.")
+        self._write(_LeaseInfo(who=describe_holder(self._label)))
 
-    def _lock(self, name: str) -> Lock:
-        return Lock(self._folder / f"{name}.lock")
+    def _try_lock(self, item: Gpu | int) -> str | None:
+        """Lock a GPU or a port, or say who has it."""
+        name = f"gpu-{item.uuid}" if isinstance(item, Gpu) else f"port-{item}"
+        lock = self._locks[item] = Lock(self._folder / f"{name}.lock")
+        taken, info = lock.take(), _LeaseInfo.of(lock)
+        if taken and not (info and info.outlives_lock()):
+            return None
+        self._unlock(item)
+        return info.who if info else "another run"
 
-    def _keep(self, lock: Lock) -> None:
-        self._locks.append(lock)
-        lock.write(_Claim(who=describe_holder(self._label)).model_dump_json())
+    def _unlock(self, *items: Gpu | int) -> None:
+        for item in items:
+            self._locks.pop(item).close()
+
+    def _write(self, info: _LeaseInfo) -> None:
+        for lock in self._locks.values():
+            lock.write(info)
 
 
 def acquire(
@@ -116,7 +121,7 @@ def acquire(
     count: int,
     ports: int,
     progress: Callable[[str], None],
-    usable: Callable[[Gpu], bool] | None = None,
+    usable: Callable[[Gpu], bool] = lambda _: True,
     wait: bool = True,
 ) -> Lease:
     """Wait for `count` of the candidates. Nobody overtakes an earlier run that wants the same GPUs.
@@ -126,23 +131,25 @@ def acquire(
     if count > len(candidates):
         raise fault_error(Verdict.NODE, f"needs {count} GPUs, and this run may use {len(candidates)}")
     lease = Lease(site, label)
+
+    def attempt(ahead: list[QueueEntry]) -> str | None:
+        blockers = lease._take_gpus(candidates, count, ahead, usable)
+        if blockers and not wait:
+            raise fault_error(Verdict.NODE, f"its GPUs are in use: {blockers}")
+        return blockers and f"{counted(count, 'GPU')}: {blockers}"
+
+    logger.debug("asking for a lease of %d GPUs and %d ports for %s", count, ports, label)
     try:
         if count:
-            ticket = QueueEntry(who=describe_holder(label), wants=[gpu.uuid for gpu in candidates])
+            entry = QueueEntry(who=describe_holder(label), wants=[gpu.uuid for gpu in candidates])
             waiting = Waiting(site.node.lease_wait, progress)
-            with QueueSlot(locks_folder(site), "lease", ticket, site.node.lease_wait) as place:
-                while True:
-                    with place.turn() as ahead:
-                        obstacle = lease._take_gpus(candidates, count, ahead, usable or (lambda _: True))
-                    if obstacle is None:
-                        break
-                    if not wait:
-                        raise fault_error(Verdict.NODE, f"its GPUs are in use: {obstacle}")
-                    waiting.pause(f"{count} GPU{'s' * (count > 1)}: {obstacle}")
+            with wait_in_queue(locks_folder(site) / "lease", entry, waiting, attempt):
+                pass
         lease._take_ports(ports)
     except BaseException:
         lease.release()
         raise
+    logger.debug("got GPUs %s and ports %s for %s", [gpu.index for gpu in lease.gpus], lease.ports, label)
     return lease
 
 
@@ -162,21 +169,12 @@ def locks_folder(site: Site) -> Path:
     return folder
 
 
-def _try(lock: Lock) -> str | None:
-    """Take the lock, or say who has it."""
-    taken = lock.take()
-    claim = _Claim.of(lock)
-    if taken and not (claim and claim.outlives_lock()):
-        return None
-    return claim.who if claim else "another run"
-
-
-def _in_the_way(holders: dict[Gpu, str], rivals: Sequence[QueueEntry]) -> str:
+def _describe_blockers(holders: dict[Gpu, str], waiters: Sequence[QueueEntry]) -> str:
     indices: dict[str, list[str]] = {}
     for gpu, who in holders.items():
         indices.setdefault(who, []).append(str(gpu.index))
     parts = [f"{who} holds GPU {','.join(held)}" for who, held in indices.items()]
-    return "; ".join([*parts, *(f"{ticket.who} is ahead in line" for ticket in rivals)])
+    return "; ".join([*parts, *(f"{entry.who} is ahead in the queue" for entry in waiters)])
 
 
 def _bindable(port: int) -> bool:

@@ -1,21 +1,36 @@
-"""Lock files that several users can share, each with a note from its holder."""
+"""Lock files that several users can share, each of which says who holds it."""
 
+import itertools
 import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from filelock import lock_descriptor, unlock_descriptor
+from pydantic import BaseModel, ValidationError
 
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
-POLL = 0.1
-_REMIND = 60
+_POLL_SECONDS = 0.1
+_REPEAT_SECONDS = 60
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 _open: set["Lock"] = set()
+
+
+class LockInfo(BaseModel):
+    """What the holder of a lock writes into its file. Other releases read it, so its keys are fixed."""
+
+    who: str
+
+    @classmethod
+    def of(cls, lock: "Lock") -> Self | None:
+        try:
+            return cls.model_validate_json(lock.read())
+        except ValidationError:
+            return None
 
 
 class Lock:
@@ -46,9 +61,9 @@ class Lock:
         with self._faults():
             return os.pread(self._fd, 65536, 0)
 
-    def write(self, note: str) -> None:
+    def write(self, info: LockInfo) -> None:
         with self._faults():
-            os.ftruncate(self._fd, os.pwrite(self._fd, note.encode(), 0))
+            os.ftruncate(self._fd, os.pwrite(self._fd, info.model_dump_json(by_alias=True).encode(), 0))
 
     def close(self) -> None:
         if self in _open:
@@ -70,23 +85,29 @@ class Waiting:
     """One wait for another run: says what for, without repeating itself, and gives up in the end."""
 
     def __init__(self, timeout: float, progress: Callable[[str], None]) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._progress = progress
-        self._start = self._told_at = time.monotonic()
-        self._told = ""
+        self._start = self._reported_at = time.monotonic()
+        self._reported = ""
 
     def pause(self, what: str) -> None:
         now = time.monotonic()
-        if now - self._start > self._timeout:
+        if now - self._start > self.timeout:
             raise fault_error(
                 Verdict.NODE,
-                f"gave up after {self._timeout:g} s of waiting for {what}",
+                f"gave up after {self.timeout:g} s of waiting for {what}",
                 advice="Let that run end, or raise node.lease_wait in servegate.toml.",
             )
-        if what != self._told or now - self._told_at > _REMIND:
-            self._told, self._told_at = what, now
+        if what != self._reported or now - self._reported_at > _REPEAT_SECONDS:
+            self._reported, self._reported_at = what, now
             self._progress(f"waiting for {what}")
-        time.sleep(POLL)
+        time.sleep(_POLL_SECONDS)
+
+
+def take_first_free(folder: Path, prefix: str, stack: ExitStack) -> Lock:
+    """The first of `<prefix>0.lock`, `<prefix>1.lock` and so on that nobody holds, until `stack` closes."""
+    locks = (stack.enter_context(Lock(folder / f"{prefix}{number}.lock")) for number in itertools.count())
+    return next(lock for lock in locks if lock.take())
 
 
 def unusable(path: Path, error: OSError) -> FaultError:
@@ -115,7 +136,7 @@ def _open_once(path: Path) -> int:
         with suppress(OSError):
             os.fchmod(fd, 0o666)
     status = os.fstat(fd)
-    # Notes are written to it, so it must not be another name of somebody's file.
+    # It is written to, so it must not be another name of somebody's file.
     if not stat.S_ISREG(status.st_mode) or status.st_nlink > 1:
         os.close(fd)
         raise OSError("not a plain lock file")

@@ -1,46 +1,53 @@
-"""Keeps other cells' work off the node while performance is measured.
+"""A readers-writer lock that keeps other cells' work off the node while performance is measured.
 
-Sections are admitted in the order of arrival. Never nest them, and never wait for a lease inside one.
+It is granted in the order of arrival. Never take it twice, and never wait for a lease while holding it.
 """
 
+import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from servegate.config.site import Site
 from servegate.node.leases import locks_folder
 from servegate.node.locks import Waiting
-from servegate.node.queue import QueueEntry, QueueSlot, describe_holder
+from servegate.node.queue import QueueEntry, describe_holder, read_queue, wait_in_queue
 
-_ALONE = "alone"
+logger = logging.getLogger(__name__)
+
+# As every release spells them on disk.
+_QUEUE, _EXCLUSIVE = "quiet", "alone"
 
 
 def shared(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """Load that may run beside other load: a download, a start-up, an accuracy task."""
-    return _section(site, progress, QueueEntry(who=describe_holder("a cell at work"), wants=[]))
+    return _hold(site, progress, "a running cell", [])
 
 
 def exclusive(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """A measurement. A site that shares the node still keeps off the measurements of one that does not."""
-    wants = [] if site.node.share_during_perf else [_ALONE]
-    return _section(site, progress, QueueEntry(who=describe_holder("a perf measurement"), wants=wants))
+    return _hold(site, progress, "a perf measurement", [] if site.node.share_during_perf else [_EXCLUSIVE])
 
 
 def exclusive_wanted(site: Site) -> bool:
     """Whether a measurement has the node or waits for it, so that work that can be put off should end."""
-    ticket = QueueEntry(who=describe_holder("a look at the line"), wants=[])
-    with QueueSlot(locks_folder(site), "quiet", ticket, site.node.lease_wait) as place, place.turn() as ahead:
-        return any(_ALONE in other.wants for other in ahead)
+    with read_queue(locks_folder(site) / _QUEUE, site.node.lease_wait) as entries:
+        return any(_EXCLUSIVE in entry.wants and entry.is_ahead_of(math.inf) for entry in entries)
 
 
 @contextmanager
-def _section(site: Site, progress: Callable[[str], None], ticket: QueueEntry) -> Iterator[None]:
-    waiting = Waiting(site.node.lease_wait, progress)
-    with QueueSlot(locks_folder(site), "quiet", ticket, site.node.lease_wait) as place:
-        while True:
-            with place.turn() as ahead:
-                rivals = [other.who for other in ahead if _ALONE in (*ticket.wants, *other.wants)]
-                ticket.admitted = not rivals
-            if ticket.admitted:
-                break
-            waiting.pause(f"{', '.join(rivals)} to end")
-        yield
+def _hold(site: Site, progress: Callable[[str], None], label: str, wants: list[str]) -> Iterator[None]:
+    entry, mode = QueueEntry(who=describe_holder(label), wants=wants), "exclusive" if wants else "shared"
+
+    def attempt(ahead: list[QueueEntry]) -> str | None:
+        blockers = [other.who for other in ahead if _EXCLUSIVE in (*wants, *other.wants)]
+        entry.admitted = not blockers
+        return f"{', '.join(blockers)} to end" if blockers else None
+
+    logger.debug("asking for the node lock (%s)", mode)
+    with wait_in_queue(locks_folder(site) / _QUEUE, entry, Waiting(site.node.lease_wait, progress), attempt):
+        logger.debug("got the node lock (%s)", mode)
+        try:
+            yield
+        finally:
+            logger.debug("releasing the node lock (%s)", mode)

@@ -11,10 +11,12 @@ from servegate.node.gpus import Gpu, Holder, Reading
 
 
 class NvidiaGpus:
+    """The `GpuSource` for NVIDIA's driver. It is empty where NVML does not load."""
+
     def __init__(self) -> None:
-        _ask(pynvml.nvmlInit)
-        count = _ask(pynvml.nvmlDeviceGetCount) or 0
-        self._handles = {index: _ask(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
+        _call(pynvml.nvmlInit)
+        count = _call(pynvml.nvmlDeviceGetCount) or 0
+        self._handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
         described = (_describe(index, handle) for index, handle in self._handles.items() if handle)
         self._gpus = [gpu for gpu in described if gpu]
 
@@ -24,8 +26,8 @@ class NvidiaGpus:
     def reading(self, gpu: Gpu) -> Reading:
         handle = self._handles[gpu.index]
         memory = _memory(handle)
-        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-        milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, handle)
+        rates = _call(pynvml.nvmlDeviceGetUtilizationRates, handle)
+        milliwatts = _call(pynvml.nvmlDeviceGetPowerUsage, handle)
         return Reading(
             vram_used=None if memory is None else memory.used,
             busy=None if rates is None else rates.gpu,
@@ -33,27 +35,27 @@ class NvidiaGpus:
         )
 
     def holders(self, gpu: Gpu) -> list[Holder]:
-        processes = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handles[gpu.index]) or []
+        processes = _call(pynvml.nvmlDeviceGetComputeRunningProcesses, self._handles[gpu.index]) or []
         holders = [Holder.of(process.pid, process.usedGpuMemory) for process in processes]
         # NVML lists no process that has ended, so one that we cannot find is in another pid namespace.
         holders = [replace(holder, running=holder.running or None) for holder in holders]
         return sorted(holders, key=lambda holder: holder.vram_bytes or 0, reverse=True)
 
     def driver(self) -> str | None:
-        version = _ask(pynvml.nvmlSystemGetDriverVersion)
+        version = _call(pynvml.nvmlSystemGetDriverVersion)
         return f"nvidia {version}" if version else None
 
 
 def _describe(index: int, handle: object) -> Gpu | None:
     """None for a GPU that has fallen off the bus."""
-    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-    name = _ask(pynvml.nvmlDeviceGetName, handle)
-    uuid = _ask(pynvml.nvmlDeviceGetUUID, handle)
+    capability = _call(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    name = _call(pynvml.nvmlDeviceGetName, handle)
+    uuid = _call(pynvml.nvmlDeviceGetUUID, handle)
     if not (capability and name and uuid):
         return None
     memory = _memory(handle)
-    mig = _ask(pynvml.nvmlDeviceGetMigMode, handle)
-    nodes = ("nvidiactl", "nvidia-uvm", f"nvidia{_ask(pynvml.nvmlDeviceGetMinorNumber, handle)}")
+    mig = _call(pynvml.nvmlDeviceGetMigMode, handle)
+    nodes = ("nvidiactl", "nvidia-uvm", f"nvidia{_call(pynvml.nvmlDeviceGetMinorNumber, handle)}")
     return Gpu(
         index=index,
         vendor="nvidia",
@@ -69,11 +71,11 @@ def _describe(index: int, handle: object) -> Gpu | None:
 
 def _memory(handle: object) -> Any:
     # The first version of this call counts the driver's own reserve as used.
-    second = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-    return second or _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    second = _call(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+    return second or _call(pynvml.nvmlDeviceGetMemoryInfo, handle)
 
 
-def _ask(call: Callable[..., Any], *args: object) -> Any:
+def _call(call: Callable[..., Any], *args: object) -> Any:
     try:
         return call(*args)
     except pynvml.NVMLError:

@@ -9,6 +9,8 @@ from typing import Self
 
 @dataclass(frozen=True)
 class Owner:
+    """A process, as labels and lock files record it."""
+
     host: str
     pid: int
     start: int

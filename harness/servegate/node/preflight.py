@@ -1,4 +1,4 @@
-"""The outcome of one check of the node."""
+"""What the checks of a node share."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from servegate.record.verdict import FaultError, Verdict, fault_error
 
 @dataclass(frozen=True)
 class PreflightCheck:
+    """The outcome of one check of the node. With `note`, it passed but the user should read `text`."""
+
     check: str
     ok: bool
     text: str

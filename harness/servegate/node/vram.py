@@ -15,33 +15,35 @@ INTERRUPTED_RELEASE = 120
 
 # The driver itself keeps a few hundred MiB of an idle GPU.
 _EMPTY = GIB
-_DRIFT = GIB // 4
+_TOLERANCE = GIB // 4
 # InferenceX has seen idle MI355X keep up to about 4%, and starts a server at 10% or less.
 _BASELINE = 0.05
-_RESIDUE = 0.1
+_MAX_UNOWNED = 0.1
 # SGLang refuses a tensor-parallel group in which one GPU has less than this share of another's free memory.
 _BALANCE = 0.9
 
 _POLL_SECONDS = 0.2
 _SETTLE_SECONDS = 2
-_PATIENCE_SECONDS = 5
+_HOLDER_GRACE_SECONDS = 5
 """For a running holder, which may be on its way out."""
 
-_STOP_IT = "Have its owner stop what holds the memory; `servegate clean` removes servegate's own orphans."
-_LET_IT_DRAIN = (
+_ADVICE_HELD = "Have its owner stop what holds the memory; `servegate clean` removes servegate's own orphans."
+_ADVICE_DRAINING = (
     "A stopped server's memory can drain for minutes, and a run waits timeouts.release for it. "
     "If it does not fall, an administrator must reset the GPU."
 )
 
 
 @dataclass(frozen=True)
-class _Use:
+class _Usage:
+    """The VRAM in use on one GPU, and the processes that hold it."""
+
     gpu: Gpu
     used: int | None
     holders: Sequence[Holder] = ()
 
     @classmethod
-    def of(cls, gpu: Gpu, source: GpuSource) -> "_Use":
+    def of(cls, gpu: Gpu, source: GpuSource) -> "_Usage":
         used = source.reading(gpu).vram_used
         return cls(gpu, used, source.holders(gpu) if used and used > _EMPTY else ())
 
@@ -51,19 +53,23 @@ class _Use:
         return self._sum([holder for holder in self.holders if holder.running is not False])
 
     @property
-    def surely_held(self) -> int:
+    def held_by_running(self) -> int:
         return self._sum([holder for holder in self.holders if holder.running])
 
     @property
-    def residue(self) -> float:
+    def max_unowned(self) -> float:
         """How much may be in use with no process to hold it."""
-        return max(_EMPTY, _RESIDUE * self.gpu.vram_bytes)
+        return max(_EMPTY, _MAX_UNOWNED * self.gpu.vram_bytes)
+
+    @property
+    def empty(self) -> bool:
+        return self.used is not None and self.used <= _EMPTY
 
     @property
     def advice(self) -> str:
         if self.held <= _EMPTY:
-            return _LET_IT_DRAIN
-        return _STOP_IT if self.surely_held > _EMPTY else f"{_STOP_IT} {_LET_IT_DRAIN}"
+            return _ADVICE_DRAINING
+        return _ADVICE_HELD if self.held_by_running > _EMPTY else f"{_ADVICE_HELD} {_ADVICE_DRAINING}"
 
     def _sum(self, holders: Sequence[Holder]) -> int:
         used = self.used or 0
@@ -72,7 +78,7 @@ class _Use:
     def __str__(self) -> str:
         if self.used is None:
             return "its use is unknown"
-        if self.used <= _EMPTY:
+        if self.empty:
             return "idle"
         holders = ", ".join(f"{each}{', which has ended' * (each.running is False)}" for each in self.holders)
         return f"{gib(self.used)} is held by {holders or 'no process that can be seen'}"
@@ -85,15 +91,15 @@ class _Drain:
         self.deadline = time.monotonic() + timeout
         self._progress = progress
         self._lowest = math.inf
-        self._fell = time.monotonic()
+        self._dropped_at = time.monotonic()
 
-    def still_for(self, uses: Sequence[_Use]) -> float:
+    def seconds_since_drop(self, uses: Sequence[_Usage]) -> float:
         """Takes in a reading, and gives the seconds since use last fell."""
-        if (total := sum(use.used or 0 for use in uses)) < self._lowest - _DRIFT:
-            self._lowest, self._fell = total, time.monotonic()
-        return time.monotonic() - self._fell
+        if (total := sum(use.used or 0 for use in uses)) < self._lowest - _TOLERANCE:
+            self._lowest, self._dropped_at = total, time.monotonic()
+        return time.monotonic() - self._dropped_at
 
-    def pause(self, uses: Sequence[_Use]) -> bool:
+    def pause(self, uses: Sequence[_Usage]) -> bool:
         """False once the time is up."""
         if (left := self.deadline - time.monotonic()) <= 0:
             return False
@@ -108,12 +114,12 @@ def check_vram(
 ) -> list[PreflightCheck]:
     """One for each GPU: it has room for `fraction` of its memory or, without a fraction, it is idle.
 
-    `balanced` is for an engine that refuses GPUs with unequal free memory. Partitions share one finding.
+    `balanced` is for an engine that refuses GPUs with unequal free memory. Partitions share one check.
     """
-    uses = [_Use.of(gpu, source) for gpu in gpus if not gpu.partitioned]
-    findings = [_judge(use, fraction, _least_free(uses, balanced)) for use in uses]
+    uses = [_Usage.of(gpu, source) for gpu in gpus if not gpu.partitioned]
+    checks = [_check_gpu(use, fraction, _least_free(uses, balanced)) for use in uses]
     partitions = check_partition("vram", gpus)
-    return [partitions, *findings] if partitions else findings
+    return [partitions, *checks] if partitions else checks
 
 
 def await_idle(
@@ -125,19 +131,21 @@ def await_idle(
     timeout: float,
     progress: Callable[[str], None],
 ) -> list[PreflightCheck]:
-    """`check_vram`, once memory has drained. Any that waiting cannot mend come first."""
+    """`check_vram`, once memory has drained. Any that waiting cannot fix come first."""
     drain, waited = _Drain(timeout, progress), False
     while True:
-        uses = [_Use.of(gpu, source) for gpu in gpus]
-        least, still = _least_free(uses, balanced), drain.still_for(uses)
-        lost = [use for use in uses if not _judge(_drained(use), fraction, least).ok]
-        uses.sort(key=lambda use: use not in lost)
-        findings = [_judge(use, fraction, least) for use in uses]
-        ready = all(finding.ok for finding in findings) and not any(map(_may_be_draining, uses))
+        uses = [_Usage.of(gpu, source) for gpu in gpus]
+        least, steady = _least_free(uses, balanced), drain.seconds_since_drop(uses)
+        blocked = [use for use in uses if not _check_gpu(_after_drain(use), fraction, least).ok]
+        uses.sort(key=lambda use: use not in blocked)
+        checks = [_check_gpu(use, fraction, least) for use in uses]
+        # A holder that cannot be seen may have been killed.
+        draining = any((use.used or 0) - use.held_by_running > use.max_unowned for use in uses)
+        ready = all(check.ok for check in checks) and not draining
         # An engine sizes its cache by what is free, so a drain that we have seen is left to end.
-        settled = not waited or still >= _SETTLE_SECONDS or all(map(_empty, uses))
-        if (ready and settled) or (lost and still >= _PATIENCE_SECONDS) or not drain.pause(uses):
-            return findings
+        settled = not waited or steady >= _SETTLE_SECONDS or all(use.empty for use in uses)
+        if (ready and settled) or (blocked and steady >= _HOLDER_GRACE_SECONDS) or not drain.pause(uses):
+            return checks
         waited = True
 
 
@@ -154,22 +162,22 @@ def await_release(
 
     `interrupted` tells whether the run has been asked to end.
     """
-    limits = {gpu: max(_EMPTY, (before.get(gpu.index) or 0) + _DRIFT) for gpu in gpus}
+    limits = {gpu: max(_EMPTY, (before.get(gpu.index) or 0) + _TOLERANCE) for gpu in gpus}
     drain, cut_short = _Drain(timeout, progress), False
     while True:
-        uses = [_Use.of(gpu, source) for gpu in gpus]
-        still = drain.still_for(uses)
+        uses = [_Usage.of(gpu, source) for gpu in gpus]
+        steady = drain.seconds_since_drop(uses)
         above = [use for use in uses if use.used is None or use.used > limits[use.gpu]]
         stuck = [
             use
             for use in above
-            if use.used is None or use.held > limits[use.gpu] or use.used - use.held > use.residue
+            if use.used is None or use.held > limits[use.gpu] or use.used - use.held > use.max_unowned
         ]
         if not above:
             return PreflightCheck("vram release", True, "VRAM is free again")
         if interrupted() and (end := time.monotonic() + INTERRUPTED_RELEASE) < drain.deadline:
             drain.deadline, cut_short = end, True
-        if (not stuck and still >= _SETTLE_SECONDS) or not drain.pause(above):
+        if (not stuck and steady >= _SETTLE_SECONDS) or not drain.pause(above):
             break
     states = "; ".join(f"GPU {use.gpu.index}: {use}" for use in stuck or above)
     if stuck and not cut_short:
@@ -179,26 +187,17 @@ def await_release(
     return PreflightCheck("vram release", True, f"VRAM {what}. {states}", note=True)
 
 
-def _empty(use: _Use) -> bool:
-    return use.used is not None and use.used <= _EMPTY
-
-
-def _may_be_draining(use: _Use) -> bool:
-    """A holder that cannot be seen may have been killed."""
-    return (use.used or 0) - use.surely_held > use.residue
-
-
-def _drained(use: _Use) -> _Use:
+def _after_drain(use: _Usage) -> _Usage:
     """The best that waiting can bring."""
-    return use if use.used is None or _empty(use) else replace(use, used=use.surely_held)
+    return use if use.used is None or use.empty else replace(use, used=use.held_by_running)
 
 
-def _least_free(uses: Sequence[_Use], balanced: bool) -> float:
+def _least_free(uses: Sequence[_Usage], balanced: bool) -> float:
     free = [use.gpu.vram_bytes - use.used for use in uses if use.used is not None]
     return _BALANCE * max(free, default=0) if balanced else 0
 
 
-def _judge(use: _Use, fraction: float | None, least: float) -> PreflightCheck:
+def _check_gpu(use: _Usage, fraction: float | None, least: float) -> PreflightCheck:
     index, total, used = use.gpu.index, use.gpu.vram_bytes, use.used
     check = f"vram {index}"
     if used is None or not total:
@@ -212,7 +211,7 @@ def _judge(use: _Use, fraction: float | None, least: float) -> PreflightCheck:
             advice = "Lower the cell's memory fraction: a healthy GPU can keep this much while idle."
             return PreflightCheck(check, False, text, advice, Verdict.CONFIG)
         return PreflightCheck(check, False, text, use.advice)
-    if used - use.held > use.residue or (fraction is None and use.held > _EMPTY):
+    if used - use.held > use.max_unowned or (fraction is None and use.held > _EMPTY):
         return PreflightCheck(check, False, f"{state} and is not idle: {use}", use.advice)
     if free < least:
         return PreflightCheck(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)

@@ -69,7 +69,7 @@ def test_builds_that_a_stopped_server_left_locked_are_dropped(site):
     assert contents(site) == {"aiter/build/done/lib.so", "aiter/build/done/lock_free.h"}
 
 
-def test_a_cache_that_cannot_be_mended_is_set_aside(site, monkeypatch):
+def test_a_cache_that_cannot_be_repaired_is_set_aside(site, monkeypatch):
     def roots_files(path, ignore_errors=False):
         if not ignore_errors:
             raise PermissionError(path)
@@ -118,6 +118,13 @@ def test_the_copies_of_a_checkpoints_code_go_there_too(mounts, tmp_path):
     (tmp_path / "blob").touch()
     (model / "code.py").symlink_to(tmp_path / "blob")
     assert view_of(model, {}, load_site(), pinned=True).path.is_relative_to(jit_root(load_site()))
+
+
+def test_a_checkpoint_that_needs_no_view_does_not_read_the_mount_table(mounts, tmp_path, monkeypatch):
+    monkeypatch.delattr(psutil, "disk_partitions")
+    (model := tmp_path / "model").mkdir()
+    (model / "code.py").touch()
+    assert view_of(model, {}, load_site(), pinned=True) is None
 
 
 def test_a_cache_that_is_local_or_was_chosen_stays(mounts, tmp_path):

@@ -1,3 +1,5 @@
+import json
+import logging
 import os
 import random
 import signal
@@ -5,7 +7,7 @@ import socket
 import stat
 import tempfile
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -47,7 +49,7 @@ def cell(start, lease):
 
 
 @pytest.fixture
-def hasty(tree):
+def no_wait(tree):
     return tree.site(lease_wait=0.01)
 
 
@@ -61,15 +63,15 @@ def test_small_cells_pack_side_by_side(lease):
     assert len({port for one in leases for port in one.ports}) == 12
 
 
-def test_the_deadline_blames_the_node_names_the_holder_and_keeps_nothing(cell, lease, hasty):
+def test_the_deadline_blames_the_node_names_the_holder_and_keeps_nothing(cell, lease, no_wait):
     other = cell("theirs", 6)
     other.until("got")
     with pytest.raises(
         FaultError, match=rf"theirs \(user .*pid {other.process.pid}\) holds GPU 0,1,2,3,4,5"
     ) as e:
-        lease(4, hasty)
+        lease(4, no_wait)
     assert e.value.fault.verdict is Verdict.NODE
-    assert indices(lease(2, hasty)) == [6, 7]
+    assert indices(lease(2, no_wait)) == [6, 7]
 
 
 def test_a_whole_node_cell_is_not_overtaken(cell, lease):
@@ -84,72 +86,72 @@ def test_a_whole_node_cell_is_not_overtaken(cell, lease):
     assert small.until("got") == "got [0, 1]"
 
 
-def test_runs_that_were_granted_other_gpus_do_not_queue_for_each_other(cell, lease, gpus, hasty):
+def test_runs_that_were_granted_other_gpus_do_not_queue_for_each_other(cell, lease, gpus, no_wait):
     lease(4, candidates=gpus[:4])
     cell("waiter", 4, candidates=gpus[:4]).until("waiting")
-    assert indices(lease(4, hasty, candidates=gpus[4:])) == [4, 5, 6, 7]
+    assert indices(lease(4, no_wait, candidates=gpus[4:])) == [4, 5, 6, 7]
 
 
-def test_a_cell_without_gpus_never_queues(cell, lease, hasty):
+def test_a_cell_without_gpus_never_queues(cell, lease, no_wait):
     lease(8)
     cell("waiter", 8).until("waiting")
-    assert len(lease(0, hasty, ports=4).ports) == 4
+    assert len(lease(0, no_wait, ports=4).ports) == 4
 
 
-def test_killed_holders_and_waiters_drop_out(cell, lease, hasty):
+def test_killed_holders_and_waiters_drop_out(cell, lease, no_wait):
     holder = cell("holder", 2)
     holder.until("got")
     waiter = cell("waiter", 8)
     waiter.until("waiting")
     waiter.kill()
     holder.kill()
-    assert len(lease(8, hasty).gpus) == 8
+    assert len(lease(8, no_wait).gpus) == 8
 
 
 def test_a_suspended_waiter_is_overtaken(start, lease, monkeypatch):
     lease(2)
     start(lambda say, pause: lease(8, progress=lambda text: (say(text), pause()))).until("waiting")
-    monkeypatch.setattr(queue, "_SILENT", 0.2)
+    monkeypatch.setattr(queue, "_STALE_SECONDS", 0.2)
     assert indices(lease(2)) == [2, 3]
 
 
-def test_an_interrupted_wait_leaves_the_line(lease, hasty):
+def test_an_interrupted_wait_leaves_the_queue(lease, no_wait):
     def interrupt(text):
         raise KeyboardInterrupt
 
     lease(2)
     with pytest.raises(KeyboardInterrupt):
         lease(8, progress=interrupt)
-    assert len(lease(6, hasty).gpus) == 6
+    assert len(lease(6, no_wait).gpus) == 6
 
 
-def test_clean_gpus_go_first_and_dirty_ones_only_when_waiting_cannot_help(lease, hasty):
+def test_clean_gpus_go_first_and_dirty_ones_only_when_waiting_cannot_help(lease, no_wait):
     def usable(gpu):
         return gpu.index >= 5
 
     first = lease(2, usable=usable)
     assert indices(first) == [5, 6]
     with pytest.raises(FaultError, match="holds GPU 5,6"):
-        lease(2, hasty, usable=usable)
+        lease(2, no_wait, usable=usable)
     first.release()
-    assert indices(lease(4, hasty, usable=usable)) == [0, 5, 6, 7]
+    assert indices(lease(4, no_wait, usable=usable)) == [0, 5, 6, 7]
 
 
-def test_a_port_in_use_is_passed_over_and_the_gpus_go_back(tree, lease, hasty):
+def test_a_port_in_use_is_passed_over_and_the_gpus_go_back(tree, lease, no_wait):
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         port = stranger.getsockname()[1]
         with pytest.raises(FaultError, match="free ports"):
             lease(8, tree.site(ports=(port, port)), ports=1)
-    assert len(lease(8, hasty).gpus) == 8
+    assert len(lease(8, no_wait).gpus) == 8
 
 
 @pytest.mark.parametrize("wanted", [{"count": 1}, {"count": 0, "ports": 1}])
-def test_a_lease_that_is_handed_over_lasts_as_long_as_its_heir(tree, start, lease, wanted):
-    heir = start(lambda say, pause: pause())
+def test_a_lease_that_is_handed_over_lasts_as_long_as_its_new_owner(tree, start, lease, wanted):
+    new_owner = start(lambda say, pause: pause())
 
     def keep(say, pause):
         held = lease(8, ports=1)
-        held.hand_over(Owner.of(heir.process.pid))
+        held.hand_over(Owner.of(new_owner.process.pid))
         held.release()
         say(held.ports[0])
 
@@ -159,17 +161,35 @@ def test_a_lease_that_is_handed_over_lasts_as_long_as_its_heir(tree, start, leas
     site = tree.site(lease_wait=0.01, ports=(port, port))
     with pytest.raises(FaultError, match=r"kept server of mine|free ports"):
         lease(site=site, **wanted)
-    heir.kill()
+    new_owner.kill()
     after = lease(site=site, **wanted)
     assert after.gpus or after.ports == (port,)
 
 
-def test_an_heir_that_cannot_be_seen_is_believed_until_the_keep_ends(tree, lease):
+def test_a_new_owner_that_cannot_be_seen_has_the_lease_until_the_keep_ends(tree, lease):
     lease(8, tree.site(keep=0.2)).hand_over(replace(Owner.me(), namespace=1))
     assert len(lease(8).gpus) == 8
 
 
-def test_a_child_does_not_keep_its_dead_parents_lease(start, lease, hasty):
+def test_lock_files_keep_the_keys_that_older_releases_read(site, gpus, lease):
+    lease(1).hand_over(Owner.me())
+    held = json.loads((locks_folder(site) / f"gpu-{gpus[0].uuid}.lock").read_text())
+    assert (list(held), held["heir"]) == (["who", "heir", "until"], asdict(Owner.me()))
+    queued = json.loads((locks_folder(site) / "lease-0.lock").read_text())
+    assert list(queued) == ["who", "wants", "number", "admitted", "seen"]
+
+
+def test_a_lease_is_logged_from_request_to_release(lease, caplog):
+    with caplog.at_level(logging.DEBUG, "servegate.node"):
+        lease(2).release()
+    assert caplog.messages == [
+        "asking for a lease of 2 GPUs and 0 ports for mine",
+        "got GPUs [0, 1] and ports () for mine",
+        "releasing the lease of mine",
+    ]
+
+
+def test_a_child_does_not_keep_its_dead_parents_lease(start, lease, no_wait):
     def body(say, pause):
         lease(8)
         if os.fork() == 0:
@@ -180,7 +200,7 @@ def test_a_child_does_not_keep_its_dead_parents_lease(start, lease, hasty):
     orphan = parent.hear()
     try:
         parent.kill()
-        assert len(lease(8, hasty).gpus) == 8
+        assert len(lease(8, no_wait).gpus) == 8
     finally:
         os.kill(orphan, signal.SIGKILL)
 

@@ -20,15 +20,15 @@ def cell(count):
 def assert_refused(tree):
     site = tree.site(gpus=8)
     source = detect(site)
-    findings = [
+    checks = [
         fit(cell(8), source, site),
         fit(cell(1), source, tree.site()),
         *check_host(None, source, site, results=tree.root, allocation=None),
         *check_vram(source.gpus(), source, None),
     ]
-    failed = [finding for finding in findings if not finding.ok]
-    assert [finding.check for finding in failed] == ["gpus", "gpus", "gpus", "vram"]
-    assert all(finding.verdict is Verdict.NODE and "set SPX" in finding.advice for finding in failed)
+    failed = [check for check in checks if not check.ok]
+    assert [check.check for check in failed] == ["gpus", "gpus", "gpus", "vram"]
+    assert all(check.verdict is Verdict.NODE and "set SPX" in check.advice for check in failed)
     assert fit(cell(0), source, site).ok
 
 
@@ -67,6 +67,6 @@ def test_a_cell_may_use_the_cards_that_are_still_whole(tree, site):
     source = detect(site)
     assert fit(cell(7), source, site).ok
     assert [gpu.index for gpu in candidates(cell(7), source)] == list(range(4, 11))
-    finding = fit(cell(8), source, site)
-    assert (finding.ok, finding.verdict) == (False, Verdict.NODE)
-    assert "4 partitions of gfx950 (MI355X) and 7 whole GPUs" in finding.text
+    check = fit(cell(8), source, site)
+    assert (check.ok, check.verdict) == (False, Verdict.NODE)
+    assert "4 partitions of gfx950 (MI355X) and 7 whole GPUs" in check.text

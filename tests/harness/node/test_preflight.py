@@ -41,9 +41,9 @@ def failed(tree, site, source, tmp_path, free):
     (tree.root / "dev/shm").mkdir()
 
     def failed(cell, allocation=None, results=tmp_path / "results/new", **options):
-        findings = check_host(cell, source, site, results=results, allocation=allocation, **options)
-        assert all(finding.advice for finding in findings if not finding.ok)
-        return {finding.check: finding.verdict for finding in findings if not finding.ok}
+        checks = check_host(cell, source, site, results=results, allocation=allocation, **options)
+        assert all(check.advice for check in checks if not check.ok)
+        return {check.check: check.verdict for check in checks if not check.ok}
 
     return failed
 
@@ -55,24 +55,24 @@ def test_a_healthy_node_passes(failed, site, source):
 
 
 def test_a_cell_for_other_hardware_is_skipped(site, source):
-    finding = fit(cell(), NoGpus(), site)
-    assert (finding.ok, finding.verdict) == (False, Verdict.SKIPPED)
-    assert finding.text == "needs 8 x gfx950, found no GPU"
+    check = fit(cell(), NoGpus(), site)
+    assert (check.ok, check.verdict) == (False, Verdict.SKIPPED)
+    assert check.text == "needs 8 x gfx950, found no GPU"
     assert fit(cell(1, ["gfx942"]), source, site).error().fault.verdict is Verdict.SKIPPED
 
 
 def test_a_missing_gpu_is_the_nodes_fault_unless_the_cell_needs_none(tree, source):
     site = tree.site(gpus=9)
-    finding = fit(cell(2), source, site)
-    assert (finding.ok, finding.verdict) == (False, Verdict.NODE)
+    check = fit(cell(2), source, site)
+    assert (check.ok, check.verdict) == (False, Verdict.NODE)
     assert fit(cell(0), NoGpus(), site).ok
 
 
 @pytest.mark.parametrize(("value", "verdict"), [("0,1", Verdict.SKIPPED), ("first", Verdict.CONFIG)])
 def test_a_narrow_or_bad_grant_is_not_the_nodes_fault(tree, source, monkeypatch, value, verdict):
     monkeypatch.setenv("ROCR_VISIBLE_DEVICES", value)
-    finding = fit(cell(), source, tree.site(gpus=8))
-    assert (finding.ok, finding.verdict) == (False, verdict)
+    check = fit(cell(), source, tree.site(gpus=8))
+    assert (check.ok, check.verdict) == (False, verdict)
 
 
 def test_a_missing_device_matters_only_to_cells_with_gpus(tree, failed):
@@ -130,11 +130,11 @@ def sized(size_gb, count, backend="vllm", **fields):
 
 
 def test_weights_that_cannot_fit_are_refused(site, source):
-    finding = fit(sized(1560, 2, args={"--kv-cache-dtype": "fp8"}), source, site)
-    assert (finding.ok, finding.verdict) == (False, Verdict.CONFIG)
-    assert "1,452.9 GiB by model.size_gb" in finding.text
-    finding = fit(sized(1560, 8), source, site)
-    assert (finding.ok, finding.note) == (True, False)
+    check = fit(sized(1560, 2, args={"--kv-cache-dtype": "fp8"}), source, site)
+    assert (check.ok, check.verdict) == (False, Verdict.CONFIG)
+    assert "1,452.9 GiB by model.size_gb" in check.text
+    check = fit(sized(1560, 8), source, site)
+    assert (check.ok, check.note) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -152,5 +152,5 @@ def test_weights_that_cannot_fit_are_refused(site, source):
     ],
 )
 def test_weights_that_an_engine_might_make_fit_are_a_note(site, source, doubtful):
-    finding = fit(doubtful, source, site)
-    assert (finding.ok, finding.note) == (True, True)
+    check = fit(doubtful, source, site)
+    assert (check.ok, check.note) == (True, True)

@@ -50,18 +50,18 @@ def start(gpus, source, clock):
     return start
 
 
-def verdicts(findings):
-    return [("note" if f.note else "ok") if f.ok else f.verdict.value for f in findings]
+def verdicts(checks):
+    return [("note" if f.note else "ok") if f.ok else f.verdict.value for f in checks]
 
 
 def test_vram_is_held_against_the_fraction_and_the_holder_is_named(tree, source, gpus):
     tree.set_holder(1, os.getpid(), 15 * GIB)
     assert verdicts(check_vram(gpus, source, 0.88)) == ["ok", "note"]
     for fraction in (0.95, None):
-        (finding,) = [finding for finding in check_vram(gpus, source, fraction) if not finding.ok]
-        assert finding.text.startswith("GPU 1 has 272.7 GiB")
-        assert f"pid {os.getpid()}" in finding.text
-        assert finding.verdict is Verdict.NODE
+        (check,) = [check for check in check_vram(gpus, source, fraction) if not check.ok]
+        assert check.text.startswith("GPU 1 has 272.7 GiB")
+        assert f"pid {os.getpid()}" in check.text
+        assert check.verdict is Verdict.NODE
 
 
 @pytest.mark.parametrize(
@@ -91,9 +91,9 @@ def test_an_unbalanced_group_fails_where_the_engine_minds(tree, source, gpus):
 
 def test_an_unreadable_meter_is_not_clean(tree, source, gpus, start, clock):
     tree.set_vram_used(0, None)
-    for finding in (*check_vram(gpus[:1], source, 0.5), start(0.5)[0], await_release(gpus, source, {}, 0)):
-        assert not finding.ok
-        assert "unknown" in finding.text
+    for check in (*check_vram(gpus[:1], source, 0.5), start(0.5)[0], await_release(gpus, source, {}, 0)):
+        assert not check.ok
+        assert "unknown" in check.text
     assert clock.now == 5
 
 
@@ -101,7 +101,7 @@ def test_four_servers_follow_each_other_on_a_node_that_drains_slowly(source, gpu
     released = []
     for fraction, balanced in ((0.88, False), (0.85, True), (0.85, True), (0.93, False)):
         began = clock.now
-        assert all(finding.ok for finding in start(fraction, balanced=balanced))
+        assert all(check.ok for check in start(fraction, balanced=balanced))
         assert clock.now == began
         before = {gpu.index: source.reading(gpu).vram_used for gpu in gpus}
         clock.play({0: 90, 300: 50, 500: 12, 600: 4})
@@ -131,7 +131,7 @@ def test_both_waits_last_as_long_as_the_cell_says(source, gpus, start, clock, ti
 
 
 @pytest.mark.parametrize(("fraction", "balanced"), [(0.88, False), (None, False), (0.5, True)])
-def test_a_running_holder_ends_the_wait_and_is_the_first_finding(tree, start, clock, fraction, balanced):
+def test_a_running_holder_ends_the_wait_and_is_the_first_check(tree, start, clock, fraction, balanced):
     tree.set_vram_used(0, 30 * GIB)
     tree.set_holder(1, os.getpid(), 100 * GIB)
     first = start(fraction, balanced=balanced)[0]
@@ -165,9 +165,9 @@ def test_a_holder_that_cannot_be_seen_fails_no_cell_that_fits(tree, start):
 def test_only_memory_beyond_what_was_there_before_counts_as_stuck(tree, source, gpus):
     tree.set_vram_used(1, 40 * GIB)
     assert await_release(gpus, source, {1: 40 * GIB}, 0).ok
-    finding = await_release(gpus, source, {1: IDLE}, 0)
-    assert not finding.ok
-    assert "GPU 1: 40.0 GiB is held by no process" in finding.text
+    check = await_release(gpus, source, {1: IDLE}, 0)
+    assert not check.ok
+    assert "GPU 1: 40.0 GiB is held by no process" in check.text
 
 
 def test_a_process_that_outlives_the_server_is_no_idle_level(tree, source, gpus):
@@ -175,13 +175,13 @@ def test_a_process_that_outlives_the_server_is_no_idle_level(tree, source, gpus)
     tree.set_vram_used(1, 30 * GIB + IDLE_AT_MOST)
     assert await_release(gpus, source, {1: 30 * GIB + IDLE}, 0).ok
     tree.set_holder(1, os.getpid(), 5 * GIB)
-    finding = await_release(gpus, source, {1: IDLE}, 0)
-    assert not finding.ok
-    assert "stop what holds" in finding.advice
+    check = await_release(gpus, source, {1: IDLE}, 0)
+    assert not check.ok
+    assert "stop what holds" in check.advice
 
 
 def test_an_interrupted_run_waits_briefly_and_blames_nobody(source, gpus, clock):
     clock.play({0: 90})
-    finding = await_release(gpus, source, {}, RELEASE, interrupted=lambda: clock.now >= 50)
-    assert (verdicts([finding]), clock.now) == (["note"], 170)
+    check = await_release(gpus, source, {}, RELEASE, interrupted=lambda: clock.now >= 50)
+    assert (verdicts([check]), clock.now) == (["note"], 170)
     assert not await_release(gpus, source, {}, 10, interrupted=lambda: True).ok

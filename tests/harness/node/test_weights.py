@@ -125,7 +125,7 @@ def test_the_default_folder_is_the_hugging_face_cache(tmp_path):
     ],
     ids=["shard", "unindexed shard", "config", "dangling", "cut short", "pointer", "bad index", "incomplete"],
 )
-def test_a_copy_that_is_not_whole_is_passed_over(site, damage):
+def test_a_copy_that_is_incomplete_is_passed_over(site, damage):
     broken, whole = map(cached, site.weights)
     damage(broken)
     assert find(PINNED, site).path == whole
@@ -215,9 +215,9 @@ def test_a_stopped_download_leaves_no_process_and_resumes(site, hub, start, even
 def test_what_the_hub_refuses_is_the_cells_fault(site, hub, checkpoint, cause):
     hub.publish("org/gated", FILES)
     hub.gated.add("org/gated")
-    finding = check_hub(checkpoint, site)
-    assert (finding.ok, finding.verdict) == (False, Verdict.CONFIG)
-    assert cause in finding.text
+    check = check_hub(checkpoint, site)
+    assert (check.ok, check.verdict) == (False, Verdict.CONFIG)
+    assert cause in check.text
 
 
 def test_a_hub_out_of_reach_is_the_nodes_fault(site, hub):
@@ -378,7 +378,7 @@ def test_equal_shards_in_another_folder_are_used_where_they_are(site, hub, stage
 
 
 @pytest.mark.parametrize("mirror", [False, True])
-def test_borrowed_shards_need_no_room_and_a_plans_commands_link_them(site, hub, small_disk, mirror):
+def test_reused_shards_need_no_room_and_a_plans_commands_link_them(site, hub, small_disk, mirror):
     hub.names_only = mirror
     cached(site.weights[0], files=LARGE)
     checkpoint = Checkpoint(REPO, hub.publish(REPO, LARGE))
@@ -396,7 +396,7 @@ def test_borrowed_shards_need_no_room_and_a_plans_commands_link_them(site, hub, 
         (lambda folder: plain(folder, COMMIT), f"model.revision={COMMIT}"),
         (plain, "model.repo={}"),
     ],
-    ids=["cache", "plain", "no notes"],
+    ids=["cache", "plain", "no metadata"],
 )
 def test_a_copy_that_was_passed_over_is_named_with_the_option_that_uses_it(
     site, hub, small_disk, stage, option

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from servegate.node.node_lock import exclusive, shared
+from servegate.node.node_lock import exclusive, exclusive_wanted, shared
 from servegate.record.verdict import FaultError, Verdict
 
 
@@ -47,6 +47,16 @@ def test_later_work_does_not_starve_a_waiting_measurement(enter):
     perf.until("in")
     perf.proceed()
     late.until("in")
+
+
+def test_a_waiting_measurement_is_seen_until_it_ends(enter, site):
+    enter(shared).until("in")
+    assert not exclusive_wanted(site)
+    perf = enter(exclusive)
+    perf.until("waiting")
+    assert exclusive_wanted(site)
+    perf.kill()
+    assert not exclusive_wanted(site)
 
 
 def test_a_site_may_share_its_own_measurements_but_not_those_of_others(enter, tree):
