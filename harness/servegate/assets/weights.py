@@ -10,14 +10,7 @@ from pathlib import Path
 
 from servegate.assets import hub, snapshots
 from servegate.assets.download import download, drop_partial_files, finished_bytes
-from servegate.assets.snapshots import (
-    RepoFiles,
-    describe_other_copies,
-    mounts,
-    repo_folder,
-    reusable_files,
-    snapshot_problem,
-)
+from servegate.assets.snapshots import RepoFiles, mounts, repo_folder, reusable_files, snapshot_problem
 from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
 from servegate.config.site import Site
@@ -158,8 +151,9 @@ def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None])
         if found := find(checkpoint, site):
             progress(f"{error}: using the copy in {_source(found)}")
             return found
-        advice = [error.fault.advice, *describe_other_copies(_folders(site), cache, repo, revision or "")]
-        raise FaultError(error.fault.model_copy(update={"advice": " ".join(advice)})) from None
+        others = snapshots.describe_other_copies(_folders(site), cache, repo, revision or "")
+        advice = " ".join([error.fault.advice, *others])
+        raise FaultError(error.fault.model_copy(update={"advice": advice})) from None
     if found := _search(checkpoint, site, files.commit):
         if _source(found).is_relative_to(cache):
             _write_ref(cache, revision or "main", files.commit)
@@ -180,16 +174,14 @@ def _search(checkpoint: Checkpoint, site: Site, revision: str) -> Weights | None
             if (local_dir := folder / repo).is_dir():
                 commit = snapshots.recorded_commit(local_dir)
                 matches = commit and _COMMIT.fullmatch(revision) and commit.startswith(revision)
-                if (matches or checkpoint.revision is None) and not snapshots.local_dir_problem(
-                    local_dir, commit
-                ):
+                acceptable = matches or checkpoint.revision is None
+                if acceptable and not snapshots.local_dir_problem(local_dir, commit):
                     return _weights(repo, commit, local_dir, site)
     for cache in (repo_folder(folder, repo) for folder in _folders(site)):
         with suppress(OSError):
             if commit := _cached_commit(cache, revision):
-                reused = reusable_files(
-                    _folders(site), cache, repo, snapshots.cached_repo_files(cache, commit)
-                )
+                files = snapshots.cached_repo_files(cache, commit)
+                reused = reusable_files(_folders(site), cache, repo, files)
                 if reused and not snapshot_problem(cache, commit, reused):
                     return _weights(repo, commit, cache / "snapshots" / commit, site, reused)
     return None
@@ -241,7 +233,7 @@ def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | No
     if reused:
         sources = ", ".join(sorted({str(file.parent) for file in reused.values()}))
         text += f"; {gib(sum(files.sizes[name] for name in reused))} of equal files are used from {sources}"
-    if others := " ".join(describe_other_copies(folders, cache, repo, files.commit)):
+    if others := " ".join(snapshots.describe_other_copies(folders, cache, repo, files.commit)):
         text += f". Commit {files.commit} is wanted. {others}"
         # Only a cell's model comes with a size.
         if size_gb is None and "--cell-set" in others:
@@ -252,7 +244,7 @@ def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | No
 def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
     left = max(0, size - finished_bytes(folder, repo, files))
-    advice = "Make space, or end `weights` in servegate.toml with a writable folder on a larger disk."
+    advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
     disk = check_disk("weights", folder, left + DISK_FLOOR, advice)
     amount = gib(left) if size else "an unknown amount"
     return replace(disk, text=f"{amount} of {repo} is to be downloaded; {disk.text}")

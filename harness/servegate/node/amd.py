@@ -80,22 +80,18 @@ class AmdGpus:
         nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
         found = [(node, _properties(node)) for node in sorted(nodes, key=lambda path: int(path.name))]
         # A GPU that a device cgroup hides has unreadable properties. It keeps its place in the numbering.
-        found = [
-            (node, properties)
-            for node, properties in found
-            if not properties or properties.get("gfx_target_version")
-        ]
-        ids = Counter(properties.get("unique_id") for _, properties in found)
-        for index, (node, properties) in enumerate(found):
-            if not properties.get("drm_render_minor"):
+        found = [(node, props) for node, props in found if not props or props.get("gfx_target_version")]
+        ids = Counter(props.get("unique_id") for _, props in found)
+        for index, (node, props) in enumerate(found):
+            if not props.get("drm_render_minor"):
                 continue
-            render = f"renderD{properties['drm_render_minor']}"
+            render = f"renderD{props['drm_render_minor']}"
             card = self._root / "sys/class/drm" / render / "device"
-            arch = _arch(properties["gfx_target_version"])
-            device_id, unique_id = properties.get("device_id", 0), properties.get("unique_id")
+            arch = _arch(props["gfx_target_version"])
+            device_id, unique_id = props.get("device_id", 0), props.get("unique_id")
             model, dies = _MODELS.get(device_id, (f"{arch}-{device_id:04x}", 0))
             shared = bool(unique_id) and ids[unique_id] > 1
-            partitioned = _partitioned(card, shared or 0 < properties.get("num_xcc", 0) < dies)
+            partitioned = _partitioned(card, shared or 0 < props.get("num_xcc", 0) < dies)
             # The first partition has the sensors of its whole card.
             vram_total = None if partitioned else _number(card / "mem_info_vram_total")
             self._cards[index] = card

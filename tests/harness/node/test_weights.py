@@ -106,6 +106,13 @@ def test_the_first_folder_with_the_pinned_revision_wins_without_the_hub(site, hu
     assert hub.requests == []
 
 
+def test_where_the_weights_were_found_is_logged(site, caplog):
+    snapshot = cached(site.weights[0])
+    with caplog.at_level("DEBUG", "servegate.assets"):
+        fetch(PINNED, site, print)
+    assert caplog.messages == [f"the weights of {REPO} at {COMMIT} are in {snapshot}"]
+
+
 def test_the_default_folder_is_the_hugging_face_cache(tmp_path):
     snapshot = cached(tmp_path / "hf/hub")
     assert find(PINNED, Site()).path == snapshot
