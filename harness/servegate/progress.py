@@ -8,8 +8,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-_HEARTBEAT = 60
-_WORTH_A_LINE = 1
+from servegate.text import inert, printable
+
+_HEARTBEAT_SECONDS = 60
+_FIRST_LINE_SECONDS = 1
 
 
 class Display:
@@ -24,14 +26,14 @@ class Display:
         self._began = 0.0
         self._due = 0.0
         self._drawn = False
-        self._shared_line = False
+        self._needs_newline = False
         threading.Thread(target=self._tick, daemon=True).start()
 
     def begin(self, title: str) -> None:
         with self._lock:
             self._erase()
             self._title, self._detail, self._began = title, "", time.monotonic()
-            self._due = self._began + _WORTH_A_LINE
+            self._due = self._began + _FIRST_LINE_SECONDS
 
     def progress(self, detail: str) -> None:
         self._detail = detail
@@ -42,11 +44,11 @@ class Display:
     def say(self, text: str) -> None:
         with self._lock:
             self._erase()
-            self._write(f"{_plain(text)}\n")
+            self._write(f"{inert(printable(text, 4000))}\n")
 
     def yield_line(self) -> None:
         """Someone else has written on the current line."""
-        self._shared_line = True
+        self._needs_newline = True
 
     def _tick(self) -> None:
         while not self._stream.closed:
@@ -56,13 +58,13 @@ class Display:
                 if not self._title or now < self._due:
                     continue
                 minutes, seconds = divmod(int(now - self._began), 60)
-                line = _plain(f"{self._title} {minutes}:{seconds:02} {self._detail}".rstrip())
+                line = inert(printable(f"{self._title} {minutes}:{seconds:02} {self._detail}"))
                 if self._live:
                     self._write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
                     self._drawn = True
                 else:
                     self._write(f"{line[:200]}\n")
-                    self._due = now + _HEARTBEAT
+                    self._due = now + _HEARTBEAT_SECONDS
 
     def _erase(self) -> None:
         if self._drawn:
@@ -71,14 +73,9 @@ class Display:
 
     def _write(self, text: str) -> None:
         with suppress(OSError, ValueError):
-            self._stream.write("\n" * self._shared_line + text)
+            self._stream.write("\n" * self._needs_newline + text)
             self._stream.flush()
-        self._shared_line = False
-
-
-def _plain(text: str) -> str:
-    """A server's log must steer neither the terminal nor a CI runner."""
-    return "".join(char if char.isprintable() else " " for char in text).replace("##[", "## [")
+        self._needs_newline = False
 
 
 class Status:

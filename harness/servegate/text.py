@@ -5,34 +5,40 @@ import io
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
-_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(?:\x07|\x1b\\))")
-_UNUSUAL = re.compile(r"[^ -~]")
+ANSI_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,200}(?:\x07|\x1b\\))")
 _WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=\r))(\s*:)(?=:)|(##)(?=\[)", re.MULTILINE)
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f]")
-_OWN_COMMAND = re.compile(r"(?<!\S)&#96;(servegate(?: [a-z-]+)+)&#96;(?!&#96;)")
+_BACKTICKED = re.compile("&#96;(.+?)&#96;")
 _MARKDOWN = re.compile(r"[\\*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
 _HTML = re.compile(r"[&<>|`]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _REFERENCE = re.compile(r"@(?=\w)|(?<!&)#(?=\d)")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+_BY_CATEGORY = {"Cf": "", "Cc": "\ufffd", "Cs": "\ufffd", "Cn": "\ufffd"}
+
+
+def sanitize(text: str, replace: Callable[[str], str] | None = None) -> str:
+    """Without terminal escapes. A tab becomes a space; what else is unprintable is dropped, or replaced."""
+    text = ANSI_ESCAPE.sub("", text).replace("\t", " ")
+    if text.isprintable():
+        return text
+    if replace is None:
+        return "".join(filter(str.isprintable, text))
+    return "".join(char if char.isprintable() else replace(char) for char in text)
 
 
 def printable(text: str, limit: int = 500, *, lines: bool = False) -> str:
     """At most `limit` characters that are safe in a terminal and in XML; one line, unless `lines`."""
 
-    def shown(match: re.Match[str]) -> str:
-        if match[0] == "\n" and lines:
-            return "\n"
-        if match[0].isspace():
-            return " "
-        return {"Cf": "", "Cc": "\ufffd", "Cs": "\ufffd", "Cn": "\ufffd"}.get(
-            unicodedata.category(match[0]), match[0]
-        )
+    def replace(char: str) -> str:
+        if char.isspace():
+            return char if lines and char == "\n" else " "
+        return _BY_CATEGORY.get(unicodedata.category(char), char)
 
-    clean = _UNUSUAL.sub(shown, _ESCAPE.sub("", text[: 8 * limit])).strip()
+    clean = sanitize(text[: 8 * limit], replace).strip()
     return clean if len(clean) <= limit and len(text) <= 8 * limit else clean[: limit - 1] + "…"
 
 
@@ -62,12 +68,20 @@ def inert_json(text: str) -> str:
     return text.replace("##[", "#\\u0023[")
 
 
-def markdown(text: str, limit: int = 500) -> str:
-    """Inline Markdown that renders as `text`, in a table too, with no link or mention."""
+def inert_xml(text: str) -> str:
+    """The same for XML."""
+    return text.replace("##[", "##&#91;")
+
+
+def markdown(text: str, limit: int = 500, *, code: bool = False) -> str:
+    """Inline Markdown that renders as `text`, in a table too, with no link or mention.
+
+    With `code`, what stands in backticks is set as code. It is escaped all the same.
+    """
     text = _HTML.sub(lambda match: _ENTITIES.get(match[0], f"&#{ord(match[0])};"), printable(text, limit))
-    text = _OWN_COMMAND.sub(r"`\1`", text)
     # GitHub finds mentions, addresses and issue numbers after rendering, so escaping does not stop it.
-    return _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
+    text = _REFERENCE.sub(r"\g<0>&#8203;", _MARKDOWN.sub(r"\\\g<0>", text))
+    return _BACKTICKED.sub(r"<code>\1</code>", text) if code else text
 
 
 def number(value: float, digits: int = 4) -> str:
@@ -87,7 +101,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Keep a message on one line, whatever the file held."""
+    """One line that spells out each unprintable character, so that a user can find it in their file."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 

@@ -5,13 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
 
 from servegate.errors import InputError
-from servegate.text import InertStream, replace_unencodable
+from servegate.text import InertStream, nearest, replace_unencodable
 
 COMMANDS = {
     "run": "run the shipped tests on the named cells, from any folder",
@@ -71,8 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(name: str, words: Sequence[str]) -> int:
     if name not in COMMANDS:
-        hint = "".join(f"; did you mean {close}?" for close in get_close_matches(name, COMMANDS, n=1))
-        raise InputError(f"there is no command {name!r}{hint or '; see `servegate --help`'}")
+        fix = f"did you mean {close}?" if (close := nearest(name, COMMANDS)) else "see `servegate --help`"
+        raise InputError(f"there is no command {name!r}; {fix}")
     module = import_module(f"servegate.cli.{'import_' if name == 'import' else name}")
     parser = ArgumentParser(
         prog=f"servegate {name}",

@@ -1,12 +1,11 @@
 """Show what differs between two results or two cells, and what that did to accuracy and speed."""
 
 import argparse
-import difflib
 from pathlib import Path
 
 from servegate.errors import InputError
 from servegate.record.store import RESULT
-from servegate.text import escaped
+from servegate.text import escaped, nearest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,6 +42,6 @@ def _locate(name: str, results: Path) -> Path:
         if path.exists():
             return path
     known = [file.parent.name for file in results.glob(f"*/{RESULT}")]
-    near = difflib.get_close_matches(name, known, n=1)
-    fix = f"did you mean {near[0]}?" if near else "run that cell first, or give --cell-results=DIR"
+    near = nearest(name, known)
+    fix = f"did you mean {near}?" if near else "run that cell first, or give --cell-results=DIR"
     raise InputError(f"{name}: no such folder, and no such cell in {results}; {fix}")

@@ -4,17 +4,15 @@ import re
 from itertools import islice
 from pathlib import Path
 
+from servegate.text import ANSI_ESCAPE, sanitize
+
 WIDTH = 400
 CHUNK = 1 << 20
 
 _TAIL_BYTES = CHUNK // 2
 POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats|v1/loads\S*) HTTP/')
-_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]{0,200}(?:\x07|\x1b\\))")
 
-
-def printable(text: str) -> str:
-    text = _ESCAPES.sub("", text).replace("\t", " ")
-    return text if text.isprintable() else "".join(filter(str.isprintable, text))
+printable = sanitize
 
 
 def clip(line: str, around: str = "") -> str:
@@ -65,7 +63,7 @@ def ends(log: Path) -> str:
     """All of a log of ordinary size; of a huge one, its beginning and its end."""
     part = 4 * CHUNK
     data = read(log, 0, part) + read(log, max(part, size(log) - part), part)
-    return _ESCAPES.sub("", data.decode(errors="replace"))
+    return ANSI_ESCAPE.sub("", data.decode(errors="replace"))
 
 
 def holds(log: Path, text: str) -> bool:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -17,6 +16,7 @@ from servegate.catalog.spec import Spec
 from servegate.config.site import Site
 from servegate.diagnosis.lines import MARGIN
 from servegate.errors import InputError
+from servegate.text import nearest
 
 # Applied to what stands before a match. Such lines quote source code or prompts, or report what
 # the engine has already dealt with.
@@ -145,8 +145,8 @@ def _signature(entry: object, known: dict[str, Signature], where: str) -> Signat
         field = "".join(f"{part}: " for part in problem["loc"][:1])
         message = problem["msg"].removeprefix("Value error, ")
         if unknown:
-            nearest = get_close_matches(str(problem["loc"][0]), list(Signature.model_fields), n=1)
-            message = f"unknown key; use {', '.join(nearest or Signature.model_fields)}"
+            close = nearest(str(problem["loc"][0]), Signature.model_fields)
+            message = f"unknown key; use {close or ', '.join(Signature.model_fields)}"
         elif problem["type"] == "string_pattern_mismatch":
             message = "give text that stands on one line"
         raise InputError(f"{where} ({name or 'no name'}): {field}{message}") from None

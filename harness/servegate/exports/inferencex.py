@@ -8,6 +8,7 @@ from typing import Any
 from servegate.exports.points import ExportedPoint, defined, tier
 from servegate.record.activity import Activity
 from servegate.reports.properties import marks
+from servegate.text import inert_json
 
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
 _PRECISION = "fp4|fp8|int4|int8|bf16|fp16"
@@ -24,7 +25,7 @@ def to_json(points: Iterable[ExportedPoint]) -> str:
         )
         for point in points
     ]
-    return json.dumps(entries, indent=2).replace("##[", "##\\u005b") + "\n"
+    return inert_json(json.dumps(entries, indent=2)) + "\n"
 
 
 def _labels(point: ExportedPoint) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
 from servegate.reports.rows import Row, complete
-from servegate.text import inert, printable
+from servegate.text import inert, inert_xml, printable
 
 
 def to_xml(rows: Sequence[Row]) -> str:
@@ -25,8 +25,7 @@ def to_xml(rows: Sequence[Row]) -> str:
     )
     suite.extend([_testcase(row) for row in rows])
     ElementTree.indent(root)
-    # A reader gets the same text, and GitHub's runner sees no command if this goes to its log.
-    body = ElementTree.tostring(root, encoding="unicode").replace("##[", "##&#91;")
+    body = inert_xml(ElementTree.tostring(root, encoding="unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{body}\n'
 
 

@@ -94,7 +94,7 @@ def _details(row: Row) -> str:
     fields = {
         "Fault": phrases.whose(row),
         "Evidence": f"<code>{markdown(row['evidence'], 400)}</code>" if row["evidence"] else "",
-        "Advice": _advice(row["advice"]),
+        "Advice": markdown(row["advice"], 400, code=True),
         "Ran on": markdown(phrases.place(row), 200),
         "Artifacts": markdown(row["artifacts"], 200),
     }
@@ -103,11 +103,6 @@ def _details(row: Row) -> str:
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", repro)), default=0))
         text += f"{fence}\n{inert(repro)}\n{fence}\n\n"
     return text
-
-
-def _advice(text: str) -> str:
-    """What stands in backticks is code. It is escaped all the same."""
-    return re.sub("&#96;(.+?)&#96;", r"<code>\1</code>", markdown(text, 400))
 
 
 def _sections(rows: list[Row]) -> Iterator[_Section]:
@@ -150,10 +145,10 @@ def _other(group: list[Row]) -> str:
 
 def _notes(rows: list[Row]) -> Iterator[str]:
     for cell, own in by_cell(rows).items():
-        yield from (f"- {_name(cell, '')}: {markdown(text)}" for text in phrases.cell_remarks(own))
+        yield from (f"- {_name(cell, '')}: {markdown(text, code=True)}" for text in phrases.cell_remarks(own))
         for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
             tests = names_of([row for row in own if text in phrases.own_remarks(row)])
-            yield f"- {_name(cell, tests)}: {markdown(text)}"
+            yield f"- {_name(cell, tests)}: {markdown(text, code=True)}"
 
 
 def _name(cell: str, test: str) -> str:

@@ -9,7 +9,7 @@ import pytest
 from servegate.cli import main
 from servegate.record.verdict import FaultError
 from servegate.runtimes.process import ProcessInstance
-from servegate.text import markdown
+from servegate.text import markdown, printable, sanitize
 
 NASTY = "it's é中\n::error::a\r::error::b ##[error]c \x1b[2J"
 
@@ -56,5 +56,12 @@ def test_a_variable_that_cannot_be_encoded_is_blamed_on_the_locale(tmp_path):
         ProcessInstance("server", ["true"], {"A": "\ud800"}, tmp_path / "log")
 
 
-def test_only_our_own_commands_are_code_in_markdown():
-    assert markdown("Run `servegate compare`, not `ls`") == "Run `servegate compare`, not &#96;ls&#96;"
+def test_backticks_are_code_only_on_request_and_their_content_stays_escaped():
+    text = "Run `ls`, not `<b>|*`"
+    assert markdown(text) == r"Run &#96;ls&#96;, not &#96;&lt;b&gt;&#124;\*&#96;"
+    assert markdown(text, code=True) == r"Run <code>ls</code>, not <code>&lt;b&gt;&#124;\*</code>"
+
+
+def test_a_log_line_keeps_its_indentation_and_a_report_line_marks_what_was_unprintable():
+    line = "  \x1b[31ma\x1b[0m\tb\x00\u200bc"
+    assert (sanitize(line), printable(line)) == ("  a bc", "a b\ufffdc")

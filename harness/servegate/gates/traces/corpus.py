@@ -2,13 +2,13 @@
 
 import hashlib
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 
 from servegate.catalog.cell import Cell
 from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.weka import Trace, read_traces
 from servegate.record.verdict import Verdict, fault_error
+from servegate.text import nearest
 
 _RELEASES = (
     "062126",
@@ -75,11 +75,11 @@ def locate(spec: Traces, cell: Cell) -> Path | None:
         return None
     if spec.traces and (path := cell.locate(spec.traces)).exists():
         return path
-    nearest = get_close_matches(spec.traces, CORPORA, n=1) or CORPORA
+    example = nearest(spec.traces, CORPORA) or CORPORA[0]
     raise fault_error(
         Verdict.CONFIG,
         f"traces: {spec.traces!r} is no file, folder or AgentX corpus",
-        advice=f"Give a path from the catalog file or the working folder, or a corpus such as {nearest[0]}.",
+        advice=f"Give a path from the catalog file or the working folder, or a corpus such as {example}.",
     )
 
 

@@ -16,7 +16,7 @@ from servegate.reports.page.cells import CellView, began, glyph, verdict_of
 from servegate.reports.properties import figures, marks
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
-from servegate.text import ending, excerpt, printable
+from servegate.text import ending, excerpt, inert_json, printable
 
 BUDGET = 4_300_000
 """Bytes. With the charting library and the grid, the page stays under 10 MB."""
@@ -50,7 +50,7 @@ def to_json(cells: Sequence[CellView]) -> tuple[str, Detail | None]:
         parts, size = [], 0
         for cell in cells:
             text = json.dumps(_cell(cell, detail), separators=(",", ":"), ensure_ascii=False)
-            parts.append(text.replace("<", "\\u003c").replace("##[", "##\\u005b"))
+            parts.append(inert_json(text).replace("<", "\\u003c"))
             size += len(parts[-1].encode())
             if size > BUDGET and detail is not _DETAILS[-1]:
                 break
