@@ -20,48 +20,14 @@ from support.launches import launch_of
 CATALOG = load_catalog()
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 GPU_CELLS = [entry.id for entry in CATALOG.entries.values() if entry.model != "smollm2"]
-SERVED = "--served-model-name moonshotai/Kimi-K3 --host 127.0.0.1"
-SGLANG = f"""python3 -m sglang.launch_server --model-path /k3 {SERVED} --port 9000 --enable-metrics
-    --dtype bfloat16 --tp-size 8 --trust-remote-code --attention-backend triton --mem-fraction-static 0.85
-    --cuda-graph-max-bs-decode 256 --disable-radix-cache --reasoning-parser kimi_k3 --tool-call-parser kimi_k3
-    --dist-timeout 9000 --watchdog-timeout 9000"""
-SGLANG_ENV = """SGLANG_USE_AITER=1 SGLANG_AITER_K3_OPT=1 AITER_FLYDSL_FORCE=1 AITER_SITUV2_A8W4=1
-    SGLANG_WARMUP_TIMEOUT=9000"""
+MODELS = sorted({CATALOG.entries[cell_id].model for cell_id in GPU_CELLS})
+SGLANG_DIGEST = "3c01f73fe23aebf4a8853de0899a70b75c2af6c0409d2331353847aac4d3f906"
+# MAD's image, and the total tokens a second that it published for concurrencies of 1, 8 and 32.
 RECIPES = {
-    "vllm": (
-        f"""vllm serve /k3 {SERVED} --port 9000 --dtype auto --tensor-parallel-size 8
-        --no-enable-prefix-caching --trust-remote-code --disable-uvicorn-access-log --moe-backend auto
-        --load-format auto --gpu-memory-utilization 0.88 --mm-encoder-tp-mode data --max-num-seqs 128
-        --max-num-batched-tokens 4096 --reasoning-parser kimi_k3 --language-model-only""",
-        """VLLM_ROCM_USE_AITER=1 SAFETENSORS_FAST_GPU=1 AITER_SITUV2_A8W4=1 AITER_BF16_FP8_MOE_BOUND=0
-        VLLM_USE_BREAKABLE_CUDAGRAPH=0 VLLM_ROCM_USE_AITER_MOE_SITUV2_A8W4=1
-        VLLM_ENGINE_READY_TIMEOUT_S=9000""",
-        "5aa7e626ff73672f5ca7aae46754570488c23d33ca1ac90756a1d2d1a3fe099b",
-        (287.28, 1744.78, 4675.92),
-    ),
-    "sglang": (
-        SGLANG,
-        SGLANG_ENV,
-        "3c01f73fe23aebf4a8853de0899a70b75c2af6c0409d2331353847aac4d3f906",
-        (422.75, 2263.67, 4693.86),
-    ),
-    "sglang_dspark": (
-        f"{SGLANG} --speculative-draft-model-path RadixArk/Kimi-K3-DSpark --speculative-algorithm DSPARK",
-        SGLANG_ENV,
-        "3c01f73fe23aebf4a8853de0899a70b75c2af6c0409d2331353847aac4d3f906",
-        (),
-    ),
-    "atom": (
-        """python3 -m atom.entrypoints.openai_server --model /k3 --host 127.0.0.1 --server-port 9000
-        --port 9001 --tensor-parallel-size 8 --kv_cache_dtype fp8 --trust-remote-code
-        --max-model-len 16384 --max-num-seqs 64 --max-num-batched-tokens 10240 --gpu-memory-utilization 0.93
-        --block-size 128 --no-enable_prefix_caching""",
-        """ATOM_LOADER_USE_THREADPOOL=1 ATOM_LOADER_THREADPOOL_WORKERS=16 ATOM_SYNC_AFTER_LOAD=1
-        ATOM_DIST_TIMEOUT_SECONDS=3600 ATOM_USE_TRITON_GEMM=1 AITER_USE_GROUPED_GEMM=0 ATOM_USE_TRITON_MOE=0
-        AITER_FLYDSL_FORCE=1 AITER_FORCE_GFX1250=0 ATOM_USE_UNIFIED_ATTN=1 ATOM_FORCE_ATTN_TRITON=1""",
-        "04ce312d4124e3c7f8a62a321bbd2d3f07328855f362f8e6374bdc5f51afc233",
-        (346.12, 2056.96, 4691.54),
-    ),
+    "vllm": ("5aa7e626ff73672f5ca7aae46754570488c23d33ca1ac90756a1d2d1a3fe099b", (287.28, 1744.78, 4675.92)),
+    "sglang": (SGLANG_DIGEST, (422.75, 2263.67, 4693.86)),
+    "sglang_dspark": (SGLANG_DIGEST, ()),
+    "atom": ("04ce312d4124e3c7f8a62a321bbd2d3f07328855f362f8e6374bdc5f51afc233", (346.12, 2056.96, 4691.54)),
 }
 
 
@@ -82,14 +48,33 @@ def placed(cell):
     return launch_of(cell, weights={repo: f"/weights/{repo}" for repo in repos})
 
 
-def snapshot(launch):
+def launch_lines(launch):
+    """For each process: a heading, its variables and its command."""
     processes = {sidecar.name: sidecar for sidecar in launch.sidecars} | {"server": launch}
-    return "\n".join(
-        "\n".join(
-            [f"# {name}", *(f"{key}={value}" for key, value in sorted(one.env.items())), *lines(one.argv), ""]
-        )
+    return [
+        line
         for name, one in processes.items()
-    )
+        for line in (
+            f"# {name}",
+            *(f"{key}={value}" for key, value in sorted(one.env.items())),
+            *lines(one.argv),
+        )
+    ]
+
+
+def snapshot(model):
+    """Each family's first launch in full. Of one that differs from it in values alone, the lines that do."""
+    firsts, sections = {}, []
+    for cell_id in (cell_id for cell_id in GPU_CELLS if CATALOG.entries[cell_id].model == model):
+        own = launch_lines(placed(cell_of(cell_id)))
+        names = tuple(line if line.startswith("#") else re.split("[ =]", line)[0] for line in own)
+        first_id, first = firsts.setdefault((re.sub(r"_c\d+$", "", cell_id), names), (cell_id, own))
+        if first_id == cell_id:
+            sections.append([f"[{cell_id}]", *own])
+        else:
+            changed = [new for old, new in zip(first, own, strict=True) if new != old or new.startswith("#")]
+            sections.append([f"[{cell_id}] as {first_id}, but for", *changed])
+    return "\n\n".join(map("\n".join, sections)) + "\n"
 
 
 def test_the_catalog_has_no_problem_of_its_own():
@@ -107,17 +92,17 @@ def test_a_cell_breaks_no_rule_and_has_a_source_for_every_threshold(cell_id):
     assert [gate for gate in gates if not gate.source] == []
 
 
-@pytest.mark.parametrize("cell_id", GPU_CELLS)
-def test_a_cell_equals_its_snapshot(cell_id):
-    path, text = SNAPSHOTS / f"{cell_id}.txt", snapshot(placed(cell_of(cell_id)))
+@pytest.mark.parametrize("model", MODELS)
+def test_a_models_launches_equal_their_snapshot(model):
+    path, text = SNAPSHOTS / f"{model}.txt", snapshot(model)
     if os.environ.get("SERVEGATE_UPDATE_SNAPSHOTS"):
         path.write_text(text)
     assert path.exists(), "run this test with SERVEGATE_UPDATE_SNAPSHOTS=1, and read the new file"
     assert text == path.read_text()
 
 
-def test_no_snapshot_outlives_its_cell():
-    assert {path.stem for path in SNAPSHOTS.iterdir()} <= set(GPU_CELLS)
+def test_no_snapshot_outlives_its_model():
+    assert {path.stem for path in SNAPSHOTS.iterdir()} <= set(MODELS)
 
 
 @pytest.mark.parametrize("cell_id", GPU_CELLS)
@@ -143,10 +128,7 @@ def test_kimi_k3_names_the_four_serving_cells():
 
 @pytest.mark.parametrize("key", RECIPES)
 def test_a_kimi_k3_cell_is_mads_recipe(key):
-    cell, (argv, env, digest, totals) = cell_of(f"kimi_k3-{key}"), RECIPES[key]
-    launch = launch_of(cell, weights={"moonshotai/Kimi-K3": "/k3"})
-    assert sorted(lines(launch.argv)) == sorted(lines(argv.split()))
-    assert launch.env == dict(pair.split("=") for pair in env.split())
+    cell, (digest, totals) = cell_of(f"kimi_k3-{key}"), RECIPES[key]
     assert cell.image.endswith(f"@sha256:{digest}")
     assert cell.model.revision == "9f62e4e9fffbd0a83ddd60e1c209d828994b3569"
     assert (cell.gpus.count, cell.gpus.arch, cell.timeouts.start) == (8, ("gfx950",), 9000)
