@@ -1,26 +1,23 @@
 """One download into a Hugging Face cache. It runs in a child, as its threads cannot be interrupted."""
 
 import glob
-import json
-import subprocess
-import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import ValidationError
 
 from servegate.assets.copies import held
 from servegate.assets.hub import blamed
 from servegate.assets.snapshots import Listing, repo_folder
 from servegate.node.preflight import gib
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
-from servegate.worker import child
+from servegate.worker import Channel, Worker
 
 _REPORT_EVERY = 10
 _STALL = 900
+_RESUME = "Run again: finished files are kept."
 
 
 def finished_bytes(folder: Path, repo: str, files: Listing) -> int:
@@ -38,11 +35,12 @@ def drop_partial_files(folder: Path, repo: str) -> None:
 
 
 def download(folder: Path, repo: str, files: Listing, progress: Callable[[str], None]) -> None:
-    job: str | None = json.dumps([str(folder), repo, files.commit, list(files.sizes)])
     total = sum(files.sizes.values())
     seen, moved_at = -1, time.monotonic()
-    with child([sys.executable, "-P", "-m", __name__]) as process:
-        while True:
+    outcome: Fault | bool | None = None
+    worker = Worker(f"the download of {repo}", _download, folder, repo, files.commit, list(files.sizes))
+    with closing(worker):
+        while outcome is None:
             partial = repo_folder(folder, repo).glob("blobs/*.incomplete")
             done = finished_bytes(folder, repo, files) + sum(map(_size, partial))
             progress(f"downloading {repo}: {gib(done)}" + (f" of {gib(total)}" if total else ""))
@@ -50,19 +48,14 @@ def download(folder: Path, repo: str, files: Listing, progress: Callable[[str], 
                 seen, moved_at = done, time.monotonic()
             elif time.monotonic() - moved_at > _STALL:
                 cause = f"the download of {repo} has not moved for {_STALL} s"
-                raise fault_error(Verdict.NODE, cause, advice="Run again: finished files are kept.")
+                raise fault_error(Verdict.NODE, cause, advice=_RESUME)
             try:
-                output, _ = process.communicate(job, timeout=_REPORT_EVERY)
-                break
-            except subprocess.TimeoutExpired:
-                job = None
-    if process.returncode:
-        try:
-            fault = Fault.model_validate_json(output.strip().rpartition("\n")[2])
-        except ValidationError:
-            cause = f"the download of {repo} ended with status {process.returncode}"
-            fault = Fault(verdict=Verdict.NODE, cause=cause, advice="Run again: finished files are kept.")
-        raise FaultError(fault)
+                outcome = worker.receive(_REPORT_EVERY)
+            except FaultError as death:
+                # Without its output, which may hold a signed address.
+                raise fault_error(Verdict.NODE, death.fault.cause, advice=_RESUME) from None
+    if isinstance(outcome, Fault):
+        raise FaultError(outcome)
 
 
 def _size(path: Path) -> int:
@@ -72,7 +65,7 @@ def _size(path: Path) -> int:
         return 0
 
 
-def _work(folder: str, repo: str, commit: str, names: list[str]) -> None:
+def _download(parent: Channel, folder: Path, repo: str, commit: str, names: list[str]) -> None:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -81,9 +74,6 @@ def _work(folder: str, repo: str, commit: str, names: list[str]) -> None:
         with blamed(repo, commit):
             patterns = [glob.escape(name) for name in names]
             snapshot_download(repo, revision=commit, cache_dir=folder, allow_patterns=patterns)
+        parent.send(True)
     except FaultError as error:
-        sys.exit(f"\n{error.fault.model_dump_json()}")
-
-
-if __name__ == "__main__":
-    _work(*json.load(sys.stdin))
+        parent.send(error.fault)

@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from subprocess import PIPE, STDOUT, TimeoutExpired
 
 from servegate.config.site import Site
 from servegate.node.locks import Lock, unusable
@@ -67,10 +67,13 @@ def _complete(folder: Path) -> bool:
 def _uv(name: str, args: Sequence[str], stdin: str = "") -> None:
     from uv import find_uv_bin
 
-    with child([find_uv_bin(), "--color", "never", "--no-progress", *args]) as process:
+    argv = [find_uv_bin(), "--color", "never", "--no-progress", *args]
+    with child(
+        "uv", argv, stdin=PIPE, stdout=PIPE, stderr=STDOUT, encoding="utf-8", errors="replace"
+    ) as process:
         try:
             output, _ = process.communicate(stdin, timeout=_INSTALL_TIMEOUT)
-        except subprocess.TimeoutExpired:
+        except TimeoutExpired:
             output = f"uv had not finished after {_INSTALL_TIMEOUT} s"
     if process.returncode:
         raise fault_error(

@@ -17,8 +17,8 @@ from servegate.loadgen.stream import StreamTimer
 
 _CONNECT_TIMEOUT = 30
 _CONNECTS_AT_ONCE = 64
-_WITNESS_SECONDS = 0.1
-_FEW_LANES = 16
+_PROBE_SECONDS = 0.1
+_FEW_SLOTS = 16
 # Below the engines' shortest idle timeout, so that a spare is not closed just as it is used.
 _SPARE_SECONDS = 4
 
@@ -27,7 +27,7 @@ _SPARE_SECONDS = 4
 class Exchange:
     """A request in flight."""
 
-    ask: RequestSpec
+    spec: RequestSpec
     reply: StreamTimer
     connection: "Connection | None" = None
     sent: float = 0
@@ -46,6 +46,8 @@ class Backlog:
 
 
 class Connection(asyncio.Protocol):
+    """Carries one request at a time, and puts the body of its reply in the backlog."""
+
     _transport: asyncio.Transport
     _ended: "asyncio.Future[float]"
 
@@ -151,7 +153,7 @@ class ConnectionPool:
         self._tls = tls_context() if url.scheme == "https" else None
         self._backlog = backlog
         self._keeps_alive = False
-        self._witness: asyncio.Task[None] | None = None
+        self._keep_alive_probe: asyncio.Task[None] | None = None
         self._spares: list[Connection] = []
         self._spares_expire = 0.0
         self._retired: list[Connection] = []
@@ -180,12 +182,12 @@ class ConnectionPool:
         connection.setup_seconds = monotonic() - began
         return connection
 
-    async def open(self, lanes: int) -> list[Connection | None]:
-        """A lane left without a connection tries again when it starts, and reports that failure."""
-        # Many lanes that all connect anew after their first reply would hold up each other's first tokens.
-        spares = lanes if lanes > _FEW_LANES and self._witness is None else 0
+    async def open(self, slots: int) -> list[Connection | None]:
+        """A connection for each concurrency slot. A slot left without one tries again when it starts."""
+        # Many slots that all connect anew after their first reply would hold up each other's first tokens.
+        spares = slots if slots > _FEW_SLOTS and self._keep_alive_probe is None else 0
         opened: list[Connection] = []
-        waiting = iter(range(lanes + spares))
+        waiting = iter(range(slots + spares))
 
         async def open_some() -> None:
             with suppress(OSError):
@@ -194,33 +196,33 @@ class ConnectionPool:
 
         self._spares_expire = monotonic() + _SPARE_SECONDS
         await asyncio.gather(*(open_some() for _ in range(_CONNECTS_AT_ONCE)))
-        self._spares = opened[lanes:]
-        return [*opened[:lanes], *[None] * (lanes - len(opened))]
+        self._spares = opened[slots:]
+        return [*opened[:slots], *[None] * (slots - len(opened))]
 
     def after(self, connection: Connection) -> Connection | None:
-        """What carries a lane's next request, now that `connection` has had its reply."""
+        """What carries a slot's next request, now that `connection` has had its reply."""
         if connection.reusable and self._keeps_alive:
             return connection
         spare = self._spares.pop() if self._spares and monotonic() < self._spares_expire else None
-        if connection.reusable and self._witness is None:
-            self._witness = asyncio.create_task(self._observe(connection))
+        if connection.reusable and self._keep_alive_probe is None:
+            self._keep_alive_probe = asyncio.create_task(self._probe_keep_alive(connection))
         elif spare:
             self._retired.append(connection)  # Closing takes time too.
         else:
             connection.close()
         return spare
 
-    async def rest(self) -> None:
+    async def close_idle(self) -> None:
         """End a batch with no connection open."""
         for connection in (*self._spares, *self._retired):
             connection.close()
         self._spares, self._retired = [], []
-        if self._witness:
-            await self._witness
+        if self._keep_alive_probe:
+            await self._keep_alive_probe
 
-    async def _observe(self, connection: Connection) -> None:
+    async def _probe_keep_alive(self, connection: Connection) -> None:
         # Twice, so that the socket is looked at in between even if this process was held up.
-        await asyncio.sleep(_WITNESS_SECONDS / 2)
-        await asyncio.sleep(_WITNESS_SECONDS / 2)
+        await asyncio.sleep(_PROBE_SECONDS / 2)
+        await asyncio.sleep(_PROBE_SECONDS / 2)
         self._keeps_alive = connection.open
         connection.close()

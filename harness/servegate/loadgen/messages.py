@@ -1,21 +1,17 @@
-"""What a point and its worker processes tell each other, over a private socket pair."""
+"""What a point and its worker processes tell each other."""
 
-import pickle
-import struct
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from servegate.loadgen.prompts import RequestSpec
-from servegate.loadgen.row import RequestRow
-
-_LENGTH = struct.Struct("!Q")
 
 CONNECT, GO = "connect", "go"
 
 
 @dataclass(frozen=True)
 class Target:
+    """Where a point's requests go, and how their prompts are made."""
+
     url: str
     """Without `/v1`."""
     headers: dict[str, str] = field(repr=False)
@@ -30,8 +26,48 @@ class Batch:
     """A worker encodes a batch when it comes, opens connections on CONNECT and sends on GO."""
 
     target: Target
-    asks: list[RequestSpec]
-    lanes: int
+    specs: list[RequestSpec]
+    concurrency: int
+
+
+@dataclass(slots=True)
+class RequestRow:
+    """One request, as it went. The fields are the keys of a line of requests.jsonl."""
+
+    started: float
+    """Seconds, on any clock that all rows of a point share."""
+    e2e_ms: float
+    """Until the last token, or until the request failed."""
+    ttft_ms: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    """Both as the server's `usage` gave them."""
+    error: str | None = None
+    index: int = 0
+    asked_input: int | None = None
+    asked_output: int | None = None
+    chunks: int | None = None
+    """Events that carried text."""
+    opening_tokens: int | None = None
+    """An estimate of how many tokens came together with the first."""
+    finish_reason: str | None = None
+    connect_ms: float | None = None
+    """Only where a connection was opened for this request."""
+    ttft_doubt_ms: float = 0
+    """How late the client may have been in seeing the first token."""
+    e2e_doubt_ms: float = 0
+    """How late it may have been in seeing the last, plus how late it was in sending."""
+
+    @property
+    def ended(self) -> float:
+        return self.started + self.e2e_ms / 1000
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """Unknown for a reply that came in one piece."""
+        if self.ttft_ms is None or self.output_tokens < 2 or self.chunks == 1 or self.e2e_ms <= self.ttft_ms:
+            return None
+        return (self.e2e_ms - self.ttft_ms) / (self.output_tokens - 1)
 
 
 @dataclass(frozen=True)
@@ -57,21 +93,5 @@ class Report:
     gaps_ms: "array[float]" = field(default_factory=lambda: array("f"))
     tokens_arrived: bool = False
     done: bool = False
-    """The last order has been carried out."""
-    strain: ClientLoadStats | None = None
-
-
-def pack(message: Batch | Report | str) -> bytes:
-    data = pickle.dumps(message)
-    return _LENGTH.pack(len(data)) + data
-
-
-def unpack(buffer: bytearray) -> Iterator[object]:
-    """Take the whole messages off the front of `buffer`."""
-    while len(buffer) >= _LENGTH.size:
-        end = _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-        if len(buffer) < end:
-            return
-        message = pickle.loads(buffer[_LENGTH.size : end])
-        del buffer[:end]
-        yield message
+    """The last command has been carried out."""
+    load_stats: ClientLoadStats | None = None

@@ -65,16 +65,16 @@ class Prompts:
         self._prefix = memoryview(self._draw(Random(nonce), _FRESH) + self._pool)
         self._fresh = Random()
 
-    def body(self, ask: RequestSpec) -> list[bytes | memoryview]:
+    def body(self, spec: RequestSpec) -> list[bytes | memoryview]:
         """In parts, of which the long ones are views of the pool."""
         prompt = {"messages": [{"role": "user", "content": _PLACE}]} if self._chat else {"prompt": _PLACE}
-        text = json.dumps({**ask.fields, **prompt}, separators=(",", ":"))
+        text = json.dumps({**spec.fields, **prompt}, separators=(",", ":"))
         head, _, tail = text.encode().rpartition(json.dumps(_PLACE).encode())
-        fresh = min(_FRESH, ask.units - ask.shared_units)
-        start = int(ask.place * _POOL) * self._width
-        shared = self._prefix[: ask.shared_units * self._width]
+        fresh = min(_FRESH, spec.units - spec.shared_units)
+        start = int(spec.place * _POOL) * self._width
+        shared = self._prefix[: spec.shared_units * self._width]
         own = self._draw(self._fresh, fresh)
-        bulk = self._pool[start : start + (ask.units - ask.shared_units - fresh) * self._width]
+        bulk = self._pool[start : start + (spec.units - spec.shared_units - fresh) * self._width]
         if not self._token_ids:
             return [head + b'"', shared, own, bulk, b'"' + tail]
         # The first id goes without its comma.

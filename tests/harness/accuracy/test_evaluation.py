@@ -28,7 +28,7 @@ NOWHERE = Endpoint("http://127.0.0.1:0", "stand-in")
 def workers():
     children = psutil.Process().children()
     alive = (child for child in children if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in alive if "servegate.gates.accuracy.worker" in child.cmdline()]
+    return [child for child in alive if "servegate.gates.accuracy.evaluation" in child.cmdline()]
 
 
 @pytest.fixture

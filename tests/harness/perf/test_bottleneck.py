@@ -1,25 +1,25 @@
 import pytest
 
 from servegate.gates.perf.validity import bottleneck
-from servegate.loadgen import lag
-from servegate.loadgen.row import RequestRow
+from servegate.loadgen import worker
+from servegate.loadgen.messages import RequestRow
 
 
 def judge(monkeypatch, *, ttft, e2e, requests, stalls, cpu=0.1):
     """Play requests one after another on a fake clock. `stalls` maps a tick's number to its lateness."""
     now = 0.0
-    monkeypatch.setattr(lag, "monotonic", lambda: now)
-    monkeypatch.setattr(lag, "process_time", lambda: now * cpu)
-    meter, ticks = lag.Lag(), 0
+    monkeypatch.setattr(worker, "monotonic", lambda: now)
+    monkeypatch.setattr(worker, "process_time", lambda: now * cpu)
+    meter, ticks = worker.LoopLag(), 0
 
     def wait(seconds):
         nonlocal now, ticks
         until = now + seconds
         while now < until:
             ticks += 1
-            now += lag.TICK + stalls(ticks)
+            now += worker.TICK + stalls(ticks)
             meter.tick(now)
-        return meter.doubt(now) * 1000
+        return meter.timing_error(now) * 1000
 
     rows = []
     for _ in range(requests):
@@ -27,7 +27,7 @@ def judge(monkeypatch, *, ttft, e2e, requests, stalls, cpu=0.1):
         row.ttft_doubt_ms, row.ttft_ms = wait(ttft), (now - row.started) * 1000
         row.e2e_doubt_ms, row.e2e_ms = wait(e2e - ttft), (now - row.started) * 1000
         rows.append(row)
-    return bottleneck(rows, [meter.strain()])
+    return bottleneck(rows, [meter.load_stats()])
 
 
 def test_a_punctual_client_has_nothing_to_say(monkeypatch):

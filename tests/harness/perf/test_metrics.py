@@ -1,8 +1,8 @@
 import pytest
 
+from servegate.gates.workloads.metrics import metrics, peak_concurrency
 from servegate.gates.workloads.spec import METRICS
-from servegate.loadgen.metrics import metrics, peak_concurrency
-from servegate.loadgen.row import RequestRow
+from servegate.loadgen.messages import RequestRow
 
 ROWS = [
     RequestRow(

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from servegate.gates.perf.validity import bundled
-from servegate.loadgen.row import RequestRow
+from servegate.loadgen.messages import RequestRow
 from servegate.loadgen.stream import StreamTimer
 
 from support.raw_server import event, token, usage

@@ -1,25 +1,37 @@
 """One accuracy task, from building its prompts to its score."""
 
+import errno
 import time
+import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from servegate.client.endpoint import Endpoint, Watch
+from servegate.client.endpoint import Dialect, Endpoint, Watch
 from servegate.gates.accuracy import arithmetic, gsm8k
 from servegate.gates.accuracy.data import Data, DataUnavailable
 from servegate.gates.accuracy.measurement import Accuracy, Answer
-from servegate.gates.accuracy.messages import Graded, LmEvalJob, LmEvalReport, LmEvalTarget, PromptsBuilt
-from servegate.gates.accuracy.process import WorkerProcess
+from servegate.gates.accuracy.messages import Graded, LmEvalJob, LmEvalReport, PromptsBuilt
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
-from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.worker import Channel, Worker
 
 StopEarly = Callable[[Sequence[Answer], int], bool]
 
 _POLL_SECONDS = 0.2
 _PREPARE_SECONDS = 3600
 _FINISH_SECONDS = 300
+_ENVIRONMENT = {
+    "TQDM_DISABLE": "1",
+    "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_ETAG_TIMEOUT": "10",
+    "HF_HUB_DOWNLOAD_TIMEOUT": "30",
+    # Its only arithmetic is a mean, and starting a thread for each of a GPU node's cores is slow.
+    "OPENBLAS_NUM_THREADS": "1",
+}
 
 
 class Evaluation:
@@ -37,12 +49,12 @@ class Evaluation:
         self._error: FaultError | None = None
         self._finished = False
         self._graded: dict[int, Graded] = {}
+        job = LmEvalJob(spec=spec, name=name, data=data.folder, output=self._output)
         try:
             self._output.mkdir(parents=True, exist_ok=True)
-            self._worker = WorkerProcess(self._log)
+            self._worker = Worker("lm-eval's process", _run_lm_eval, job, log=self._log, env=_ENVIRONMENT)
         except OSError as error:
             raise fault_error(Verdict.NODE, f"lm-eval cannot be started: {error}") from None
-        self._worker.send(LmEvalJob(spec=spec, name=name, data=data.folder, output=self._output))
 
     def check(self) -> None:
         """Raises `FaultError` if preparing has failed. Does not wait."""
@@ -55,24 +67,17 @@ class Evaluation:
     def run(self, endpoint: Endpoint, watch: Watch, should_stop_early: StopEarly | None = None) -> Accuracy:
         """Asks the questions. `should_stop_early` gets the answers so far and the planned count."""
 
-        def at_work() -> None:
+        def beat_and_check() -> None:
             watch.beat()
             watch.check()
 
         try:
             self._check_context(endpoint)
-            plan = self._await_plan(watch.progress, at_work)
+            plan = self._await_plan(watch.progress, beat_and_check)
             with watch.measuring():
-                unsupported = endpoint.dialect.unsupported
-                self._worker.send(
-                    LmEvalTarget(
-                        url=endpoint.url,
-                        model=endpoint.model,
-                        api_key=endpoint.api_key,
-                        unsupported=unsupported,
-                        secrets=[each.encode(errors="replace").decode() for each in endpoint.secrets],
-                    )
-                )
+                # A backend's own dialect may hold a function that cannot be pickled.
+                dialect = Dialect(unsupported=endpoint.dialect.unsupported)
+                self._worker.send(replace(endpoint, dialect=dialect, admin_key=None))
                 count = self._collect(plan.planned, watch, should_stop_early)
             if count == plan.planned:
                 # Every answer is in, so the server no longer matters.
@@ -87,7 +92,7 @@ class Evaluation:
 
     def close(self) -> None:
         self._finished = True
-        self._worker.kill()
+        self._worker.close()
 
     def _check_context(self, endpoint: Endpoint) -> None:
         if endpoint.context_length is not None and self._spec.max_tokens >= endpoint.context_length:
@@ -147,7 +152,10 @@ class Evaluation:
     def _receive(self, timeout: float) -> LmEvalReport | None:
         if self._error:
             raise self._error
-        report = self._worker.receive(timeout)
+        try:
+            report: LmEvalReport | None = self._worker.receive(timeout)
+        except FaultError as death:
+            report = LmEvalReport(fault=death.fault)
         if report is None:
             return None
         if fault := report.fault:
@@ -189,3 +197,24 @@ class Evaluation:
             empty=sum(one.answer.empty for one in graded),
             answers_file=self._answers_file.as_posix(),
         )
+
+
+def _run_lm_eval(parent: Channel, job: LmEvalJob) -> None:
+    """Runs in the worker, which alone imports lm-eval."""
+    try:
+        from servegate.gates.accuracy.lm_eval_run import LmEvalRun
+
+        LmEvalRun(job, parent.send, parent.receive).run()
+        parent.send(LmEvalReport(finished=True))
+    except FaultError as error:
+        parent.send(LmEvalReport(fault=error.fault, data_unavailable=isinstance(error, DataUnavailable)))
+    except Exception as error:  # noqa: BLE001
+        parent.send(LmEvalReport(fault=_unexpected(error)))
+
+
+def _unexpected(error: Exception) -> Fault:
+    evidence = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        return Fault(verdict=Verdict.NODE, cause="lm-eval ran out of disk or memory", evidence=evidence)
+    traceback.print_exception(error)
+    return Fault(verdict=Verdict.INTERNAL, cause="lm-eval failed", evidence=evidence)

@@ -14,6 +14,8 @@ _PREFERRED_FILTER = "flexible-extract"
 
 
 class Grader:
+    """Applies a task's filters and its gated metric to a reply."""
+
     def __init__(self, task: Any, spec: AccuracyTask) -> None:
         self._task = task
         self._spec = spec

@@ -13,11 +13,11 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompletionsAPI
 from pydantic import JsonValue
 
-from servegate.client.endpoint import Dialect, Endpoint
+from servegate.client.endpoint import Endpoint
 from servegate.client.reply import Reply
 from servegate.gates.accuracy.client import Body, Client
 from servegate.gates.accuracy.grader import Grader
-from servegate.gates.accuracy.messages import LmEvalJob, LmEvalReport, LmEvalTarget, PromptsBuilt
+from servegate.gates.accuracy.messages import LmEvalJob, LmEvalReport, PromptsBuilt
 from servegate.gates.accuracy.rows import content_hash
 from servegate.gates.accuracy.task import examples, load_task
 from servegate.record.masking import Masker
@@ -31,12 +31,14 @@ _NAMED_IN_PROTOCOL = ("prompt", "messages", "model", "max_tokens", "stop")
 
 
 class LmEvalRun:
+    """Builds a task's prompts, waits for the endpoint, and reports each answer as it is graded."""
+
     def __init__(
-        self, job: LmEvalJob, report: Callable[[LmEvalReport], None], await_target: Callable[[], LmEvalTarget]
+        self, job: LmEvalJob, report: Callable[[LmEvalReport], None], await_endpoint: Callable[[], Endpoint]
     ) -> None:
         self._job = job
         self._report = report
-        self._await_target = await_target
+        self._await_endpoint = await_endpoint
         self._masker = Masker(())
         random.seed(DEFAULT_RANDOM_SEED)
         np.random.seed(DEFAULT_OTHER_SEED)
@@ -77,16 +79,9 @@ class LmEvalRun:
         )
         self._report(LmEvalReport(plan=plan))
 
-        target = self._await_target()
-        self._model.model = target.model
-        self._masker = Masker(target.secrets)
-        endpoint = Endpoint(
-            target.url,
-            target.model,
-            Dialect(unsupported=target.unsupported),
-            target.api_key,
-            secrets=tuple(target.secrets),
-        )
+        endpoint = self._await_endpoint()
+        self._model.model = endpoint.model
+        self._masker = Masker(endpoint.secrets)
         texts = [""] * len(instances)
 
         def answered(index: int, reply: Reply) -> None:
@@ -94,7 +89,7 @@ class LmEvalRun:
             self._report(LmEvalReport(graded=self._grader.grade(instances[index], reply)))
 
         client = Client(self._job, endpoint, beat=lambda: self._report(LmEvalReport()), answered=answered)
-        client.ask([body | {"model": target.model} for body in bodies])
+        client.ask([body | {"model": endpoint.model} for body in bodies])
         return texts
 
     def _body(self, instance: Any) -> Body:

@@ -1,4 +1,4 @@
-"""What an evaluation and its worker tell each other, as lines of JSON."""
+"""What an evaluation and its worker tell each other."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from servegate.record.verdict import Fault
 
 
 class LmEvalJob(BaseModel):
-    """The worker's first line."""
+    """The task that a worker is started with."""
 
     spec: AccuracyTask
     name: str
@@ -18,30 +18,24 @@ class LmEvalJob(BaseModel):
     output: Path
 
 
-class LmEvalTarget(BaseModel):
-    """Its second, once the server is ready. A pipe keeps the key out of files, argv and environments."""
-
-    url: str
-    model: str
-    api_key: str | None
-    unsupported: frozenset[str]
-    secrets: list[str] = []
-
-
 class PromptsBuilt(BaseModel):
+    """The worker is ready, and waits to be sent an `Endpoint`."""
+
     protocol: dict[str, JsonValue]
     planned: int
     total: int
 
 
 class Graded(BaseModel):
+    """One answer, and whether it is right."""
+
     answer: Answer
     correct: dict[str, bool]
     """By lm-eval filter."""
 
 
 class LmEvalReport(BaseModel):
-    """A line from the worker. With nothing set, it says that tokens are arriving."""
+    """A message from the worker. With nothing set, it says that tokens are arriving."""
 
     plan: PromptsBuilt | None = None
     graded: Graded | None = None

@@ -54,7 +54,7 @@ def load_task(spec: AccuracyTask, data: Path | None) -> Any:
 def _build(name: str, data: Path | None) -> Any:
     path = _find(name)
     # Checked first, because resolving a task's functions runs its imports.
-    _vet(name, load_yaml(path, resolve_func=False))
+    _check_gateable(name, load_yaml(path, resolve_func=False))
     config = load_yaml(path)
     splits = None
     if name == arithmetic.NAME:
@@ -94,7 +94,7 @@ def _find(name: str) -> Path:
     raise fault_error(Verdict.CONFIG, f"task: lm-eval has no task {name}", advice=advice)
 
 
-def _vet(name: str, config: dict[str, Any]) -> None:
+def _check_gateable(name: str, config: dict[str, Any]) -> None:
     output_type = config.get("output_type", "generate_until")
     if not isinstance(config.get("task"), str):
         reason = "does not define exactly one task"

@@ -1,11 +1,10 @@
 """One fixed-length workload at one concurrency."""
 
-import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -14,11 +13,10 @@ from servegate.gates.perf import validity
 from servegate.gates.perf.calibration import calibrate
 from servegate.gates.perf.spec import FixedLength, Range
 from servegate.gates.workloads.measurement import Perf
-from servegate.loadgen.messages import Target
-from servegate.loadgen.metrics import metrics, seconds
+from servegate.gates.workloads.metrics import metrics, record_requests
+from servegate.loadgen.messages import RequestRow, Target
 from servegate.loadgen.pool import BatchResult, WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale
-from servegate.loadgen.row import RequestRow
 from servegate.record.verdict import Verdict, fault_error
 
 CLIENT = "servegate-1"
@@ -32,6 +30,8 @@ class _ProbeError(Exception):
 
 
 class Point:
+    """Measures a workload: calibrates the prompts, warms up, and times the requests."""
+
     def __init__(
         self,
         spec: FixedLength,
@@ -46,29 +46,29 @@ class Point:
     ) -> None:
         self._spec, self._concurrency, self._seed = spec, concurrency, seed
         self._dialect, self._gpus, self._overshoot = dialect, gpus, overshoot
-        self._folder, self._rows_file = folder, f"perf/{name}-c{concurrency}/requests.jsonl"
+        self._folder, self._subfolder = folder, f"perf/{name}-c{concurrency}"
         self._requests = spec.requests or 10 * concurrency
         self._warmup = concurrency if spec.warmup is None else spec.warmup
         self._token_ids = dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
-        self._crew: WorkerPool | None = None
+        self._pool: WorkerPool | None = None
 
     def prepare(self) -> None:
         """Refuse a workload that the engine cannot take, and start the client's processes."""
-        self._started_crew()
+        self._started_pool()
 
     def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
         try:
             self._check_fit(endpoint)
-            return self._measure(self._started_crew(), endpoint, watch)
+            return self._measure(self._started_pool(), endpoint, watch)
         finally:
             self.close()
 
     def close(self) -> None:
-        if self._crew:
-            self._crew.close()
-            self._crew = None
+        if self._pool:
+            self._pool.close()
+            self._pool = None
 
-    def _started_crew(self) -> WorkerPool:
+    def _started_pool(self) -> WorkerPool:
         if self._spec.prompts == "token_ids" and not self._token_ids:
             who = "the chat API" if self._spec.api == "chat" else "this engine"
             raise fault_error(
@@ -76,9 +76,9 @@ class Point:
                 f"`prompts: token_ids` was asked for, but {who} takes only text",
                 advice="Use `prompts: auto` or `prompts: text`.",
             )
-        if self._crew is None:
-            self._crew = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
-        return self._crew
+        if self._pool is None:
+            self._pool = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
+        return self._pool
 
     def _check_fit(self, endpoint: Endpoint) -> None:
         needed = _bounds(self._spec.input)[1] + _bounds(self._spec.output)[1]
@@ -91,7 +91,7 @@ class Point:
         if endpoint.api_key and not endpoint.api_key.isprintable():
             raise fault_error(Verdict.CONFIG, "the API key holds a line break or another control character")
 
-    def _measure(self, crew: WorkerPool, endpoint: Endpoint, watch: Watch) -> Perf:
+    def _measure(self, pool: WorkerPool, endpoint: Endpoint, watch: Watch) -> Perf:
         target = Target(
             url=endpoint.url,
             headers=endpoint.headers,
@@ -103,10 +103,9 @@ class Point:
         probes: list[RequestRow] = []
 
         def count(words: int) -> int:
-            crew.load(
-                target, [RequestSpec(len(probes), words, 1, words, 0, 0, self._fields(endpoint, 1))], watch
-            )
-            probes.extend(_redacted(crew.run(watch, "length probes"), endpoint).rows)
+            probe = RequestSpec(len(probes), words, 1, words, 0, 0, self._fields(endpoint, 1))
+            pool.load(target, [probe], watch)
+            probes.extend(_redacted(pool.run(watch, "length probes"), endpoint).rows)
             if probes[-1].error:
                 raise _ProbeError
             return probes[-1].input_tokens
@@ -119,26 +118,26 @@ class Point:
 
         warmup = BatchResult()
         if self._warmup:
-            crew.load(target, self._asks(endpoint, scale, "warm-up", self._warmup), watch)
-            warmup = _redacted(crew.run(watch, "warm-up requests"), endpoint)
-        crew.load(target, self._asks(endpoint, scale, "measured", self._requests), watch)
+            pool.load(target, self._request_specs(endpoint, scale, "warm-up", self._warmup), watch)
+            warmup = _redacted(pool.run(watch, "warm-up requests"), endpoint)
+        pool.load(target, self._request_specs(endpoint, scale, "measured", self._requests), watch)
         with watch.measuring():
-            harvest = crew.run(watch, "requests")
-        rows = _redacted(harvest, endpoint).rows
-        strained, notes = validity.bottleneck(rows, harvest.strains)
+            result = pool.run(watch, "requests")
+        rows = _redacted(result, endpoint).rows
+        client_problems, notes = validity.bottleneck(rows, result.load_stats)
         problems = [
             *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
             *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
             *validity.wrong_lengths(rows, None if self._token_ids else scale, self._overshoot),
             *validity.too_few(self._requests, self._concurrency),
-            *strained,
+            *client_problems,
         ]
-        return self._perf(rows, problems=problems).model_copy(
-            update={
-                "metrics": metrics(rows, gpus=self._gpus, gaps_ms=harvest.gaps_ms),
-                "notes": notes + validity.unstreamed(rows) + validity.bundled(rows),
-                "client": validity.readings(rows, harvest.strains),
-            }
+        return self._perf(
+            rows,
+            problems=problems,
+            metrics=metrics(rows, gpus=self._gpus, gaps_ms=result.gaps_ms),
+            notes=notes + validity.unstreamed(rows) + validity.bundled(rows),
+            client=validity.readings(rows, result.load_stats),
         )
 
     def _hint(self, rows: Sequence[RequestRow]) -> str:
@@ -146,11 +145,11 @@ class Point:
         refused = self._token_ids and all(row.error and not row.chunks for row in rows)
         return " (the prompts were token ids; if the server takes only text, set `prompts: text`)" * refused
 
-    def _asks(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[RequestSpec]:
+    def _request_specs(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[RequestSpec]:
         random = Random(f"{self._seed} {phase}")
         fields: dict[int, dict[str, JsonValue]] = {}
         shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
-        asks = []
+        specs = []
         for index in range(count):
             input_ = random.randint(*_bounds(self._spec.input))
             output = random.randint(*_bounds(self._spec.output))
@@ -158,10 +157,10 @@ class Point:
                 fields[output] = self._fields(endpoint, output)
             units = scale.units(input_)
             place = random.random()
-            asks.append(
+            specs.append(
                 RequestSpec(index, input_, output, units, min(shared, units - 1), place, fields[output])
             )
-        return asks
+        return specs
 
     def _fields(self, endpoint: Endpoint, output: int) -> dict[str, JsonValue]:
         fields: dict[str, JsonValue] = {
@@ -174,10 +173,11 @@ class Point:
         }
         return {name: value for name, value in fields.items() if name not in self._dialect.unsupported}
 
-    def _perf(self, rows: Sequence[RequestRow], *, problems: list[str]) -> Perf:
-        self._write(rows)
-        good = [row for row in rows if row.error is None]
-        return Perf(
+    def _perf(self, rows: Sequence[RequestRow], **fields: Any) -> Perf:
+        return record_requests(
+            rows,
+            self._folder,
+            self._subfolder,
             protocol={
                 "client": CLIENT,
                 "api": self._spec.api,
@@ -189,24 +189,8 @@ class Point:
                 "warmup": self._warmup,
             },
             concurrency=self._concurrency,
-            requests=len(rows),
-            failed_requests=len(rows) - len(good),
-            input_tokens=sum(row.input_tokens for row in good),
-            output_tokens=sum(row.output_tokens for row in good),
-            seconds=seconds(rows),
-            problems=problems,
-            requests_file=self._rows_file,
+            **fields,
         )
-
-    def _write(self, rows: Sequence[RequestRow]) -> None:
-        path = self._folder / self._rows_file
-        path.parent.mkdir(parents=True, exist_ok=True)
-        began = min(row.started for row in rows)
-        with path.open("w") as file:
-            for row in rows:
-                values = asdict(row) | {"started": row.started - began, "tpot_ms": row.tpot_ms}
-                rounded = {name: round(v, 6) if isinstance(v, float) else v for name, v in values.items()}
-                file.write(json.dumps(rounded) + "\n")
 
 
 def _bounds(length: int | Range) -> tuple[int, int]:
@@ -217,9 +201,9 @@ def _length(length: int | Range) -> JsonValue:
     return {"min": length.min, "max": length.max} if isinstance(length, Range) else length
 
 
-def _redacted(harvest: BatchResult, endpoint: Endpoint) -> BatchResult:
+def _redacted(result: BatchResult, endpoint: Endpoint) -> BatchResult:
     """Cut only after redacting, which would miss half a key."""
-    for row in harvest.rows:
+    for row in result.rows:
         if row.error is not None:
             row.error = " ".join(endpoint.redact(row.error).split())[:_ERROR_LENGTH]
-    return harvest
+    return result

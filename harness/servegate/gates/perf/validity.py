@@ -4,17 +4,16 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from servegate.gates.perf.calibration import tolerance
-from servegate.loadgen.messages import ClientLoadStats
-from servegate.loadgen.metrics import peak_concurrency, seconds
+from servegate.gates.workloads.metrics import peak_concurrency, seconds
+from servegate.loadgen.messages import ClientLoadStats, RequestRow
 from servegate.loadgen.prompts import Scale
-from servegate.loadgen.row import RequestRow
 
 _TTFT_SHARE = 0.10
 _E2E_SHARE = 0.05
 _FROZEN_SHARE = 0.05
 _TPOT_SHARE = 0.05
 _JITTER_MS = 10
-_HICCUP_SECONDS = 0.4
+_BRIEF_SECONDS = 0.4
 _SATURATED = 0.9
 
 
@@ -84,14 +83,14 @@ def bundled(rows: Sequence[RequestRow]) -> list[str]:
     ]
 
 
-def readings(rows: Sequence[RequestRow], strains: Sequence[ClientLoadStats]) -> dict[str, float]:
-    """The client's account of itself. Of several processes, the worst counts."""
+def readings(rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]) -> dict[str, float]:
+    """The client's own load and timing error. Of several processes, the worst counts."""
     window = seconds(rows)
     return {
-        "processes": len(strains),
-        "cpu": max(strain.cpu for strain in strains),
-        "mean_lag_ms": max(strain.mean_lag_ms for strain in strains),
-        "max_lag_ms": max(strain.max_lag_ms for strain in strains),
+        "processes": len(load_stats),
+        "cpu": max(stats.cpu for stats in load_stats),
+        "mean_lag_ms": max(stats.mean_lag_ms for stats in load_stats),
+        "max_lag_ms": max(stats.max_lag_ms for stats in load_stats),
         "ttft_doubt_ms": fmean(row.ttft_doubt_ms for row in rows),
         "e2e_doubt_ms": fmean(row.e2e_doubt_ms for row in rows),
         "peak_concurrency": peak_concurrency(rows),
@@ -99,29 +98,31 @@ def readings(rows: Sequence[RequestRow], strains: Sequence[ClientLoadStats]) -> 
     }
 
 
-def bottleneck(rows: Sequence[RequestRow], strains: Sequence[ClientLoadStats]) -> tuple[list[str], list[str]]:
-    """Problems and notes. A problem is a delay that is large beside a figure and more than a hiccup."""
+def bottleneck(
+    rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]
+) -> tuple[list[str], list[str]]:
+    """Problems and notes. A problem is a delay that is large beside a figure and not brief."""
     good = [row for row in rows if row.error is None and row.ttft_ms is not None]
     if not good:
         return [], []
     ttft, e2e = fmean(row.ttft_ms or 0 for row in good), fmean(row.e2e_ms for row in good)
-    bent = [
-        (doubt, f"its own delay may be {doubt:.1f} ms of the mean {name} of {figure:.1f} ms")
-        for name, figure, doubt, share in (
+    distorted = [
+        (timing_error, f"its own delay may be {timing_error:.1f} ms of the mean {name} of {figure:.1f} ms")
+        for name, figure, timing_error, share in (
             ("TTFT", ttft, fmean(row.ttft_doubt_ms for row in good), _TTFT_SHARE),
             ("request time", e2e, fmean(row.e2e_doubt_ms for row in good), _E2E_SHARE),
         )
-        if doubt > share * figure
+        if timing_error > share * figure
     ]
-    doubt, effect = max(bent, default=(0, ""))
-    for strain in strains:
-        if bent and strain.cpu >= _SATURATED and strain.seconds >= _HICCUP_SECONDS:
-            why = f"it used {strain.cpu:.0%} of a core, and {effect}"
-        elif doubt > _JITTER_MS and strain.lost_seconds >= _HICCUP_SECONDS:
-            why = f"its loop ran late for {strain.lost_seconds:.1f} s of {strain.seconds:.1f} s, and {effect}"
-        elif strain.frozen_seconds >= max(_HICCUP_SECONDS, _FROZEN_SHARE * strain.seconds):
-            why = f"it stood still for {strain.frozen_seconds:.1f} s of {strain.seconds:.1f} s"
+    timing_error, effect = max(distorted, default=(0, ""))
+    for stats in load_stats:
+        if distorted and stats.cpu >= _SATURATED and stats.seconds >= _BRIEF_SECONDS:
+            why = f"it used {stats.cpu:.0%} of a core, and {effect}"
+        elif timing_error > _JITTER_MS and stats.lost_seconds >= _BRIEF_SECONDS:
+            why = f"its loop ran late for {stats.lost_seconds:.1f} s of {stats.seconds:.1f} s, and {effect}"
+        elif stats.frozen_seconds >= max(_BRIEF_SECONDS, _FROZEN_SHARE * stats.seconds):
+            why = f"it stood still for {stats.frozen_seconds:.1f} s of {stats.seconds:.1f} s"
         else:
             continue
         return [f"the load client was the bottleneck: {why}; give it more free cores"], []
-    return [], [f"the load client was briefly held up: {effect}"] if doubt > 1 else []
+    return [], [f"the load client was briefly held up: {effect}"] if timing_error > 1 else []

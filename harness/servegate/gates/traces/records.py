@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from servegate.diagnosis.log import clip
-from servegate.loadgen.row import RequestRow
+from servegate.loadgen.messages import RequestRow
 
 _SHORT_PERCENT = -5
 

@@ -1,13 +1,11 @@
 """One replay of agent traces at one concurrency."""
 
-import json
 import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from servegate.assets import weights
@@ -24,8 +22,7 @@ from servegate.gates.traces.records import read_records
 from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.traffic import Traffic
 from servegate.gates.workloads.measurement import Perf
-from servegate.loadgen.metrics import metrics, peak_concurrency, seconds
-from servegate.loadgen.row import RequestRow
+from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
@@ -41,6 +38,8 @@ _fetched: set[tuple[Path, str, str | None]] = set()
 
 
 class Replay:
+    """Runs AgentX against a server, and reads its records into a `Perf`."""
+
     def __init__(
         self,
         spec: Traces,
@@ -56,8 +55,8 @@ class Replay:
     ) -> None:
         self._spec, self._concurrency, self._cell, self._site = spec, concurrency, cell, site
         self._seed, self._gpus = seed, gpus
-        self._place = f"perf/{name}-c{concurrency}"
-        self._folder = folder.absolute() / self._place
+        self._cell_folder, self._subfolder = folder.absolute(), f"perf/{name}-c{concurrency}"
+        self._folder = self._cell_folder / self._subfolder
         self._log = self._folder / "agentx.log"
         self._tokenizer = str(local) if (local := cell.locate(tokenizer)).is_dir() else tokenizer
         self._figures: corpus.TraceFigures | None = None
@@ -216,12 +215,13 @@ class Replay:
     def _perf(self, traffic: Traffic, ended: Exit, dropped: int | None) -> Perf:
         records = read_records(self._folder)
         rows = records.rows
-        good = [row for row in rows if row.error is None]
         problems = soundness.problems(records, traffic, self._spec.duration)
         if ended.code != 0 or not records.summarized:
-            problems.append(f"AgentX did not finish (exit code {ended.code}): see {self._place}/agentx.log")
+            problems.append(
+                f"AgentX did not finish (exit code {ended.code}): see {self._subfolder}/agentx.log"
+            )
         figures = metrics(rows, gpus=self._gpus, gaps_ms=records.gaps_ms)
-        if good and records.theoretical_hit_rate is not None:
+        if any(row.error is None for row in rows) and records.theoretical_hit_rate is not None:
             figures["theoretical_hit_rate"] = records.theoretical_hit_rate
         departures = self._departures(dropped)
         comparison = [f"not comparable with InferenceX: {'; '.join(departures)}"] if departures else []
@@ -232,7 +232,10 @@ class Replay:
             "warmup_requests": traffic.warmup.sent,
             "peak_concurrency": peak_concurrency(rows),
         }
-        return Perf(
+        return record_requests(
+            rows,
+            self._cell_folder,
+            self._subfolder,
             protocol={
                 "client": agentx.REQUIREMENT,
                 "traces": f"sha256:{self._figures.sha256}" if self._figures else self._spec.traces,
@@ -244,17 +247,11 @@ class Replay:
             },
             concurrency=self._concurrency,
             agentic=True,
-            requests=len(rows),
-            failed_requests=len(rows) - len(good),
-            input_tokens=sum(row.input_tokens for row in good),
-            output_tokens=sum(row.output_tokens for row in good),
-            seconds=seconds(rows),
             metrics=figures,
             problems=problems,
             notes=comparison + soundness.notes(records, traffic),
             comparable=not departures,
             client={name: value for name, value in client.items() if value is not None},
-            requests_file=self._write(rows),
         )
 
     def _departures(self, dropped: int | None) -> list[str]:
@@ -270,21 +267,13 @@ class Replay:
             )
         return found
 
-    def _write(self, rows: Sequence[RequestRow]) -> str:
-        began = min((row.started for row in rows), default=0)
-        lines = (
-            asdict(row) | {"started": round(row.started - began, 6), "tpot_ms": row.tpot_ms} for row in rows
-        )
-        write_atomically(self._folder / "requests.jsonl", "".join(f"{json.dumps(line)}\n" for line in lines))
-        return f"{self._place}/requests.jsonl"
-
     def _failure(self, verdict: Verdict, cause: str) -> FaultError:
         errors = [line for line in log.last_lines(self._log, 200) if re.search(r"\bERROR\b|Error\b", line)]
         fault = Fault(
             verdict=verdict,
             cause=cause,
             evidence=log.clip(errors[0]) if errors else "",
-            advice=f"Read {self._place}/agentx.log.",
+            advice=f"Read {self._subfolder}/agentx.log.",
             log_tail=log.tail(self._log),
         )
         return FaultError(fault)

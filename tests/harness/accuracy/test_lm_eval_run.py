@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from servegate.client.endpoint import Endpoint
 from servegate.gates.accuracy import gsm8k
 from servegate.gates.accuracy.data import DataUnavailable
-from servegate.gates.accuracy.messages import LmEvalJob, LmEvalTarget
+from servegate.gates.accuracy.messages import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
@@ -38,9 +39,7 @@ def evaluate(tmp_path, url=None, *, data=None, **settings):
 
     reports = []
     job = LmEvalJob(spec=AccuracyTask(**settings), name="task", data=data, output=tmp_path / "ours")
-    LmEvalRun(
-        job, reports.append, lambda: LmEvalTarget(url=url, model="stand-in", api_key=None, unsupported=())
-    ).run()
+    LmEvalRun(job, reports.append, lambda: Endpoint(url, "stand-in")).run()
     graded = sorted((report.graded for report in reports if report.graded), key=lambda one: one.answer.index)
     return reports[0].plan, graded
 

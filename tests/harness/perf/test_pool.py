@@ -104,7 +104,7 @@ def test_a_killed_worker_is_not_the_engines_fault(tmp_path):
 
 def test_a_worker_ends_with_its_parent():
     code = (
-        "from servegate.loadgen.pool import WorkerPool; crew = WorkerPool(1, 1); print(flush=True); input()"
+        "from servegate.loadgen.pool import WorkerPool; pool = WorkerPool(1, 1); print(flush=True); input()"
     )
     with subprocess.Popen(
         [sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE

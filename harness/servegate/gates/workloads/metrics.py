@@ -1,12 +1,40 @@
-"""From per-request rows to the metrics of a point."""
+"""From per-request rows to the metrics and the record of a point."""
 
+import json
 from collections.abc import Sequence
+from dataclasses import asdict
 from itertools import accumulate
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from servegate.loadgen.row import RequestRow
+from servegate.gates.workloads.measurement import Perf
+from servegate.loadgen.messages import RequestRow
+from servegate.record.store import write_atomically
+
+
+def record_requests(rows: Sequence[RequestRow], folder: Path, subfolder: str, **fields: Any) -> Perf:
+    """Write the rows below a cell's `folder`, and return a `Perf` of their totals and the other `fields`."""
+    began = min((row.started for row in rows), default=0)
+
+    def line(row: RequestRow) -> str:
+        values = asdict(row) | {"started": row.started - began, "tpot_ms": row.tpot_ms}
+        return json.dumps({key: round(v, 6) if isinstance(v, float) else v for key, v in values.items()})
+
+    requests_file = f"{subfolder}/requests.jsonl"
+    write_atomically(folder / requests_file, "".join(f"{line(row)}\n" for row in rows))
+    good = [row for row in rows if row.error is None]
+    return Perf(
+        requests=len(rows),
+        failed_requests=len(rows) - len(good),
+        input_tokens=sum(row.input_tokens for row in good),
+        output_tokens=sum(row.output_tokens for row in good),
+        seconds=seconds(rows),
+        requests_file=requests_file,
+        **fields,
+    )
 
 
 def metrics(rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] = ()) -> dict[str, float]:
