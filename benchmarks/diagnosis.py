@@ -2,18 +2,19 @@
 
 python benchmarks/diagnosis.py FOLDER...
 
-A folder holds NAME.log files and an expected.json, which tests/harness/server/logs/README.md describes.
+A folder holds NAME.log files and an expected.json, which tests/harness/diagnosis/logs/README.md describes.
 """
 
 import argparse
 import json
-import math
 import sys
 import tempfile
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
+from servegate import clock
 from servegate.client.endpoint import Endpoint
 from servegate.config.site import Site
 from servegate.diagnosis.diagnosis import Diagnosis
@@ -22,15 +23,33 @@ from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.runtimes.base import Exit
 from servegate.serving import readiness, watchdog
-from servegate.serving.readiness import Probe
+from servegate.serving.readiness import HealthProbe
 
 TARGET = 0.9
 SIGNATURES = load_signatures(Site())
 UNASKED = Endpoint("http://127.0.0.1", "m")
+PAUSE = 60
+"""Seconds after a line, longer than every grace period."""
+TIMEOUT = 1e9
 
 
 @dataclass
-class Server:
+class ManualClock:
+    """Stands still unless `now` is changed, and never blocks."""
+
+    now: float = 0
+
+    def monotonic(self):
+        return self.now
+
+    def wait(self, event, seconds):
+        return event.is_set()
+
+
+@dataclass
+class LoggedInstance:
+    """An `Instance` that is only a log and an exit."""
+
     log: Path
     name: str = "server"
     ended: Exit | None = None
@@ -42,22 +61,26 @@ class Server:
         return False
 
 
-class Unanswered(Probe):
+class Unanswered(HealthProbe):
+    """A probe that sends nothing."""
+
     def start(self):
         pass
 
 
-def while_starting(diagnosis):
-    """A look by the wait for readiness, after every grace period. `overdue` is after timeouts.start too."""
+@contextmanager
+def while_starting(diagnosis, time):
+    """Gives one poll by the wait for readiness."""
+    deadline = time.now + TIMEOUT
 
-    def look(*, overdue):
+    def poll():
         probe = Unanswered(UNASKED)
         try:
             readiness.await_probe(
                 probe,
                 [diagnosis],
                 who="the server",
-                timeout=-1 if overdue else math.inf,
+                timeout=deadline - time.now,
                 advice="",
                 progress=lambda _: probe.done.set(),
             )
@@ -65,45 +88,49 @@ def while_starting(diagnosis):
             return error.fault
         return None
 
-    return look
+    yield poll
 
 
-def while_serving(diagnosis):
-    """The same by the watchdog, in a measurement that gets no token."""
+@contextmanager
+def while_serving(diagnosis, time):
+    """Gives one poll by the watchdog, in a measurement that gets no token."""
     diagnosis.mark_ready(0)
-    dog = watchdog.Watchdog(UNASKED, [diagnosis], stall=1e9, read_counters=Counters, save_hang=lambda: None)
-    dog._demand = watchdog.WatchMode(timed=True, telemetry=False)
-    dog._look()
+    dog = watchdog.Watchdog(
+        UNASKED, [diagnosis], stall=TIMEOUT, read_counters=Counters, save_hang=lambda: None
+    )
 
-    def look(*, overdue):
-        dog._stall = -1 if overdue else 1e9
-        dog._look()
+    def poll():
+        dog.poll()
         return dog.fault
 
-    return look
+    with dog.expecting(watchdog.WatchMode(timed=True, telemetry=False)):
+        poll()
+        yield poll
 
 
 def diagnose(path, expected):
     """A healthy server pauses after each of its lines, as it would for a long load or prefill."""
     healthy = expected["verdict"] == "passed"
+    time = ManualClock()
     with (
         tempfile.TemporaryDirectory() as folder,
-        patch.multiple(readiness, _POLL=0, _LINGER=-1),
-        patch.multiple(watchdog, _SILENCE=-1),
+        patch.multiple(clock, monotonic=time.monotonic, wait=time.wait),
     ):
-        server = Server(Path(folder, "server.log"))
+        server = LoggedInstance(Path(folder, "server.log"))
         diagnosis = Diagnosis(server, SIGNATURES)
-        look = {"start": while_starting, "serving": while_serving}[expected["phase"]](diagnosis)
-        if not healthy and expected["exit_code"] is not None:
-            server.ended = Exit(expected["exit_code"])
-        text = path.read_bytes()
-        for piece in text.splitlines(keepends=True) if healthy else [text]:
-            with server.log.open("ab") as file:
-                file.write(piece)
-            diagnosis.scanner.scan(final=True)
-            if fault := look(overdue=False):
-                return fault
-        return None if healthy else look(overdue=True)
+        with {"start": while_starting, "serving": while_serving}[expected["phase"]](diagnosis, time) as poll:
+            if not healthy and expected["exit_code"] is not None:
+                server.ended = Exit(expected["exit_code"])
+            text = path.read_bytes()
+            for piece in text.splitlines(keepends=True) if healthy else [text]:
+                with server.log.open("ab") as file:
+                    file.write(piece)
+                diagnosis.scanner.scan(final=True)
+                time.now += PAUSE
+                if fault := poll():
+                    return fault
+            time.now += TIMEOUT
+            return None if healthy else poll()
 
 
 def is_right(fault, expected):

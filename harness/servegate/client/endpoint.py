@@ -21,7 +21,7 @@ def show_every_token(_tokens: int) -> dict[str, JsonValue]:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The defaults are vLLM's."""
+    """How an engine's API departs from OpenAI's. The defaults are vLLM's."""
 
     token_ids: bool = True
     """A completion's prompt may be a list of token ids."""
@@ -43,6 +43,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A running server, and what a request to it needs."""
+
     url: str
     """Without `/v1` or a closing slash."""
     model: str
@@ -59,6 +61,10 @@ class Endpoint:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
 
+    def reply_budget(self, tokens: int) -> int:
+        """As many of `tokens` as leave half of the context to the prompt."""
+        return min(tokens, self.context_length // 2) if self.context_length else tokens
+
     def redact(self, text: str) -> str:
         """For text that is shown or stored."""
         return self.without_keys(redact(text, self.secrets))
@@ -71,7 +77,7 @@ class Endpoint:
 
 
 class Watch(Protocol):
-    """A measurement's line to the watchdog."""
+    """What a measurement tells the watchdog, and asks of it."""
 
     def beat(self) -> None:
         """Tokens have arrived, or the client is at work with no request waiting."""

@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import JsonValue
-
-from servegate.client.endpoint import Dialect, Endpoint
+from servegate.client.endpoint import Endpoint
 from servegate.client.events import announces_error, gave_up, is_error, output
 
 # ATOM's completions carry its scheduler's own words.
@@ -41,23 +39,18 @@ def excerpt(text: str, endpoint: Endpoint) -> str:
     return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "..."
 
 
-def route(body: dict[str, JsonValue]) -> str:
-    return "/v1/chat/completions" if "messages" in body else "/v1/completions"
-
-
-def streamed(body: dict[str, JsonValue], dialect: Dialect) -> dict[str, JsonValue]:
-    whole: dict[str, JsonValue] = {**body, "stream": True, "stream_options": {"include_usage": True}}
-    return {name: value for name, value in whole.items() if name not in dialect.unsupported}
-
-
 @dataclass
 class ToolCall:
+    """A call that the model made, joined from its chunks."""
+
     name: str = ""
     arguments: str = ""
 
 
 @dataclass
 class Reply:
+    """What the model said to one request, and how it ended."""
+
     text: str = ""
     reasoning: str = ""
     tool_calls: dict[int, ToolCall] = field(default_factory=dict)

@@ -93,7 +93,7 @@ _DEVICES = re.compile(
 )
 _GPU_ERROR = re.compile(r"(?:HIP|CUDA) error: (?!unspecified launch)")
 _OPENING_DEVICE = re.compile(r"/torch/cuda/\w+\.py:(?:_lazy_init|set_device|mem_get_info|get_device_\w+)$")
-_MISFIT = re.compile(
+_BROKEN_INSTALL = re.compile(
     r"undefined symbol|cannot open shared object file|version `\w+_[\d.]+' not found"
     r"|Failed to find C compiler|cannot import name(?!.*partially initialized)"
     r"|^AttributeError: '_OpNamespace' '|operator \w+::\w+ does not exist"
@@ -175,7 +175,7 @@ _REFUSAL = re.compile(
     r"|(?:cannot|can't|could not) (?:find|load)|does(?: not|n't) (?:exist|appear)|please (?:install|upgrade)"
     r"|pip install|requires the \S+ package|(?:insufficient|not enough|no) (?:\w+ ){0,2}memory for"
 )
-_DEMAND = re.compile(
+_REQUIREMENT = re.compile(
     r"(?i)\b(?:must|should|requires?|required|needs?|please|try|set|pass|use|cannot|invalid|exceeds?|only"
     r"|increas\w+|decreas\w+|reduce|(?:larg|great|small)er than|less than|does not match|not equal|raise"
     r"|lower|is zero)\b"
@@ -192,12 +192,12 @@ def of_text(text: str, *, starting: bool) -> Signature | None:
         return _NETWORK
     if _OS_WORDS.search(text) or any(int(number) in _NODE_ERRNOS for number in _ERRNO.findall(text)):
         return _OS
-    misfit = _MISFIT.search(text) or (starting and text.startswith("AttributeError: module '"))
-    return _IMAGE if misfit else None
+    broken = _BROKEN_INSTALL.search(text) or (starting and text.startswith("AttributeError: module '"))
+    return _IMAGE if broken else None
 
 
 def of_exception(raised: Raised, *, starting: bool) -> Signature | None:
-    text = f"{raised.line.text} {raised.sequel}"
+    text = f"{raised.line.text} {raised.details}"
     if kind := of_text(text, starting=starting):
         return kind
     at_work = _NOT_SET_UP.search(text) or any(map(_CAPTURING.search, raised.frames))
@@ -247,7 +247,7 @@ def _refuses(raised: Raised) -> bool:
         return False
     refusal = _REFUSAL.search(message)
     if _SETTING.search(message):
-        return bool(refusal or _DEMAND.search(message))
+        return bool(refusal or _REQUIREMENT.search(message))
     # A kernel that lacks a case names no setting, and the engine chose that kernel.
     native = raised.name == "RuntimeError" and any(":forward" in frame for frame in raised.frames)
     if native or _KERNEL.search(raised.innermost):
@@ -260,7 +260,7 @@ def _refuses(raised: Raised) -> bool:
     return bool(refusal and (feature or "divisible" in message))
 
 
-def of_last_words(text: str, *, starting: bool) -> Signature | None:
+def of_last_line(text: str, *, starting: bool) -> Signature | None:
     """For a process that logs its reason and exits, with no exception."""
     refused = starting and _SETTING.search(text) and _REFUSAL.search(text) and not _BUG.search(text)
     return of_text(text, starting=starting) or (_REFUSED if refused else None)

@@ -4,7 +4,7 @@ import re
 import signal
 
 from servegate.diagnosis import log
-from servegate.diagnosis.reasons import Ending, Reason
+from servegate.diagnosis.reasons import LogAnalysis, Reason
 from servegate.diagnosis.scanner import Scanner
 from servegate.diagnosis.signatures import Signatures
 from servegate.record.verdict import Fault, Verdict
@@ -12,13 +12,13 @@ from servegate.runtimes.base import Exit, Instance
 
 _SIGNALLED = re.compile(r"exit ?code[:=]? ?-(\d+)")
 _SELF_KILL = "include_parent=True"
-"""SGLang's last words when it ends its own processes, itself among them, with SIGKILL."""
+"""What SGLang logs when it ends its own processes, itself among them, with SIGKILL."""
 _KILLED_ADVICE = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
 _USAGE = re.compile(r"^ ?[Uu]sage: ", re.MULTILINE)
 
 
 class Diagnosis:
-    """Of one instance. Not for two threads at once."""
+    """Explains the failure of one instance from its exit and its log. Not for two threads at once."""
 
     def __init__(self, instance: Instance, signatures: Signatures) -> None:
         self.instance = instance
@@ -32,7 +32,7 @@ class Diagnosis:
         self._ready_at = offset
         self.scanner.skip_to(offset)
 
-    def death(self) -> Fault | None:
+    def exit_fault(self) -> Fault | None:
         """The fault, if it has exited or the kernel has killed a part of it."""
         ended = self.instance.exit()
         if ended is None:
@@ -44,28 +44,28 @@ class Diagnosis:
             return self._out_of_memory()
         self.scanner.scan(final=True)
         killed = ended.code == 128 + signal.SIGKILL
-        gave_up = killed and self._gave_up()
-        how = "shut itself down" if gave_up else _describe(ended)
+        killed_itself = killed and self._killed_itself()
+        how = "shut itself down" if killed_itself else _describe(ended)
         event = f"{self._who} {how}{' while starting' if self._ready_at is None else ''}"
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
-        advice = _KILLED_ADVICE if killed and not gave_up else self._read_the_end
+        advice = _KILLED_ADVICE if killed and not killed_itself else self._read_the_end
         return self.explain(event, advice)
 
-    def is_lost(self, before: float) -> bool:
-        """Whether a fatal line seen before this time still stands. Those outlived are dropped."""
+    def has_fatal_line(self, before: float) -> bool:
+        """Whether a fatal line seen before this time still stands. Those that it survived are dropped."""
         if any(hit.seen < before for hit in self.scanner.hits):
-            ending = self._ending(0)
-            self.scanner.dismiss(lambda hit: hit.seen < before and ending.has_outlived(hit))
+            analysis = self._analyse(0)
+            self.scanner.dismiss(lambda hit: hit.seen < before and analysis.survived(hit))
         return any(hit.seen < before for hit in self.scanner.hits)
 
     def explain(self, event: str, advice: str) -> Fault:
-        """A crash, by what failed first, else by the earliest echo, else by the event alone."""
-        ending = self._ending(self._ready_at or 0)
-        reason = ending.first_failure(self.instance.exit())
-        return self._blame(reason, ending.echo(), event, advice)
+        """A crash, by what failed first, else by the earliest wrapper line, else by the event alone."""
+        analysis = self._analyse(self._ready_at or 0)
+        reason = analysis.first_failure(self.instance.exit())
+        return self._blame(reason, analysis.wrapper(), event, advice)
 
-    def lingering(self) -> Fault:
+    def fatal_line_fault(self) -> Fault:
         """For a fatal line from a process that has not exited."""
         self.scanner.scan(1, final=True)
         # One that has refused to start is merely slow to exit.
@@ -76,13 +76,13 @@ class Diagnosis:
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
-        ending = self._ending(max(after, self._ready_at or 0))
-        reason = ending.refused_flag(None) or ending.first_failure(None)
+        analysis = self._analyse(max(after, self._ready_at or 0))
+        reason = analysis.refused_flag(None) or analysis.first_failure(None)
         if reason and (
-            reason.sure or (reason.raised and reason.signature and not ending.went_on(reason.offset))
+            reason.sure or (reason.raised and reason.signature and not analysis.went_on(reason.offset))
         ):
-            return self._blame(reason, ending.echo(), cause, self._read_the_end)
-        lines, hint = ending.wait()
+            return self._blame(reason, analysis.wrapper(), cause, self._read_the_end)
+        lines, hint = analysis.hang_evidence()
         if reason and reason.raised:
             lines.insert(0, reason.evidence)
         last = [log.clip(line) for line in log.last_lines(self.instance.log, 1, after=after)]
@@ -94,28 +94,30 @@ class Diagnosis:
     def _read_the_end(self) -> str:
         return f"Read the end of {self.instance.log.name}."
 
-    def _gave_up(self) -> bool:
+    def _killed_itself(self) -> bool:
         """Whether a SIGKILL was the engine's own, after a failure that it had reported."""
         said = any(_SELF_KILL in line for line in log.last_lines(self.instance.log, 5))
         return said or any(hit.signature.name == "scheduler_died" for hit in self.scanner.hits)
 
-    def _ending(self, after: int) -> Ending:
+    def _analyse(self, after: int) -> LogAnalysis:
         starting = self._ready_at is None
-        return Ending(self.instance.log, self._signatures, self.scanner.hits, after=after, starting=starting)
+        return LogAnalysis(
+            self.instance.log, self._signatures, self.scanner.hits, after=after, starting=starting
+        )
 
-    def _blame(self, reason: Reason | None, echo: Reason | None, event: str, advice: str) -> Fault:
-        signature = (reason and reason.signature) or (echo and echo.signature)
+    def _blame(self, reason: Reason | None, wrapper: Reason | None, event: str, advice: str) -> Fault:
+        signature = (reason and reason.signature) or (wrapper and wrapper.signature)
         detail = reason.detail if reason else ""
         cited = [reason.evidence] if reason else []
         if not signature:
             cause = f"{event}: {detail}" if reason and reason.raised else event
-            return self._fault(Verdict.CRASHED, cause, "".join(cited) or self._last_words(), advice)
+            return self._fault(Verdict.CRASHED, cause, "".join(cited) or self._last_line(), advice)
         advice = signature.advice
-        if echo and signature.wrapper:
-            cited.append(echo.evidence)
+        if wrapper and signature.wrapper:
+            cited.append(wrapper.evidence)
             if reason and reason.raised:
                 advice = f"Read the first traceback in {self.instance.log.name}."
-            elif name := _signal_in(echo.evidence):
+            elif name := _signal_in(wrapper.evidence):
                 detail = f"killed by {name}"
                 advice = _KILLED_ADVICE if name == "SIGKILL" else f"{self._read_the_end} Look in `dmesg` too."
             elif reason or ("traceback" in advice and not log.holds(self.instance.log, "Traceback")):
@@ -132,14 +134,14 @@ class Diagnosis:
             reason = "was not found" if ended.code == 127 else "is not executable"
             cause, name = f"the command {reason} ({event})", "bad_command"
             advice = "Check that the cell's command, or its backend, fits the image."
-        elif refused := self._ending(0).refused_flag(ended.code):
+        elif refused := self._analyse(0).refused_flag(ended.code):
             return self._blame(refused, None, event, "")
         elif ended.code == 2 and not self.scanner.hits and _USAGE.search(log.ends(self.instance.log)):
             cause, name = f"the engine refused its command line ({event})", "bad_flag"
             advice = "Correct the cell's args."
         else:
             return None
-        fault = self._fault(Verdict.CONFIG, cause, self._last_words(), advice)
+        fault = self._fault(Verdict.CONFIG, cause, self._last_line(), advice)
         return fault.model_copy(update={"signature": name, "deterministic": True})
 
     def _out_of_memory(self) -> Fault:
@@ -151,7 +153,7 @@ class Diagnosis:
         )
         return fault.model_copy(update={"signature": "oom_kill"})
 
-    def _last_words(self) -> str:
+    def _last_line(self) -> str:
         return log.clip("".join(log.last_lines(self.instance.log, 1, after=self._ready_at or 0)))
 
     def _fault(self, verdict: Verdict, cause: str, evidence: str, advice: str) -> Fault:

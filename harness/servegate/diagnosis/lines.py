@@ -31,6 +31,8 @@ _GROUP_MARGIN = re.compile(r"^ +\| ")
 
 @dataclass(frozen=True, slots=True)
 class Line:
+    """One line of a log, taken apart."""
+
     offset: int
     whole: str
     text: str
@@ -48,12 +50,12 @@ class Line:
         return bool(self.stamp)
 
     @property
-    def calm(self) -> bool:
+    def below_error(self) -> bool:
         return self.level in ("D", "I", "W")
 
 
 def read_lines(path: Path, start: int, stop: int) -> list[Line]:
-    """The last few thousand in a range, without native stacks and the echoes of our own polling."""
+    """The last few thousand in a range, without native stacks and the access log of our own polling."""
     raws = _RAW.finditer(log.read(path, start, max(0, stop - start)))
     kept = deque(((raw.start(), raw[0]) for raw in raws if not log.POLLED.search(raw[0])), maxlen=_MOST)
     lines = (parse(whole, start + at) for at, raw in kept for whole in log.lines(raw))

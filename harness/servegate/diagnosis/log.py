@@ -51,7 +51,7 @@ def lines(data: bytes) -> list[str]:
 
 
 def last_lines(log: Path, count: int, *, after: int = 0) -> list[str]:
-    """Without the echoes of our own polling, which are all that a hung engine logs."""
+    """Without the access log of our own polling, which is all that a hung engine logs."""
     recent = read(log, max(after, size(log) - _TAIL_BYTES), _TAIL_BYTES).splitlines()
     shown = (line for raw in reversed(recent) if not POLLED.search(raw) for line in lines(raw))
     return list(islice(shown, count))[::-1]

@@ -13,28 +13,28 @@ from servegate.diagnosis.signatures import Signature, Signatures
 from servegate.diagnosis.tracebacks import Raised, Traceback, tracebacks
 from servegate.runtimes.base import Exit
 
-_REACH = log.CHUNK // 2
+_WINDOW = log.CHUNK // 2
 """Bytes read on either side of the first fatal line. Twice as many are read at the log's end."""
-_LAST_WORDS = 5
+_LAST_LINES = 5
 _LEAD_UP = 40
 _TRACEBACKS = 500
-_SHRUGGED = re.compile(
+_TOLERATED = re.compile(
     r"(?i)\bignor(?:e|ed|ing)\b|fall(?:ing|s)? ?back|\bretrying|\bskipping|\bcontinuing|will be disabled"
     r"|Failed to import|Logging error|in ASGI application|atexit|py-?spy|usage_lib"
 )
-_AFTERMATH = re.compile(
+_SHUTDOWN = re.compile(
     r"(?i)shut(?:ting)? ?down|\bexit|terminat|abort|clean(?:ing)? ?up|kill|destroy|sig(?:quit|term)|dump"
     r"|leaked|stopp|clos(?:ed|ing)|finished server"
 )
 _PERIODIC = re.compile(r' HTTP/1\.\d"|Avg prompt throughput|(?:Decode|Prefill) batch')
-_COMPLAINT = re.compile(
+_ERROR_LINE = re.compile(
     r"\b(?:[Ee]rror|ERROR|FATAL|[Ff]atal)\b ?[:\]]|what\(\):|Assertion .*failed|[Cc]heck failed|[NR]CCL WARN"
     r"|HSA_STATUS_ERROR|hipError[A-Z]|(?:HIP|CUDA|Hip) (?:error|failure)|\[AITER\]|panicked at|Bus error"
     r"|Segmentation fault|Segfault|SIG[A-Z]+ received|^Kernel Name: |Illegal instruction|core dumped"
     r"|Caught signal|double free|\(\): (?:invalid|corrupt)|^:[01]:\w+\.cpp|Unable to open"
     r"|\w\.(?:cu|cuh|cpp|hip|h):\d+\b.*\b(?:cannot|fail|not support|[Uu]nsupported|[Ii]nvalid)"
 )
-_TROUBLE = re.compile(r"(?i)error|fail|cannot|could not|unable|not found|invalid|unsupported|not support")
+_ERROR_WORD = re.compile(r"(?i)error|fail|cannot|could not|unable|not found|invalid|unsupported|not support")
 _WAITING = re.compile(
     r"(?i)\bwait(?:ing|s|ed)?\b(?!:)|\bstuck|deadlock|timed? ?out|retry|\block\b|start build|compiling"
     r"|download"
@@ -46,7 +46,7 @@ _HIP_LOG = re.compile(r":[01]:\w+\.cpp")
 _ABORTED = re.compile(r"exit ?code[:=]? ?-6\b")
 _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
 _SEGFAULT = re.compile(r"Segmentation fault|exit ?code[:=]? ?-11\b")
-_LETHAL = {
+_ALWAYS_FATAL = {
     *("gpu_ecc", "gpu_memory_fault", "gpu_trap", "gpu_queue_error", "hsa_out_of_resources", "hsa_exception"),
     *(
         "illegal_address",
@@ -62,6 +62,8 @@ _LETHAL = {
 
 @dataclass(frozen=True)
 class Reason:
+    """A candidate for what made a server fail, and the place in its log that says so."""
+
     offset: int
     evidence: str
     signature: Signature | None = None
@@ -87,8 +89,8 @@ def _may_follow(fault: Reason) -> bool:
     return _is_timeout(fault) or bool(fault.signature and fault.signature.name == "native_abort")
 
 
-class Ending:
-    """What a log holds after the offset up to which its server is known to have worked."""
+class LogAnalysis:
+    """Finds the reasons in what a log holds after the offset up to which its server worked."""
 
     def __init__(
         self, path: Path, signatures: Signatures, hits: Sequence[Hit], *, after: int, starting: bool
@@ -97,11 +99,11 @@ class Ending:
         self._starting = starting
         self._hits = sorted(hits, key=lambda hit: (hit.offset, signatures.entries.index(hit.signature)))
         size = log.size(path)
-        start = max(after, size - 2 * _REACH)
+        start = max(after, size - 2 * _WINDOW)
         lines = []
-        if self._hits and (first := self._hits[0].offset) - _REACH < start:
-            lines = read_lines(path, max(after, first - _REACH), first)
-            lines += read_lines(path, first, min(start, first + _REACH))
+        if self._hits and (first := self._hits[0].offset) - _WINDOW < start:
+            lines = read_lines(path, max(after, first - _WINDOW), first)
+            lines += read_lines(path, first, min(start, first + _WINDOW))
             start = max(start, first)
         self._lines = lines + read_lines(path, start, size)
         found, self._others = tracebacks(self._lines)
@@ -110,14 +112,14 @@ class Ending:
         self._end = self._hits[0].offset if self._hits else size
         self._last_step = {line.process: line.offset for line in self._steps if line.offset < self._end}
 
-    def echo(self) -> Reason | None:
+    def wrapper(self) -> Reason | None:
         """The first line which only says that something else failed."""
         # A cell's known_failure may name what the engine's core says of a worker's exception.
         ordered = sorted(self._hits, key=lambda hit: hit.signature.name == "worker_failed")
         hits = (Reason(hit.offset, hit.line, hit.signature) for hit in ordered if hit.signature.wrapper)
         late = (
             Reason(line.offset, log.clip(line.whole), entry, sure=False)
-            for line in self._lines[-_LAST_WORDS:]
+            for line in self._lines[-_LAST_LINES:]
             if (entry := self._signatures.signature_of(line.whole, wrapper=True))
         )
         return next(hits, None) or next(late, None)
@@ -126,11 +128,11 @@ class Ending:
         """Whether any process logged a step of work after this offset."""
         return any(line.stamped and line.offset > offset for line in self._steps)
 
-    def has_outlived(self, hit: Hit) -> bool:
-        """Whether a fatal line was a look-alike, since its process went on working."""
+    def survived(self, hit: Hit) -> bool:
+        """Whether a fatal line was a false match, since its process went on working."""
         entry = hit.signature
         line = next((line for line in self._others if line.offset == hit.offset), None)
-        if line is None or entry.name in _LETHAL or entry.name not in self._signatures.shipped:
+        if line is None or entry.name in _ALWAYS_FATAL or entry.name not in self._signatures.shipped:
             return False
         if any(map(self._is_announced, self._tracebacks)):
             return False
@@ -156,17 +158,21 @@ class Ending:
                 if self._hits or any("exit status 2" not in raised.message for raised in later):
                     return None
                 return Reason(line.offset, log.clip(line.whole), entry)
-            if code != 2 and line.stamped and not _AFTERMATH.search(line.text):
+            if code != 2 and line.stamped and not _SHUTDOWN.search(line.text):
                 break
         return None
 
     def first_failure(self, ended: Exit | None) -> Reason | None:
         code = ended.code if ended else None
-        # The last line of a server that a signal ended is no farewell.
+        # The last line of a server that a signal ended does not say why it ended.
         sudden = code in (128 + signal.SIGKILL, 128 + signal.SIGSEGV)
-        standing = [each for each in self._tracebacks if self._is_announced(each) or not self._outlived(each)]
+        standing = [
+            each
+            for each in self._tracebacks
+            if self._is_announced(each) or not self._survived_traceback(each)
+        ]
         if ended and not (sudden or standing or self._hits):
-            standing = [each for each in self._tracebacks[-1:] if self._is_farewell(each)]
+            standing = [each for each in self._tracebacks[-1:] if self._is_final(each)]
         segfault = code == 128 + signal.SIGSEGV or any(_SEGFAULT.search(hit.line) for hit in self._hits)
         raised = [
             reason
@@ -192,13 +198,17 @@ class Ending:
         if first is None or first.detail:
             first = next(self._sites_own(faults), first)
         if first is None:
-            echo = self.echo()
-            sudden = bool(_SUDDEN.search(echo.evidence)) if echo else sudden
-            words = self._parting_words(echo.offset + 1 if echo and not echo.sure else self._end, sudden)
-            return words or (self._ignored_before(echo) if echo and _ABORTED.search(echo.evidence) else None)
+            wrapper = self.wrapper()
+            sudden = bool(_SUDDEN.search(wrapper.evidence)) if wrapper else sudden
+            words = self._last_error_line(
+                wrapper.offset + 1 if wrapper and not wrapper.sure else self._end, sudden
+            )
+            return words or (
+                self._ignored_before(wrapper) if wrapper and _ABORTED.search(wrapper.evidence) else None
+            )
         return self._with_lead_up(first)
 
-    def wait(self) -> tuple[list[str], str]:
+    def hang_evidence(self) -> tuple[list[str], str]:
         """The lines that tell most about a hang, and the advice that goes with them."""
         distinct: dict[str, Line] = {}
         for line in reversed(self._others):
@@ -207,7 +217,7 @@ class Ending:
         ranked = []
         passed: set[str] = set()
         for line in distinct.values():
-            if line.process not in passed and (rank := self._telling(line)):
+            if line.process not in passed and (rank := self._hang_relevance(line)):
                 ranked.append((rank, line))
             if _MILESTONE.search(line.text) and not _WAITING.search(line.text):
                 passed.add(line.process)
@@ -221,22 +231,22 @@ class Ending:
         """A site knows its own lines better than the rules for an error without a signature do."""
         late = (
             Reason(line.offset, log.clip(line.whole), entry, sure=False)
-            for line in self._lines[-_LAST_WORDS:]
+            for line in self._lines[-_LAST_LINES:]
             if (entry := self._signatures.signature_of(line.whole))
         )
         for reason in (*faults, *late):
             if reason.signature and reason.signature.name not in self._signatures.shipped:
                 yield reason
 
-    def _telling(self, line: Line) -> int:
+    def _hang_relevance(self, line: Line) -> int:
         if hint := self._hint(line):
             # Any wait of one process makes the others say this.
             return 2 if hint.name in ("rank_waiting", "slow_health_check") else 5
-        if _SHRUGGED.search(line.text) and not _WAITING.search(line.text):
+        if _TOLERATED.search(line.text) and not _WAITING.search(line.text):
             return 0
-        if _COMPLAINT.search(line.text) or line.level in ("E", "C", "F"):
+        if _ERROR_LINE.search(line.text) or line.level in ("E", "C", "F"):
             return 4
-        return 3 if _WAITING.search(line.text) else 1 if _TROUBLE.search(line.text) else 0
+        return 3 if _WAITING.search(line.text) else 1 if _ERROR_WORD.search(line.text) else 0
 
     def _hint(self, line: Line) -> Signature | None:
         hints = (entry for entry in self._signatures if entry.harmless and entry.advice)
@@ -247,11 +257,13 @@ class Ending:
         """Whether it shows its process going about its work."""
         if line.level not in ("", "D", "I") or line.text.startswith(" ") or ' HTTP/1.1" 5' in line.text:
             return False
-        return not any(pattern.search(line.text) for pattern in (_AFTERMATH, _TROUBLE, _COMPLAINT, _WAITING))
+        return not any(
+            pattern.search(line.text) for pattern in (_SHUTDOWN, _ERROR_WORD, _ERROR_LINE, _WAITING)
+        )
 
-    def _outlived(self, traceback: Traceback) -> bool:
+    def _survived_traceback(self, traceback: Traceback) -> bool:
         last = traceback.chain[-1].line
-        if traceback.opening.calm or last.calm or _SHRUGGED.search(traceback.heading):
+        if traceback.opening.below_error or last.below_error or _TOLERATED.search(traceback.heading):
             return True
         if traceback.reports_usage or (traceback.ends_thread and self.went_on(last.offset)):
             return True
@@ -264,16 +276,16 @@ class Ending:
     def _is_announced(self, traceback: Traceback) -> bool:
         """As the end of its process."""
         wrapper = self._signatures.signature_of(traceback.heading, wrapper=True)
-        return traceback.ends_process or bool(wrapper and wrapper.fatal and not traceback.opening.calm)
+        return traceback.ends_process or bool(wrapper and wrapper.fatal and not traceback.opening.below_error)
 
     def _is_uncaught(self, traceback: Traceback) -> bool:
         """The interpreter printed it as it went, and a segfault in its teardown is no news."""
         last = traceback.chain[-1].line
         return not (traceback.opening.stamped or traceback.ends_thread or self.went_on(last.offset))
 
-    def _is_farewell(self, traceback: Traceback) -> bool:
+    def _is_final(self, traceback: Traceback) -> bool:
         last = traceback.chain[-1].line
-        if last.calm or traceback.reports_usage:
+        if last.below_error or traceback.reports_usage:
             return False
         return not any(line.offset > last.offset for line in self._steps)
 
@@ -281,7 +293,7 @@ class Ending:
         chain = [
             raised
             for raised in traceback.chain
-            if not self._is_echo(raised) and not self._signatures.excuses(raised.line.whole)
+            if not self._is_wrapper(raised) and not self._signatures.is_harmless(raised.line.whole)
         ]
         if not chain:
             return None
@@ -297,11 +309,11 @@ class Ending:
                 (last, None),
             )
         cited = {each.line.text: each for each in (known, last, chain[0])}.values()
-        evidence = "; ".join(f"{log.clip(each.line.whole)} {each.sequel}".strip() for each in cited)
+        evidence = "; ".join(f"{log.clip(each.line.whole)} {each.details}".strip() for each in cited)
         sure = self._is_announced(traceback) or bool(signature and not detail and signature.fatal)
         return Reason(traceback.opening.offset, evidence, signature, detail, sure, raised=True)
 
-    def _is_echo(self, raised: Raised) -> bool:
+    def _is_wrapper(self, raised: Raised) -> bool:
         if raised.name == "SystemExit" and " " in raised.message:
             return False
         text = raised.summary
@@ -330,7 +342,9 @@ class Ending:
             line
             for line in lines
             if line.offset > since
-            and not (line.calm or _SHRUGGED.search(line.text) or self._signatures.excuses(line.whole))
+            and not (
+                line.below_error or _TOLERATED.search(line.text) or self._signatures.is_harmless(line.whole)
+            )
             and not self._signatures.signature_of(line.whole, wrapper=True)
         ]
 
@@ -341,7 +355,7 @@ class Ending:
         vague = blame.COLLECTIVE.search(reason.evidence) or _VAGUE.search(reason.detail)
         explained = native or vague or name == "graph_capture" or _BUILD.search(reason.detail)
         lead_up = self._lead_up(reason.offset, steps=3 if explained else 1)
-        lines = [line for line in lead_up if _COMPLAINT.search(line.text)]
+        lines = [line for line in lead_up if _ERROR_LINE.search(line.text)]
         if not lines:
             return reason
         named = [(line, self._signatures.signature_of(line.whole)) for line in lines]
@@ -351,27 +365,29 @@ class Ending:
         cited = dict.fromkeys((log.clip(line.whole), log.clip(lines[-1].whole), reason.evidence))
         return replace(reason, evidence="; ".join(cited), signature=signature or reason.signature)
 
-    def _ignored_before(self, echo: Reason) -> Reason | None:
+    def _ignored_before(self, wrapper: Reason) -> Reason | None:
         """An exception that was said to be ignored, where an abort is the very next thing."""
-        steps = [line.offset for line in self._steps if line.offset < echo.offset]
+        steps = [line.offset for line in self._steps if line.offset < wrapper.offset]
         lasts = (each.chain[-1].line for each in reversed(self._tracebacks))
-        last = next((line for line in lasts if max(steps, default=-1) < line.offset < echo.offset), None)
-        return Reason(last.offset, log.clip(last.whole), sure=False) if last and not last.calm else None
+        last = next((line for line in lasts if max(steps, default=-1) < line.offset < wrapper.offset), None)
+        return (
+            Reason(last.offset, log.clip(last.whole), sure=False) if last and not last.below_error else None
+        )
 
-    def _parting_words(self, offset: int, sudden: bool) -> Reason | None:
+    def _last_error_line(self, offset: int, sudden: bool) -> Reason | None:
         lines = self._lead_up(offset)
-        recent = [line.offset for line in self._lines if line.offset < offset][-_LAST_WORDS:]
+        recent = [line.offset for line in self._lines if line.offset < offset][-_LAST_LINES:]
         # The HIP runtime does say why before it segfaults.
         late = [line for line in lines if line.offset in recent and (not sudden or _HIP_LOG.match(line.text))]
-        complaints = [line for line in lines if _COMPLAINT.search(line.text) or line.level in ("E", "C", "F")]
+        errors = [line for line in lines if _ERROR_LINE.search(line.text) or line.level in ("E", "C", "F")]
         for line in late:
             if entry := self._signatures.signature_of(line.whole):
-                sure = line in complaints and line.offset == recent[-1]
+                sure = line in errors and line.offset == recent[-1]
                 return Reason(line.offset, log.clip(line.whole), entry, sure=sure)
-        complaints = complaints or [line for line in late if _TROUBLE.search(line.text)]
-        if not complaints:
+        errors = errors or [line for line in late if _ERROR_WORD.search(line.text)]
+        if not errors:
             return None
-        last = complaints[-1]
-        kind = blame.of_last_words(last.text, starting=self._starting) if last in late else None
-        evidence = "; ".join(dict.fromkeys(log.clip(line.whole) for line in (complaints[0], last)))
+        last = errors[-1]
+        kind = blame.of_last_line(last.text, starting=self._starting) if last in late else None
+        evidence = "; ".join(dict.fromkeys(log.clip(line.whole) for line in (errors[0], last)))
         return Reason(last.offset, evidence, kind, log.clip(last.text), sure=False)

@@ -1,6 +1,5 @@
 """Follows a growing log and notes the lines that match a fatal signature."""
 
-import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,18 +7,21 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from servegate import clock
 from servegate.diagnosis import log
 from servegate.diagnosis.signatures import Signature, Signatures
 
 _CHUNK = 1 << 18
 _CONTEXT = 1024
 """Bytes on either side of a match that count as its line. No signature is longer."""
-_LOOK_ALIKES = 20
+_FALSE_MATCHES = 20
 """After this many of one text in a chunk only the chunk's end is read, or a flood would stall the scan."""
 
 
 @dataclass(frozen=True)
 class Hit:
+    """A line that matched a fatal signature, and when it was read."""
+
     signature: Signature
     line: str
     offset: int
@@ -27,7 +29,7 @@ class Hit:
     seen: float
 
 
-class Sieve:
+class Prefilter:
     """Tells in one pass which of many texts a chunk may hold.
 
     A search for each text, or one regular expression for all, is several times slower. Wherever a
@@ -63,26 +65,26 @@ class Sieve:
 
 
 class Scanner:
-    """Memory stays flat: it keeps only the first and the latest hit of each signature."""
+    """Follows one log. To keep memory flat, it has only the first and latest hit of each signature."""
 
     def __init__(self, path: Path, signatures: Signatures) -> None:
         self.path = path
         self.signatures = signatures
         self.hits: list[Hit] = []
         self._fatal = [entry for entry in signatures if entry.fatal and not entry.harmless]
-        self._sieve = Sieve(text.encode() for entry in self._fatal for text in entry.match)
+        self._prefilter = Prefilter(text.encode() for entry in self._fatal for text in entry.match)
         self._position = 0
         self._known_size = 0
         self._floor = 0
 
     def scan(self, seconds: float = float("inf"), *, final: bool = False) -> None:
         """Read on for at most this long. `final` says that the last line will not grow."""
-        deadline = time.monotonic() + seconds
+        deadline = clock.monotonic() + seconds
         end = log.size(self.path)
         # What is still to come of a line may make it harmless, so it waits for one more look.
         settled = final or end == self._known_size
         self._known_size = end
-        while self._position < end and time.monotonic() < deadline:
+        while self._position < end and clock.monotonic() < deadline:
             start = max(0, self._position - 2 * _CONTEXT)
             stop = min(end, self._position + _CHUNK)
             chunk = log.read(self.path, start, stop - start + _CONTEXT)
@@ -98,15 +100,15 @@ class Scanner:
         self.hits = [hit for hit in self.hits if not survived(hit)]
 
     def skip_to(self, offset: int) -> None:
-        """The server has outlived all that it wrote before this."""
+        """The server has survived all that it wrote before this."""
         self._floor = offset
         self._position = max(self._position, offset)
         self.dismiss(lambda hit: hit.offset < offset)
 
     def _search(self, chunk: bytes, start: int, stop: int) -> None:
         """Note the matches that end between the position and `stop`."""
-        candidates = self._sieve.candidates(chunk)
-        now = time.monotonic()
+        candidates = self._prefilter.candidates(chunk)
+        now = clock.monotonic()
         for signature in self._fatal if candidates else ():
             for text in signature.match:
                 if (wanted := text.encode()) not in candidates:
@@ -120,7 +122,7 @@ class Scanner:
                         self._note(Hit(signature, log.clip(line, text), start + begin, now))
                         break
                     rejected += 1
-                    at = end if rejected < _LOOK_ALIKES else max(end, stop - start - _CONTEXT)
+                    at = end if rejected < _FALSE_MATCHES else max(end, stop - start - _CONTEXT)
 
     def _note(self, hit: Hit) -> None:
         same = [other for other in (*self.hits, hit) if other.signature is hit.signature]

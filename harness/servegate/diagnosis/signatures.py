@@ -32,6 +32,8 @@ _ASSIGNED = re.compile(r"[A-Z_]*=")
 
 
 class Signature(Spec):
+    """Text that a log may hold, and what it means."""
+
     name: str = Field(min_length=1)
     match: tuple[Annotated[str, StringConstraints(pattern=r"^[^\r\n]*\S[^\r\n]*$", max_length=200)], ...]
     """Plain text. Any one of them in a line will do."""
@@ -65,6 +67,8 @@ class Signature(Spec):
 
 @dataclass(frozen=True)
 class Signatures:
+    """The table of signatures, in the order in which they are tried."""
+
     entries: tuple[Signature, ...]
     """Where several match one line, the first counts."""
     shipped: frozenset[str] = frozenset()
@@ -74,7 +78,7 @@ class Signatures:
         return iter(self.entries)
 
     def is_failure_line(self, line: str, text: str) -> bool:
-        """Whether `text` stands in this line as a report of a failure, and not as a look-alike."""
+        """Whether `text` stands in this line as a report of a failure, and not as a false match."""
         before, found, after = line.partition(text)
         if not found or _QUOTED.search(MARGIN.sub("", before, count=1)):
             return False
@@ -83,9 +87,9 @@ class Signatures:
         # Part of a variable's name, in a listing of the environment.
         if text.isupper() and text.isidentifier() and before.endswith("_") and _ASSIGNED.match(after):
             return False
-        return not self.excuses(line)
+        return not self.is_harmless(line)
 
-    def excuses(self, line: str) -> bool:
+    def is_harmless(self, line: str) -> bool:
         return any(entry.harmless and entry.found_in(line) for entry in self)
 
     def signature_of(self, line: str, *, wrapper: bool = False) -> Signature | None:

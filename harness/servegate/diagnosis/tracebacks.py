@@ -24,6 +24,8 @@ _BOILERPLATE = re.compile(
 
 @dataclass
 class Raised:
+    """One exception of a traceback."""
+
     line: Line
     name: str
     message: str
@@ -41,7 +43,7 @@ class Raised:
         return "".join(self.frames[-1:])
 
     @property
-    def sequel(self) -> str:
+    def details(self) -> str:
         """What the later lines add, errors first: a compiler's come after pages of commands."""
         # Triton quotes the kernel, points at a place in it, and only then says what is wrong.
         carets = [number for number, text in enumerate(self.more[:-1]) if text.strip() == "^"]
@@ -56,11 +58,13 @@ class Raised:
     @property
     def summary(self) -> str:
         heading = not self.message or re.search(r":$|^\d+ validation errors? for", self.message)
-        return log.clip(f"{self.line.text} {self.sequel}" if heading else self.line.text)
+        return log.clip(f"{self.line.text} {self.details}" if heading else self.line.text)
 
 
 @dataclass
 class Traceback:
+    """A chain of exceptions that one process printed."""
+
     opening: Line
     heading: str
     """What its process said to introduce it."""
@@ -81,7 +85,9 @@ class Traceback:
         return any("/usage_lib.py:" in frame for raised in self.chain for frame in raised.frames)
 
 
-class _Stream:
+class _TracebackParser:
+    """Takes the lines of one process in turn, and adds its tracebacks to `found`."""
+
     def __init__(self, found: list[Traceback]) -> None:
         self._found = found
         self._previous: Line | None = None
@@ -185,11 +191,11 @@ class _Stream:
 def tracebacks(lines: Iterable[Line]) -> tuple[list[Traceback], list[Line]]:
     """The tracebacks in the order in which they began, and all the other lines."""
     found: list[Traceback] = []
-    streams: dict[str, _Stream] = {}
+    streams: dict[str, _TracebackParser] = {}
     others = []
     for line in lines:
         if line.stream not in streams:
-            streams[line.stream] = _Stream(found)
+            streams[line.stream] = _TracebackParser(found)
         if not streams[line.stream].take(line) and line.text:
             others.append(line)
     return [each for each in found if each.chain], others

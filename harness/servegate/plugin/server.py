@@ -7,11 +7,14 @@ from typing import Any
 import requests
 
 from servegate.catalog.cell import Cell
-from servegate.client import control
+from servegate.client.client import Client, chat_body
+from servegate.client.endpoint import Endpoint
 
 
 @dataclass(frozen=True)
 class Server:
+    """A cell's server, ready for requests."""
+
     cell: Cell
     url: str
     """The root, such as `http://127.0.0.1:20000`, without `/v1`."""
@@ -28,16 +31,16 @@ class Server:
 
     def chat(self, message: str, **fields: Any) -> str:
         """The content of a greedy reply to one user message."""
-        body = {"messages": [{"role": "user", "content": message}], **fields}
+        body = chat_body(message) | fields
         return str(self._ask("/v1/chat/completions", body)["message"]["content"] or "")
 
     def _ask(self, route: str, fields: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        body = {"model": self.model, "temperature": 0, "max_tokens": 256, **fields}
-        with control.session(self.url) as session:
-            # The watchdog judges a stall first, where it can.
-            patience = 2 * self.cell.timeouts.stall + 60
-            reply = session.post(self.url + route, json=body, headers=self.headers, timeout=patience)
+        client = Client(Endpoint(self.url, self.model), self.headers)
+        # The watchdog judges a stall first, where it can.
+        timeout = 2 * self.cell.timeouts.stall + 60
+        body = client.greedy({"max_tokens": 256, **fields})
+        reply = client.request(route, timeout, body, connect_timeout=timeout)
         if not reply.ok:
             raise requests.HTTPError(
                 f"HTTP {reply.status_code} from {route}: {reply.text[:300]}", response=reply

@@ -11,7 +11,8 @@ from servegate.assets.weights import Weights
 from servegate.backends.registry import backend_for
 from servegate.backends.tiers.capacity import tier_tokens
 from servegate.catalog.cell import Cell
-from servegate.client import control
+from servegate.client.client import Client
+from servegate.client.stop_strings import stops_work
 from servegate.config.options import Options
 from servegate.diagnosis import log
 from servegate.gates import judgement as required
@@ -29,7 +30,6 @@ from servegate.gates.offload.proof import prove_offload
 from servegate.gates.perf.point import Point
 from servegate.gates.perf.profiler import profiling
 from servegate.gates.perf.spec import FixedLength
-from servegate.gates.quick_check.questions import stops_work
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.judgement import judge_perf
 from servegate.progress import Status
@@ -295,6 +295,6 @@ class Bench:
             self._cell,
             self._recorder.result.used,
             log=log.ends(self._recorder.folder / "server.log"),
-            metrics=control.fetch(supervisor.endpoint, "/metrics"),
+            metrics=Client(supervisor.endpoint).fetch("/metrics"),
         )
         outcome.judgement = judge_offload(outcome.offload)

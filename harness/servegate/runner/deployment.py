@@ -13,7 +13,7 @@ from functools import partial
 from servegate.backends.launch import HOST
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
-from servegate.client.control import as_served
+from servegate.client.client import as_served
 from servegate.client.endpoint import Endpoint
 from servegate.config.options import Options
 from servegate.diagnosis.signatures import load_signatures
@@ -284,7 +284,7 @@ class Deployment:
         )
         supervisor.await_ready(self._status.progress, meanwhile)
         used = self._recorder.result.used
-        used.settings, used.changed_settings = supervisor.effective()
+        used.settings, used.changed_settings = supervisor.settings, supervisor.changed_settings
         return supervisor
 
     def _stop_instances(self) -> Fault | None:

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from servegate.backends.base import Backend, Requested
 from servegate.catalog.cell import Cell
-from servegate.client import control
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
 from servegate.diagnosis.diagnosis import Diagnosis
@@ -26,7 +26,10 @@ from servegate.serving.watchdog import Watchdog, WatchMode, save_hang
 
 
 class Supervisor:
-    """`instances` is empty for a server that is not ours, and otherwise ends with the engine."""
+    """Waits for one server to be ready, and then watches it.
+
+    `instances` is empty for a server that is not ours, and otherwise ends with the engine.
+    """
 
     def __init__(
         self,
@@ -43,11 +46,15 @@ class Supervisor:
         self.cell = cell
         self.backend = backend
         self.endpoint = endpoint
+        self.settings: dict[str, JsonValue] = {}
+        """As the engine reported them once it was ready."""
+        self.changed_settings: dict[str, Setting] = {}
+        """Those that are not what the cell asked for."""
+        self._fetch = Client(endpoint).fetch
         self._engine = instances[-1] if instances else None
         self._gpus = gpus
         self._source = source
         self._diagnoses = [Diagnosis(instance, signatures) for instance in instances]
-        self._settings: dict[str, JsonValue] = {}
         self._watchdog = Watchdog(
             endpoint,
             self._diagnoses,
@@ -60,13 +67,16 @@ class Supervisor:
         """Raises `FaultError` unless the server comes up. `tick` is called at every poll and may raise."""
         offsets: list[int] = []
 
-        def mark() -> None:
+        def note_log_sizes() -> None:
             offsets[:] = [log.size(diagnosis.instance.log) for diagnosis in self._diagnoses]
 
         timeout = self.cell.timeouts.start
-        custom = self.cell.backend == "custom"
         probe = EngineProbe(
-            self.endpoint, attached=not self._engine, custom=custom, timeout=timeout, mark=mark
+            self.endpoint,
+            attached=not self._engine,
+            custom=bool(self.cell.command),
+            timeout=timeout,
+            before_generation=note_log_sizes,
         )
         try:
             await_probe(
@@ -86,22 +96,16 @@ class Supervisor:
         for diagnosis, offset in zip(self._diagnoses, offsets, strict=True):
             diagnosis.mark_ready(offset)
         self._watchdog.start()
-        self._settings = self.backend.effective(
+        self.settings = self.backend.effective(
             self._fetch, log.ends(self._engine.log) if self._engine else ""
         )
-        lengths = (
-            probe.context_length,
-            self._settings.get("context_length"),
-            self.backend.requested(self.cell).context_length,
-        )
+        requested = self.backend.requested(self.cell)
+        lengths = (probe.context_length, self.settings.get("context_length"), requested.context_length)
         length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
         self.endpoint = replace(self.endpoint, context_length=length)
         if probe.context_length:
-            self._settings["context_length"] = probe.context_length
-
-    def effective(self) -> tuple[dict[str, JsonValue], dict[str, Setting]]:
-        """The settings that the engine reported once ready, and those that are not what was asked."""
-        return dict(self._settings), changed(self.backend.requested(self.cell), self._settings)
+            self.settings["context_length"] = probe.context_length
+        self.changed_settings = _changed(requested, self.settings)
 
     def counters(self) -> Counters:
         """As the engine reports them now."""
@@ -134,14 +138,11 @@ class Supervisor:
         """Stop watching. To be called before the server is stopped, which would look like a crash."""
         self._watchdog.close()
 
-    def _fetch(self, route: str) -> str | None:
-        return control.fetch(self.endpoint, route)
-
     def _readings(self) -> tuple[Reading, ...]:
         return tuple(self._source.reading(gpu) for gpu in self._gpus)
 
 
-def changed(requested: Requested, settings: Mapping[str, JsonValue]) -> dict[str, Setting]:
+def _changed(requested: Requested, settings: Mapping[str, JsonValue]) -> dict[str, Setting]:
     unasked = asdict(Requested())
     differences = {}
     for name, asked in asdict(requested).items():

@@ -1,12 +1,12 @@
 """Records what the server and its GPUs do during a measurement: counters, a timeline and the energy."""
 
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from servegate import clock
 from servegate.node.gpus import Reading
 from servegate.record.activity import Activity, Counters, Energy, Timeline
 from servegate.record.verdict import FaultError
@@ -15,10 +15,14 @@ from servegate.serving.watchdog import Watchdog
 POINTS = 120
 LONGEST_GAP = 3.0
 """Seconds between power readings beyond which InferenceX, too, gives no energy figure."""
+_INTERVAL = 1.0
+_STALE = 3.0
 
 
 @dataclass(frozen=True)
-class Sample:
+class TelemetrySample:
+    """The engine's counters and the GPUs' readings at one moment."""
+
     time: float
     counters: Counters
     readings: tuple[Reading, ...]
@@ -28,7 +32,7 @@ class Sample:
         return _total([reading.power_w for reading in self.readings])
 
 
-def timeline(samples: Sequence[Sample]) -> Timeline:
+def timeline(samples: Sequence[TelemetrySample]) -> Timeline:
     """Evenly thinned, with the first and the last sample kept. A series with no value is left out."""
     if len(samples) > POINTS:
         samples = [samples[round(i * (len(samples) - 1) / (POINTS - 1))] for i in range(POINTS)]
@@ -61,7 +65,7 @@ def timeline(samples: Sequence[Sample]) -> Timeline:
     )
 
 
-def energy(samples: Sequence[Sample]) -> Energy:
+def energy(samples: Sequence[TelemetrySample]) -> Energy:
     """By the trapezoid rule. The first and the last sample are the ends of the window."""
     known = [(sample.time, power) for sample in samples if (power := sample.power_w) is not None]
     if not known:
@@ -85,12 +89,8 @@ def _round(value: float | None, digits: int) -> float | None:
     return None if value is None else round(value, digits)
 
 
-_INTERVAL = 1.0
-_STALE = 3.0
-
-
 class Observation:
-    """A `Watch`. Without `read_gpus` it takes no telemetry."""
+    """The `Watch` of one measurement. It records the `Activity`, with telemetry if given `read_gpus`."""
 
     def __init__(
         self,
@@ -102,18 +102,18 @@ class Observation:
         read_gpus: Callable[[], tuple[Reading, ...]] | None,
     ) -> None:
         self._watchdog = watchdog
-        self._pulse = watchdog.pulse
+        self._tracker = watchdog.tracker
         self._progress = progress
         self._lag = counter_lag
         self._read_counters = read_counters
         self._read_gpus = read_gpus
-        self._samples: list[Sample] = []
+        self._samples: list[TelemetrySample] = []
         self._before = Counters()
         self._after: Counters | None = None
         self._window: tuple[float, float] = (0, float("inf"))
 
     def beat(self) -> None:
-        self._pulse.beat()
+        self._tracker.beat()
 
     def check(self) -> None:
         if fault := self._watchdog.fault:
@@ -126,11 +126,11 @@ class Observation:
     def measuring(self) -> Iterator[None]:
         self._before, self._after = self._settled_counters(), None
         self.check()
-        self._window = (time.monotonic(), float("inf"))
+        self._window = (clock.monotonic(), float("inf"))
         self._sample()
         yield
         self._sample()
-        self._window = (self._window[0], time.monotonic())
+        self._window = (self._window[0], clock.monotonic())
         self._after = self._settled_counters()
 
     @contextmanager
@@ -138,7 +138,7 @@ class Observation:
         over = threading.Event()
 
         def repeat() -> None:
-            while not over.wait(_INTERVAL) and not self._watchdog.fault:
+            while not clock.wait(over, _INTERVAL) and not self._watchdog.fault:
                 self._sample()
 
         if self._read_gpus:
@@ -152,7 +152,7 @@ class Observation:
         """Of the measured window; after a fault, as far as it got, or else of the warm-up."""
         start, end = self._window
         samples = sorted((s for s in self._samples if start <= s.time <= end), key=lambda s: s.time)
-        after = self._pulse.counters if self._after is None else self._after
+        after = self._tracker.counters if self._after is None else self._after
         if samples and self._after is not None:
             samples[-1] = replace(samples[-1], counters=after)
         # Without a first reading, a counter's whole life would pass for its growth.
@@ -165,19 +165,19 @@ class Observation:
 
     def _sample(self) -> None:
         if self._read_gpus:
-            now = time.monotonic()
-            counters = self._pulse.counters if now - self._pulse.counted < _STALE else Counters()
-            self._samples.append(Sample(now, counters, self._read_gpus()))
+            now = clock.monotonic()
+            counters = self._tracker.counters if now - self._tracker.counters_at < _STALE else Counters()
+            self._samples.append(TelemetrySample(now, counters, self._read_gpus()))
 
     def _settled_counters(self) -> Counters:
         """The counters once they have caught up with the requests so far."""
         counters = self._read()
         # Only /metrics trails. Older ATOM has none, and gives its speculation counters as they are.
         if self._lag and counters.output_tokens is not None:
-            deadline = time.monotonic() + self._lag
-            while time.monotonic() < deadline and not self._watchdog.fault:
-                self._pulse.reset_timer()
-                time.sleep(0.05)
+            deadline = clock.monotonic() + self._lag
+            while clock.monotonic() < deadline and not self._watchdog.fault:
+                self._tracker.reset_timer()
+                clock.sleep(0.05)
             counters = self._read()
         return counters
 
@@ -185,8 +185,8 @@ class Observation:
         """Time spent on our own request is not the engine's stall."""
         if self._watchdog.fault:
             return Counters()
-        self._pulse.reset_timer()
+        self._tracker.reset_timer()
         counters = self._read_counters()
-        self._pulse.count(counters)
-        self._pulse.reset_timer()
+        self._tracker.record(counters)
+        self._tracker.reset_timer()
         return counters

@@ -1,15 +1,18 @@
 """Watches a ready server for the rest of its life, and judges it by progress alone."""
 
 import json
+import logging
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
-from servegate.client import control
+from servegate import clock
+from servegate.client.background import start_thread
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
 from servegate.diagnosis.diagnosis import Diagnosis
@@ -19,40 +22,50 @@ from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, Verdict
 from servegate.runtimes.base import Instance
 
+logger = logging.getLogger(__name__)
+
 _WORK = ("output_tokens", "computed_tokens", "spec_steps")
+_POLL = 0.2
+_SAMPLE = 1.0
+_SILENCE = 3.0
+"""Seconds without progress that confirm a fatal line, and seconds that a port may stay closed."""
+_IN_FLIGHT = 1.5
+"""Tokens that arrive this soon after a fatal line may have been made before it."""
+_HANG_SECONDS = 5
+_HANG_PROCESSES = 32
 
 
-class ProgressSigns:
-    """Times are `time.monotonic()`."""
+class ProgressTracker:
+    """When the server last made progress, going by tokens and by its counters."""
 
     def __init__(self, counter_lag: float) -> None:
-        self.latest = time.monotonic()
+        self.timer_start = clock.monotonic()
         """When progress was last noticed, or began to be expected."""
-        self.proven = 0.0
+        self.worked_after = 0.0
         """The server is known to have worked after this."""
         self.counters = Counters()
-        self.counted = 0.0
+        self.counters_at = 0.0
         self._lag = counter_lag
 
     def beat(self) -> None:
-        self.latest = self.proven = time.monotonic()
+        self.timer_start = self.worked_after = clock.monotonic()
 
     def reset_timer(self) -> None:
         """Nothing was asked of the server until now."""
-        self.latest = time.monotonic()
+        self.timer_start = clock.monotonic()
 
-    def count(self, counters: Counters) -> None:
+    def record(self, counters: Counters) -> None:
         if counters == Counters():
             return
-        now = time.monotonic()
+        now = clock.monotonic()
         if advanced(self.counters, counters):
             # The work may have been done right after the previous reading, however old that is.
-            self.latest = now
-            self.proven = max(self.proven, self.counted - self._lag)
-        self.counters, self.counted = counters, now
+            self.timer_start = now
+            self.worked_after = max(self.worked_after, self.counters_at - self._lag)
+        self.counters, self.counters_at = counters, now
 
 
-def load(counters: Counters) -> float:
+def _in_engine(counters: Counters) -> float:
     return (counters.running or 0) + (counters.waiting or 0)
 
 
@@ -66,15 +79,7 @@ def advanced(before: Counters, after: Counters) -> bool:
         return True
     # A long prefill shows only in these two, but a request that merely arrives may move them too.
     prefilled = grew(before.prompt_tokens, after.prompt_tokens) or grew(before.kv_use, after.kv_use)
-    return prefilled and load(after) <= load(before)
-
-
-_POLL = 0.2
-_SAMPLE = 1.0
-_SILENCE = 3.0
-"""Seconds without progress that confirm a fatal line, and seconds that a port may stay closed."""
-_IN_FLIGHT = 1.5
-"""Tokens that arrive this soon after a fatal line may have been made before it."""
+    return prefilled and _in_engine(after) <= _in_engine(before)
 
 
 @dataclass(frozen=True)
@@ -86,7 +91,10 @@ class WatchMode:
 
 
 class Watchdog:
-    """The thread that judges sends no request, so a server that hangs cannot hang it."""
+    """Sets `fault` once the server exits, logs a fatal line, closes its port or stalls.
+
+    The thread that decides sends no request, so a server that hangs cannot hang it.
+    """
 
     def __init__(
         self,
@@ -97,124 +105,130 @@ class Watchdog:
         read_counters: Callable[[], Counters],
         save_hang: Callable[[], None],
     ) -> None:
-        self.pulse = ProgressSigns(endpoint.dialect.counter_lag)
+        self.tracker = ProgressTracker(endpoint.dialect.counter_lag)
         self.fault: Fault | None = None
         self._endpoint = endpoint
+        self._client = Client(endpoint)
         self._diagnoses = diagnoses
         self._stall = stall
         self._read_counters = read_counters
         self._save_hang = save_hang
-        self._demand: WatchMode | None = None
+        self._mode: WatchMode | None = None
         self._refused: tuple[float, str] | None = None
         self._answered = 0.0
         """When the latest of our own generations that succeeded was sent."""
         self._log_at_progress = (0.0, 0)
         self._over = threading.Event()
-        self._trial: threading.Thread | None = None
-        self._judge = self._every(_POLL, self._look)
+        self._generation: Future[None] | None = None
+        self._poller = self._every(_POLL, self.poll)
 
     def start(self) -> None:
         for thread in (
-            self._judge,
-            self._every(_SAMPLE, self._count),
+            self._poller,
+            self._every(_SAMPLE, self._poll_counters),
             self._every(_SAMPLE, self._check_port),
         ):
             thread.start()
 
     def close(self) -> None:
         self._over.set()
-        if self._judge.is_alive():
-            self._judge.join(timeout=1)
+        if self._poller.is_alive():
+            self._poller.join(timeout=1)
 
     @contextmanager
-    def expecting(self, demand: WatchMode) -> Iterator[None]:
-        outer = self._demand
-        self.pulse.reset_timer()
-        self._demand = demand
+    def expecting(self, mode: WatchMode) -> Iterator[None]:
+        outer = self._mode
+        self.tracker.reset_timer()
+        self._mode = mode
         try:
             yield
         finally:
-            self._demand = outer
+            self._mode = outer
 
     def settle(self) -> Fault | None:
         """Wait until the server has either shown a fault or answered again, for a few seconds."""
-        start = time.monotonic()
-        if not self._over.wait(_SAMPLE):
+        start = clock.monotonic()
+        if not clock.wait(self._over, _SAMPLE):
             self._try_generation()
-        while self._answered < start and time.monotonic() - start < 2 * _SILENCE:
-            if self._over.wait(_POLL / 4):
+        while self._answered < start and clock.monotonic() - start < 2 * _SILENCE:
+            if clock.wait(self._over, _POLL / 4):
                 break
         # An exit is certain, but its diagnosis may have a long log to read.
         if any(diagnosis.instance.exit() for diagnosis in self._diagnoses):
-            self._over.wait(60)
+            clock.wait(self._over, 60)
         return self.fault
 
     def _every(self, seconds: float, step: Callable[[], None]) -> threading.Thread:
         def repeat() -> None:
             try:
-                while not self._over.wait(seconds):
+                while not clock.wait(self._over, seconds):
                     step()
             except Exception as error:  # noqa: BLE001 - a watchdog that died in silence would hang the run
                 cause = log.clip(f"the watchdog failed: {error!r}")
-                self._declare(Fault(verdict=Verdict.INTERNAL, cause=cause, advice="Please report this."))
+                self._set_fault(Fault(verdict=Verdict.INTERNAL, cause=cause, advice="Please report this."))
 
         return threading.Thread(target=repeat, name="servegate-watchdog", daemon=True)
 
-    def _declare(self, fault: Fault) -> None:
+    def _set_fault(self, fault: Fault) -> None:
         if not self._over.is_set():
+            logger.debug("fault: %s: %s", fault.verdict.value, self._endpoint.redact(fault.cause))
             self.fault = fault
             self._over.set()
 
-    def _count(self) -> None:
-        demand = self._demand
+    def _poll_counters(self) -> None:
+        mode = self._mode
         # Metrics cost the server time, so they are read only when tokens do not already tell.
-        if demand and (
-            demand.telemetry or not demand.timed or time.monotonic() - self.pulse.proven > _SAMPLE
+        if mode and (
+            mode.telemetry or not mode.timed or clock.monotonic() - self.tracker.worked_after > _SAMPLE
         ):
-            self.pulse.count(self._read_counters())
+            self.tracker.record(self._read_counters())
 
     def _check_port(self) -> None:
-        reason = control.refusal(self._endpoint)
-        self._refused = (self._refused or (time.monotonic(), reason)) if reason else None
+        reason = self._client.connect_error()
+        self._refused = (self._refused or (clock.monotonic(), reason)) if reason else None
 
     def _try_generation(self) -> None:
         def attempt() -> None:
-            sent = time.monotonic()
-            if control.generates(self._endpoint, 2 * _SILENCE):
+            sent = clock.monotonic()
+            if self._client.generates(2 * _SILENCE):
                 self._answered = sent
 
-        if self._trial is None or not self._trial.is_alive():
-            self._trial = trial = threading.Thread(target=attempt, name="servegate-trial", daemon=True)
-            trial.start()
+        if self._generation is None or self._generation.done():
+            self._generation = start_thread(attempt)
 
-    def _look(self) -> None:
-        deaths = (diagnosis.death() for diagnosis in self._diagnoses)
-        fault = next(filter(None, deaths), None) or self._fatal_line() or self._gone() or self._stalled()
+    def poll(self) -> None:
+        """Look for a fault once."""
+        exits = (diagnosis.exit_fault() for diagnosis in self._diagnoses)
+        fault = (
+            next(filter(None, exits), None) or self._fatal_line() or self._port_closed() or self._stalled()
+        )
         if fault:
             if fault.verdict is Verdict.HUNG:
                 self._save_hang()
-            self._declare(fault)
+            self._set_fault(fault)
 
     def _fatal_line(self) -> Fault | None:
         for diagnosis in self._diagnoses:
             scanner = diagnosis.scanner
             scanner.scan(_POLL)
-            scanner.dismiss(lambda hit: hit.seen < max(self.pulse.proven - _IN_FLIGHT, self._answered))
+            scanner.dismiss(
+                lambda hit: hit.seen < max(self.tracker.worked_after - _IN_FLIGHT, self._answered)
+            )
             if not scanner.hits:
                 continue
             since = min(hit.seen for hit in scanner.hits)
-            if self._demand and self._demand.timed:
-                since = max(since, self.pulse.latest)
+            if self._mode and self._mode.timed:
+                since = max(since, self.tracker.timer_start)
             else:
                 # No client is reporting, so only a request of our own can clear the server.
                 self._try_generation()
-            if time.monotonic() - since > _SILENCE:
-                return diagnosis.lingering()
+            if clock.monotonic() - since > _SILENCE:
+                return diagnosis.fatal_line_fault()
         return None
 
-    def _gone(self) -> Fault | None:
+    def _port_closed(self) -> Fault | None:
         refused = self._refused
-        if refused is None or time.monotonic() - refused[0] < _SILENCE - _SAMPLE / 2:
+        if refused is None or clock.monotonic() - refused[0] < _SILENCE - _SAMPLE / 2:
             return None
         event = f"the server at {self._endpoint.url} went away"
         advice = "Read the server's own log."
@@ -223,35 +237,31 @@ class Watchdog:
         return Fault(verdict=Verdict.CRASHED, cause=event, evidence=refused[1], advice=advice)
 
     def _stalled(self) -> Fault | None:
-        demand, pulse = self._demand, self.pulse
-        if demand is None or not (demand.timed or load(pulse.counters)):
-            pulse.reset_timer()
+        mode, tracker = self._mode, self.tracker
+        if mode is None or not (mode.timed or _in_engine(tracker.counters)):
+            tracker.reset_timer()
         engine = self._diagnoses[-1] if self._diagnoses else None
-        if engine and self._log_at_progress[0] != pulse.latest:
-            self._log_at_progress = (pulse.latest, log.size(engine.instance.log))
-        if time.monotonic() - pulse.latest <= self._stall:
+        if engine and self._log_at_progress[0] != tracker.timer_start:
+            self._log_at_progress = (tracker.timer_start, log.size(engine.instance.log))
+        if clock.monotonic() - tracker.timer_start <= self._stall:
             return None
         cause = f"the server made no progress for {self._stall:g} s"
         evidence = "no token arrived, and the engine gave no counters"
-        if pulse.counted > pulse.latest:
-            running, waiting = pulse.counters.running or 0, pulse.counters.waiting or 0
+        if tracker.counters_at > tracker.timer_start:
+            running, waiting = tracker.counters.running or 0, tracker.counters.waiting or 0
             evidence = f"its counters stood still, with {running:g} requests running and {waiting:g} waiting"
-        unseen = "one step" if pulse.counted > pulse.latest else "a prefill"
+        unseen = "one step" if tracker.counters_at > tracker.timer_start else "a prefill"
         advice = f"See hang/ for its state at the time. If {unseen} can take this long, raise timeouts.stall."
         if engine:
             return engine.hang(cause, evidence, advice, after=self._log_at_progress[1])
         return Fault(verdict=Verdict.HUNG, cause=cause, evidence=evidence, advice=advice)
 
 
-_HANG_SECONDS = 5
-_HANG_PROCESSES = 32
-
-
 def save_hang(
     folder: Path, endpoint: Endpoint, instances: Sequence[Instance], gpus: Sequence[Gpu], source: GpuSource
 ) -> None:
     """Any of these may hang too, so they run side by side and the late ones are left behind."""
-    deadline = time.monotonic() + _HANG_SECONDS
+    deadline = clock.monotonic() + _HANG_SECONDS
 
     def save(name: str, read: Callable[[], str | None], mask: Callable[[str], str] = endpoint.redact) -> None:
         # A full disk must not hide the hang.
@@ -259,27 +269,27 @@ def save_hang(
             if text := read():
                 write_atomically(folder / name, mask(text))
 
-    def side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    def in_parallel(jobs: Sequence[Callable[[], None]]) -> None:
         threads = [threading.Thread(target=job, name="servegate-hang", daemon=True) for job in jobs]
         for thread in threads:
             thread.start()
         for thread in threads:
-            thread.join(max(0, deadline - time.monotonic()))
+            thread.join(max(0, deadline - clock.monotonic()))
 
     def stacks(instance: Instance) -> None:
         def dump(pid: int) -> None:
             argv = ["py-spy", "dump", "--nonblocking", "--pid", str(pid)]
             save(f"stacks-{instance.name}-{pid}.txt", partial(instance.run, argv, _HANG_SECONDS - 1))
 
-        side_by_side([partial(dump, pid) for pid in instance.pids()[:_HANG_PROCESSES]])
+        in_parallel([partial(dump, pid) for pid in instance.pids()[:_HANG_PROCESSES]])
 
     def gpu_state() -> str:
         readings = [{"index": gpu.index, **asdict(source.reading(gpu))} for gpu in gpus]
         return json.dumps(readings, indent=2) + "\n"
 
-    side_by_side(
+    in_parallel(
         [
-            partial(save, "metrics.txt", partial(control.fetch, endpoint, "/metrics")),
+            partial(save, "metrics.txt", partial(Client(endpoint).fetch, "/metrics")),
             partial(save, "gpus.json", gpu_state, mask=str),
             *(partial(stacks, instance) for instance in instances),
         ]

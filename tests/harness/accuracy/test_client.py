@@ -4,9 +4,9 @@ import threading
 import pytest
 import requests
 
+from servegate.client.client import route
 from servegate.client.endpoint import Dialect, Endpoint
-from servegate.client.reply import route
-from servegate.gates.accuracy.client import Client
+from servegate.gates.accuracy.client import EvalClient
 from servegate.gates.accuracy.messages import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
@@ -19,11 +19,13 @@ PROMPT = {"model": "stand-in", "prompt": SUM, "max_tokens": 16}
 CHAT = {"model": "stand-in", "messages": [{"role": "user", "content": SUM}], "max_tokens": 16}
 
 
-def ask(url, bodies=(PROMPT,), *, beat=lambda: None, timeout=None, **endpoint):
-    spec = AccuracyTask(task="gsm8k", concurrency=1, timeout=timeout)
+def ask(url, bodies=(PROMPT,), *, beat=lambda: None, timeout=None, concurrency=1, **endpoint):
+    spec = AccuracyTask(task="gsm8k", concurrency=concurrency, timeout=timeout)
     replies = {}
     job = LmEvalJob(spec=spec, name="short", data=None, output=".")
-    Client(job, Endpoint(url, "stand-in", **endpoint), beat=beat, answered=replies.__setitem__).ask(bodies)
+    EvalClient(job, Endpoint(url, "stand-in", **endpoint), beat=beat, answered=replies.__setitem__).ask(
+        bodies
+    )
     return list(replies.values())
 
 
@@ -112,6 +114,28 @@ def test_the_first_failed_request_ends_the_run_and_is_not_tried_again(answer, ve
     assert said in fault.cause + fault.evidence + fault.advice
     assert "s3cret" not in fault.model_dump_json()
     assert len(server.requests) == 1
+
+
+def test_as_many_requests_are_in_flight_as_the_task_asks_for():
+    everyone = threading.Barrier(100, timeout=60)
+
+    def answer(request):
+        everyone.wait()
+        return completion(request.body["prompt"])
+
+    with scripted(answer) as server:
+        replies = ask(server.url, [{"prompt": str(n)} for n in range(200)], concurrency=100)
+    assert sorted(int(reply.text) for reply in replies) == list(range(200))
+
+
+def test_a_failure_does_not_wait_for_the_requests_in_flight():
+    over = threading.Event()
+    with scripted(lambda request: (500, b"") if "chat" in request.path else over.wait() and b"") as server:
+        try:
+            with pytest.raises(FaultError, match="question 1 failed"):
+                ask(server.url, [PROMPT, CHAT], concurrency=2, timeout=60)
+        finally:
+            over.set()
 
 
 def test_a_closed_port_is_invalid():

@@ -13,7 +13,7 @@ import pytest
 import requests
 
 from servegate.backends.registry import backend_for
-from servegate.client import control
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.serving import watchdog
 
@@ -44,7 +44,7 @@ class Engine:
         return [json.loads(frame) for frame in frames[:-2]]
 
     def fetch(self, route):
-        return control.fetch(self.endpoint, route, timeout=30)
+        return Client(self.endpoint).fetch(route, timeout=30)
 
     def counters(self):
         return self.backend.counters(self.server.cell, self.fetch)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from servegate.backends.registry import BACKENDS
-from servegate.client.control import as_served
+from servegate.client.client import as_served
 from servegate.client.endpoint import Endpoint
 
 from support.canned_replies import scripted

@@ -1,4 +1,4 @@
-"""A watchdog that only takes notes."""
+"""A `Watch` that only records its calls."""
 
 from contextlib import contextmanager
 

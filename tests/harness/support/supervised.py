@@ -1,4 +1,4 @@
-"""A supervisor over a scripted server, with its waits cut to a fifth."""
+"""A supervisor over a scripted server."""
 
 import json
 import time
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
+from servegate import clock
 from servegate.backends.base import Backend, Requested
 from servegate.catalog.cell import Cell, Model
 from servegate.client.endpoint import Dialect, Endpoint
@@ -14,19 +15,11 @@ from servegate.diagnosis.signatures import load_signatures
 from servegate.node.gpus import NoGpus
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.serving import readiness, telemetry, watchdog
-from servegate.serving import readiness as probe
 from servegate.serving.supervisor import Supervisor
 
 from support.scripted import ScriptedInstance, scripted_server
 
 SIGNATURES = load_signatures(Site())
-_WAITS = {
-    watchdog: ("_POLL", "_SAMPLE", "_SILENCE", "_IN_FLIGHT"),
-    readiness: ("_POLL", "_LINGER", "_LOG_DELAY"),
-    probe: ("_PAUSE", "_UNREACHABLE"),
-    telemetry: ("_INTERVAL",),
-}
 
 
 @dataclass
@@ -49,7 +42,9 @@ class JsonBackend(Backend):
         return dict(self.settings)
 
 
-class Bench:
+class Scenario:
+    """A scripted server and its process, and the supervisors that a test puts over them."""
+
     def __init__(self, folder, server):
         self.folder = folder
         self.server = server
@@ -59,7 +54,7 @@ class Bench:
     def supervisor(
         self, instances=None, *, engine=None, dialect=None, key=None, gpus=(), source=None, **cell
     ):
-        cell = {"backend": "vllm", "timeouts": {"start": 60, "stall": 60}} | cell
+        cell = {"backend": "vllm", "timeouts": {"start": 300, "stall": 300}} | cell
         supervisor = Supervisor(
             Cell(id="m-c", model=Model(name="m", repo="m"), **cell),
             engine or JsonBackend(),
@@ -85,14 +80,11 @@ class Bench:
 
 
 @pytest.fixture
-def bench(tmp_path, monkeypatch):
-    for module, names in _WAITS.items():
-        for name in names:
-            monkeypatch.setattr(module, name, getattr(module, name) / 5)
+def scenario(tmp_path):
     with scripted_server() as server:
-        bench = Bench(tmp_path, server)
-        yield bench
-        for supervisor in bench.supervisors:
+        scenario = Scenario(tmp_path, server)
+        yield scenario
+        for supervisor in scenario.supervisors:
             supervisor.close()
 
 
@@ -113,9 +105,10 @@ def await_fault(watch, step=lambda: None):
     raise AssertionError("the watchdog found nothing")
 
 
-def outlast(watch, seconds, step=lambda: None):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
+def check_for(watch, seconds, step=lambda: None):
+    """Check as a measurement does, for this long by `servegate.clock`."""
+    deadline = clock.monotonic() + seconds
+    while clock.monotonic() < deadline:
         step()
         watch.check()
         time.sleep(0.02)

@@ -1,20 +1,19 @@
 """Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
 
-import asyncio
 import re
-import time
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
+from functools import partial
+from itertools import islice
 
-import aiohttp
-from pydantic import JsonValue
-
+from servegate import clock
+from servegate.client.background import start_thread
+from servegate.client.client import Body, Client
 from servegate.client.endpoint import Endpoint
-from servegate.client.reply import KEY_ADVICE, Reply, ReplyReader, RequestError, excerpt, route, streamed
-from servegate.client.tls import tls_context
+from servegate.client.reply import KEY_ADVICE, Reply, RequestError, excerpt
 from servegate.gates.accuracy.messages import LmEvalJob
 from servegate.record.verdict import FaultError, Verdict, fault_error
-
-Body = dict[str, JsonValue]
 
 # Longer than any shipped stall limit, so that the watchdog is the one to name a hang.
 _QUEUE_SECONDS = 1800
@@ -26,7 +25,9 @@ _KIMI_ANSWER_START = "<|open|>response<|sep|>"
 _KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_of_msg\|>")
 
 
-class Client:
+class EvalClient:
+    """Keeps the task's `concurrency` of requests in flight. Callbacks run on the thread that asks."""
+
     def __init__(
         self,
         job: LmEvalJob,
@@ -40,62 +41,50 @@ class Client:
         self._beat = beat
         self._answered = answered
         self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
-        self._last_beat = 0.0
 
     def ask(self, bodies: Sequence[Body]) -> None:
-        try:
-            asyncio.run(self._ask_all(bodies))
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        client = Client(self._endpoint)
+        output, over = threading.Event(), threading.Event()
 
-    async def _ask_all(self, bodies: Sequence[Body]) -> None:
-        tls = tls_context() if self._endpoint.url.lower().startswith("https:") else True
-        # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
-        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls)
-        session = aiohttp.ClientSession(
-            connector=connector,
-            headers=self._endpoint.headers,
-            timeout=aiohttp.ClientTimeout(),
-        )
+        def on_output() -> None:
+            if over.is_set():
+                raise CancelledError
+            output.set()
+
         waiting = enumerate(bodies)
-        async with session, asyncio.TaskGroup() as group:
-            for _ in range(min(self._job.spec.concurrency, len(bodies))):
-                group.create_task(self._ask_in_turn(session, waiting))
-
-    async def _ask_in_turn(self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Body]]) -> None:
-        for index, body in waiting:
-            try:
-                async with asyncio.timeout(self._timeout):
-                    reply = await self._ask_one(session, body)
-            except RequestError as error:
-                raise self._failed(index, error) from None
-            except aiohttp.ClientError as error:
-                broken = RequestError("the connection broke", evidence=f"{type(error).__name__}: {error}")
-                raise self._failed(index, broken) from None
-            except TimeoutError:
-                raise fault_error(
-                    Verdict.INVALID,
-                    f"question {index} got no whole answer within {self._timeout:g} s",
-                    advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
-                ) from None
-            _split_thought(reply, body)
-            _cut_at_stop(reply, body)
-            self._answered(index, reply)
-
-    async def _ask_one(self, session: aiohttp.ClientSession, body: Body) -> Reply:
-        async with session.post(
-            self._endpoint.url + route(body),
-            json=streamed(body, self._endpoint.dialect),
-            allow_redirects=False,
-        ) as response:
-            reader = ReplyReader(response.status)
-            async for data in response.content.iter_any():
-                if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
-                    self._last_beat = time.monotonic()
+        running: dict[Future[Reply], tuple[int, float]] = {}
+        try:
+            while True:
+                for index, body in islice(waiting, self._job.spec.concurrency - len(running)):
+                    future = start_thread(partial(client.stream, body, on_output))
+                    running[future] = index, clock.monotonic() + self._timeout
+                if not running:
+                    return
+                wait(running, _BEAT_SECONDS, FIRST_COMPLETED)
+                if output.is_set():
+                    output.clear()
                     self._beat()
-                if reader.done:
-                    break
-            return reader.finish()
+                for future, (index, deadline) in list(running.items()):
+                    if future.done():
+                        del running[future]
+                        self._finish(index, bodies[index], future)
+                    elif clock.monotonic() > deadline:
+                        raise fault_error(
+                            Verdict.INVALID,
+                            f"question {index} got no whole answer within {self._timeout:g} s",
+                            advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
+                        )
+        finally:
+            over.set()
+
+    def _finish(self, index: int, body: Body, future: Future[Reply]) -> None:
+        try:
+            reply = future.result()
+        except RequestError as error:
+            raise self._failed(index, error) from None
+        _split_thought(reply, body)
+        _cut_at_stop(reply, body)
+        self._answered(index, reply)
 
     def _failed(self, index: int, error: RequestError) -> FaultError:
         evidence = excerpt(error.evidence, self._endpoint)

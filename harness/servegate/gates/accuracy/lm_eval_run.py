@@ -13,9 +13,10 @@ from lm_eval.loggers import EvaluationTracker
 from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompletionsAPI
 from pydantic import JsonValue
 
+from servegate.client.client import Body
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.client.reply import Reply
-from servegate.gates.accuracy.client import Body, Client
+from servegate.gates.accuracy.client import EvalClient
 from servegate.gates.accuracy.grader import Grader
 from servegate.gates.accuracy.messages import LmEvalJob, LmEvalReport, LmEvalTarget, PromptsBuilt
 from servegate.gates.accuracy.rows import content_hash
@@ -93,7 +94,7 @@ class LmEvalRun:
             texts[index] = self._grader.graded_text(reply)
             self._report(LmEvalReport(graded=self._grader.grade(instances[index], reply)))
 
-        client = Client(self._job, endpoint, beat=lambda: self._report(LmEvalReport()), answered=answered)
+        client = EvalClient(self._job, endpoint, beat=lambda: self._report(LmEvalReport()), answered=answered)
         client.ask([body | {"model": target.model} for body in bodies])
         return texts
 

@@ -1,14 +1,14 @@
 """Shows that a KV offload tier works: fill the cache, push it out of the GPU, ask again."""
 
 import random
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
 from pydantic import JsonValue
 
-from servegate.client.completions import command, complete
+from servegate import clock
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import Reply, RequestError, excerpt
 from servegate.record.activity import Counters, OffloadProof
@@ -29,19 +29,22 @@ _WORDS = (
 )
 
 
-class Server(Protocol):
+class OffloadServer(Protocol):
     """What the proof needs of a supervisor."""
 
     @property
     def endpoint(self) -> Endpoint: ...
 
-    def counters(self) -> Counters: ...
+    @property
+    def settings(self) -> Mapping[str, JsonValue]: ...
 
-    def effective(self) -> tuple[Mapping[str, JsonValue], object]: ...
+    def counters(self) -> Counters: ...
 
 
 @dataclass
 class _Prompt:
+    """A long prompt that hides a code, and the answers that it got before it left the GPU."""
+
     text: str
     code: str
     tokens: int
@@ -61,28 +64,31 @@ def _agree(one: Reply, other: Reply) -> bool:
     return long.text.startswith(short.text) if overshot and short.text else long.text == short.text
 
 
-def prove_offload(supervisor: Server, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
+def prove_offload(server: OffloadServer, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
     """`forced`: the acceptance length is forced, so that only an answer's first token is the model's."""
     try:
-        return _Trial(supervisor, watch, seed, forced).run()
+        return _ProofRun(server, watch, seed, forced).run()
     except RequestError as error:
         watch.check()
-        evidence = excerpt(error.evidence, supervisor.endpoint)
+        evidence = excerpt(error.evidence, server.endpoint)
         raise fault_error(
             Verdict.INVALID, f"a request of the offload proof failed: {error}", evidence=evidence
         ) from None
 
 
-class _Trial:
-    def __init__(self, server: Server, watch: Watch, seed: int, forced: bool) -> None:
+class _ProofRun:
+    """One run of the proof against one server."""
+
+    def __init__(self, server: OffloadServer, watch: Watch, seed: int, forced: bool) -> None:
         self._answer_tokens = 1 if forced else _ANSWER_TOKENS
         # Kimi's and DeepSeek's tokenizers keep a space apart from digits, so a lone token would be the space.
         self._question = "As said above, the door code is" + (" " if forced else "")
         self._server = server
         self._endpoint = server.endpoint
+        self._client = Client(server.endpoint)
         self._watch = watch
         self._random = random.Random(f"offload {seed}")
-        pool = server.effective()[0].get("kv_pool_tokens")
+        pool = server.settings.get("kv_pool_tokens")
         self._pool = int(pool) if isinstance(pool, int | float) and pool > 0 else None
         self._tokens_per_word = 1.0
         self._pushed = 0
@@ -128,7 +134,7 @@ class _Trial:
         if self._endpoint.dialect.flush is None:
             return False
         try:
-            command(self._endpoint, self._watch, self._endpoint.dialect.flush, timeout=_FLUSH_SECONDS)
+            self._client.command(self._endpoint.dialect.flush, self._watch, timeout=_FLUSH_SECONDS)
         except RequestError:
             return False
         return True
@@ -157,11 +163,11 @@ class _Trial:
         return proof
 
     def _settled_counters(self) -> Counters:
-        settled = time.monotonic() + self._endpoint.dialect.counter_lag
-        while (left := settled - time.monotonic()) > 0:
+        settled = clock.monotonic() + self._endpoint.dialect.counter_lag
+        while (left := settled - clock.monotonic()) > 0:
             self._watch.beat()
             self._watch.check()
-            time.sleep(min(left, 0.2))
+            clock.sleep(min(left, 0.2))
         return self._server.counters()
 
     def _filler(self, tokens: int) -> str:
@@ -173,7 +179,7 @@ class _Trial:
         return " ".join(self._random.choices(_WORDS, k=count))
 
     def _ask(self, prompt: str, max_tokens: int) -> Reply:
-        reply = complete(self._endpoint, self._watch, {"prompt": prompt, "max_tokens": max_tokens})
+        reply = self._client.complete({"prompt": prompt, "max_tokens": max_tokens}, self._watch)
         self._watch.beat()
         return reply
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from servegate.client.completions import command
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import RequestError, excerpt
 from servegate.record.verdict import FaultError, Verdict, fault_error
@@ -31,7 +31,7 @@ def profiling(endpoint: Endpoint, watch: Watch) -> Iterator[None]:
 def _call(endpoint: Endpoint, watch: Watch, action: str, timeout: float) -> None:
     path = f"/{action}_profile"
     try:
-        command(endpoint, watch, path, timeout=timeout)
+        Client(endpoint).command(path, watch, timeout=timeout)
     except RequestError as error:
         watch.check()
         raise fault_error(

@@ -2,27 +2,24 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from pydantic import JsonValue
 
 from servegate.backends.base import Requested
-from servegate.client.completions import complete
+from servegate.client.client import Body, Client, chat_body
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import KEY_ADVICE, Reply, RequestError, excerpt
-from servegate.client.stop_strings import candidates, goes_on
+from servegate.client.stop_strings import PromptClient, try_stop_strings
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 _SUM = "What is 17 + 25?"
 _RIGHT = re.compile(r"(?<![\d.])42(?!\.?\d)|42\.0|forty.two", re.IGNORECASE)
 _EXAMPLES = "Question: What is 3 + 4?\nAnswer: 7\n\nQuestion: What is 12 + 19?\nAnswer: 31\n\n"
-_COUNTING = "Go on counting: one, two, three, four,"
 _RIDDLE = "How many whole numbers below 30 are sums of two different primes? Think, then answer briefly."
 _THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
-_WENT_ON = "the reply went on past the stop string"
-_SHORT_TOKENS = 24
 _THOUGHT_TOKENS = 256
-_STOP_TOKENS = 1024
-"""Room to think first, and then to count."""
 _CHAT_TOKENS = 4096
 _TOOL_NAME = "get_weather"
 _TOOL: JsonValue = {
@@ -37,38 +34,31 @@ _TOOL: JsonValue = {
 
 def quick_check(endpoint: Endpoint, requested: Requested, watch: Watch) -> list[str]:
     """Raises `FaultError`, naming the check that failed. Gives a note for a check that could not tell."""
-    probe = _Probe(endpoint, watch)
-    probe.basics()
+    check = _QuickCheck(endpoint, watch)
+    check.basics()
     if "stop" not in endpoint.dialect.unsupported:
-        probe.stop()
+        check.stop()
     if requested.reasoning_parser:
-        probe.reasoning()
+        check.reasoning()
     if requested.tool_parser:
-        probe.tool_call()
-    return probe.notes
+        check.tool_call()
+    return check.notes
 
 
-def stops_work(endpoint: Endpoint, watch: Watch, *, chat: bool = False) -> bool | None:
-    """Whether any stop string ends a reply, on chat or on completions. None where that cannot be told."""
-    probe = _Probe(endpoint, watch, chat_only=chat)
-    try:
-        probe.stop()
-    except FaultError as error:
-        watch.check()
-        return False if _WENT_ON in error.fault.cause else None
-    return None if probe.notes else True
+class _QuickCheck:
+    """Each public method is one check, and raises `FaultError` if the server fails it."""
 
-
-class _Probe:
-    def __init__(self, endpoint: Endpoint, watch: Watch, *, chat_only: bool = False) -> None:
+    def __init__(self, endpoint: Endpoint, watch: Watch) -> None:
         self._endpoint = endpoint
         self._watch = watch
-        self._chat_tokens = min(_CHAT_TOKENS, (endpoint.context_length or 2 * _CHAT_TOKENS) // 2)
-        self._chat_only = chat_only
+        self._client = Client(endpoint)
+        self._prompts = PromptClient(endpoint, watch)
+        self._chat_tokens = endpoint.reply_budget(_CHAT_TOKENS)
         self.notes: list[str] = []
 
     def basics(self) -> None:
-        reply = self._short("17 + 25", f"{_EXAMPLES}Question: {_SUM}\nAnswer:")
+        with self._requests_of("17 + 25"):
+            reply = self._prompts.ask(f"{_EXAMPLES}Question: {_SUM}\nAnswer:")
         if not reply.streamed:
             raise self._failed("streaming", "a streamed request was answered in one piece")
         if not reply.prompt_tokens or not reply.completion_tokens:
@@ -76,34 +66,22 @@ class _Probe:
         if _RIGHT.search(reply.text):
             return
         # A reasoning model may start to think aloud on a bare prompt, so it gets a fair second go.
-        try:
-            reply = complete(self._endpoint, self._watch, self._chat(_SUM))
-        except RequestError as error:
-            if not error.refused:
-                raise self._broken("17 + 25", error) from None
+        with self._requests_of("17 + 25"):
+            try:
+                reply = self._client.complete(self._chat(_SUM), self._watch)
+            except RequestError as error:
+                if not error.refused:
+                    raise
         self._check_sum(reply)
 
     def stop(self) -> None:
-        """One stop string that ends the reply is proof, since an engine may miss others by their tokens."""
-        ignored: list[tuple[str, str]] = []
-        room = _SHORT_TOKENS
-        reply = self._short("stop", _COUNTING)
-        if reply.reasoning and not candidates(_COUNTING, reply):
-            room = min(_STOP_TOKENS, self._chat_tokens)
-            reply = self._short("stop", _COUNTING, max_tokens=room)
-        for stop, end in candidates(_COUNTING, reply).items():
-            text = self._short("stop", _COUNTING, stop=[stop], max_tokens=room).text
-            _, found, rest = text.partition(stop)
-            if not goes_on(text[end:]) or (found and not goes_on(rest)):
-                return
-            if found:
-                ignored.append((stop, text))
-        if ignored:
-            stop, text = ignored[0]
-            raise self._failed("stop", f"{_WENT_ON} {stop!r}", text)
-        self.notes.append(
-            "The quick check could not tell whether stop strings work: the reply was too short, or varied."
-        )
+        with self._requests_of("stop"):
+            result = try_stop_strings(self._prompts)
+        if result.works is None:
+            why = "the reply was too short, or varied"
+            self.notes.append(f"The quick check could not tell whether stop strings work: {why}.")
+        elif not result.works:
+            raise self._failed("stop", f"the reply went on past the stop string {result.stop!r}", result.text)
 
     def reasoning(self) -> None:
         reply = self._ask("reasoning", self._chat(_SUM))
@@ -144,33 +122,24 @@ class _Probe:
         if not _RIGHT.search(said):
             raise self._failed("17 + 25", "the answer is not 42", said if said.strip() else "(nothing)")
 
-    def _chat(self, question: str) -> dict[str, JsonValue]:
-        return {"messages": [{"role": "user", "content": question}], "max_tokens": self._chat_tokens}
+    def _chat(self, question: str) -> Body:
+        return chat_body(question) | {"max_tokens": self._chat_tokens}
 
-    def _short(self, check: str, prompt: str, **more: JsonValue) -> Reply:
-        """On completions, which every model can do, unless the server has only chat."""
-        fields: dict[str, JsonValue] = {"max_tokens": _SHORT_TOKENS, **more}
-        if not self._chat_only:
-            try:
-                return complete(self._endpoint, self._watch, {"prompt": prompt, **fields})
-            except RequestError as error:
-                if error.status not in (404, 405):
-                    raise self._broken(check, error) from None
-                self._chat_only = True
-        return self._ask(check, self._chat(prompt) | fields)
+    def _ask(self, check: str, body: Body) -> Reply:
+        with self._requests_of(check):
+            return self._client.complete(body, self._watch)
 
-    def _ask(self, check: str, body: dict[str, JsonValue]) -> Reply:
+    @contextmanager
+    def _requests_of(self, check: str) -> Iterator[None]:
+        """A request that fails in the block fails the check, unless the watchdog knows better."""
         try:
-            return complete(self._endpoint, self._watch, body)
+            yield
         except RequestError as error:
-            raise self._broken(check, error) from None
-
-    def _broken(self, check: str, error: RequestError) -> FaultError:
-        self._watch.check()
-        if error.unauthorized:
-            evidence = excerpt(error.evidence, self._endpoint)
-            return fault_error(Verdict.CONFIG, f"quick check: {error}", evidence=evidence, advice=KEY_ADVICE)
-        return self._failed(check, f"the request failed: {error}", error.evidence)
+            self._watch.check()
+            if not error.unauthorized:
+                raise self._failed(check, f"the request failed: {error}", error.evidence) from None
+            cause, evidence = f"quick check: {error}", excerpt(error.evidence, self._endpoint)
+            raise fault_error(Verdict.CONFIG, cause, evidence=evidence, advice=KEY_ADVICE) from None
 
     def _failed(self, check: str, what: str, evidence: str = "") -> FaultError:
         return fault_error(

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +13,8 @@ from servegate.assets import weights
 from servegate.backends.launch import Checkpoint
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell
-from servegate.client import control
+from servegate.client.background import run_watched
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.config.site import Site
 from servegate.diagnosis import log
@@ -102,9 +102,9 @@ class Replay:
 
     def _replay(self, endpoint: Endpoint, watch: Watch) -> Perf:
         if self._agentx is None:
-            _meanwhile(watch, lambda: self._set_up(watch.progress), ours=True)
+            run_watched(watch, lambda: self._set_up(watch.progress), beat=True)
         if not Path(self._tokenizer).is_dir():
-            _meanwhile(watch, lambda: self._fetch(watch.progress), ours=True)
+            run_watched(watch, lambda: self._fetch(watch.progress), beat=True)
         assert self._agentx
         self._check_fit(endpoint.context_length)
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -113,7 +113,7 @@ class Replay:
         with agentx.scratch_folder() as scratch:
             source = corpus.locate(self._spec, self._cell)
             if source:
-                _meanwhile(watch, lambda: corpus.stage(source, scratch / "traces"), ours=True)
+                run_watched(watch, lambda: corpus.stage(source, scratch / "traces"), beat=True)
             argv = agentx.arguments(
                 endpoint,
                 scratch / "traces" if source else self._spec.traces,
@@ -180,9 +180,7 @@ class Replay:
                 until(lambda: traffic.ended is not None)
         if traffic.profiled.waiting:
             # AgentX gives up sooner than the watchdog. A frozen engine must still be called hung.
-            _meanwhile(
-                watch, lambda: control.generates(endpoint, 2 * self._cell.timeouts.stall + 30), ours=False
-            )
+            run_watched(watch, lambda: Client(endpoint).generates(2 * self._cell.timeouts.stall + 30))
         until(lambda: False)
         ended = process.exit()
         assert ended
@@ -288,24 +286,3 @@ class Replay:
             log_tail=log.tail(self._log),
         )
         return FaultError(fault)
-
-
-def _meanwhile(watch: Watch, work: Callable[[], object], *, ours: bool) -> None:
-    """Keep the watch while `work` runs. Time spent on work of `ours` is no stall of the server's."""
-    errors: list[Exception] = []
-
-    def attempt() -> None:
-        try:
-            work()
-        except Exception as error:  # noqa: BLE001 - raised again below
-            errors.append(error)
-
-    thread = threading.Thread(target=attempt, name="servegate-replay", daemon=True)
-    thread.start()
-    while thread.is_alive():
-        if ours:
-            watch.beat()
-        watch.check()
-        thread.join(_POLL)
-    if errors:
-        raise errors[0]

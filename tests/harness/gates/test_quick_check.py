@@ -5,7 +5,8 @@ import pytest
 
 from servegate.backends.base import Requested
 from servegate.client.endpoint import Endpoint
-from servegate.gates.quick_check.questions import quick_check, stops_work
+from servegate.client.stop_strings import stops_work
+from servegate.gates.quick_check.questions import quick_check
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 from support.canned_replies import events, scripted

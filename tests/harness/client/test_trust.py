@@ -5,12 +5,11 @@ import ssl
 import pytest
 import trustme
 
-from servegate.client import control
-from servegate.client.completions import complete
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.client.reply import RequestError
 from servegate.errors import InputError
-from servegate.gates.accuracy.client import Client
+from servegate.gates.accuracy.client import EvalClient
 from servegate.gates.accuracy.messages import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
@@ -23,16 +22,16 @@ BODY = {"model": "m", "prompt": "a b", "max_tokens": 2}
 
 
 def probe(endpoint):
-    control.request(endpoint, "/v1/completions", 60, BODY)
+    Client(endpoint).request("/v1/completions", 60, BODY)
 
 
 def quick_check(endpoint):
-    complete(endpoint, QuietWatch(), BODY)
+    Client(endpoint).complete(BODY, QuietWatch())
 
 
 def evaluation(endpoint):
     job = LmEvalJob(spec=AccuracyTask(task="gsm8k"), name="gsm8k", data=None, output=".")
-    Client(job, endpoint, beat=lambda: None, answered=lambda *_: None).ask([BODY])
+    EvalClient(job, endpoint, beat=lambda: None, answered=lambda *_: None).ask([BODY])
 
 
 @pytest.fixture

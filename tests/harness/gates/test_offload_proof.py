@@ -8,7 +8,7 @@ import pytest
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
-from servegate.client import control
+from servegate.client.client import Client
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.gates.offload.gate import judge_offload
 from servegate.gates.offload.proof import prove_offload
@@ -40,8 +40,8 @@ def supervised(dialect, *, told_pool=POOL, **settings):
         )
         yield SimpleNamespace(
             endpoint=endpoint,
-            counters=lambda: backend.counters(cell, lambda route: control.fetch(endpoint, route)),
-            effective=lambda: ({"kv_pool_tokens": told_pool} if told_pool else {}, {}),
+            counters=lambda: backend.counters(cell, Client(endpoint).fetch),
+            settings={"kv_pool_tokens": told_pool} if told_pool else {},
         )
 
 
@@ -87,7 +87,7 @@ def test_an_answer_that_only_overshoots_further_is_held(again, tokens, held):
         supervisor = SimpleNamespace(
             endpoint=Endpoint(server.url, "m"),
             counters=lambda: Counters(offload_hits=len(server.requests)),
-            effective=lambda: ({"kv_pool_tokens": 256}, {}),
+            settings={"kv_pool_tokens": 256},
         )
         proof = prove_offload(supervisor, QuietWatch(), 1)
     assert proof.answers_held == (proof.prompts if held else 0)
@@ -142,6 +142,6 @@ def test_under_forced_acceptance_the_one_token_is_the_code_and_not_the_space_bef
         supervisor = SimpleNamespace(
             endpoint=Endpoint(server.url, "kimi", Dialect()),
             counters=lambda: Counters(offload_hits=len(asked)),
-            effective=lambda: ({"kv_pool_tokens": 1000}, {}),
+            settings={"kv_pool_tokens": 1000},
         )
         assert prove_offload(supervisor, QuietWatch(), 1, forced=True).answers_held == held

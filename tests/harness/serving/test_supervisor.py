@@ -8,7 +8,7 @@ import requests
 
 from servegate.backends.registry import backend_for
 from servegate.catalog.cell import Cell, Model
-from servegate.client import control
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.node.gpus import NoGpus
 from servegate.runtimes.process import ProcessInstance
@@ -48,20 +48,20 @@ def supervised(folder, dialect, stall=60, **settings):
 
 def ask(endpoint):
     with suppress(requests.RequestException):
-        control.request(endpoint, "/v1/completions", 0.5, {"model": "m", "prompt": "Hi", "max_tokens": 8})
+        Client(endpoint).request("/v1/completions", 0.5, {"model": "m", "prompt": "Hi", "max_tokens": 8})
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "atom", "transformers"])
 def test_each_dialect_comes_up(tmp_path, dialect):
     with supervised(tmp_path, dialect) as supervisor:
-        assert control.generates(supervisor.endpoint, 60)
+        assert Client(supervisor.endpoint).generates(60)
         assert supervisor.fault() is None
 
 
 @pytest.mark.parametrize("routes", [("/v1/completions", "/v1/chat/completions"), ("/v1/chat/completions",)])
 def test_the_one_token_probe_is_greedy(routes):
     with scripted(lambda request: b'{"choices": [{}]}' if request.path in routes else (404, b"")) as server:
-        assert control.generates(Endpoint(server.url, "m"), 60)
+        assert Client(Endpoint(server.url, "m")).generates(60)
     assert {request.body["temperature"] for request in server.requests} == {0}
 
 

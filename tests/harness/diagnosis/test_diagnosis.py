@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from servegate.diagnosis import log, scanner
 from servegate.diagnosis.diagnosis import Diagnosis
-from servegate.diagnosis.scanner import Scanner, Sieve
+from servegate.diagnosis.scanner import Prefilter, Scanner
 from servegate.runtimes.base import Exit
 
 from support.data import shared_data
@@ -25,7 +25,7 @@ def engine(tmp_path):
 def died(engine, text, code=1, **ending):
     engine.write(text)
     engine.ended = Exit(code, **ending)
-    return Diagnosis(engine, SIGNATURES).death()
+    return Diagnosis(engine, SIGNATURES).exit_fault()
 
 
 def test_real_vllm_with_its_worker_killed_is_explained_by_the_first_cause(engine):
@@ -165,4 +165,10 @@ def test_a_line_that_arrives_in_pieces_is_judged_whole(engine):
 
 @given(st.binary(max_size=40), st.binary(min_size=1, max_size=30), st.binary(max_size=40))
 def test_the_sieve_never_misses_a_text(before, text, after):
-    assert text in Sieve([text]).candidates(before + text + after)
+    assert text in Prefilter([text]).candidates(before + text + after)
+
+
+def test_the_tail_of_a_hung_engine_is_not_our_own_polling(tmp_path):
+    polls = 'INFO:     127.0.0.1:57538 - "GET /metrics HTTP/1.1" 200 OK\n' * 1500
+    (file := tmp_path / "server.log").write_text(f"loading\nstep 41\n{polls}")
+    assert log.tail(file) == ["loading", "step 41"]

@@ -51,7 +51,7 @@ def diagnose(tmp_path):
         if code is None:
             return diagnosis.hang("silent", "no probe", "Wait longer.")
         engine.ended = Exit(code)
-        return diagnosis.death()
+        return diagnosis.exit_fault()
 
     return diagnose
 
@@ -336,7 +336,7 @@ def test_only_a_server_that_was_ready_is_said_to_live_on(tmp_path, serving):
     if serving:
         diagnosis.mark_ready(0)
     engine.write("serve: error: unrecognized arguments: --x\n")
-    cause = diagnosis.lingering().cause
+    cause = diagnosis.fatal_line_fault().cause
     assert ("though its process lives" in cause, "never became ready" in cause) == (serving, not serving)
 
 
@@ -383,7 +383,7 @@ def test_a_start_outlives_a_look_alike_and_not_the_loss_of_a_rank(tmp_path, line
     diagnosis = Diagnosis(engine, SIGNATURES)
     diagnosis.scanner.scan(final=True)
     assert diagnosis.scanner.hits
-    assert diagnosis.is_lost(math.inf) == lost
+    assert diagnosis.has_fatal_line(math.inf) == lost
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,0 @@
-from support.supervised import bench
-
-__all__ = ["bench"]
