@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from servegate.client.control import as_served
+from servegate.client.client import as_served
 from servegate.client.endpoint import Endpoint
 from servegate.registry import BACKENDS
 
