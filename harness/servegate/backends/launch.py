@@ -55,7 +55,7 @@ class Launch:
     """All that serves a cell."""
 
     processes: tuple[ProcessSpec, ...]
-    """In the order in which they start, and the reverse of that in which they stop. The last takes requests."""
+    """They start in this order and stop in its reverse. The last takes requests."""
     offload: Allocation | None = None
     forced_acceptance: float | None = None
 

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from servegate.errors import InputError
-from servegate.text import InertStream, nearest, replace_unencodable
+from servegate.text import InertStream, inert, nearest, printable, replace_unencodable
 
 COMMANDS = {
     "run": "run the shipped tests on the named cells, from any folder",

@@ -17,9 +17,6 @@ from servegate.assets.weights import Weights
 from servegate.backends.launch import Launch, ProcessSpec
 from servegate.catalog.cell import Cell
 from servegate.context import Context
-from servegate.client.client import as_served
-from servegate.client.endpoint import Endpoint
-from servegate.config.options import Options
 from servegate.diagnosis.signatures import load_signatures
 from servegate.node import node_lock
 from servegate.node.gpus import GpuSource

@@ -19,7 +19,7 @@ from servegate.node import node_lock
 from servegate.node.gpu_fit import detect, fit
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
-from servegate.runtimes.docker.images import find_image, obtain_image
+from servegate.runtimes.base import Download, runtime_for
 from servegate.worker import Channel, Worker
 
 
@@ -34,11 +34,13 @@ class Prefetch:
     def start(self) -> None:
         """Only the first call does anything."""
         cell, self._cell, site = self._cell, None, self._options.site
-        if cell is None or not fit(cell, detect(site), site).ok:
+        if cell is None:
             return
-        image = cell.image if (self._options.runtime or cell.runtime) != "process" else None
         with suppress(FaultError):
-            image = None if not image or find_image(image) else image
+            runtime = runtime_for(cell, self._options.runtime)
+            if not (runtime.launches and fit(cell, detect(site), site).ok):
+                return
+            image = runtime.download()
             if image or not all(weights.find(each, site) for each in backend_for(cell).checkpoints(cell)):
                 self._worker = Worker("the prefetch", _fetch_next, definition(cell), site, image)
 
@@ -48,7 +50,9 @@ class Prefetch:
             self._worker.close()
 
 
-def _fetch_next(_parent: Channel, cell_definition: dict[str, Any], site: Site, image: str | None) -> None:
+def _fetch_next(
+    _parent: Channel, cell_definition: dict[str, Any], site: Site, image: Download | None
+) -> None:
     def no_progress(_text: str) -> None:
         pass
 
@@ -56,7 +60,7 @@ def _fetch_next(_parent: Channel, cell_definition: dict[str, Any], site: Site, i
     with suppress(FaultError), node_lock.shared(site, no_progress):
         threading.Thread(target=_exit_for_measurement, args=(site,), daemon=True).start()
         if image:
-            obtain_image(image, no_progress)
+            image(no_progress)
         for checkpoint in backend_for(cell).checkpoints(cell):
             weights.fetch(checkpoint, site, no_progress)
 

@@ -27,6 +27,9 @@ ROOT_SQUASH = (
     "--cell-results, at a local disk, or open the folder to everyone."
 )
 
+Download = Callable[[Callable[[str], None]], object]
+"""It is given a function for progress, and can be pickled."""
+
 
 @dataclass(frozen=True)
 class Exit:
@@ -181,8 +184,8 @@ class Runtime(ABC):
         """What `prepare` is likely to give, told without a daemon or the network."""
         return self
 
-    def download(self) -> Callable[[], object] | None:
-        """Fetches what is missing, if anything is, while an earlier cell runs."""
+    def download(self) -> Download | None:
+        """What is missing here, if anything is, for a child process to fetch while an earlier cell runs."""
         return None
 
     def launch(self, config: LaunchConfig) -> Launch:

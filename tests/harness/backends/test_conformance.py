@@ -1,24 +1,23 @@
 """What every backend must do."""
 
-from typing import get_args
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from servegate import registry
 from servegate.backends.base import Requested
 from servegate.backends.launch import Checkpoint, Placement
 from servegate.backends.rules import rule_problems
 from servegate.backends.sglang import Sglang
 from servegate.backends.vllm import Vllm
-from servegate.catalog.cell import BackendName
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
-from servegate.registry import BACKENDS, backend_for
+from servegate.registry import backend_for
 
 from standin.flags import parse
 from support.launches import PORTS, after, broken, json_after, launch_of, make_cell
 
+BACKENDS = list(registry.registered("backends"))
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 every_engine = pytest.mark.parametrize("backend", [name for name in BACKENDS if name != "custom"])
 gpu_engines = pytest.mark.parametrize("backend", ["vllm", "sglang", "atom"])
@@ -36,8 +35,9 @@ def parsed(cell, **placement):
     return parse(cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]))
 
 
-def test_every_backend_that_a_cell_can_name_exists():
-    assert set(BACKENDS) == set(get_args(BackendName))
+@every_backend
+def test_a_backend_is_registered_under_its_own_name(backend):
+    assert registry.backend(backend).name == backend
 
 
 @every_backend
@@ -257,7 +257,7 @@ def test_a_custom_command_has_only_its_three_names_filled_in():
 
 
 def test_transformers_gets_an_exact_length_through_its_generation_config():
-    dialect = BACKENDS["transformers"].dialect
+    dialect = registry.backend("transformers").dialect
     assert dialect.exact_length(7) == {"generation_config": '{"min_new_tokens": 7}'}
     assert "ignore_eos" in dialect.unsupported
 

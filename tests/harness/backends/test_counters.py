@@ -5,8 +5,8 @@ import json
 import pytest
 import requests
 
+from servegate import registry
 from servegate.record.activity import Counters
-from servegate.registry import BACKENDS
 from servegate.serving.watchdog import advanced
 
 from support.data import shared_data
@@ -25,7 +25,7 @@ SPECULATIVE = {
 
 
 def counters(backend, routes, **fields):
-    return BACKENDS[backend].counters(make_cell(backend, **fields), routes.get)
+    return registry.backend(backend).counters(make_cell(backend, **fields), routes.get)
 
 
 def fetcher(server):
@@ -62,8 +62,8 @@ def test_a_real_vllm_gives_its_effective_settings(capture):
         "kv_dtype": "auto",
         "kv_pool_tokens": 46592,
     }
-    assert BACKENDS["vllm"].effective(capture.get, log) == expected
-    assert BACKENDS["vllm"].effective({}.get, log) == {"kv_pool_tokens": 46592}
+    assert registry.backend("vllm").effective(capture.get, log) == expected
+    assert registry.backend("vllm").effective({}.get, log) == {"kv_pool_tokens": 46592}
 
 
 def test_counters_are_summed_over_engines_with_or_without_their_suffix():
@@ -140,7 +140,7 @@ def test_a_prefills_token_is_no_accepted_draft_on_sglang():
 def test_sglangs_settings_hold_no_key_and_the_limit_that_its_scheduler_chose():
     info = {"api_key": "sk-1", "admin_api_key": "sk-2", "page_size": 64, "max_running_requests": 64}
     log = "[TP0] max_total_num_tokens=900, max_running_requests=62, context_len=4096\n" * 2
-    assert BACKENDS["sglang"].effective({"/get_server_info": json.dumps(info)}.get, log) == {
+    assert registry.backend("sglang").effective({"/get_server_info": json.dumps(info)}.get, log) == {
         "block_size": 64,
         "max_running": 62,
         "context_length": 4096,
@@ -154,7 +154,7 @@ def test_atoms_host_hits_are_not_counted_as_gpu_hits_too():
 
 
 def test_atoms_counters_are_awaited_through_both_of_its_five_second_timers():
-    assert BACKENDS["atom"].dialect.counter_lag > 5 + 5
+    assert registry.backend("atom").dialect.counter_lag > 5 + 5
 
 
 def test_atom_without_a_snapshot_has_no_counters():
@@ -178,11 +178,11 @@ def test_acceptance_is_read_from_each_dialect(backend, metrics):
     cell = make_cell(backend, args=SPECULATIVE[backend])
     argv = [word for pair in cell.args.items() for word in pair]
     with serve(backend, argv=argv, accept=2.5, metrics=metrics) as server:
-        before = BACKENDS[backend].counters(cell, fetcher(server))
+        before = registry.backend(backend).counters(cell, fetcher(server))
         # The prefill gives one token, and 40 steps the rest.
         body = {"model": server.model, "prompt": "go", "max_tokens": 101, "ignore_eos": True}
         requests.post(f"{server.url}/v1/completions", json=body, timeout=30).raise_for_status()
-        growth = BACKENDS[backend].counters(cell, fetcher(server)).since(before)
+        growth = registry.backend(backend).counters(cell, fetcher(server)).since(before)
     assert growth.acceptance_length == pytest.approx(2.5)
     assert growth.acceptance_rate == pytest.approx(0.5)
     assert growth.output_tokens == (101 if metrics else None)
@@ -193,6 +193,6 @@ def test_acceptance_is_read_from_each_dialect(backend, metrics):
 )
 def test_a_block_size_that_the_engine_changed_shows(backend, flag):
     with serve(backend, argv=[flag, 64], block_size=1536, pool=15360, context=8192) as server:
-        effective = BACKENDS[backend].effective(fetcher(server), server.log.read_text())
-    assert BACKENDS[backend].requested(make_cell(backend, args={flag: 64})).block_size == 64
+        effective = registry.backend(backend).effective(fetcher(server), server.log.read_text())
+    assert registry.backend(backend).requested(make_cell(backend, args={flag: 64})).block_size == 64
     assert effective.items() >= {"block_size": 1536, "kv_pool_tokens": 15360, "context_length": 8192}.items()

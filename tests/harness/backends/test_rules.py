@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from servegate.backends.rules import REFUSALS, RULES, rule_problems
+from servegate.backends.rules import REFUSALS, rule_problems, shared_rules
 from servegate.bundled import ROOT
 
 from support.launches import broken, make_cell
 
+RULES = shared_rules()
 K3 = {"repo": "moonshotai/Kimi-K3", "hybrid": True}
 AGENTS = {"agents": {"traces": "corpus"}}
 CORPUS = "semianalysis_cc_traces_weka_062126"

@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -7,12 +8,11 @@ from ruamel.yaml import YAML
 
 from servegate import bundled
 from servegate.catalog.load import catalog_files
-from servegate.catalog.schema import json_schema
 from servegate.catalog.shape import fields
 from servegate.config.site import NodeSettings, Site, SlurmSettings
 
 DOCS = bundled.ROOT / "docs"
-SCHEMA = json_schema()
+SCHEMA = runpy.run_path(str(bundled.ROOT / "tools/catalog_schema.py"))["json_schema"]()
 
 
 def errors(text):
@@ -26,7 +26,7 @@ def errors(text):
 def test_the_published_schema_is_current():
     Draft202012Validator.check_schema(SCHEMA)
     published = json.loads((DOCS / "catalog.schema.json").read_text())
-    assert published == SCHEMA, "python -m servegate.catalog.schema > docs/catalog.schema.json"
+    assert published == SCHEMA, "python tools/catalog_schema.py > docs/catalog.schema.json"
 
 
 def test_the_bundled_cells_and_the_manuals_examples_fit_it():

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from servegate import registry
 from servegate.client.client import as_served
 from servegate.client.endpoint import Endpoint
-from servegate.registry import BACKENDS
 
 from support.canned_replies import scripted
 from support.standin import engine_env, serve
@@ -68,5 +68,5 @@ def test_an_atom_that_is_up_under_a_path_may_overshoot_by_its_draft(project, arg
 )
 def test_only_a_path_that_names_the_repo_stands_for_it(served, taken):
     with scripted(lambda _: json.dumps({"data": [{"id": served}]}).encode()) as server:
-        endpoint = as_served(Endpoint(server.url, "acme/Tiny", BACKENDS["atom"].dialect))
+        endpoint = as_served(Endpoint(server.url, "acme/Tiny", registry.backend("atom").dialect))
     assert endpoint.model == (served if taken else "acme/Tiny")

@@ -14,7 +14,7 @@ from lm_eval.models.openai_completions import LocalChatCompletion, LocalCompleti
 from pydantic import JsonValue
 
 from servegate.client.client import Body
-from servegate.client.endpoint import Dialect, Endpoint
+from servegate.client.endpoint import Endpoint
 from servegate.client.reply import Reply
 from servegate.gates.accuracy.client import EvalClient
 from servegate.gates.accuracy.grader import Grader

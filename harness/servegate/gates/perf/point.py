@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from servegate.client.endpoint import Dialect, Endpoint, Watch
 from servegate.gates.perf import validity
 from servegate.gates.perf.calibration import calibrate
-from servegate.gates.perf.spec import FixedLength, Range
+from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, record_requests
 from servegate.loadgen.messages import RequestRow, Target
@@ -81,7 +81,7 @@ class Point:
         return self._pool
 
     def _check_fit(self, endpoint: Endpoint) -> None:
-        needed = _bounds(self._spec.input)[1] + _bounds(self._spec.output)[1]
+        needed = bounds(self._spec.input)[1] + bounds(self._spec.output)[1]
         if endpoint.context_length and needed > endpoint.context_length:
             raise fault_error(
                 Verdict.CONFIG,
@@ -111,7 +111,7 @@ class Point:
             return probes[-1].input_tokens
 
         try:
-            scale = Scale() if self._token_ids else calibrate(count, *_bounds(self._spec.input))
+            scale = Scale() if self._token_ids else calibrate(count, *bounds(self._spec.input))
         except _ProbeError:
             problems = validity.failures(probes, len(probes), "requests to calibrate the prompts")
             return self._perf(probes[-1:], problems=problems)
@@ -151,8 +151,8 @@ class Point:
         shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
         specs = []
         for index in range(count):
-            input_ = random.randint(*_bounds(self._spec.input))
-            output = random.randint(*_bounds(self._spec.output))
+            input_ = random.randint(*bounds(self._spec.input))
+            output = random.randint(*bounds(self._spec.output))
             if output not in fields:
                 fields[output] = self._fields(endpoint, output)
             units = scale.units(input_)
@@ -191,10 +191,6 @@ class Point:
             concurrency=self._concurrency,
             **fields,
         )
-
-
-def _bounds(length: int | Range) -> tuple[int, int]:
-    return (length.min, length.max) if isinstance(length, Range) else (length, length)
 
 
 def _length(length: int | Range) -> JsonValue:

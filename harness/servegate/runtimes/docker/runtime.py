@@ -16,7 +16,7 @@ from servegate.catalog.names import is_pinned
 from servegate.context import Context
 from servegate.record.store import OVERLAY
 from servegate.record.verdict import FaultError, Verdict, fault_error
-from servegate.runtimes.base import Found, Instance, LaunchConfig, Runtime, Tag
+from servegate.runtimes.base import Download, Found, Instance, LaunchConfig, Runtime, Tag
 from servegate.runtimes.docker import overlay
 from servegate.runtimes.docker.container import ContainerInstance, stop_container
 from servegate.runtimes.docker.container_spec import ContainerSpec
@@ -79,9 +79,9 @@ class DockerRuntime(Runtime):
             image = find_image(overlay.stage(self.cell, self.cell.overlay, image, context.folder).tag)
         return self._in(image, context) if image else None
 
-    def download(self) -> Callable[[], object] | None:
+    def download(self) -> Download | None:
         image = self.cell.image
-        return partial(obtain_image, image, lambda _: None) if image and not find_image(image) else None
+        return partial(obtain_image, image) if image and not find_image(image) else None
 
     def start(
         self, config: LaunchConfig, process: ProcessSpec, log: Path, secrets: Sequence[str]
