@@ -9,7 +9,7 @@ import os
 from servegate.record.verdict import FaultError
 from servegate.runtimes.docker.daemon import connect
 from servegate.runtimes.orphans import keepalives, sweep
-from servegate.runtimes.process import stop_processes
+from servegate.runtimes.process_tree import stop_processes
 
 _STOP_SECONDS = 300
 

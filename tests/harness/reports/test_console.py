@@ -8,7 +8,7 @@ import pytest
 
 from servegate.cli import main
 from servegate.record.verdict import FaultError
-from servegate.runtimes.process import ProcessInstance
+from servegate.runtimes.process_tree import ProcessInstance
 from servegate.text import markdown, printable, sanitize
 
 NASTY = "it's é中\n::error::a\r::error::b ##[error]c \x1b[2J"

@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from servegate.runtimes import orphans
-from servegate.runtimes.process import ProcessInstance
+from servegate.runtimes.process_tree import ProcessInstance
 
 from support.project import until
 

@@ -8,7 +8,7 @@ from docker.errors import APIError
 
 from servegate.record.verdict import FaultError
 from servegate.runtimes.docker import container
-from servegate.runtimes.process import ProcessInstance
+from servegate.runtimes.process_tree import ProcessInstance
 
 from support.project import until
 

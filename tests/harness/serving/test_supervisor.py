@@ -11,7 +11,7 @@ from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.node.gpus import NoGpus
 from servegate.registry import backend_for
-from servegate.runtimes.process import ProcessInstance
+from servegate.runtimes.process_tree import ProcessInstance
 from servegate.serving.supervisor import Supervisor
 
 from support.canned_replies import scripted

@@ -14,7 +14,7 @@ from servegate.config.site import Site
 from servegate.diagnosis import log
 from servegate.gates.traces import tap
 from servegate.record.verdict import Verdict, fault_error
-from servegate.runtimes.process import ProcessInstance
+from servegate.runtimes.process_tree import ProcessInstance
 from servegate.secrets import secret_values
 
 REQUIREMENT = "agentx-harness==1.0.12"
