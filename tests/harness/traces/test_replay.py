@@ -16,7 +16,7 @@ from servegate.gates.traces.spec import Traces
 from servegate.node.gpus import NoGpus
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
-from servegate.runtimes.process import process_env
+from servegate.runtimes.process_tree import process_env
 from servegate.serving.supervisor import Supervisor
 
 from support.data import shared_data
