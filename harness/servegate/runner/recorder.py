@@ -125,7 +125,8 @@ class Recorder:
         self.save()
         self._reserve.take(self.folder.parent)
         _log.setLevel(logging.DEBUG)
-        _log.propagate = False
+        # Not `propagate = False`: pytest captures such a logger too, and would report its lines unmasked.
+        _log.parent = None
         _log.addHandler(self._debug_log)
 
     def add(self, outcome: Outcome, *, replacing: Outcome | None = None) -> Outcome:
@@ -224,7 +225,7 @@ def _unwritable(error: OSError) -> FaultError:
     elif error.errno == errno.EROFS:
         remedy = "That file system is read-only: mount it with permission to write"
     elif ours:
-        remedy = "ConfigChange the file that is in the way"
+        remedy = "Move the file that is in the way"
     return fault_error(
         Verdict.CONFIG if ours else Verdict.NODE,
         "the results cannot be written",

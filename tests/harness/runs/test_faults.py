@@ -8,15 +8,15 @@ import time
 import psutil
 import pytest
 
+from support import fault_matrix
+from support.fault_matrix import GPU_FAULT
 from support.gpu_tree import GIB
 from support.images import docker, standin_image
-from support.project import POINT, SUMS, Project, until
+from support.project import POINT, Project, until
 
 pytestmark = pytest.mark.engines
 
-TWO_POINTS = {"short": POINT | {"concurrency": [2, 4]}}
 ENDLESS = {"long": POINT | {"output": 20000, "concurrency": [1, 2]}}
-GPU_FAULT = "Memory access fault by GPU node-4 (Agent handle: 0x1) on address 0x7f. Reason: Unknown."
 
 
 @pytest.fixture(scope="module")
@@ -24,32 +24,9 @@ def matrix(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("matrix"))
     cell = project.container
     project.write(
-        exit_start=cell(
-            perf=TWO_POINTS,
-            standin={"fault": "exit_start", "fault_line": "torch.OutOfMemoryError: HIP out of memory"},
-        ),
-        never_ready=cell(standin={"fault": "never_ready"}, timeouts={"start": 3}),
-        unknown_flag=cell(args={"--no-such-flag": 1}),
-        wrong_model=cell(standin={"fault": "wrong_model"}),
+        **fault_matrix.cells(cell),
         no_program=cell(backend="custom", command=["no-such-program", "{port}"]),
         no_image=cell(image="127.0.0.1:1/absent:v1"),
-        in_accuracy=cell(
-            accuracy={"sums": SUMS}, standin={"fault": "crash", "fault_after": 8, "fault_line": GPU_FAULT}
-        ),
-        in_perf=cell(perf=TWO_POINTS, standin={"fault": "crash", "fault_after": 3}),
-        freeze=cell(perf=TWO_POINTS, standin={"fault": "freeze", "fault_after": 3}, timeouts={"stall": 3}),
-        error_event=cell(standin={"fault": "error_event", "fault_after": 3}),
-        oom=cell(standin={"fault": "oom", "fault_after": 3}, memory_gb=0.15),
-        stubborn=cell(standin={"fault": "ignore_sigterm"}, timeouts={"stop": 2}),
-        known=cell(
-            standin={"fault": "crash", "fault_after": 3, "fault_line": GPU_FAULT},
-            known_failure={"verdict": "crashed", "signature": "Memory access fault"},
-        ),
-        not_the_known=cell(
-            args={"--no-such-flag": 1}, known_failure={"verdict": "crashed", "signature": "x"}
-        ),
-        mended=cell(known_failure={"verdict": "crashed", "signature": "Memory access fault"}),
-        healthy=cell(),
     )
     return project, project.run()
 
@@ -57,48 +34,17 @@ def matrix(tmp_path_factory):
 @pytest.mark.parametrize(
     ("cell", "verdicts", "says"),
     [
-        ("exit_start", ["crashed", "crashed"], "HIP out of memory"),
-        ("never_ready", ["hung"], "timeouts.start"),
-        ("unknown_flag", ["config"], "unrecognized arguments: --no-such-flag"),
-        ("wrong_model", ["node"], "acme/tiny"),
+        *fault_matrix.EXPECTED,
         ("no_program", ["config"], "no-such-program"),
         ("no_image", ["node"], "connection refused"),
-        ("in_accuracy", ["crashed", "crashed"], "Memory access fault by GPU node-4"),
-        ("in_perf", ["crashed", "crashed"], "servegate repro"),
-        ("freeze", ["hung", "hung"], "servegate repro"),
-        ("error_event", ["invalid"], "failed"),
-        ("oom", ["crashed"], "memory"),
-        ("stubborn", ["passed"], ""),
-        ("known", ["known_failure"], "known failure"),
-        ("not_the_known", ["config"], "--no-such-flag"),
-        ("mended", ["passed"], ""),
-        ("healthy", ["passed"], ""),
     ],
 )
 def test_a_fault_gets_its_verdict_and_its_explanation(matrix, cell, verdicts, says):
-    project, run = matrix
-    first = run.of(cell)[0]
-    assert run.verdicts(cell) == verdicts
-    assert first.status == {"passed": "passed", "known_failure": "skipped"}.get(verdicts[0], "error")
-    assert says in first.text
-    assert len(first.text.splitlines()) < 50
-    assert not (project.results / project.id(cell) / "attempts").exists()
+    fault_matrix.assert_explained(*matrix, cell, verdicts, says)
 
 
-def test_a_crash_has_no_score(matrix):
-    assert "score" not in matrix[1].of("in_accuracy")[0].properties
-
-
-def test_a_hang_keeps_the_engines_metrics(matrix):
-    project, _ = matrix
-    saved = (project.results / project.id("freeze") / "hang").iterdir()
-    assert any("vllm:num_requests_running" in path.read_text() for path in saved)
-
-
-def test_oddities_of_a_passing_cell_are_noted(matrix):
-    project, run = matrix
-    assert any("ignored SIGTERM" in note for note in project.result("stubborn")["notes"])
-    assert "no longer occurs" in run.output
+def test_what_a_fault_leaves_to_read(matrix):
+    fault_matrix.assert_recorded(*matrix)
 
 
 def test_the_matrix_leaves_nothing(matrix):

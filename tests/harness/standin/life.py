@@ -18,8 +18,6 @@ from standin.wire import HOST, listen
 
 def main(argv):
     settings = from_environment()
-    if settings.fault_once and not faults.is_first_start(settings.fault_once):
-        settings.fault = ""
     if argv[:2] == ["lmcache", "server"]:
         server = _lmcache(flags.parse("lmcache", argv[2:]), settings)
     elif argv[1:2] == ["serve"] and argv[0] in flags.TABLES:

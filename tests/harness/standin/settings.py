@@ -4,6 +4,8 @@ import os
 import sys
 from dataclasses import dataclass, fields
 
+from standin.faults import is_first_start
+
 START_FAULTS = ("exit_start", "never_ready", "wrong_model", "ignore_sigterm")
 REQUEST_FAULTS = ("crash", "freeze", "oom", "flood", "error_event", "http_500", "short_output")
 
@@ -38,9 +40,11 @@ class Settings:
     flood_mb: float = 8
 
 
-def from_environment():
-    given = {field: os.environ.get(f"STANDIN_{field.name.upper()}") for field in fields(Settings)}
+def from_environment(env=os.environ):
+    given = {field: env.get(f"STANDIN_{field.name.upper()}") for field in fields(Settings)}
     settings = Settings(**{field.name: field.type(text) for field, text in given.items() if text})
     if settings.fault not in ("", *START_FAULTS, *REQUEST_FAULTS):
         sys.exit(f"stand-in: unknown STANDIN_FAULT {settings.fault!r}")
+    if settings.fault_once and not is_first_start(settings.fault_once):
+        settings.fault = ""
     return settings
