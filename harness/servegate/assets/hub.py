@@ -84,7 +84,7 @@ def _fault(error: Exception, repo: str, revision: str | None) -> FaultError:
         advice = "Check the name and the revision. For a private repo, set HF_TOKEN."
     elif getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left" in evidence:
         verdict, cause = Verdict.NODE, f"the disk filled up while {repo} was downloaded"
-        advice = "Make space and run again: finished files are kept."
+        advice = "Make room and run again: finished files are kept."
     elif isinstance(error, PermissionError):
         verdict, cause = Verdict.NODE, f"this user may not write the files of {repo}"
         advice = "End `weights` in servegate.toml with a folder of this user's."

@@ -112,7 +112,7 @@ def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str |
             return _compare_with_tree(files, _json(tree)["files"])
         if tree and any(tree.parent.parent.glob("blobs/*.incomplete")):
             return "a download into it has not finished"
-        return next((f"{name} is truncated" for name in weights if _truncated(files[name])), None)
+        return next((f"{name} is cut short" for name in weights if _truncated(files[name])), None)
     except _UNREADABLE as error:
         return f"it cannot be read ({error})"
 
@@ -186,17 +186,17 @@ def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commi
                 if not (problem := snapshot_problem(other, snapshot.name)):
                     yield _at_another_commit(snapshot, snapshot.name)
                 elif snapshot.name == commit and other != cache:
-                    yield f"{snapshot} is incomplete: {problem}."
+                    yield f"{snapshot} is not whole: {problem}."
         with suppress(OSError):
             if not local_dir.is_dir():
                 continue
             if problem := local_dir_problem(local_dir, recorded := recorded_commit(local_dir)):
-                yield f"{local_dir} is incomplete: {problem}."
+                yield f"{local_dir} is not whole: {problem}."
             elif recorded:
                 yield _at_another_commit(local_dir, recorded)
             else:
                 option = shlex.quote(f"model.repo={local_dir}")
-                yield f"{local_dir} does not record one commit: `--cell-set {option}` would use it."
+                yield f"{local_dir} has no notes that name one commit: `--cell-set {option}` would use it."
 
 
 def _at_another_commit(path: Path, commit: str) -> str:

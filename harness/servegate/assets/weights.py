@@ -206,7 +206,7 @@ def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[st
     if not (problem := snapshot_problem(cache, files.commit, reused)):
         return
     if _has_all(cache, files, reused):
-        cause = f"{repo} at {files.commit} is not a complete checkpoint: {problem}"
+        cause = f"{repo} at {files.commit} is not a whole checkpoint: {problem}"
         raise fault_error(Verdict.CONFIG, cause, advice="Check the repo and the revision.")
     cause = f"{cache / 'snapshots' / files.commit} is damaged: {problem}"
     raise fault_error(Verdict.NODE, cause, advice=f"Remove {cache} and run again.")

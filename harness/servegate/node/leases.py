@@ -174,7 +174,7 @@ def _describe_blockers(holders: dict[Gpu, str], waiters: Sequence[QueueEntry]) -
     for gpu, who in holders.items():
         indices.setdefault(who, []).append(str(gpu.index))
     parts = [f"{who} holds GPU {','.join(held)}" for who, held in indices.items()]
-    return "; ".join([*parts, *(f"{entry.who} is ahead in the queue" for entry in waiters)])
+    return "; ".join([*parts, *(f"{entry.who} is ahead in line" for entry in waiters)])
 
 
 def _bindable(port: int) -> bool:

@@ -21,7 +21,7 @@ _QUEUE, _EXCLUSIVE = "quiet", "alone"
 
 def shared(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """Load that may run beside other load: a download, a start-up, an accuracy task."""
-    return _hold(site, progress, "a running cell", [])
+    return _hold(site, progress, "a cell at work", [])
 
 
 def exclusive(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:

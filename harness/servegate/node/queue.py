@@ -41,7 +41,7 @@ def read_queue(queue: Path, timeout: float) -> Iterator[list[QueueEntry]]:
         deadline = time.monotonic() + max(timeout, _STALE_SECONDS)
         while not mutex.take():
             if time.monotonic() > deadline:
-                cause = f"another run does not release {mutex.path}"
+                cause = f"another run does not let go of {mutex.path}"
                 raise fault_error(Verdict.NODE, cause, advice="It may be suspended: `lslocks` names it.")
             time.sleep(0.005)
         entries = []

@@ -78,7 +78,7 @@ def last_attempt(folder: Path) -> int:
 
 
 def new_attempt(folder: Path, paths: Iterable[Path]) -> Path:
-    """ConfigChange these parts of a cell's folder to its next attempts/N."""
+    """Move these parts of a cell's folder to its next attempts/N."""
     target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
     target.mkdir(parents=True)
     for path in paths:
