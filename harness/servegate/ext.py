@@ -14,8 +14,8 @@ from servegate.context import Context
 from servegate.gates.base import Case, Gate, Summary
 from servegate.gates.baseline import BaselineEntry, differences
 from servegate.gates.judgement import JudgementBuilder
-from servegate.record.base import Measurement
 from servegate.record.judgement import Check, Judgement
+from servegate.record.result import Measurement
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Exit, Found, Instance, LaunchConfig, Runtime, Tag
 from servegate.serving.service import Service

@@ -18,9 +18,8 @@ from servegate.gates.baseline import (
     load_baseline,
     save_baseline,
 )
-from servegate.record.base import Measurement
 from servegate.record.masking import Masker
-from servegate.record.result import OWN, Outcome, Result
+from servegate.record.result import OWN, Measurement, Outcome, Result
 from servegate.record.store import read_result
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind

@@ -1,23 +1,32 @@
-"""Questions to the Hugging Face hub, and whose fault it is when they fail."""
+"""Lists and downloads a repo of the Hugging Face hub, and tells whose fault it is when that fails."""
 
 import errno
+import glob
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
-from servegate.assets.snapshots import RepoFiles
-from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.assets.snapshots import RepoFiles, file_size, finished_bytes, repo_folder
+from servegate.node.preflight import gib
+from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.worker import Channel, Worker
 
 _TIMEOUT = 30
 # A download's address is signed, and a mirror's may hold a login.
 _URL_SECRETS = re.compile(r"\?\S+|(?<=://)[^/\s]*@")
 
+_REPORT_EVERY = 10
+_STALL = 900
+_RESUME = "Run again: finished files are kept."
+
 
 def list_files(repo: str, revision: str | None) -> RepoFiles:
     from huggingface_hub import HfApi
 
-    with hub_faults(repo, revision):
+    with _hub_faults(repo, revision):
         info = HfApi(_endpoint()).model_info(repo, revision=revision, files_metadata=True, timeout=_TIMEOUT)
         if not re.fullmatch(r"[0-9a-f]{40}", info.sha or ""):
             raise ValueError("its answer names no commit")
@@ -36,13 +45,52 @@ def check_access(repo: str, files: RepoFiles) -> None:
         cause = f"{repo} has no files at {files.commit}"
         raise fault_error(Verdict.CONFIG, cause, advice="Check model.revision.")
     largest = max(files.sizes, key=files.sizes.__getitem__)
-    with hub_faults(repo, files.commit):
+    with _hub_faults(repo, files.commit):
         url = hf_hub_url(repo, largest, revision=files.commit, endpoint=_endpoint())
         get_hf_file_metadata(url, timeout=_TIMEOUT, endpoint=_endpoint())
 
 
+def download(folder: Path, repo: str, files: RepoFiles, progress: Callable[[str], None]) -> None:
+    """It runs in a child, as its threads cannot be interrupted."""
+    total = sum(files.sizes.values())
+    seen, moved_at = -1, time.monotonic()
+    outcome: Fault | bool | None = None
+    worker = Worker(f"the download of {repo}", _download, folder, repo, files.commit, list(files.sizes))
+    with closing(worker):
+        while outcome is None:
+            partial = repo_folder(folder, repo).glob("blobs/*.incomplete")
+            done = finished_bytes(folder, repo, files) + sum(map(file_size, partial))
+            progress(f"downloading {repo}: {gib(done)}" + (f" of {gib(total)}" if total else ""))
+            if done != seen:
+                seen, moved_at = done, time.monotonic()
+            elif time.monotonic() - moved_at > _STALL:
+                cause = f"the download of {repo} has not moved for {_STALL} s"
+                raise fault_error(Verdict.NODE, cause, advice=_RESUME)
+            try:
+                outcome = worker.receive(_REPORT_EVERY)
+            except FaultError as death:
+                # Without its output, which may hold a signed address.
+                raise fault_error(Verdict.NODE, death.fault.cause, advice=_RESUME) from None
+    if isinstance(outcome, Fault):
+        raise FaultError(outcome)
+
+
+def _download(parent: Channel, folder: Path, repo: str, commit: str, names: list[str]) -> None:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        with _hub_faults(repo, commit):
+            patterns = [glob.escape(name) for name in names]
+            snapshot_download(repo, revision=commit, cache_dir=folder, allow_patterns=patterns)
+        parent.send(True)
+    except FaultError as error:
+        parent.send(error.fault)
+
+
 @contextmanager
-def hub_faults(repo: str, revision: str | None) -> Iterator[None]:
+def _hub_faults(repo: str, revision: str | None) -> Iterator[None]:
     """Turns an error of the hub's client into a fault of the cell or of the node."""
     try:
         yield
@@ -56,7 +104,7 @@ def _tree(repo: str, commit: str) -> dict[str, tuple[int, str]]:
     from huggingface_hub import HfApi, get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    with hub_faults(repo, commit):
+    with _hub_faults(repo, commit):
         url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
         entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
         files = (entry for entry in entries if entry["type"] == "file")

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from filelock import FileLock
+
 _METADATA = ".cache/huggingface/download"
 _OTHER_FORMATS = {
     *(".bin", ".pt", ".pth", ".ckpt", ".gguf"),
@@ -162,19 +164,35 @@ def reusable_files(folders: Sequence[Path], cache: Path, repo: str, files: RepoF
     found: dict[str, Path] = {}
     for name, blob in files.blobs.items():
         size = files.sizes[name]
-        if is_small(name, size) or cached_bytes(cache, files, name):
+        if is_small(name, size) or _cached_bytes(cache, files, name):
             continue
         for file in _files_with_hash(folders, repo, name, blob):
-            if _size(file) == size and os.access(file, os.R_OK):
+            if file_size(file) == size and os.access(file, os.R_OK):
                 found[name] = file.parent.resolve() / file.name
                 break
     return found
 
 
-def cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
+def _cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
     """The bytes of a file that need no download: the hub's client links a blob of another commit."""
     blob = files.blobs.get(name)
-    return _size(cache / "snapshots" / files.commit / name) or (_size(cache / "blobs" / blob) if blob else 0)
+    return file_size(cache / "snapshots" / files.commit / name) or (
+        file_size(cache / "blobs" / blob) if blob else 0
+    )
+
+
+def finished_bytes(folder: Path, repo: str, files: RepoFiles) -> int:
+    return sum(_cached_bytes(repo_folder(folder, repo), files, name) for name in files.sizes)
+
+
+def drop_partial_files(folder: Path, repo: str) -> None:
+    """The hub's client starts an unfinished file afresh, so a killed download's are of no use."""
+    home = repo_folder(folder, repo)
+    for partial in home.glob("blobs/*.incomplete"):
+        # Another program holds this lock while it is writing the file.
+        lock = folder / ".locks" / home.name / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            partial.unlink()
 
 
 def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commit: str) -> Iterator[str]:
@@ -213,7 +231,7 @@ def _files_with_hash(folders: Sequence[Path], repo: str, name: str, blob: str) -
                 yield local_dir / name
 
 
-def _size(path: Path) -> int:
+def file_size(path: Path) -> int:
     try:
         return path.stat().st_size
     except OSError:

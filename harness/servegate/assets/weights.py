@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from servegate.assets import hub, snapshots
-from servegate.assets.download import download, drop_partial_files, finished_bytes
 from servegate.assets.snapshots import RepoFiles, mounts, repo_folder, reusable_files, snapshot_problem
 from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
@@ -75,14 +74,14 @@ def fetch(
         lock.wait(f"another run to download {repo}", site.node.lease_wait, progress)
         reused = reusable_files(_folders(site), cache, repo, files)
         if snapshot_problem(cache, files.commit, reused) or not _has_all(cache, files, reused):
-            drop_partial_files(folder, repo)
+            snapshots.drop_partial_files(folder, repo)
             if not (space := _check_download(site, repo, files, size_gb)).ok:
                 raise space.error()
             progress(space.text)
             missing = files.only([name for name in files.sizes if name not in reused])
-            download(folder, repo, missing, progress)
+            hub.download(folder, repo, missing, progress)
             # Again, as a download that was only just killed still held their locks.
-            drop_partial_files(folder, repo)
+            snapshots.drop_partial_files(folder, repo)
             _check_complete(cache, repo, files, reused)
         _write_ref(cache, checkpoint.revision or "main", files.commit)
     weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
@@ -99,7 +98,7 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
     if not (space := _check_space(folder, repo, small, None)).ok:
         raise space.error()
     # Not under the repo's lock, which a download holds for hours. The hub's client locks each file.
-    download(folder, repo, small, progress)
+    hub.download(folder, repo, small, progress)
     cache = repo_folder(folder, repo)
     reused = reusable_files(_folders(site), cache, repo, files)
     weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
@@ -243,7 +242,7 @@ def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | No
 
 def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
-    left = max(0, size - finished_bytes(folder, repo, files))
+    left = max(0, size - snapshots.finished_bytes(folder, repo, files))
     advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
     disk = check_disk("weights", folder, left + DISK_FLOOR, advice)
     amount = gib(left) if size else "an unknown amount"

@@ -25,11 +25,10 @@ from servegate.config.options import Options
 from servegate.errors import InputError
 from servegate.gates.base import Case
 from servegate.node import node_lock
-from servegate.node.gpu_fit import detect, fit
 from servegate.node.gpus import GpuSource, granted
 from servegate.node.host import check_host
-from servegate.node.leases import locks_folder
-from servegate.node.preflight import PreflightCheck
+from servegate.node.locks import locks_folder
+from servegate.node.preflight import PreflightCheck, detect, fit
 from servegate.node.vram import check_vram
 from servegate.progress import Display, Status
 from servegate.record.verdict import Fault, FaultError

@@ -22,8 +22,8 @@ from servegate.config import flags
 from servegate.config.options import forced_runtime
 from servegate.config.site import load_site
 from servegate.errors import InputError
-from servegate.node.gpu_fit import detect
-from servegate.reports.plan import overview
+from servegate.node.preflight import detect
+from servegate.reports.terminal import overview
 from servegate.runner.planning import Plan, plan
 from servegate.runner.selection import Chosen, catalog_for, problems_of
 from servegate.slurm.request import JobRequest, requests

@@ -9,10 +9,9 @@ from servegate.errors import InputError
 from servegate.exports.inferencex import to_json
 from servegate.exports.mad import to_csv
 from servegate.exports.points import left_out, points
-from servegate.reports.annotations import annotations
+from servegate.reports.ci import annotations, summary
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
-from servegate.reports.markdown import summary
 from servegate.reports.rows import complete
 from servegate.reports.status import exit_status
 from servegate.text import counted

@@ -23,18 +23,17 @@ from servegate.config.options import Options
 from servegate.errors import InputError
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Verdict, fault_error
-from servegate.reports.annotations import annotations
+from servegate.reports.ci import annotations, append_summary
 from servegate.reports.junit import to_xml
-from servegate.reports.markdown import append_summary
 from servegate.reports.rows import Row
 from servegate.reports.stale import backup_path, clear_stale_mark
 from servegate.reports.status import exit_status, incidents
 from servegate.reports.terminal import table
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.selection import Chosen
-from servegate.slurm import submission, tasks
-from servegate.slurm.auxiliary_jobs import AuxiliaryJobs
+from servegate.slurm import submission
 from servegate.slurm.cluster import ENDED, Cluster, SlurmError
+from servegate.slurm.script import AuxiliaryJobs
 from servegate.slurm.state import FOLDER, State
 from servegate.text import counted, inert, printable, shown
 
@@ -89,7 +88,7 @@ def _cancel(args: argparse.Namespace, options: Options, interrupts: Interrupts) 
 
 
 def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: Cluster) -> State:
-    state, earlier = tasks.new_state(chosen, args, options), State.load(options.results)
+    state, earlier = submission.new_state(chosen, args, options), State.load(options.results)
     if earlier and earlier.key == state.key:
         _say(f"reattaching to {counted(len(earlier.active), 'job')} of an earlier submit")
         return earlier
@@ -102,12 +101,12 @@ def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: 
     if not args.no_probe and any(entry.cell for entry, _ in chosen):
         AuxiliaryJobs(cluster, options.site, options.results / FOLDER, _say).probe(
             f"servegate-probe-{state.token}",
-            list(tasks.needed_paths(chosen, args, options)),
+            list(submission.needed_paths(chosen, args, options)),
             # Some sites refuse a job without a GPU.
             gpus=int(all(task.request.gpus for task in state.tasks)),
         )
     _junit(args, options).unlink(missing_ok=True)
-    tasks.begin(state, chosen, options.results)
+    submission.begin(state, chosen, options.results)
     return state
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from servegate.diagnosis import blame, log
-from servegate.diagnosis.lines import Line, read_lines
+from servegate.diagnosis.log import Line, read_lines
 from servegate.diagnosis.scanner import Hit
 from servegate.diagnosis.signatures import Signature, Signatures
 from servegate.diagnosis.tracebacks import Raised, Traceback, tracebacks

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from servegate import clock
 from servegate.diagnosis import log
 from servegate.diagnosis.signatures import Signature, Signatures
+from servegate.text import sanitize
 
 _CHUNK = 1 << 18
 _CONTEXT = 1024
@@ -117,7 +118,7 @@ class Scanner:
                 rejected = 0
                 while (at := chunk.find(wanted, at, stop - start)) >= 0:
                     begin, end = _line_around(chunk, at)
-                    line = log.printable(chunk[begin:end].decode(errors="replace"))
+                    line = sanitize(chunk[begin:end].decode(errors="replace"))
                     if self.signatures.is_failure_line(line, text):
                         self._note(Hit(signature, log.clip(line, text), start + begin, now))
                         break

@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from servegate.bundled import FIXTURES
 from servegate.catalog.spec import Spec
 from servegate.config.site import Site
-from servegate.diagnosis.lines import MARGIN
+from servegate.diagnosis.log import MARGIN
 from servegate.errors import InputError
 from servegate.text import nearest
 

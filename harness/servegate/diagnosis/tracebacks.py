@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from servegate.diagnosis import log
-from servegate.diagnosis.lines import Line
+from servegate.diagnosis.log import Line
 
 _OPENING = "Traceback (most recent call last)"
 _HANDLING = "During handling of the above exception"

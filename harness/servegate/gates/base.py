@@ -12,9 +12,8 @@ from servegate import registry
 from servegate.catalog.cell import Cell
 from servegate.gates.baseline import Baseline, BaselineEntry
 from servegate.gates.judgement import figure
-from servegate.record.base import Measurement
 from servegate.record.judgement import Judgement
-from servegate.record.result import OWN, Outcome
+from servegate.record.result import OWN, Measurement, Outcome
 from servegate.record.verdict import Fault, Verdict
 
 if TYPE_CHECKING:

@@ -21,7 +21,7 @@ from pydantic import (
 
 from servegate import registry
 from servegate.errors import InputError
-from servegate.record.base import Record
+from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Provenance
 from servegate.record.store import read_versioned, write_atomically

@@ -8,12 +8,10 @@ from pathlib import Path
 
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
-from servegate.node import host
 from servegate.node.amd import AmdGpus
-from servegate.node.gpu_fit import candidates, check_gpus, check_partition
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.jit_cache import check_jit
-from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
+from servegate.node.preflight import DISK_FLOOR, PreflightCheck, candidates, check_gpus, check_partition, gib
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 
@@ -23,6 +21,34 @@ _SHM_FLOOR = 32 * 2**20
 _SHM_SHARE = 0.9
 _SPARE_FILES = 256
 _AMPLE_FILES = 65536
+
+
+def check_host(
+    cell: Cell | None,
+    source: GpuSource,
+    site: Site,
+    *,
+    results: Path,
+    allocation: Allocation | None,
+    isolated: bool = True,
+    connections: int = 0,
+) -> list[PreflightCheck]:
+    """For one cell that fits, or for the node as such. `isolated`: the server runs in a container."""
+    checks = [] if cell else [check_partition("gpus", source.gpus()) or check_gpus(source, site)]
+    gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
+    if gpus:
+        checks.append(check_devices(gpus, opened_by_us=not isolated))
+    checks += [
+        check_disk("results disk", results, DISK_FLOOR, "Make room, or move --cell-results."),
+        check_disk("cache disk", site.cache, DISK_FLOOR, "Make room, or set cache in servegate.toml."),
+        check_dram(cell, site, allocation),
+        check_shm(site, allocation),
+    ]
+    if gpus and not cell and (jit := check_jit(site)):
+        checks.append(jit)
+    if isinstance(source, AmdGpus) and (cell is None or (allocation and allocation.pinned)):
+        checks.append(check_gtt(source.gtt_bytes(), allocation))
+    return [*checks, check_open_files(connections)]
 
 
 def check_devices(gpus: Sequence[Gpu], *, opened_by_us: bool) -> PreflightCheck:
@@ -132,31 +158,3 @@ def _under_root(site: Site, name: str) -> Path:
 def _meminfo(site: Site) -> dict[str, int]:
     rows = (line.split() for line in _under_root(site, "proc/meminfo").read_text().splitlines())
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[2:] == ["kB"]}
-
-
-def check_host(
-    cell: Cell | None,
-    source: GpuSource,
-    site: Site,
-    *,
-    results: Path,
-    allocation: Allocation | None,
-    isolated: bool = True,
-    connections: int = 0,
-) -> list[PreflightCheck]:
-    """For one cell that fits, or for the node as such. `isolated`: the server runs in a container."""
-    findings = [] if cell else [check_partition("gpus", source.gpus()) or check_gpus(source, site)]
-    gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
-    if gpus:
-        findings.append(host.check_devices(gpus, opened_by_us=not isolated))
-    findings += [
-        host.check_disk("results disk", results, DISK_FLOOR, "Make room, or move --cell-results."),
-        host.check_disk("cache disk", site.cache, DISK_FLOOR, "Make room, or set cache in servegate.toml."),
-        host.check_dram(cell, site, allocation),
-        host.check_shm(site, allocation),
-    ]
-    if gpus and not cell and (jit := check_jit(site)):
-        findings.append(jit)
-    if isinstance(source, AmdGpus) and (cell is None or (allocation and allocation.pinned)):
-        findings.append(host.check_gtt(source.gtt_bytes(), allocation))
-    return [*findings, host.check_open_files(connections)]

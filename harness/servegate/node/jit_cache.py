@@ -12,9 +12,8 @@ from pathlib import Path, PurePath
 import psutil
 
 from servegate.config.site import Site
-from servegate.node.gpu_fit import detect
 from servegate.node.locks import take_first_free, unusable
-from servegate.node.preflight import DISK_FLOOR, PreflightCheck
+from servegate.node.preflight import DISK_FLOOR, PreflightCheck, detect
 
 # AITER_JIT_DIR is left out: with it set, AITER ignores the modules that the image has prebuilt.
 _FOLDERS = {

@@ -1,22 +1,26 @@
 """GPUs and ports, leased all or nothing among every run and user of the node."""
 
 import logging
-import os
 import random
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from pathlib import Path
 
 from pydantic import Field
 
 from servegate.backends.launch import HOST
 from servegate.config.site import Site
 from servegate.node.gpus import Gpu
-from servegate.node.locks import Lock, LockInfo, Waiting, unusable
+from servegate.node.locks import (
+    Lock,
+    LockInfo,
+    QueueEntry,
+    Waiting,
+    describe_holder,
+    locks_folder,
+    wait_in_queue,
+)
 from servegate.node.owner import Owner
-from servegate.node.queue import QueueEntry, describe_holder, wait_in_queue
 from servegate.record.verdict import Verdict, fault_error
 from servegate.text import counted
 
@@ -151,22 +155,6 @@ def acquire(
         raise
     logger.debug("got GPUs %s and ports %s for %s", [gpu.index for gpu in lease.gpus], lease.ports, label)
     return lease
-
-
-def locks_folder(site: Site) -> Path:
-    """The node-wide folder, made so that every user can add to it and none can remove another's file."""
-    folder = site.node.locks
-    try:
-        for path in (*reversed(folder.parents), folder):
-            if not path.is_dir():
-                with suppress(FileExistsError):
-                    path.mkdir()
-                    path.chmod(0o1777 if path == folder else 0o755)
-        if folder.is_symlink() and folder.lstat().st_uid not in (0, os.geteuid()):
-            raise OSError("it is a link that another user made")
-    except OSError as error:
-        raise unusable(folder, error) from None
-    return folder
 
 
 def _describe_blockers(holders: dict[Gpu, str], waiters: Sequence[QueueEntry]) -> str:

@@ -1,5 +1,9 @@
-"""Lock files that several users can share, each of which says who holds it."""
+"""Lock files that several users can share, each of which says who holds it, and queues made of them.
 
+A queue is first in, first out. Each entry is a held lock file, so a dead process drops out.
+"""
+
+import getpass
 import itertools
 import os
 import stat
@@ -12,12 +16,16 @@ from typing import Self
 from filelock import lock_descriptor, unlock_descriptor
 from pydantic import BaseModel, ValidationError
 
+from servegate.config.site import Site
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 _POLL_SECONDS = 0.1
 _REPEAT_SECONDS = 60
 _FLAGS = os.O_RDWR | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 _open: set["Lock"] = set()
+
+# A waiter that has been suspended for this many seconds may be overtaken.
+_STALE_SECONDS = 60
 
 
 class LockInfo(BaseModel):
@@ -104,6 +112,22 @@ class Waiting:
         time.sleep(_POLL_SECONDS)
 
 
+def locks_folder(site: Site) -> Path:
+    """The node-wide folder, made so that every user can add to it and none can remove another's file."""
+    folder = site.node.locks
+    try:
+        for path in (*reversed(folder.parents), folder):
+            if not path.is_dir():
+                with suppress(FileExistsError):
+                    path.mkdir()
+                    path.chmod(0o1777 if path == folder else 0o755)
+        if folder.is_symlink() and folder.lstat().st_uid not in (0, os.geteuid()):
+            raise OSError("it is a link that another user made")
+    except OSError as error:
+        raise unusable(folder, error) from None
+    return folder
+
+
 def take_first_free(folder: Path, prefix: str, stack: ExitStack) -> Lock:
     """The first of `<prefix>0.lock`, `<prefix>1.lock` and so on that nobody holds, until `stack` closes."""
     locks = (stack.enter_context(Lock(folder / f"{prefix}{number}.lock")) for number in itertools.count())
@@ -116,6 +140,65 @@ def unusable(path: Path, error: OSError) -> FaultError:
         f"cannot use {path}: {error.strerror or error}",
         advice="Check the free space and the permissions there. A folder that users share needs mode 1777.",
     )
+
+
+class QueueEntry(LockInfo):
+    """One process in a queue, as its lock file describes it."""
+
+    wants: list[str]
+    number: int = 0
+    admitted: bool = False
+    seen: float = 0
+
+    def is_ahead_of(self, number: float) -> bool:
+        return self.admitted or (self.number < number and time.time() - self.seen < _STALE_SECONDS)
+
+
+def describe_holder(label: str, pid: int | None = None) -> str:
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = str(os.getuid())
+    return f"{label} (user {user}, pid {pid or os.getpid()})"
+
+
+@contextmanager
+def read_queue(queue: Path, timeout: float) -> Iterator[list[QueueEntry]]:
+    """The entries in order of arrival. No other process reads or changes the queue until the block ends."""
+    with Lock(queue.with_suffix(".lock")) as mutex:
+        deadline = time.monotonic() + max(timeout, _STALE_SECONDS)
+        while not mutex.take():
+            if time.monotonic() > deadline:
+                cause = f"another run does not let go of {mutex.path}"
+                raise fault_error(Verdict.NODE, cause, advice="It may be suspended: `lslocks` names it.")
+            time.sleep(0.005)
+        entries = []
+        for path in queue.parent.glob(f"{queue.name}-*.lock"):
+            with Lock(path) as lock:
+                if not lock.take() and (entry := QueueEntry.of(lock)):
+                    entries.append(entry)
+        yield sorted(entries, key=lambda entry: entry.number)
+
+
+@contextmanager
+def wait_in_queue(
+    queue: Path, entry: QueueEntry, waiting: Waiting, attempt: Callable[[list[QueueEntry]], str | None]
+) -> Iterator[None]:
+    """Call `attempt` with the entries ahead until it names nothing to wait for. The block stays queued."""
+    with ExitStack() as stack:
+        lock = None
+        while True:
+            with read_queue(queue, waiting.timeout) as entries:
+                if lock is None:
+                    entry.number = max((other.number for other in entries), default=0) + 1
+                    lock = take_first_free(queue.parent, f"{queue.name}-", stack)
+                entry.seen = time.time()
+                blocker = attempt([other for other in entries if other.is_ahead_of(entry.number)])
+                lock.write(entry)
+            if blocker is None:
+                break
+            waiting.pause(blocker)
+        yield
 
 
 def _open_shared(path: Path) -> int:

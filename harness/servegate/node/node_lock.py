@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from servegate.config.site import Site
-from servegate.node.leases import locks_folder
-from servegate.node.locks import Waiting
-from servegate.node.queue import QueueEntry, describe_holder, read_queue, wait_in_queue
+from servegate.node.locks import QueueEntry, Waiting, describe_holder, locks_folder, read_queue, wait_in_queue
 
 logger = logging.getLogger(__name__)
 

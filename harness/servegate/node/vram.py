@@ -5,9 +5,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from servegate.node.gpu_fit import check_partition
 from servegate.node.gpus import GIB, Gpu, GpuSource, Holder
-from servegate.node.preflight import PreflightCheck, gib
+from servegate.node.preflight import PreflightCheck, check_partition, gib
 from servegate.record.verdict import Verdict
 
 INTERRUPTED_RELEASE = 120

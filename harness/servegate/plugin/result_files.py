@@ -13,7 +13,8 @@ from servegate.errors import InputError
 from servegate.plugin.collection import Planned
 from servegate.record.store import DiskReserve, read_result
 from servegate.record.verdict import Fault
-from servegate.reports.rows import FOREIGN, rows_from_junit
+from servegate.reports.junit import rows_from_junit
+from servegate.reports.rows import FOREIGN
 from servegate.reports.stale import backup_path, clear_stale_mark, holds_junit
 from servegate.runner.recorder import Recorder, lock_for
 from servegate.runner.repro import command

@@ -17,8 +17,7 @@ from servegate.plugin.collection import Planned
 from servegate.plugin.result_files import JunitFile, PendingResults
 from servegate.record.masking import Masker
 from servegate.record.verdict import Fault, FaultError, Verdict
-from servegate.reports.annotations import annotations
-from servegate.reports.markdown import append_summary
+from servegate.reports.ci import annotations, append_summary
 from servegate.reports.rows import Row, shipped_nodeid
 from servegate.reports.status import exit_status, measured_any
 from servegate.reports.terminal import table

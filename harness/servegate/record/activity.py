@@ -1,6 +1,6 @@
 """What the engine and the GPUs did during a measurement."""
 
-from servegate.record.base import Record
+from servegate.record import Record
 
 
 class Counters(Record):

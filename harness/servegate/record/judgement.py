@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import GetPydanticSchema
 
-from servegate.record.base import Record
+from servegate.record import Record
 from servegate.record.verdict import StoredVerdict
 
 GateBasis = Literal["threshold", "baseline", "none", "inconclusive"]

@@ -1,6 +1,6 @@
 """`result.json`: the one record of a cell's run. Every report is a view of it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, Self
@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field, JsonValue, create_model, model_validator
 
 from servegate import registry
 from servegate.errors import InputError
+from servegate.record import Record
 from servegate.record.activity import Activity
-from servegate.record.base import Measurement, Record
 from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.verdict import NO_GATE, Fault, StoredVerdict
 
@@ -98,6 +98,35 @@ class Provenance(Record):
     data: str | None = None
     """The folder that `--cell-data` named."""
     require_gate: bool = False
+
+
+class Measurement(Record):
+    """What a gate measured. An outcome stores it under the gate's `kind`."""
+
+    protocol: dict[str, JsonValue] = {}
+    """How it was measured: all that must be equal before two are compared."""
+    notes: list[str] = []
+
+    @property
+    def partial(self) -> bool:
+        """It ended early, and so makes no baseline."""
+        return False
+
+    def figures(self) -> Mapping[str, float | None]:
+        """For junit, the reports and the baseline. By default, each field that is a number."""
+        return {name: value for name, value in self if type(value) in (int, float)}
+
+    def marks(self, outcome: "Outcome", used: Provenance) -> Iterable[str]:
+        """A word or two for each thing that a reader must know before quoting the figures."""
+        return ()
+
+    def files(self) -> Mapping[str, str]:
+        """What to read after a failure: labels, and paths within the cell's folder."""
+        return {}
+
+    def conditions(self, used: Provenance) -> dict[str, JsonValue]:
+        """All that a run must share with a baseline to be held against it."""
+        return self.protocol
 
 
 class Outcome(Record):

@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from servegate.errors import InputError
-from servegate.record.base import Record
+from servegate.record import Record
 from servegate.record.result import SCHEMA, Result
 
 R = TypeVar("R", bound=Record)

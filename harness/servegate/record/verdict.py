@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
-from servegate.record.base import Record
+from servegate.record import Record
 
 NO_GATE = "no_gate"
 """The signature of a test that `--cell-require-gate` turned down."""

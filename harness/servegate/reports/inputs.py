@@ -11,7 +11,8 @@ from servegate.errors import InputError
 from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, OVERLAY, RESULT, find_results, last_attempt, read_result
 from servegate.record.verdict import Verdict
-from servegate.reports.rows import Row, read_testcases, rows_from_testcases, rows_of
+from servegate.reports.junit import read_testcases, rows_from_testcases
+from servegate.reports.rows import Row, rows_of
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,15 @@
-"""Rows as one junit file, such as those of many jobs."""
+"""Writes rows as one junit file, such as those of many jobs, and reads them from pytest's."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
-from servegate.reports.rows import Row, complete
+from servegate.errors import InputError
+from servegate.record.verdict import Verdict
+from servegate.registry import gates
+from servegate.reports.rows import FOREIGN, Row, complete, read_verdict
 from servegate.text import inert, inert_xml, printable
 
 
@@ -41,3 +45,63 @@ def _testcase(row: Row) -> Element:
         account = "\n".join(filter(None, (message, row["evidence"], row["advice"], row["repro"])))
         SubElement(case, row.verdict.junit, message=message).text = inert(row.detail or account)
     return case
+
+
+def rows_from_junit(path: Path) -> list[Row]:
+    return rows_from_testcases(read_testcases(path))
+
+
+def rows_from_testcases(cases: Iterable[Element]) -> list[Row]:
+    """Tests that are not a cell's count only where they failed."""
+    return complete(row for case in cases if (row := _from_testcase(case)))
+
+
+def read_testcases(path: Path) -> list[Element]:
+    try:
+        root = ElementTree.parse(path).getroot()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give a file that pytest's --junitxml wrote") from None
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
+    if root.tag not in ("testsuites", "testsuite"):
+        raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
+    # An interrupted pytest leaves one with no name and nothing in it.
+    return [case for case in root.iter("testcase") if case.get("name") or len(case)]
+
+
+def _from_testcase(case: Element) -> Row | None:
+    facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
+    problem = next((each for each in case if each.tag in ("failure", "error")), None)
+    detail = "" if problem is None else printable(problem.text or "", 8000, lines=True)
+    names = (case.get("classname", ""), case.get("name", ""))
+    ours = {"cell", "verdict"} <= facts.keys()
+    if ours and (problem is None or read_verdict(facts["verdict"]).red):
+        return Row.from_properties(_implied(case, facts, problem) | facts, detail, names)
+    if problem is None:
+        return None
+    cause = _message(problem) or "failed"
+    verdict = Verdict.REGRESSED if problem.tag == "failure" else Verdict.CONFIG
+    if problem.tag == "error" and "crashed while running" in cause:
+        verdict = Verdict.CANCELLED
+    known = {"cell": case.get("classname") or "pytest", "test": case.get("name", ""), "gate": "none"}
+    known |= {} if ours else {"kind": FOREIGN}
+    return Row.from_properties(known | facts | {"verdict": verdict.value, "cause": cause}, detail, names)
+
+
+def _implied(case: Element, facts: Mapping[str, str], problem: Element | None) -> dict[str, str]:
+    """For a testcase that has only the properties that are promised."""
+    if "test" in facts:
+        return {}
+    name = case.get("name", "")
+    within = name.partition(f"{facts['cell']}-")[2]
+    implied = {"test": (within.removesuffix("]") if "[" in name else within) or name}
+    if cause := _message(case.find("skipped") if problem is None else problem):
+        implied["cause"] = cause
+    if facts["verdict"] == Verdict.PASSED and any(gate.summary.figure in facts for gate in gates().values()):
+        implied["marks"] = {"none": "ungated", "inconclusive": "inconclusive"}.get(facts.get("gate", ""), "")
+    return implied
+
+
+def _message(mark: Element | None) -> str:
+    text = "" if mark is None else mark.get("message") or mark.text or ""
+    return text.strip().partition("\n")[0]

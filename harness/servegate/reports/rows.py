@@ -5,12 +5,10 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from xml.etree import ElementTree
 
-from servegate.errors import InputError
 from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Fault, Verdict
-from servegate.registry import gate_of_kind, gates
+from servegate.registry import gate_of_kind
 from servegate.reports.failure import explain
 from servegate.reports.properties import ALWAYS, properties
 from servegate.text import printable, shown
@@ -46,7 +44,7 @@ class Row:
             printable(name, 100): printable(value, 8000, lines=name in _LISTS)
             for name, value in given.items()
         }
-        verdict, cause = _verdict(facts["verdict"]), facts.get("cause", "")
+        verdict, cause = read_verdict(facts["verdict"]), facts.get("cause", "")
         if verdict != facts["verdict"] and not cause.startswith(_UNKNOWN):
             facts["cause"] = ": ".join(filter(None, (f"{_UNKNOWN} {facts['verdict'][:60]}", cause)))
         return cls(facts["cell"], facts.get("test", ""), verdict, facts, detail, names)
@@ -145,68 +143,6 @@ def _own_pass(outcome: Outcome) -> bool:
     return outcome.kind == OWN and outcome.verdict is Verdict.PASSED
 
 
-def rows_from_junit(path: Path) -> list[Row]:
-    return rows_from_testcases(read_testcases(path))
-
-
-def rows_from_testcases(cases: Iterable[ElementTree.Element]) -> list[Row]:
-    """Tests that are not a cell's count only where they failed."""
-    return complete(row for case in cases if (row := _from_testcase(case)))
-
-
-def read_testcases(path: Path) -> list[ElementTree.Element]:
-    try:
-        root = ElementTree.parse(path).getroot()
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give a file that pytest's --junitxml wrote") from None
-    except (ElementTree.ParseError, ValueError, LookupError) as error:
-        raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
-    if root.tag not in ("testsuites", "testsuite"):
-        raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
-    # An interrupted pytest leaves one with no name and nothing in it.
-    return [case for case in root.iter("testcase") if case.get("name") or len(case)]
-
-
-def _from_testcase(case: ElementTree.Element) -> Row | None:
-    facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
-    problem = next((each for each in case if each.tag in ("failure", "error")), None)
-    detail = "" if problem is None else printable(problem.text or "", 8000, lines=True)
-    names = (case.get("classname", ""), case.get("name", ""))
-    ours = {"cell", "verdict"} <= facts.keys()
-    if ours and (problem is None or _verdict(facts["verdict"]).red):
-        return Row.from_properties(_implied(case, facts, problem) | facts, detail, names)
-    if problem is None:
-        return None
-    cause = _message(problem) or "failed"
-    verdict = Verdict.REGRESSED if problem.tag == "failure" else Verdict.CONFIG
-    if problem.tag == "error" and "crashed while running" in cause:
-        verdict = Verdict.CANCELLED
-    known = {"cell": case.get("classname") or "pytest", "test": case.get("name", ""), "gate": "none"}
-    known |= {} if ours else {"kind": FOREIGN}
-    return Row.from_properties(known | facts | {"verdict": verdict.value, "cause": cause}, detail, names)
-
-
-def _implied(
-    case: ElementTree.Element, facts: Mapping[str, str], problem: ElementTree.Element | None
-) -> dict[str, str]:
-    """For a testcase that has only the properties that are promised."""
-    if "test" in facts:
-        return {}
-    name = case.get("name", "")
-    within = name.partition(f"{facts['cell']}-")[2]
-    implied = {"test": (within.removesuffix("]") if "[" in name else within) or name}
-    if cause := _message(case.find("skipped") if problem is None else problem):
-        implied["cause"] = cause
-    if facts["verdict"] == Verdict.PASSED and any(gate.summary.figure in facts for gate in gates().values()):
-        implied["marks"] = {"none": "ungated", "inconclusive": "inconclusive"}.get(facts.get("gate", ""), "")
-    return implied
-
-
-def _message(mark: ElementTree.Element | None) -> str:
-    text = "" if mark is None else mark.get("message") or mark.text or ""
-    return text.strip().partition("\n")[0]
-
-
 def _split(row: Row) -> Iterator[Row]:
     if not row[SHUTDOWN]:
         yield row
@@ -219,7 +155,7 @@ def _split(row: Row) -> Iterator[Row]:
     yield Row.from_properties(facts | {"test": SHUTDOWN, "verdict": row[SHUTDOWN], "gate": "none"})
 
 
-def _verdict(text: str) -> Verdict:
+def read_verdict(text: str) -> Verdict:
     """A verdict from a later release is red, as nothing here can vouch for it."""
     try:
         return Verdict(text)

@@ -12,8 +12,8 @@ from servegate.catalog.selection import named
 from servegate.errors import InputError
 from servegate.record.store import RESULT
 from servegate.record.verdict import Verdict
-from servegate.reports.junit import to_xml
-from servegate.reports.rows import Row, rows_from_junit
+from servegate.reports.junit import rows_from_junit, to_xml
+from servegate.reports.rows import Row
 from servegate.runner.selection import choose
 
 JUNIT = "junit.xml"

@@ -1,4 +1,4 @@
-"""The table at the end of a run."""
+"""A run in the terminal: its plan before, and its table at the end."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,55 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from servegate import registry
+from servegate.catalog.names import is_pinned
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally, unjudged
-from servegate.text import counted, inert, printable
+from servegate.runner.planning import Plan
+from servegate.text import counted, escaped, inert, printable
+
+
+def overview(plans: Sequence[Plan]) -> str:
+    downloads = {repo: size for each in plans for repo, size in each.downloads.items()}
+    unknown = sum(size is None for size in downloads.values())
+    sizes = [f"{known:,.4g} GB"] if (known := sum(filter(None, downloads.values()))) else []
+    sizes += [f"{counted(unknown, 'checkpoint')} of unknown size"] if unknown else []
+    total = (
+        f"{counted(len(plans), 'server start')}, {counted(sum(len(each.cases) for each in plans), 'test')}; "
+        f"weights to download: {' and '.join(sizes) or 'none'}; "
+        f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
+    )
+    return "\n\n".join([*("\n".join(map(escaped, _plan_lines(each))) for each in plans), total])
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    cell = plan.config.cell
+    gpus = f"{cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}" if cell.gpus.count else "no GPU"
+    yield f"{cell.id}: {cell.backend}, {gpus}, roughly {_duration(plan.seconds)}"
+    yield f"  markers  {' '.join(cell.markers)}"
+    if cell.note:
+        yield f"  note     {' '.join(cell.note.split())}"
+    pinned = cell.model.revision or not plan.config.weights
+    yield f"  model    {cell.model.repo} {cell.model.revision or ''}".rstrip() + (
+        "" if pinned else " (unpinned)"
+    )
+    if plan.runtime.isolated and cell.image:
+        overlay = f", with the overlay {cell.overlay.dockerfile}" if cell.overlay else ""
+        yield f"  image    {cell.image}{'' if is_pinned(cell.image) else ' (unpinned)'}{overlay}"
+    if cell.offload and (allocation := plan.launch.offload):
+        yield f"  offload  {allocation.tier}, {allocation.allocated_gb:,.0f} GB on this node"
+    if forced := plan.launch.forced_acceptance:
+        yield f"  forced   acceptance length {forced:g}"
+    for gate in registry.gates().values():
+        if cases := [case for case in plan.cases if case.gate is gate]:
+            yield from (f"  {line}" for line in gate.describe(cell, cases))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{seconds / 60:.0f} min"
 
 
 def table(rows: Sequence[Row], width: int = 80) -> str:
@@ -33,7 +76,7 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             grid.add_column(min_width=tests, max_width=max(tests, 1), overflow="fold")
             grid.add_column(min_width=verdicts, no_wrap=True)
             grid.add_column(overflow="fold", ratio=1)
-            lines = "\n".join(_lines(row, before))
+            lines = "\n".join(_row_lines(row, before))
             grid.add_row(Text("" if long else row.test), Text(row.verdict.value), Text(lines))
             console.print(Padding(grid, (0, 0, 0, 2)))
         if any(
@@ -49,7 +92,7 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
     return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))
 
 
-def _lines(row: Row, before: Row | None) -> Iterator[str]:
+def _row_lines(row: Row, before: Row | None) -> Iterator[str]:
     measured = phrases.summary_of(row)
     if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
         repeated = before and before["cause"] == row["cause"]

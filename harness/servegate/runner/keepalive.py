@@ -10,8 +10,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from servegate.config.site import NodeSettings, Site
-from servegate.node.gpu_fit import detect
 from servegate.node.owner import Owner
+from servegate.node.preflight import detect
 from servegate.node.vram import await_release
 from servegate.runtimes.base import Found
 from servegate.runtimes.orphans import KEEPALIVE, find_servers

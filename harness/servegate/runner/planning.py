@@ -9,8 +9,8 @@ from servegate.backends.launch import PORTS, Launch
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.gates.base import Case
-from servegate.node.gpu_fit import candidates
 from servegate.node.gpus import Gpu, GpuSource
+from servegate.node.preflight import candidates
 from servegate.registry import backend_for
 from servegate.runtimes.base import LaunchConfig, Runtime, runtime_for
 

@@ -16,7 +16,7 @@ from servegate.catalog.dump import definition, from_definition
 from servegate.config.options import Options
 from servegate.config.site import Site
 from servegate.node import node_lock
-from servegate.node.gpu_fit import detect, fit
+from servegate.node.preflight import detect, fit
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
 from servegate.runtimes.base import Download, runtime_for

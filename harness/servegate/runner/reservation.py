@@ -8,11 +8,10 @@ from servegate.backends.launch import PORTS
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.node import leases
-from servegate.node.gpu_fit import candidates
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.jit_cache import jit_cache
 from servegate.node.leases import Lease
-from servegate.node.preflight import PreflightCheck
+from servegate.node.preflight import PreflightCheck, candidates
 from servegate.node.vram import await_idle, check_vram
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for

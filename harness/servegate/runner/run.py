@@ -11,8 +11,8 @@ from servegate.catalog.load import Entry
 from servegate.config.options import Options
 from servegate.gates.base import Case
 from servegate.node import node_lock
-from servegate.node.gpu_fit import detect, fit
 from servegate.node.gpus import GpuSource, NoGpus
+from servegate.node.preflight import detect, fit
 from servegate.progress import Display, Status
 from servegate.record.result import Outcome
 from servegate.record.store import KEPT_INPUTS

@@ -12,7 +12,7 @@ from servegate.catalog.overrides import Override
 from servegate.config.site import Site
 from servegate.gates.base import Case, cases_of
 from servegate.node.vram import INTERRUPTED_RELEASE
-from servegate.record.base import Record
+from servegate.record import Record
 from servegate.runner.planning import cost, duration
 from servegate.runner.selection import Chosen, problems_of
 

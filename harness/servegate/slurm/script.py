@@ -1,13 +1,23 @@
-"""The scripts that jobs run, and the notes that they leave, which stand in for accounting."""
+"""The scripts that jobs run: a cell's, the probe before any is queued, and the clean-up after a killed one.
 
+The notes that they leave stand in for accounting.
+"""
+
+import hashlib
 import shlex
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from servegate.config.site import Site
+from servegate.errors import InputError
 from servegate.record.store import write_atomically
+from servegate.slurm.cluster import ENDED, Cluster, SlurmError
+from servegate.text import shown
 
 WARNING_SIGNAL = "USR1"
 TIME_LIMIT, CANCEL = "time-limit", "cancel"
@@ -38,6 +48,13 @@ status=$? pid=''
 note status "$status"
 exit "$status"
 """
+
+FILE_POLLS = 6
+"""A network file system may show a job's last lines some time after Slurm reports its end."""
+
+_WAIT_SECONDS = 300
+_END = "servegate: done"
+_LACKS = "servegate: lacks "
 
 
 @dataclass(frozen=True)
@@ -74,9 +91,9 @@ class Script:
         """The rest of the environment, secrets included, reaches the job through Slurm and no file."""
         lines = [
             "#!/usr/bin/env bash",
-            f"cd {quoted(Path.cwd())} || exit",
+            f"cd {_quoted(Path.cwd())} || exit",
             "unset GITHUB_ACTIONS GITHUB_STEP_SUMMARY",
-            *([f"export SERVEGATE_SITE={quoted(site.file)}"] if site.file else []),
+            *([f"export SERVEGATE_SITE={_quoted(site.file)}"] if site.file else []),
         ]
         write_atomically(self.path, "\n".join([*lines, body]))
 
@@ -84,9 +101,9 @@ class Script:
         # Jobs on many nodes share this folder, and would race for pytest's cache in it.
         own = [f"--junitxml={self.junit}", "-o", f"cache_dir={self.path.parent / '.pytest_cache'}"]
         body = _CELL.format(
-            notes=quoted(self.path.with_suffix(".notes")),
-            run=servegate(site, "run", *args, *own),
-            clean=servegate(site, "clean"),
+            notes=_quoted(self.path.with_suffix(".notes")),
+            run=_servegate(site, "run", *args, *own),
+            clean=_servegate(site, "clean"),
             warning=WARNING_SIGNAL,
             time_limit=TIME_LIMIT,
             cancel=CANCEL,
@@ -94,11 +111,11 @@ class Script:
         self.write(body, site)
 
 
-def servegate(site: Site, *words: str) -> str:
+def _servegate(site: Site, *words: str) -> str:
     return shlex.join([site.slurm.python or sys.executable, "-m", "servegate", *words])
 
 
-def quoted(path: Path) -> str:
+def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
 
 
@@ -107,3 +124,92 @@ def _read(path: Path) -> str:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
         return ""
+
+
+@dataclass(frozen=True)
+class AuxiliaryJobs:
+    """Queues the probe and the clean-up, and waits for them."""
+
+    cluster: Cluster
+    site: Site
+    folder: Path
+    say: Callable[[str], None]
+
+    def probe(self, name: str, paths: Sequence[Path], *, gpus: int) -> None:
+        """Raises InputError unless a compute node sees this servegate and these files as we do."""
+        expected = shlex.quote(f"servegate {version('servegate')}")
+        python = shlex.quote(f"{_LACKS}this release of servegate as `{_servegate(self.site)}` (slurm.python)")
+        lines = [f'[ "$({_servegate(self.site, "--version")})" = {expected} ] || echo {python}']
+        script = self._script(name, [*lines, *_checks(paths)])
+        try:
+            job = self.cluster.queue(name, script.path, ["--time=5"], gpus=gpus)
+        except SlurmError as error:
+            raise InputError(f"Slurm refused the probe job: {error}; see [slurm] in servegate.toml") from None
+        self.say(f"job {job} checks what a compute node sees")
+        try:
+            node = self._await(name, script)
+        except BaseException:
+            self._cancel(job)
+            raise
+        output = script.output()
+        if node is None:
+            self._cancel(job)
+            self.say(f"the probe got no node within {_WAIT_SECONDS} s; going on without it")
+            return
+        lacking = [line.removeprefix(_LACKS) for line in output if line.startswith(_LACKS)]
+        if _END not in output:
+            lacking = [f"the working folder {Path.cwd()} or the results folder {self.folder.parent}"]
+        if lacking:
+            raise InputError(
+                f"compute node {node or '(unknown)'} does not see {'; '.join(lacking[:5])}. "
+                "Jobs need them at the same paths, on a shared file system. "
+                f"See {shown(script.log)}; --no-probe skips this check"
+            )
+
+    def clean(self, name: str, node: str, *, gpus: int) -> Script | None:
+        """A job of its own, since Slurm kills all that the dead one could have left running for this."""
+        script = self._script(name, [_servegate(self.site, "clean")])
+        wants = ["--time=10", f"--nodelist={node}", "--deadline=now+1day"]
+        try:
+            job = self.cluster.queue(name, script.path, wants, gpus=gpus)
+        except SlurmError as error:
+            self.say(f"run `servegate clean` on {node}, as Slurm refused a job for that: {error}")
+            return None
+        self.say(f"job {job} removes what was left on {node}")
+        return script
+
+    def await_clean(self, script: Script) -> None:
+        if self._await(script.path.stem, script) is None:
+            self.say(f"{script.path.stem} stays queued, and cleans its node when it gets its turn")
+
+    def _script(self, name: str, lines: Sequence[str]) -> Script:
+        script = Script(self.folder / f"{name}.sh")
+        script.write("\n".join([*lines, f"echo {shlex.quote(_END)}", ""]), self.site)
+        return script
+
+    def _await(self, name: str, script: Script) -> str | None:
+        """The node on which it ran, or None if it has not ended in time."""
+        deadline, node, late = time.monotonic() + _WAIT_SECONDS, "", 0
+        while time.monotonic() < deadline:
+            with suppress(SlurmError):
+                listing = self.cluster.listings([name]).get(name)
+                node = listing.node if listing else node
+                if listing is None or listing.state in ENDED:
+                    late += 1
+                    if _END in script.output() or late > FILE_POLLS:
+                        return node
+            time.sleep(self.site.slurm.poll)
+        return None
+
+    def _cancel(self, job: str) -> None:
+        with suppress(SlurmError):
+            self.cluster.cancel(job)
+
+
+def _checks(paths: Sequence[Path]) -> Iterator[str]:
+    for path in dict.fromkeys(paths):
+        test = f"[ -r {_quoted(path)} ]"
+        if path.is_file():
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()
+            test = f"""[ "$(sha256sum < {_quoted(path)})" = '{digest}  -' ]"""
+        yield f"{test} || echo {shlex.quote(f'{_LACKS}{path}')}"

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from servegate.node.gpu_fit import detect
+from servegate.node.preflight import detect
 
 from support.gpu_tree import GpuTree
 

@@ -6,9 +6,9 @@ import pytest
 
 from servegate.config.site import NodeSettings, Site
 from servegate.errors import InputError
-from servegate.node.gpu_fit import detect
 from servegate.node.gpus import Reading, granted, visibility_env
 from servegate.node.nvidia import NvidiaGpus
+from servegate.node.preflight import detect
 
 from support.data import shared_data
 from support.gpu_tree import GIB, IDLE, MI350X, VRAM, GpuTree

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from servegate.node import queue
-from servegate.node.leases import acquire, locks_folder
+from servegate.node import locks
+from servegate.node.leases import acquire
+from servegate.node.locks import locks_folder
 from servegate.node.owner import Owner
 from servegate.record.verdict import FaultError, Verdict
 
@@ -111,7 +112,7 @@ def test_killed_holders_and_waiters_drop_out(cell, lease, no_wait):
 def test_a_suspended_waiter_is_overtaken(start, lease, monkeypatch):
     lease(2)
     start(lambda say, pause: lease(8, progress=lambda text: (say(text), pause()))).until("waiting")
-    monkeypatch.setattr(queue, "_STALE_SECONDS", 0.2)
+    monkeypatch.setattr(locks, "_STALE_SECONDS", 0.2)
     assert indices(lease(2)) == [2, 3]
 
 

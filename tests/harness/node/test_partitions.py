@@ -1,8 +1,8 @@
 import pytest
 
 from servegate.catalog.cell import Cell
-from servegate.node.gpu_fit import candidates, detect, fit
 from servegate.node.host import check_host
+from servegate.node.preflight import candidates, detect, fit
 from servegate.node.vram import check_vram
 from servegate.record.verdict import Verdict
 

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from servegate.catalog.cell import Cell
-from servegate.node.gpu_fit import fit
 from servegate.node.gpus import NoGpus
 from servegate.node.host import check_host, dram_bytes
+from servegate.node.preflight import fit
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 

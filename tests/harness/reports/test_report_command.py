@@ -11,8 +11,8 @@ from servegate.cli import main
 from servegate.record.activity import Activity, Energy
 from servegate.record.judgement import Judgement
 from servegate.record.verdict import Verdict
-from servegate.reports.junit import to_xml
-from servegate.reports.rows import rows_from_junit, rows_of
+from servegate.reports.junit import rows_from_junit, to_xml
+from servegate.reports.rows import rows_of
 
 from support.results import failed, fault, hostile, point, result, scored, write
 

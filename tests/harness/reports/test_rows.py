@@ -3,9 +3,9 @@ import pytest
 from servegate.errors import InputError
 from servegate.record.result import Outcome
 from servegate.record.verdict import Verdict
-from servegate.reports.junit import to_xml
+from servegate.reports.junit import rows_from_junit, to_xml
 from servegate.reports.properties import properties
-from servegate.reports.rows import Row, complete, rows_from_junit, rows_of
+from servegate.reports.rows import Row, complete, rows_of
 from servegate.reports.status import exit_status
 
 from support.results import failed, fault, hostile, point, result, scored

@@ -9,10 +9,9 @@ from markdown_it import MarkdownIt
 
 from servegate.cli import main
 from servegate.record.verdict import Verdict
-from servegate.reports.annotations import annotations
+from servegate.reports.ci import GITHUB_LIMIT, annotations, append_summary, summary
 from servegate.reports.failure import WHOSE, explain
 from servegate.reports.junit import to_xml
-from servegate.reports.markdown import GITHUB_LIMIT, append_summary, summary
 from servegate.reports.rows import Row, rows_of
 from servegate.reports.terminal import table
 from servegate.text import markdown, printable

@@ -12,7 +12,7 @@ from servegate.config.options import baselines_to_read, baselines_to_write
 from servegate.gates import judgement
 from servegate.gates.base import cases_of
 from servegate.record.verdict import Verdict
-from servegate.reports.markdown import summary
+from servegate.reports.ci import summary
 from servegate.reports.rows import rows_of
 from servegate.reports.terminal import table
 

@@ -7,7 +7,7 @@ import pytest
 
 from servegate.config.site import load_site
 from servegate.node import leases
-from servegate.node.gpu_fit import detect
+from servegate.node.preflight import detect
 
 from support.hub import checkpoint_files, serve_hub
 from support.images import docker, standin_image

@@ -17,8 +17,8 @@ from servegate.plugin.result_files import JunitFile
 from servegate.record.store import DiskReserve, read_result
 from servegate.record.verdict import FaultError, Verdict
 from servegate.reports.inputs import gather
-from servegate.reports.junit import to_xml
-from servegate.reports.rows import rows_from_junit, rows_of
+from servegate.reports.junit import rows_from_junit, to_xml
+from servegate.reports.rows import rows_of
 from servegate.reports.stale import UNFINISHED, clear_stale_mark, mark_stale, mark_stale_for
 from servegate.runner import recorder
 

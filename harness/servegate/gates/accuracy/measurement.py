@@ -6,8 +6,8 @@ from pathlib import Path
 from pydantic import JsonValue, ValidationError
 
 from servegate.errors import InputError
-from servegate.record.base import Measurement, Record
-from servegate.record.result import Outcome, Provenance
+from servegate.record import Record
+from servegate.record.result import Measurement, Outcome, Provenance
 
 
 class Answer(Record):

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from servegate.gates.judgement import JudgementBuilder
-from servegate.record.base import Measurement
 from servegate.record.judgement import Check, Judgement
+from servegate.record.result import Measurement
 from servegate.record.verdict import Verdict
 
 CHECKS = ("host_hits", "answers")

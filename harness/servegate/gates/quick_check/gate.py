@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from servegate.catalog.cell import Cell
 from servegate.gates.base import Case, Gate
-from servegate.record.base import Measurement
 from servegate.record.judgement import Judgement
+from servegate.record.result import Measurement
 from servegate.record.verdict import Verdict, fault_error
 from servegate.registry import backend_for
 

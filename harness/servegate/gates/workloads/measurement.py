@@ -7,9 +7,8 @@ from pydantic import Field, FiniteFloat, JsonValue
 
 from servegate.gates.baseline import BaselineEntry, finite
 from servegate.gates.workloads.spec import METRICS
-from servegate.record.base import Measurement
 from servegate.record.masking import Masker
-from servegate.record.result import Outcome, Provenance
+from servegate.record.result import Measurement, Outcome, Provenance
 
 
 class Perf(Measurement):

@@ -1,4 +1,4 @@
-"""The CI summary, for someone on a phone: counts, failures, then each gate's table."""
+"""What CI shows: a summary for someone on a phone (counts, failures, each gate's table), and annotations."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,6 +27,9 @@ LIMIT = 1_000_000
 _FOR_THE_CUT = 400
 """Bytes kept for saying what was left out."""
 _FOLD_ABOVE = 40
+
+_MESSAGE = str.maketrans({"%": "%25", "\r": "%0D", "\n": "%0A"})
+_PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 
 @dataclass
@@ -167,3 +170,16 @@ def _fitting(texts: Iterable[str], room: int) -> list[str]:
 def _size(text: str) -> int:
     """With the line end that may follow it."""
     return len(text.encode()) + 1
+
+
+def annotations(rows: Sequence[Row]) -> list[str]:
+    """GitHub Actions annotations: one for each cause, not each test, as it shows only ten a step."""
+    return [_annotation(group) for group in incidents(row for row in complete(rows) if row.red)]
+
+
+def _annotation(group: list[Row]) -> str:
+    row = group[0]
+    title = f"{row.cell} {names_of(group)}".strip() + f": {row.verdict}"
+    lines = (row["cause"] or row.verdict, row["evidence"], row["advice"], phrases.place(row), row["repro"])
+    message = inert("\n".join(filter(None, lines)))
+    return f"::error title={inert(title).translate(_PROPERTY)}::{message.translate(_MESSAGE)}"
