@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from servegate.catalog.cell import Cell
+from servegate.gates.base import cases_of
 from servegate.node.gpus import NoGpus
 from servegate.node.host import check_host, dram_bytes
 from servegate.node.preflight import fit
@@ -85,7 +86,7 @@ def test_device_permissions_matter_only_without_docker(failed, monkeypatch):
     access = os.access
     monkeypatch.setattr(os, "access", lambda path, mode: path.name != "kfd" and access(path, mode))
     assert failed(cell()) == {}
-    assert failed(cell(), runtime="process") == {"devices": Verdict.NODE}
+    assert failed(cell(), isolated=False) == {"devices": Verdict.NODE}
 
 
 def test_a_full_or_unwritable_disk_is_found(failed, free, site, tmp_path):
@@ -117,7 +118,8 @@ def test_the_open_file_limit_is_raised_as_far_as_it_goes(start, failed):
     def body(say, pause):
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
         for level in (512, 1024):
-            say(failed(cell(perf={"p": {"input": 8, "output": 8, "concurrency": [1, level]}})))
+            loaded = cell(perf={"p": {"input": 8, "output": 8, "concurrency": [1, level]}})
+            say(failed(loaded, connections=max(case.connections for case in cases_of(loaded))))
         say(resource.getrlimit(resource.RLIMIT_NOFILE))
 
     run = start(body)

@@ -3,6 +3,9 @@
 import json
 from pathlib import Path
 
+import pytest
+
+from servegate.errors import InputError
 from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.measurement import read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
@@ -32,6 +35,15 @@ def test_a_result_of_format_1_opens_whole():
     rows = [json.loads(line) for line in (FOLDER / task.accuracy.answers_file).read_text().splitlines()]
     assert kept(rows, [answer.model_dump() for answer in read_answers(FOLDER, task.accuracy)]) == rows
     assert len(read_rows(FOLDER, point.perf)["ttft_ms"]) == point.perf.requests
+
+
+@pytest.mark.parametrize(("at", "kind", "field"), [(0, "accuracy", "questions"), (1, "perf", "requests")])
+def test_a_damaged_measurement_is_named_by_its_field(tmp_path, at, kind, field):
+    stored = json.loads((FOLDER / "result.json").read_text())
+    stored["outcomes"][at][kind][field] = "many"
+    (tmp_path / "result.json").write_text(json.dumps(stored))
+    with pytest.raises(InputError, match=rf"json: outcomes\.{at}\.{kind}\.{field}: Input should be a valid"):
+        read_result(tmp_path)
 
 
 def test_a_baseline_of_format_1_survives_being_written_again(tmp_path):
