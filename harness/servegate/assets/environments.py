@@ -10,7 +10,7 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT, TimeoutExpired
 
 from servegate.config.site import Site
-from servegate.node.locks import Lock, unusable
+from servegate.node.locks import disk_faults, locked
 from servegate.record.verdict import Verdict, fault_error
 from servegate.worker import child
 
@@ -30,10 +30,10 @@ def environment(
     folder = _folder(site, name, requirements, python)
     if _complete(folder):
         return folder / "bin"
-    try:
+    lock = folder.with_suffix(".lock")
+    with disk_faults(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with Lock(folder.with_suffix(".lock")) as lock:
-            lock.wait(f"another run to install {name}", site.node.lease_wait, progress)
+        with locked(lock, f"another run to install {name}", site.node.lease_wait, progress):
             if not _complete(folder):
                 progress(f"installing {name} into {folder}")
                 # Built in place, since the scripts of an environment hold its path.
@@ -42,8 +42,6 @@ def environment(
                 install = ["pip", "install", "--python", str(folder / "bin/python"), "--requirements", "-"]
                 _uv(name, install, "\n".join(requirements))
                 (folder / ".complete").touch()
-    except OSError as error:
-        raise unusable(folder, error) from None
     return folder / "bin"
 
 

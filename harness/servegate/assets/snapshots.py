@@ -93,9 +93,8 @@ def snapshot_problem(cache: Path, commit: str, reused: Mapping[str, Path] | None
 
 
 def local_dir_problem(local_dir: Path, commit: str | None) -> str | None:
-    return _problem(
-        local_dir, local_dir / ".cache/huggingface/trees" / f"{commit}.json" if commit else None, {}
-    )
+    tree = local_dir / ".cache/huggingface/trees" / f"{commit}.json" if commit else None
+    return _problem(local_dir, tree, {})
 
 
 def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str | None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from servegate.assets.snapshots import files_in, is_small
 from servegate.config.site import Site
 from servegate.node.jit_cache import local_substitute
-from servegate.node.locks import Lock, unusable
+from servegate.node.locks import disk_faults, locked
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,12 @@ class View:
 
     def make(self, timeout: float, progress: Callable[[str], None], *, prune: bool) -> None:
         """File by file, each by a rename: a server may be reading, and this run may be killed."""
-        temporary = self.root.with_suffix(".draft")
-        try:
+        temporary, lock = self.root.with_suffix(".draft"), self.root.with_suffix(".lock")
+        with disk_faults(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             # The copies are open to a container's other user, so this keeps a private folder private.
             self.root.chmod(self.source.stat().st_mode & 0o755 | 0o700)
-            with Lock(self.root.with_suffix(".lock")) as lock:
-                lock.wait(f"another run to fill {self.path}", timeout, progress)
+            with locked(lock, f"another run to fill {self.path}", timeout, progress):
                 for folder in {above for name in self.files for above in Path(name).parents}:
                     (self.path / folder).mkdir(parents=True, exist_ok=True)
                     (self.path / folder).chmod(0o755)
@@ -57,8 +56,6 @@ class View:
                     temporary.replace(self.path / name)
                 for name in files_in(self.path).keys() - self.files.keys() if prune else ():
                     (self.path / name).unlink()
-        except OSError as error:
-            raise unusable(self.path, error) from None
 
     def shell(self) -> list[str]:
         """Commands that make it without servegate, unless it is up to date."""

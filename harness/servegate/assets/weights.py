@@ -14,8 +14,9 @@ from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
 from servegate.config.site import Site
 from servegate.node.host import check_disk, writable
-from servegate.node.locks import Lock, unusable
+from servegate.node.locks import disk_faults, locked
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
+from servegate.record.store import write_atomically
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,10 @@ class Weights:
     """False where only the small files are sure to be there."""
     view: View | None = field(default=None, compare=False, repr=False)
     """Where `path` is a folder of ours, which `ready` makes."""
+
+    @property
+    def source(self) -> Path:
+        return self.view.source if self.view else self.path
 
 
 def find(checkpoint: Checkpoint, site: Site) -> Weights | None:
@@ -66,12 +71,10 @@ def fetch(
         return ready(files, site, progress)
     repo, folder = checkpoint.repo, _download_folder(site)
     cache = repo_folder(folder, repo)
-    try:
-        (folder / ".locks").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unusable(folder, error) from None
-    with Lock(folder / ".locks" / f"{cache.name}.lock") as lock:
-        lock.wait(f"another run to download {repo}", site.node.lease_wait, progress)
+    lock = folder / ".locks" / f"{cache.name}.lock"
+    with disk_faults(folder):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+    with locked(lock, f"another run to download {repo}", site.node.lease_wait, progress):
         reused = reusable_files(_folders(site), cache, repo, files)
         if snapshot_problem(cache, files.commit, reused) or not _has_all(cache, files, reused):
             snapshots.drop_partial_files(folder, repo)
@@ -107,7 +110,7 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
 
 def ready(weights: Weights, site: Site, progress: Callable[[str], None]) -> Weights:
     """What `find` gave, with its folder made."""
-    logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, _source(weights))
+    logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, weights.source)
     if view := weights.view:
         try:
             view.make(site.node.lease_wait, progress, prune=weights.whole)
@@ -127,12 +130,8 @@ def check_hub(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) 
     except FaultError as error:
         return PreflightCheck("weights", False, error.fault.cause, error.fault.advice, error.fault.verdict)
     if isinstance(files, Weights):
-        return PreflightCheck("weights", True, f"{checkpoint.repo} is in {_source(files)}")
+        return PreflightCheck("weights", True, f"{checkpoint.repo} is in {files.source}")
     return _check_download(site, checkpoint.repo, files, size_gb)
-
-
-def resolve_revision(repo: str, branch: str) -> str:
-    return hub.list_files(repo, branch).commit
 
 
 def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | RepoFiles:
@@ -148,13 +147,13 @@ def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None])
         files = hub.list_files(repo, revision)
     except FaultError as error:
         if found := find(checkpoint, site):
-            progress(f"{error}: using the copy in {_source(found)}")
+            progress(f"{error}: using the copy in {found.source}")
             return found
         others = snapshots.describe_other_copies(_folders(site), cache, repo, revision or "")
         advice = " ".join([error.fault.advice, *others])
         raise FaultError(error.fault.model_copy(update={"advice": advice})) from None
     if found := _search(checkpoint, site, files.commit):
-        if _source(found).is_relative_to(cache):
+        if found.source.is_relative_to(cache):
             _write_ref(cache, revision or "main", files.commit)
         return found
     hub.check_access(repo, files)
@@ -214,12 +213,8 @@ def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[st
 def _write_ref(cache: Path, revision: str, commit: str) -> None:
     """Record where a branch was, for a later run without the hub."""
     if not _COMMIT.fullmatch(revision) and ".." not in revision and not revision.startswith("/"):
-        ref = cache / "refs" / revision
-        temporary = ref.with_name(f".{ref.name}.{os.getpid()}")
         with suppress(OSError):
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(commit)
-            temporary.replace(ref)
+            write_atomically(cache / "refs" / revision, commit)
 
 
 def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
@@ -256,10 +251,6 @@ def _weights(
     if view := view_of(path, reused, site, pinned=revision is not None):
         return Weights(repo, revision, view.path, (view.path, *mounts(path, reused.values())), view=view)
     return Weights(repo, revision, path, mounts(path))
-
-
-def _source(weights: Weights) -> Path:
-    return weights.view.source if weights.view else weights.path
 
 
 def _local_folder(repo: str) -> Path | None:

@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from servegate import bundled
-from servegate.assets.weights import resolve_revision
+from servegate.assets.hub import list_files
 from servegate.catalog.edit import PinSite, pin_sites, rewrite
 from servegate.catalog.load import catalog_files, load_catalog
 from servegate.errors import InputError
@@ -87,4 +87,4 @@ def _pinned_revision(spot: PinSite, fetched: set[str]) -> str | None:
         return None
     if _COMMIT.fullmatch(spot.value or ""):
         return None
-    return resolve_revision(spot.repo, spot.value or "main")
+    return list_files(spot.repo, spot.value or "main").commit

@@ -239,11 +239,8 @@ def _refuses(raised: Raised) -> bool:
     if checking:
         return True
     # No cell can set the engine's own state.
-    if (
-        raised.name == "AssertionError"
-        and re.search(r"\b(?:be|is|not) None\b", message)
-        and "--" not in message
-    ):
+    about_none = re.search(r"\b(?:be|is|not) None\b", message)
+    if raised.name == "AssertionError" and about_none and "--" not in message:
         return False
     refusal = _REFUSAL.search(message)
     if _SETTING.search(message):

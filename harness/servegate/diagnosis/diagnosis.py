@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections.abc import Iterable
 
 from servegate.diagnosis import log
 from servegate.diagnosis.reasons import LogAnalysis, Reason
@@ -124,9 +125,8 @@ class Diagnosis:
                 advice = self._read_the_end
         cause = f"{signature.cause}: {detail}" if detail else signature.cause
         fault = self._fault(Verdict(signature.verdict), f"{cause} ({event})", "; ".join(cited), advice)
-        return fault.model_copy(
-            update={"signature": signature.name, "deterministic": signature.deterministic}
-        )
+        fault.signature, fault.deterministic = signature.name, signature.deterministic
+        return fault
 
     def _refusal(self, ended: Exit, event: str) -> Fault | None:
         """A command that could not be run, or that printed its usage."""
@@ -159,6 +159,10 @@ class Diagnosis:
     def _fault(self, verdict: Verdict, cause: str, evidence: str, advice: str) -> Fault:
         tail = log.tail(self.instance.log)
         return Fault(verdict=verdict, cause=cause, evidence=evidence, advice=advice, log_tail=tail)
+
+
+def first_exit(diagnoses: Iterable[Diagnosis]) -> Fault | None:
+    return next(filter(None, (diagnosis.exit_fault() for diagnosis in diagnoses)), None)
 
 
 def _describe(ended: Exit) -> str:

@@ -48,14 +48,8 @@ _SUDDEN = re.compile(r"exit ?code[:=]? ?-(?:9|11)\b")
 _SEGFAULT = re.compile(r"Segmentation fault|exit ?code[:=]? ?-11\b")
 _ALWAYS_FATAL = {
     *("gpu_ecc", "gpu_memory_fault", "gpu_trap", "gpu_queue_error", "hsa_out_of_resources", "hsa_exception"),
-    *(
-        "illegal_address",
-        "hip_unknown",
-        "collective_timeout",
-        "bus_error",
-        "native_abort",
-        "slurm_node_failure",
-    ),
+    *("illegal_address", "hip_unknown", "collective_timeout", "bus_error", "native_abort"),
+    "slurm_node_failure",
 }
 """These cost a rank, whatever the others go on to log."""
 
@@ -78,6 +72,10 @@ class Reason:
 def _shape(line: Line) -> str:
     """The same for a line that each rank prints, or that comes again with other figures."""
     return re.sub(r"\d+", "", line.text)
+
+
+def _is_error(line: Line) -> bool:
+    return bool(_ERROR_LINE.search(line.text)) or line.level in ("E", "C", "F")
 
 
 def _is_timeout(reason: Reason) -> bool:
@@ -117,12 +115,7 @@ class LogAnalysis:
         # A cell's known_failure may name what the engine's core says of a worker's exception.
         ordered = sorted(self._hits, key=lambda hit: hit.signature.name == "worker_failed")
         hits = (Reason(hit.offset, hit.line, hit.signature) for hit in ordered if hit.signature.wrapper)
-        late = (
-            Reason(line.offset, log.clip(line.whole), entry, sure=False)
-            for line in self._lines[-_LAST_LINES:]
-            if (entry := self._signatures.signature_of(line.whole, wrapper=True))
-        )
-        return next(hits, None) or next(late, None)
+        return next(hits, None) or next(self._in_last_lines(wrapper=True), None)
 
     def went_on(self, offset: int) -> bool:
         """Whether any process logged a step of work after this offset."""
@@ -152,9 +145,7 @@ class LogAnalysis:
             entry = self._signatures.signature_of(line.whole)
             if entry and entry.name in ("unknown_flag", "bad_flag"):
                 # The tools that an engine calls refuse flags too, and it goes on to fail in its own way.
-                later = [
-                    each.chain[-1] for each in self._tracebacks if each.chain[-1].line.offset > line.offset
-                ]
+                later = [each.chain[-1] for each in self._tracebacks if each.last_line.offset > line.offset]
                 if self._hits or any("exit status 2" not in raised.message for raised in later):
                     return None
                 return Reason(line.offset, log.clip(line.whole), entry)
@@ -200,12 +191,8 @@ class LogAnalysis:
         if first is None:
             wrapper = self.wrapper()
             sudden = bool(_SUDDEN.search(wrapper.evidence)) if wrapper else sudden
-            words = self._last_error_line(
-                wrapper.offset + 1 if wrapper and not wrapper.sure else self._end, sudden
-            )
-            return words or (
-                self._ignored_before(wrapper) if wrapper and _ABORTED.search(wrapper.evidence) else None
-            )
+            end = wrapper.offset + 1 if wrapper and not wrapper.sure else self._end
+            return self._last_error_line(end, sudden) or self._ignored_before(wrapper)
         return self._with_lead_up(first)
 
     def hang_evidence(self) -> tuple[list[str], str]:
@@ -227,14 +214,14 @@ class LogAnalysis:
         step = next((line for line in distinct.values() if not self._hint(line)), None)
         return list(dict.fromkeys(log.clip(line.whole) for line in (*lines, step) if line)), advice
 
+    def _in_last_lines(self, *, wrapper: bool) -> Iterator[Reason]:
+        for line in self._lines[-_LAST_LINES:]:
+            if entry := self._signatures.signature_of(line.whole, wrapper=wrapper):
+                yield Reason(line.offset, log.clip(line.whole), entry, sure=False)
+
     def _sites_own(self, faults: list[Reason]) -> Iterator[Reason]:
         """A site knows its own lines better than the rules for an error without a signature do."""
-        late = (
-            Reason(line.offset, log.clip(line.whole), entry, sure=False)
-            for line in self._lines[-_LAST_LINES:]
-            if (entry := self._signatures.signature_of(line.whole))
-        )
-        for reason in (*faults, *late):
+        for reason in (*faults, *self._in_last_lines(wrapper=False)):
             if reason.signature and reason.signature.name not in self._signatures.shipped:
                 yield reason
 
@@ -244,7 +231,7 @@ class LogAnalysis:
             return 2 if hint.name in ("rank_waiting", "slow_health_check") else 5
         if _TOLERATED.search(line.text) and not _WAITING.search(line.text):
             return 0
-        if _ERROR_LINE.search(line.text) or line.level in ("E", "C", "F"):
+        if _is_error(line):
             return 4
         return 3 if _WAITING.search(line.text) else 1 if _ERROR_WORD.search(line.text) else 0
 
@@ -262,7 +249,7 @@ class LogAnalysis:
         )
 
     def _survived_traceback(self, traceback: Traceback) -> bool:
-        last = traceback.chain[-1].line
+        last = traceback.last_line
         if traceback.opening.below_error or last.below_error or _TOLERATED.search(traceback.heading):
             return True
         if traceback.reports_usage or (traceback.ends_thread and self.went_on(last.offset)):
@@ -280,11 +267,11 @@ class LogAnalysis:
 
     def _is_uncaught(self, traceback: Traceback) -> bool:
         """The interpreter printed it as it went, and a segfault in its teardown is no news."""
-        last = traceback.chain[-1].line
+        last = traceback.last_line
         return not (traceback.opening.stamped or traceback.ends_thread or self.went_on(last.offset))
 
     def _is_final(self, traceback: Traceback) -> bool:
-        last = traceback.chain[-1].line
+        last = traceback.last_line
         if last.below_error or traceback.reports_usage:
             return False
         return not any(line.offset > last.offset for line in self._steps)
@@ -316,10 +303,8 @@ class LogAnalysis:
     def _is_wrapper(self, raised: Raised) -> bool:
         if raised.name == "SystemExit" and " " in raised.message:
             return False
-        text = raised.summary
-        return bool(self._signatures.signature_of(text, wrapper=True)) and not self._signatures.signature_of(
-            text
-        )
+        wrapper = self._signatures.signature_of(raised.summary, wrapper=True)
+        return bool(wrapper) and not self._signatures.signature_of(raised.summary)
 
     def _named(self, chain: list[Raised]) -> Iterator[tuple[Raised, Signature]]:
         for raised in chain:
@@ -365,21 +350,23 @@ class LogAnalysis:
         cited = dict.fromkeys((log.clip(line.whole), log.clip(lines[-1].whole), reason.evidence))
         return replace(reason, evidence="; ".join(cited), signature=signature or reason.signature)
 
-    def _ignored_before(self, wrapper: Reason) -> Reason | None:
+    def _ignored_before(self, wrapper: Reason | None) -> Reason | None:
         """An exception that was said to be ignored, where an abort is the very next thing."""
+        if not (wrapper and _ABORTED.search(wrapper.evidence)):
+            return None
         steps = [line.offset for line in self._steps if line.offset < wrapper.offset]
-        lasts = (each.chain[-1].line for each in reversed(self._tracebacks))
+        lasts = (each.last_line for each in reversed(self._tracebacks))
         last = next((line for line in lasts if max(steps, default=-1) < line.offset < wrapper.offset), None)
-        return (
-            Reason(last.offset, log.clip(last.whole), sure=False) if last and not last.below_error else None
-        )
+        if last is None or last.below_error:
+            return None
+        return Reason(last.offset, log.clip(last.whole), sure=False)
 
     def _last_error_line(self, offset: int, sudden: bool) -> Reason | None:
         lines = self._lead_up(offset)
         recent = [line.offset for line in self._lines if line.offset < offset][-_LAST_LINES:]
         # The HIP runtime does say why before it segfaults.
         late = [line for line in lines if line.offset in recent and (not sudden or _HIP_LOG.match(line.text))]
-        errors = [line for line in lines if _ERROR_LINE.search(line.text) or line.level in ("E", "C", "F")]
+        errors = [line for line in lines if _is_error(line)]
         for line in late:
             if entry := self._signatures.signature_of(line.whole):
                 sure = line in errors and line.offset == recent[-1]

@@ -71,6 +71,11 @@ class Traceback:
     chain: list[Raised] = field(default_factory=list)
 
     @property
+    def last_line(self) -> Line:
+        """The one that names its last exception."""
+        return self.chain[-1].line
+
+    @property
     def ends_process(self) -> bool:
         """multiprocessing names a process whose exception nothing caught."""
         return _PROCESS.match(self.heading) is not None
@@ -125,12 +130,8 @@ class _TracebackParser:
             indented = self._previous is not None and self._previous.text.startswith(" ")
             foreign = line.stamped and not line.level
             named = _ANY_NAME.match(text) if indented and not foreign else _USUAL_NAME.match(text)
-            if (
-                self._frames
-                and text.startswith("    ")
-                and text.strip(" ^~")
-                and len(self._source) < log.WIDTH
-            ):
+            is_source = text.startswith("    ") and text.strip(" ^~")
+            if self._frames and is_source and len(self._source) < log.WIDTH:
                 self._source = f"{self._source} {text.strip()}".lstrip()
             return self._end(line, named) if named else text[:1] in ("", " ")
         if self._raised and self._continues(self._raised, line):

@@ -137,9 +137,8 @@ def check_open_files(connections: int) -> PreflightCheck:
     if soft >= needed:
         return PreflightCheck("open files", True, f"up to {soft} open files")
     text = f"a concurrency of {connections} needs {needed} open files, and the hard limit is {hard}"
-    return PreflightCheck(
-        "open files", False, text, "Raise nofile in /etc/security/limits.conf, or LimitNOFILE."
-    )
+    advice = "Raise nofile in /etc/security/limits.conf, or LimitNOFILE."
+    return PreflightCheck("open files", False, text, advice)
 
 
 def _pool(allocation: Allocation) -> str:

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 import psutil
 
 from servegate.config.site import Site
-from servegate.node.locks import take_first_free, unusable
+from servegate.node.locks import disk_faults, take_first_free
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, detect
 
 # AITER_JIT_DIR is left out: with it set, AITER ignores the modules that the image has prebuilt.
@@ -74,14 +74,12 @@ def jit_cache(site: Site, image_id: str) -> Iterator[Path]:
     key = hashlib.sha256(" ".join([image_id, *archs]).encode()).hexdigest()[:16]
     image_cache = jit_root(site) / key
     with ExitStack() as stack:
-        try:
+        with disk_faults(image_cache):
             image_cache.mkdir(parents=True, exist_ok=True)
             folder = take_first_free(image_cache, "", stack).path.with_suffix("")
             in_use = folder.with_suffix(".in-use")
             _repair(folder, in_use)
             in_use.touch()
-        except OSError as error:
-            raise unusable(image_cache, error) from None
         yield folder
         with suppress(OSError):
             in_use.unlink()

@@ -17,7 +17,7 @@ from filelock import lock_descriptor, unlock_descriptor
 from pydantic import BaseModel, ValidationError
 
 from servegate.config.site import Site
-from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.record.verdict import Verdict, fault_error
 
 _POLL_SECONDS = 0.1
 _REPEAT_SECONDS = 60
@@ -46,7 +46,7 @@ class Lock:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._faults():
+        with disk_faults(self.path):
             self._fd = _open_shared(path)
         _open.add(self)
 
@@ -57,20 +57,15 @@ class Lock:
         self.close()
 
     def take(self) -> bool:
-        with self._faults():
+        with disk_faults(self.path):
             return lock_descriptor(self._fd, blocking=False)
 
-    def wait(self, what: str, timeout: float, progress: Callable[[str], None]) -> None:
-        waiting = Waiting(timeout, progress)
-        while not self.take():
-            waiting.pause(what)
-
     def read(self) -> bytes:
-        with self._faults():
+        with disk_faults(self.path):
             return os.pread(self._fd, 65536, 0)
 
     def write(self, info: LockInfo) -> None:
-        with self._faults():
+        with disk_faults(self.path):
             os.ftruncate(self._fd, os.pwrite(self._fd, info.model_dump_json(by_alias=True).encode(), 0))
 
     def close(self) -> None:
@@ -80,13 +75,6 @@ class Lock:
             with suppress(OSError):
                 unlock_descriptor(self._fd)
             os.close(self._fd)
-
-    @contextmanager
-    def _faults(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise unusable(self.path, error) from None
 
 
 class Waiting:
@@ -112,10 +100,21 @@ class Waiting:
         time.sleep(_POLL_SECONDS)
 
 
+@contextmanager
+def disk_faults(path: Path) -> Iterator[None]:
+    """Turns an OSError in the work on `path` into a fault of the node."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Check the free space and the permissions there. A folder that users share needs mode 1777."
+        cause = f"cannot use {path}: {error.strerror or error}"
+        raise fault_error(Verdict.NODE, cause, advice=advice) from None
+
+
 def locks_folder(site: Site) -> Path:
     """The node-wide folder, made so that every user can add to it and none can remove another's file."""
     folder = site.node.locks
-    try:
+    with disk_faults(folder):
         for path in (*reversed(folder.parents), folder):
             if not path.is_dir():
                 with suppress(FileExistsError):
@@ -123,23 +122,23 @@ def locks_folder(site: Site) -> Path:
                     path.chmod(0o1777 if path == folder else 0o755)
         if folder.is_symlink() and folder.lstat().st_uid not in (0, os.geteuid()):
             raise OSError("it is a link that another user made")
-    except OSError as error:
-        raise unusable(folder, error) from None
     return folder
+
+
+@contextmanager
+def locked(path: Path, what: str, timeout: float, progress: Callable[[str], None]) -> Iterator[None]:
+    """Holds one lock file. `what` says what a wait for it is for."""
+    with Lock(path) as lock:
+        waiting = Waiting(timeout, progress)
+        while not lock.take():
+            waiting.pause(what)
+        yield
 
 
 def take_first_free(folder: Path, prefix: str, stack: ExitStack) -> Lock:
     """The first of `<prefix>0.lock`, `<prefix>1.lock` and so on that nobody holds, until `stack` closes."""
     locks = (stack.enter_context(Lock(folder / f"{prefix}{number}.lock")) for number in itertools.count())
     return next(lock for lock in locks if lock.take())
-
-
-def unusable(path: Path, error: OSError) -> FaultError:
-    return fault_error(
-        Verdict.NODE,
-        f"cannot use {path}: {error.strerror or error}",
-        advice="Check the free space and the permissions there. A folder that users share needs mode 1777.",
-    )
 
 
 class QueueEntry(LockInfo):

@@ -51,6 +51,8 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
 
 
 class Timeline(Record):
+    """Samples over a measurement: each series has one value for each of `seconds`."""
+
     seconds: list[float] = []
     series: dict[str, list[float | None]] = {}
     """`kv_use`, `running`, `waiting`, `hit_rate`, `preemptions`, `power_w`, `vram_gb`, `gpu_busy`."""
@@ -65,6 +67,8 @@ class Energy(Record):
 
 
 class Activity(Record):
+    """The counters, the timeline and the energy of one measurement."""
+
     counters: Counters = Counters()
     """Growth over the measured window."""
     timeline: Timeline = Timeline()

@@ -13,6 +13,8 @@ StoredBasis = Annotated[GateBasis, GetPydanticSchema(lambda _, schema_of: schema
 
 
 class Check(Record):
+    """One metric, held against one limit."""
+
     metric: str
     gate: StoredBasis
     verdict: StoredVerdict
@@ -26,6 +28,8 @@ class Check(Record):
 
 
 class Flip(Record):
+    """A question that was right on one side of a comparison, and wrong on the other."""
+
     index: int
     question: str
     target: str
@@ -63,6 +67,8 @@ class Paired(Record):
 
 
 class Judgement(Record):
+    """A gate's verdict on a measurement, and the checks behind it."""
+
     verdict: StoredVerdict
     gate: StoredBasis = "none"
     reason: str = ""

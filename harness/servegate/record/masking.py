@@ -41,7 +41,7 @@ _BY_CHANCE = 12
 
 
 class Masker:
-    """`result` tells which words name the cell, and so cannot be hidden."""
+    """Hides secrets in text, records and files. `result` tells which words name the cell, and so stay."""
 
     def __init__(self, secrets: Sequence[str], result: Result | None = None) -> None:
         self._secrets = secrets

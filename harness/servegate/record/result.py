@@ -34,6 +34,8 @@ class GpuRecord(Record):
 
 
 class OverlayRecord(Record):
+    """What an image was built from, on top of the cell's own."""
+
     tag: str
     dockerfile: str
     """Relative to the cell's folder, as are the inputs."""
@@ -194,14 +196,12 @@ class Outcome(Record):
 
 @cache
 def _measurements() -> type[BaseModel]:
-    gates = [gate for gate in registry.gates().values() if gate.measurement_type]
-    if taken := [
-        gate.name for gate in gates if gate.kind in Outcome.model_fields or hasattr(Outcome, gate.kind)
-    ]:
-        raise InputError(f"the gate {taken[0]} is named like a field of every outcome; rename it")
-    types: dict[str, Any] = {
-        gate.kind: (gate.measurement_type | None, None) for gate in gates if gate.measurement_type
-    }
+    types: dict[str, Any] = {}
+    for gate in registry.gates().values():
+        if gate.measurement_type:
+            if gate.kind in Outcome.model_fields or hasattr(Outcome, gate.kind):
+                raise InputError(f"the gate {gate.name} is named like a field of every outcome; rename it")
+            types[gate.kind] = (gate.measurement_type | None, None)
     return create_model("Outcome", **types)
 
 
@@ -216,6 +216,8 @@ class Attempt(Record):
 
 
 class Result(Record):
+    """One run of one cell."""
+
     schema_version: int = Field(default=SCHEMA, alias="schema")
     servegate: str
     cell: str

@@ -20,6 +20,7 @@ RESULT = "result.json"
 ATTEMPTS = "attempts"
 BASELINE, OVERLAY, TASKS = KEPT_INPUTS = ("baseline", "overlay", "tasks")
 """The folders in which a cell's results keep copies of what a repro needs."""
+_RESERVE_BYTES = 4 << 20
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -105,11 +106,8 @@ def is_blank(folder: Path) -> bool:
     return not (result.outcomes or result.attempts or result.finished)
 
 
-_RESERVE_BYTES = 4 << 20
-
-
 class DiskReserve:
-    """Its file has no name, so a run that is killed leaves nothing behind."""
+    """Room kept for the last write. Its file has no name, so a run that is killed leaves nothing behind."""
 
     def __init__(self) -> None:
         self._held = ExitStack()

@@ -14,6 +14,8 @@ OWN_TEST = "own_test"
 
 
 class Verdict(StrEnum):
+    """How a test ended."""
+
     PASSED = "passed"
     REGRESSED = "regressed"
     INVALID = "invalid"
@@ -73,6 +75,8 @@ class Fault(Record):
 
 
 class FaultError(Exception):
+    """Ends a test, or a start, with its `fault`."""
+
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.cause)
         self.fault = fault

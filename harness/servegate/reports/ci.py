@@ -7,18 +7,9 @@ from pathlib import Path
 
 from servegate import registry
 from servegate.record.verdict import Verdict
-from servegate.reports import phrases
+from servegate.reports import phrases, status
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import (
-    by_cell,
-    exit_status,
-    failure_rates,
-    headline,
-    incidents,
-    names_of,
-    tally,
-    unjudged,
-)
+from servegate.reports.status import incidents, names_of
 from servegate.text import counted, inert, markdown
 
 GITHUB_LIMIT = 1024 * 1024
@@ -34,6 +25,8 @@ _PROPERTY = _MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 
 @dataclass
 class _Section:
+    """A list or a table of the summary, which may be cut to fit."""
+
     title: str
     noun: str
     lines: list[str]
@@ -80,14 +73,14 @@ def append_summary(path: Path, rows: Sequence[Row], *, planned: Sequence[str] = 
 
 
 def _headline(rows: list[Row]) -> str:
-    state = f"{'❌' if exit_status(rows) else '✅'} servegate: {headline(rows)}{unjudged(rows)}"
-    return f"## {state}\n\n{tally(row.verdict for row in rows) or 'No test has a result.'}\n\n"
+    sign = "❌" if status.exit_status(rows) else "✅"
+    tally = status.tally(row.verdict for row in rows) or "No test has a result."
+    return f"## {sign} servegate: {status.headline(rows)}{status.unjudged(rows)}\n\n{tally}\n\n"
 
 
 def _brief(group: list[Row]) -> str:
     row = group[0]
-    name = f"**{markdown(row.cell, 100)}** {markdown(names_of(group), 150)}".rstrip()
-    return f"❌ {name}: **{row.verdict}**{_cause(row)}\n\n"
+    return f"❌ {_name(row.cell, names_of(group))}: **{row.verdict}**{_cause(row)}\n\n"
 
 
 def _cause(row: Row) -> str:
@@ -110,7 +103,7 @@ def _details(row: Row) -> str:
 
 
 def _sections(rows: list[Row]) -> Iterator[_Section]:
-    rates = [f"- {_name(cell, test)}: {rate}" for (cell, test), rate in failure_rates(rows).items()]
+    rates = [f"- {_name(cell, test)}: {rate}" for (cell, test), rate in status.failure_rates(rows).items()]
     yield _Section("Repeated tests", "failure rate", rates)
     for shown in {id(gate.summary): gate.summary for gate in registry.gates().values()}.values():
         lines = [_table_row(row, shown.columns.values()) for row in rows if phrases.summary_of(row) is shown]
@@ -142,7 +135,7 @@ def _other(group: list[Row]) -> str:
 
 
 def _notes(rows: list[Row]) -> Iterator[str]:
-    for cell, own in by_cell(rows).items():
+    for cell, own in status.by_cell(rows).items():
         yield from (f"- {_name(cell, '')}: {markdown(text, code=True)}" for text in phrases.cell_remarks(own))
         for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
             tests = names_of([row for row in own if text in phrases.own_remarks(row)])

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from servegate.record.judgement import Judgement, Paired
+from servegate.record.judgement import Flip, Judgement, Sample
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import OWN_TEST, Verdict
 from servegate.text import ending, excerpt, inert, printable, shown
@@ -66,20 +66,17 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
 
 
 def _answers(judgement: Judgement) -> Iterator[tuple[str, str]]:
-    lost = list(_flips(judgement.paired)) if judgement.paired else []
-    yield from lost
+    lost = [flip for flip in judgement.paired.flips if flip.lost] if judgement.paired else []
+    for flip in lost[:FLIPS]:
+        yield "lost", _question(flip)
+        yield "", f"was: {ending(flip.before, 80)}"
+        yield "", f"now: {ending(flip.after, 80)}"
     if lost and judgement.gate == "baseline":
         return
     for sample in judgement.samples:
-        yield (
-            "asked",
-            f"#{sample.index} (expects {ending(sample.target, 20)}) {printable(sample.question, 70)}",
-        )
+        yield "asked", _question(sample)
         yield "", f"got: {ending(sample.text, 100)}"
 
 
-def _flips(paired: Paired) -> Iterator[tuple[str, str]]:
-    for flip in [each for each in paired.flips if each.lost][:FLIPS]:
-        yield "lost", f"#{flip.index} (expects {ending(flip.target, 20)}) {printable(flip.question, 70)}"
-        yield "", f"was: {ending(flip.before, 80)}"
-        yield "", f"now: {ending(flip.after, 80)}"
+def _question(asked: Flip | Sample) -> str:
+    return f"#{asked.index} (expects {ending(asked.target, 20)}) {printable(asked.question, 70)}"

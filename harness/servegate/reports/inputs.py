@@ -23,6 +23,8 @@ class Run:
 
 @dataclass
 class Inputs:
+    """All that a report is made from."""
+
     rows: list[Row] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     earlier: list[Run] = field(default_factory=list)

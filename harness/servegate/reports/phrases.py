@@ -26,8 +26,11 @@ def shown(row: Row, name: str) -> str:
 
 def summary_of(row: Row) -> Summary | None:
     """How to show a row that has a measurement. One from a bare junit file tells its gate by its figures."""
-    own = [gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, "")]
-    return next((summary for summary in own if row[summary.figure]), None)
+    return next((summary for summary in _summaries(row) if row[summary.figure]), None)
+
+
+def _summaries(row: Row) -> list[Summary]:
+    return [gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, "")]
 
 
 def filled(template: str, row: Row) -> str:
@@ -38,20 +41,17 @@ def measurements(row: Row) -> Iterator[str]:
     """Without the parts whose first figure is missing."""
     if summary := summary_of(row):
         for line in summary.lines or [[f"{heading} {text}" for heading, text in summary.columns.items()]]:
-            parts = [part for part in line if all(row[name] for name in _FIELD.findall(part)[:1])]
-            yield from [filled(", ".join(parts), row)] if parts else []
+            if parts := [part for part in line if all(row[name] for name in _FIELD.findall(part)[:1])]:
+                yield filled(", ".join(parts), row)
 
 
 def details(row: Row) -> list[str]:
-    limited = row["acceptance_length_limit"] and summary_of(row)
-    found = (
-        [f"acceptance length {shown(row, 'acceptance_length')}"]
-        if row["acceptance_length"] and not limited
-        else []
-    )
+    found = []
+    if row["acceptance_length"] and not (row["acceptance_length_limit"] and summary_of(row)):
+        found.append(f"acceptance length {shown(row, 'acceptance_length')}")
     figures = {name: value for name in row.facts if (value := row.figure(name)) is not None}
-    own = (gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, ""))
-    return list(dict.fromkeys([*found, *(text for summary in own for text in summary.details(figures))]))
+    found += [text for summary in _summaries(row) for text in summary.details(figures)]
+    return list(dict.fromkeys(found))
 
 
 def gates(row: Row) -> list[str]:

@@ -154,6 +154,5 @@ def defined(result: Result, *keys: str) -> JsonValue:
 
 
 def tier(result: Result) -> str:
-    return str(
-        result.used.offload.tier if result.used.offload else defined(result, "offload", "tier") or "none"
-    )
+    offload = result.used.offload
+    return offload.tier if offload else str(defined(result, "offload", "tier") or "none")

@@ -25,7 +25,7 @@ _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "ar
 
 @dataclass(frozen=True)
 class Row:
-    """`row["cause"]` is a property's text, and empty where there is none."""
+    """One test's junit properties: `row["cause"]` is one's text, and empty where there is none."""
 
     cell: str
     test: str
@@ -147,9 +147,8 @@ def _split(row: Row) -> Iterator[Row]:
     if not row[SHUTDOWN]:
         yield row
         return
-    yield replace(
-        row, facts={name: text for name, text in row.facts.items() if not name.startswith(SHUTDOWN)}
-    )
+    own = {name: text for name, text in row.facts.items() if not name.startswith(SHUTDOWN)}
+    yield replace(row, facts=own)
     facts = {name: row[name] for name in _OF_THE_CELL if row[name]}
     facts |= {name: text for name in ("cause", "evidence", "advice") if (text := row[f"{SHUTDOWN}_{name}"])}
     yield Row.from_properties(facts | {"test": SHUTDOWN, "verdict": row[SHUTDOWN], "gate": "none"})

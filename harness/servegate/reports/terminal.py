@@ -11,7 +11,6 @@ from rich.text import Text
 from servegate import registry
 from servegate.catalog.names import is_pinned
 from servegate.record.verdict import Verdict
-from servegate.registry import gate_of_kind
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally, unjudged
@@ -39,10 +38,8 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     yield f"  markers  {' '.join(cell.markers)}"
     if cell.note:
         yield f"  note     {' '.join(cell.note.split())}"
-    pinned = cell.model.revision or not plan.config.weights
-    yield f"  model    {cell.model.repo} {cell.model.revision or ''}".rstrip() + (
-        "" if pinned else " (unpinned)"
-    )
+    revision = cell.model.revision or ("(unpinned)" if plan.config.weights else "")
+    yield f"  model    {cell.model.repo} {revision}".rstrip()
     if plan.runtime.isolated and cell.image:
         overlay = f", with the overlay {cell.overlay.dockerfile}" if cell.overlay else ""
         yield f"  image    {cell.image}{'' if is_pinned(cell.image) else ' (unpinned)'}{overlay}"
@@ -65,6 +62,7 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
     console = Console(file=output, width=max(width, 40), color_system=None, force_jupyter=False)
     tests = max((len(row.test) for row in rows if len(row.test) <= console.width // 3), default=0)
     verdicts = max((len(row.verdict) for row in rows), default=0)
+    at_start = {gate.kind for gate in registry.gates().values() if gate.at_start}
     cells = by_cell(rows)
     for cell, own in cells.items():
         console.print(Text(cell), soft_wrap=True)
@@ -79,9 +77,7 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             lines = "\n".join(_row_lines(row, before))
             grid.add_row(Text("" if long else row.test), Text(row.verdict.value), Text(lines))
             console.print(Padding(grid, (0, 0, 0, 2)))
-        if any(
-            row["quick_check"] and not ((gate := gate_of_kind(row["kind"])) and gate.at_start) for row in own
-        ):
+        if any(row["quick_check"] and row["kind"] not in at_start for row in own):
             console.print(Text("  quick check: passed"))
         for (_, test), rate in failure_rates(own).items():
             console.print(Text(f"  {test}: {rate}"), soft_wrap=True)

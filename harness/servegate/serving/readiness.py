@@ -11,8 +11,7 @@ from servegate.backends.launch import ProcessSpec
 from servegate.client.client import Client, json_field, listed_models
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
-from servegate.diagnosis.diagnosis import Diagnosis
-from servegate.diagnosis.log import clip
+from servegate.diagnosis.diagnosis import Diagnosis, first_exit
 from servegate.diagnosis.signatures import Signatures
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.runtimes.base import Instance
@@ -50,9 +49,8 @@ class HealthProbe:
         return self._get("").status_code == 200
 
     def unreachable(self, error: requests.RequestException) -> None:
-        self._set_state(
-            self._request, "timed out" if isinstance(error, requests.ReadTimeout) else _reason(error)
-        )
+        outcome = "timed out" if isinstance(error, requests.ReadTimeout) else _reason(error)
+        self._set_state(self._request, outcome)
 
     def _repeat(self) -> None:
         try:
@@ -75,16 +73,15 @@ class HealthProbe:
         return self._note(self._client.request(route, _HEALTH_TIMEOUT))
 
     def _note(self, reply: requests.Response) -> requests.Response:
-        self._set_state(
-            self._request, f"HTTP {reply.status_code}", reply.content[:4096].decode(errors="replace")
-        )
+        body = reply.content[:4096].decode(errors="replace")
+        self._set_state(self._request, f"HTTP {reply.status_code}", body)
         return reply
 
     def _set_state(self, request: str, outcome: str, body: str = "") -> None:
         if (request, outcome) != (self._request, self._outcome):
             logger.debug("probe: %s: %s", request, outcome)
         self._request, self._outcome = request, outcome
-        self.state = clip(f"{request}: {outcome} {self.endpoint.redact(body)}")
+        self.state = log.clip(f"{request}: {outcome} {self.endpoint.redact(body)}")
 
 
 class EngineProbe(HealthProbe):
@@ -163,7 +160,7 @@ class EngineProbe(HealthProbe):
             raise self._failure(Verdict.CONFIG, cause, advice)
 
     def _wrong_model_error(self, models: list[str]) -> FaultError:
-        serves = clip(self.endpoint.redact(", ".join(models[:5]))) or "no list of models"
+        serves = log.clip(self.endpoint.redact(", ".join(models[:5]))) or "no list of models"
         cause = f"wrong model on the port: {self.endpoint.url} serves {serves}, not {self.endpoint.model}"
         if self._user_named_model:
             return self._failure(Verdict.CONFIG, cause, "Make model.repo and the server's served name agree.")
@@ -180,7 +177,7 @@ def _reason(error: BaseException) -> str:
     """The innermost error: requests wraps it three times."""
     while inner := error.__cause__ or error.__context__:
         error = inner
-    return clip(error.strerror if isinstance(error, OSError) and error.strerror else str(error))
+    return log.clip(error.strerror if isinstance(error, OSError) and error.strerror else str(error))
 
 
 def await_sidecar(
@@ -218,13 +215,14 @@ def await_probe(
                 cause, evidence = f"{who} was not ready after {timeout:g} s", f"last probe: {probe.state}"
                 if diagnoses:
                     raise FaultError(diagnoses[-1].hang(cause, evidence, advice))
-                raise FaultError(Fault(verdict=Verdict.HUNG, cause=cause, evidence=evidence, advice=advice))
+                raise fault_error(Verdict.HUNG, cause, evidence=evidence, advice=advice)
             lines = log.tail(diagnoses[-1].instance.log, 1) if diagnoses else []
             if (status := lines[0] if lines else probe.state) != shown:
                 progress(shown := status)
     finally:
         probe.done.set()
-    _raise_if_exited(diagnoses)
+    if fault := first_exit(diagnoses):
+        raise FaultError(fault)
     if isinstance(probe.error, FaultError) and diagnoses:
         probe.error.fault.log_tail = log.tail(diagnoses[-1].instance.log)
     if probe.error:
@@ -249,14 +247,9 @@ def require_log(instance: Instance, expected: Sequence[str]) -> None:
         clock.sleep(_POLL)
 
 
-def _raise_if_exited(diagnoses: Sequence[Diagnosis]) -> None:
-    for diagnosis in diagnoses:
-        if fault := diagnosis.exit_fault():
-            raise FaultError(fault)
-
-
 def _raise_if_failed(diagnoses: Sequence[Diagnosis]) -> None:
-    _raise_if_exited(diagnoses)
+    if fault := first_exit(diagnoses):
+        raise FaultError(fault)
     for diagnosis in diagnoses:
         diagnosis.scanner.scan(_POLL)
         if diagnosis.has_fatal_line(clock.monotonic() - _EXIT_GRACE):

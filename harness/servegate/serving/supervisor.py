@@ -96,9 +96,8 @@ class Supervisor:
         for diagnosis, offset in zip(self._diagnoses, offsets, strict=True):
             diagnosis.mark_ready(offset)
         self._watchdog.start()
-        self.settings = self.backend.effective(
-            self._fetch, log.ends(self._engine.log) if self._engine else ""
-        )
+        logged = log.ends(self._engine.log) if self._engine else ""
+        self.settings = self.backend.effective(self._fetch, logged)
         requested = self.backend.requested(self.cell)
         lengths = (probe.context_length, self.settings.get("context_length"), requested.context_length)
         length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
@@ -116,13 +115,7 @@ class Supervisor:
         self, progress: Callable[[str], None], *, telemetry: bool = False, timed: bool = True
     ) -> Iterator[Observation]:
         """Expect progress while this lasts. `timed=False` is for a client that gives no beats."""
-        observation = Observation(
-            self._watchdog,
-            progress,
-            counter_lag=self.endpoint.dialect.counter_lag,
-            read_counters=self.counters,
-            read_gpus=self._readings if telemetry else None,
-        )
+        observation = Observation(self._watchdog, progress, self._readings if telemetry else None)
         with self._watchdog.expecting(WatchMode(timed=timed, telemetry=telemetry)), observation.sampling():
             yield observation
 

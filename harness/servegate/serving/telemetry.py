@@ -96,16 +96,11 @@ class Observation:
         self,
         watchdog: Watchdog,
         progress: Callable[[str], None],
-        *,
-        counter_lag: float,
-        read_counters: Callable[[], Counters],
         read_gpus: Callable[[], tuple[Reading, ...]] | None,
     ) -> None:
         self._watchdog = watchdog
         self._tracker = watchdog.tracker
         self._progress = progress
-        self._lag = counter_lag
-        self._read_counters = read_counters
         self._read_gpus = read_gpus
         self._samples: list[TelemetrySample] = []
         self._before = Counters()
@@ -173,8 +168,8 @@ class Observation:
         """The counters once they have caught up with the requests so far."""
         counters = self._read()
         # Only /metrics trails. Older ATOM has none, and gives its speculation counters as they are.
-        if self._lag and counters.output_tokens is not None:
-            deadline = clock.monotonic() + self._lag
+        if self._tracker.counter_lag and counters.output_tokens is not None:
+            deadline = clock.monotonic() + self._tracker.counter_lag
             while clock.monotonic() < deadline and not self._watchdog.fault:
                 self._tracker.reset_timer()
                 clock.sleep(0.05)
@@ -186,7 +181,7 @@ class Observation:
         if self._watchdog.fault:
             return Counters()
         self._tracker.reset_timer()
-        counters = self._read_counters()
+        counters = self._watchdog.read_counters()
         self._tracker.record(counters)
         self._tracker.reset_timer()
         return counters

@@ -4,7 +4,7 @@ import json
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from servegate.client.background import start_thread
 from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
-from servegate.diagnosis.diagnosis import Diagnosis
+from servegate.diagnosis.diagnosis import Diagnosis, first_exit
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.record.activity import Counters
 from servegate.record.store import write_atomically
@@ -45,7 +45,7 @@ class ProgressTracker:
         """The server is known to have worked after this."""
         self.counters = Counters()
         self.counters_at = 0.0
-        self._lag = counter_lag
+        self.counter_lag = counter_lag
 
     def beat(self) -> None:
         self.timer_start = self.worked_after = clock.monotonic()
@@ -61,7 +61,7 @@ class ProgressTracker:
         if advanced(self.counters, counters):
             # The work may have been done right after the previous reading, however old that is.
             self.timer_start = now
-            self.worked_after = max(self.worked_after, self.counters_at - self._lag)
+            self.worked_after = max(self.worked_after, self.counters_at - self.counter_lag)
         self.counters, self.counters_at = counters, now
 
 
@@ -111,7 +111,7 @@ class Watchdog:
         self._client = Client(endpoint)
         self._diagnoses = diagnoses
         self._stall = stall
-        self._read_counters = read_counters
+        self.read_counters = read_counters
         self._save_hang = save_hang
         self._mode: WatchMode | None = None
         self._refused: tuple[float, str] | None = None
@@ -123,12 +123,9 @@ class Watchdog:
         self._poller = self._every(_POLL, self.poll)
 
     def start(self) -> None:
-        for thread in (
-            self._poller,
-            self._every(_SAMPLE, self._poll_counters),
-            self._every(_SAMPLE, self._check_port),
-        ):
-            thread.start()
+        self._poller.start()
+        self._every(_SAMPLE, self._poll_counters).start()
+        self._every(_SAMPLE, self._check_port).start()
 
     def close(self) -> None:
         self._over.set()
@@ -176,12 +173,10 @@ class Watchdog:
             self._over.set()
 
     def _poll_counters(self) -> None:
-        mode = self._mode
+        mode, silent = self._mode, clock.monotonic() - self.tracker.worked_after > _SAMPLE
         # Metrics cost the server time, so they are read only when tokens do not already tell.
-        if mode and (
-            mode.telemetry or not mode.timed or clock.monotonic() - self.tracker.worked_after > _SAMPLE
-        ):
-            self.tracker.record(self._read_counters())
+        if mode and (mode.telemetry or not mode.timed or silent):
+            self.tracker.record(self.read_counters())
 
     def _check_port(self) -> None:
         reason = self._client.connect_error()
@@ -198,10 +193,7 @@ class Watchdog:
 
     def poll(self) -> None:
         """Look for a fault once."""
-        exits = (diagnosis.exit_fault() for diagnosis in self._diagnoses)
-        fault = (
-            next(filter(None, exits), None) or self._fatal_line() or self._port_closed() or self._stalled()
-        )
+        fault = first_exit(self._diagnoses) or self._fatal_line() or self._port_closed() or self._stalled()
         if fault:
             if fault.verdict is Verdict.HUNG:
                 self._save_hang()
@@ -247,10 +239,11 @@ class Watchdog:
             return None
         cause = f"the server made no progress for {self._stall:g} s"
         evidence = "no token arrived, and the engine gave no counters"
+        unseen = "a prefill"
         if tracker.counters_at > tracker.timer_start:
             running, waiting = tracker.counters.running or 0, tracker.counters.waiting or 0
             evidence = f"its counters stood still, with {running:g} requests running and {waiting:g} waiting"
-        unseen = "one step" if tracker.counters_at > tracker.timer_start else "a prefill"
+            unseen = "one step"
         advice = f"See hang/ for its state at the time. If {unseen} can take this long, raise timeouts.stall."
         if engine:
             return engine.hang(cause, evidence, advice, after=self._log_at_progress[1])
@@ -270,11 +263,7 @@ def save_hang(
                 write_atomically(folder / name, mask(text))
 
     def in_parallel(jobs: Sequence[Callable[[], None]]) -> None:
-        threads = [threading.Thread(target=job, name="servegate-hang", daemon=True) for job in jobs]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join(max(0, deadline - clock.monotonic()))
+        wait([start_thread(job) for job in jobs], max(0, deadline - clock.monotonic()))
 
     def stacks(instance: Instance) -> None:
         def dump(pid: int) -> None:

@@ -38,8 +38,10 @@ class JobListing:
 
 
 class Cluster:
+    """Queues, lists and cancels jobs, with the site's Slurm settings."""
+
     def __init__(self, site: Site) -> None:
-        self.facts = site.slurm
+        self._config = site.slurm
         self._site_file = site.file
         for program in ("sbatch", "squeue", "scancel"):
             if not shutil.which(program):
@@ -51,20 +53,21 @@ class Cluster:
         self, name: str, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = ()
     ) -> str:
         """Gives the job's id. The site's own arguments come last, where they win."""
-        facts = self.facts
+        config = self._config
         named = {
-            "account": facts.account,
-            "partition": facts.partition,
-            "qos": facts.qos,
-            "exclude": ",".join(filter(None, (facts.exclude, *self._unlisted, *avoid))),
-            "gres": f"{facts.gres}:{gpus}" if facts.gres and gpus else None,
+            "account": config.account,
+            "partition": config.partition,
+            "qos": config.qos,
+            "exclude": ",".join(filter(None, (config.exclude, *self._unlisted, *avoid))),
+            "gres": f"{config.gres}:{gpus}" if config.gres and gpus else None,
         }
+        log = str(script.with_suffix(".log")).replace("%", "%%")
         output = _call(
             *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--export=ALL", *wants),
             *(f"--{flag}={value}" for flag, value in named.items() if value),
-            *facts.sbatch,
+            *config.sbatch,
             # Slurm's own retry would hide the first attempt, and could choose the same node.
-            *("--no-requeue", f"--job-name={name}", f"--output={_literal(script.with_suffix('.log'))}"),
+            *("--no-requeue", f"--job-name={name}", f"--output={log}"),
             str(script),
         )
         job = (output.split() or [""])[-1].partition(";")[0]
@@ -86,19 +89,19 @@ class Cluster:
         _call("scancel", job)
 
     def has_node_besides(self, avoid: Sequence[str]) -> bool:
-        return bool(self._nodes - {*self._unlisted, *_hostnames(self.facts.exclude), *avoid})
+        return bool(self._nodes - {*self._unlisted, *_hostnames(self._config.exclude), *avoid})
 
     @cached_property
     def _nodes(self) -> set[str]:
-        partition = [f"--partition={self.facts.partition}"] if self.facts.partition else []
+        partition = [f"--partition={self._config.partition}"] if self._config.partition else []
         return set(_call("sinfo", "--noheader", "--all", "--Node", "--format=%N", *partition).split())
 
     @cached_property
     def _unlisted(self) -> list[str]:
         """Older releases take `--nodelist` to mean all of those nodes, so the others are excluded."""
-        if not self.facts.nodelist:
+        if not self._config.nodelist:
             return []
-        listed = _hostnames(self.facts.nodelist)
+        listed = _hostnames(self._config.nodelist)
         if unknown := sorted(listed - self._nodes):
             raise InputError(f"{self._site_file}: slurm.nodelist: sinfo does not list {', '.join(unknown)}")
         return sorted(self._nodes - listed)
@@ -106,10 +109,6 @@ class Cluster:
 
 def _hostnames(hosts: str | None) -> set[str]:
     return set(_call("scontrol", "show", "hostnames", hosts).split()) if hosts else set()
-
-
-def _literal(path: Path) -> str:
-    return str(path).replace("%", "%%")
 
 
 def _call(*argv: str) -> str:

@@ -15,6 +15,7 @@ from servegate.node.vram import INTERRUPTED_RELEASE
 from servegate.record import Record
 from servegate.runner.planning import cost, duration
 from servegate.runner.selection import Chosen, problems_of
+from servegate.text import shown
 
 # Round guesses, which docs/ci.md states. The watchdog finds hangs, so a limit errs on the long side.
 _FETCH_SECONDS = 3600
@@ -28,6 +29,8 @@ _DEFAULTS = {"retries": 0, "repeat": 1}
 
 
 class JobRequest(Record):
+    """The command line and the resources of one cell's job."""
+
     cell: str
     args: list[str]
     """For `servegate run`: this cell alone, with the selection's filters and flags."""
@@ -55,7 +58,7 @@ def _cost(entry: Entry, cases: Sequence[Case]) -> float:
 
 
 def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -> JobRequest:
-    cell, words = entry.cell, _words(entry, cases, args)
+    cell, words = entry.cell, _run_args(entry, cases, args)
     if cell is None:
         return JobRequest(cell=entry.id, args=words)
     timed = any(case.gate and case.gate.timed for case in cases) and not site.node.share_during_perf
@@ -78,16 +81,17 @@ def _minutes(cell: Cell, cases: Sequence[Case], *, starts: int) -> int:
     return math.ceil((fetching + starts * run) / 60)
 
 
-def _words(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:
+def _run_args(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:
     words = [f"--cell={glob.escape(entry.id)}"]
     # Passed on as it is, -m would name the model's other cells too.
     if list(cases) != cases_of(entry.cell):
         words += [f"--cell-test={case.test}" for case in cases]
-    words += [f"--cell-catalog={_relative(path)}" for path in args.cell_catalog]
+    # Paths are relative, as a matrix is planned in one runner's workspace and run in another's.
+    words += [f"--cell-catalog={shown(path)}" for path in args.cell_catalog]
     words += [f"--cell-set={text}" for text in args.cell_set if _applies(text, entry)]
     for name in _VALUES:
         if (value := getattr(args, f"cell_{name}")) != _DEFAULTS.get(name):
-            words.append(f"--cell-{name}={_relative(value) if isinstance(value, Path) else value}")
+            words.append(f"--cell-{name}={shown(value) if isinstance(value, Path) else value}")
     return words + [f"--cell-{name}".replace("_", "-") for name in _SWITCHES if getattr(args, f"cell_{name}")]
 
 
@@ -95,8 +99,3 @@ def _applies(text: str, entry: Entry) -> bool:
     """A run refuses a `--cell-set` that changes none of its cells."""
     key = Override.parse(text).key
     return entry.cell is None or any(f"{each}.".startswith(f"{key}.") for each in entry.overridden)
-
-
-def _relative(path: Path) -> Path:
-    """A matrix is planned in one runner's workspace and run in another's."""
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

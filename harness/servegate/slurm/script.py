@@ -59,6 +59,8 @@ _LACKS = "servegate: lacks "
 
 @dataclass(frozen=True)
 class Notes:
+    """What a cell's script has written down about its own run."""
+
     job: str = ""
     node: str = ""
     stopped: str = ""
@@ -68,6 +70,8 @@ class Notes:
 
 @dataclass(frozen=True)
 class Script:
+    """A job's batch script, and the files that it leaves beside itself."""
+
     path: Path
 
     @property

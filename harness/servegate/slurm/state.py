@@ -28,6 +28,8 @@ _USAGE_ERROR, _NO_TESTS, _CANNOT_EXECUTE = 4, 5, 126
 
 
 class Job(Record):
+    """One `sbatch` of a cell, as it was last seen."""
+
     name: str
     """Unique, and stored before `sbatch` is called, so that no job is lost or queued twice."""
     queued: float
@@ -65,6 +67,8 @@ class Task(Record):
 
 
 class State(Record):
+    """A submission, as `state.json` holds it."""
+
     key: str
     """Of the cells and flags. Only the same ones may reattach."""
     token: str
@@ -91,7 +95,7 @@ class State(Record):
         return [(task, task.job) for task in self.tasks if task.job]
 
 
-def ending(job: Job, script: Script) -> Fault:
+def job_fault(job: Job, script: Script) -> Fault:
     """`job.state` is Slurm's last word on it, and empty where Slurm has forgotten it."""
     notes, name, log = script.notes(), f"Slurm job {job.id}", shown(script.log)
     if job.called_off:
@@ -127,7 +131,9 @@ def ending(job: Job, script: Script) -> Fault:
     )
 
 
-def settle(task: Task, folder: Path, fault: Fault, *, job: Job | None = None, failed: bool = False) -> Result:
+def store_result(
+    task: Task, folder: Path, fault: Fault, *, job: Job | None = None, failed: bool = False
+) -> Result:
     """Store a result in which every planned test has a verdict. `failed`: pytest's status was not 0."""
     result = _left_by(job.id, folder) if job else None
     if result is None:

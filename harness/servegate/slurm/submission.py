@@ -29,7 +29,7 @@ from servegate.runner.selection import Chosen
 from servegate.slurm.cluster import ENDED, Cluster, JobListing, SlurmError
 from servegate.slurm.request import JobRequest, requests
 from servegate.slurm.script import FILE_POLLS, WARNING_SIGNAL, AuxiliaryJobs, Script
-from servegate.slurm.state import FOLDER, LOST, Job, State, Task, earlier_runs, ending, settle
+from servegate.slurm.state import FOLDER, LOST, Job, State, Task, earlier_runs, job_fault, store_result
 
 INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the submission was interrupted")
 
@@ -46,8 +46,8 @@ _STUCK_SECONDS = 900
 
 
 @dataclass
-class _Watch:
-    """What need not outlive this process."""
+class _PollState:
+    """What the polls of one job have shown, of which nothing need outlive this process."""
 
     shown: str = ""
     stopping: float | None = None
@@ -56,6 +56,8 @@ class _Watch:
 
 
 class Submission:
+    """Queues and polls the jobs of a `State`, and tries another node after a node's fault."""
+
     def __init__(
         self, state: State, cluster: Cluster, site: Site, results: Path, say: Callable[[str], None]
     ) -> None:
@@ -65,7 +67,7 @@ class Submission:
         self._results = results
         self._say = say
         self._auxiliary = AuxiliaryJobs(cluster, site, results / FOLDER, say)
-        self._watches: dict[str, _Watch] = {}
+        self._poll_states: dict[str, _PollState] = {}
         self._cleaning: list[Script] = []
         self._called_off: Fault | None = None
         self._silent = 0
@@ -74,8 +76,8 @@ class Submission:
         while True:
             if noted := interrupts.signal:
                 self.call_off(INTERRUPTED)
-            self._observe()
-            parallel = self._most_jobs(exit_first)
+            self._poll()
+            parallel = self._max_jobs(exit_first)
             for task in self.state.tasks:
                 ready = not (task.done or task.job or interrupts.signal)
                 if ready and len(self.state.active) < parallel:
@@ -95,7 +97,7 @@ class Submission:
             if task.job:
                 task.job.called_off = task.job.called_off or self._called_off
             elif not task.done:
-                self._finish(task, settle(task, self._folder(task), self._called_off))
+                self._finish(task, store_result(task, self._folder(task), self._called_off))
         self.state.save(self._results)
 
     def rows(self) -> list[Row]:
@@ -105,15 +107,14 @@ class Submission:
         runs = [*earlier_runs(task, result, self._folder(task)), (result, self._folder(task))]
         return [row for run in runs for row in rows_of(*run)]
 
-    def _most_jobs(self, exit_first: bool) -> int:
+    def _max_jobs(self, exit_first: bool) -> int:
         """How many jobs there may be, after what the ended ones mean for the others."""
         tasks, most = self.state.tasks, self._site.slurm.max_parallel
         if self._called_off:
             return 0
         if exit_first and (red := next((task for task in tasks if task.red), None)):
-            self.call_off(
-                Fault(verdict=Verdict.CANCELLED, cause=f"{red.request.cell} was red, and -x is set")
-            )
+            cause = f"{red.request.cell} was red, and -x is set"
+            self.call_off(Fault(verdict=Verdict.CANCELLED, cause=cause))
             return 0
         if not tasks[0].request.canary:
             return most
@@ -125,14 +126,14 @@ class Submission:
         return most if canary is None or canary.done else 1
 
     def _queue(self, task: Task) -> None:
-        request, facts = task.request, self._site.slurm
+        request, config = task.request, self._site.slurm
         name = f"servegate-{request.cell}-{self.state.token}-{len(task.avoid) + 1}"
         script = self._script(name)
         script.write_run([*request.args, f"--cell-results={self._results}"], self._site)
-        minutes = min(request.minutes, facts.max_minutes or request.minutes)
+        minutes = min(request.minutes, config.max_minutes or request.minutes)
         warning = min(request.stop_seconds + _SLACK_SECONDS, minutes * 60 // 4, 65535)
         wants = [f"--time={minutes}", f"--signal=B:{WARNING_SIGNAL}@{warning}"]
-        wants += ["--exclusive"] if request.exclusive or not facts.gres else []
+        wants += ["--exclusive"] if request.exclusive or not config.gres else []
         task.older = last_attempt(self._folder(task))
         task.job = job = Job(name=name, queued=time.time())
         self.state.save(self._results)
@@ -143,20 +144,20 @@ class Submission:
             job.refusal = str(error)
         self.state.save(self._results)
 
-    def _observe(self) -> None:
+    def _poll(self) -> None:
         if not (active := self.state.active):
             return
         try:
             listings = self._cluster.listings([job.name for _, job in active])
         except SlurmError as error:
-            self._bear_silence(error)
+            self._count_silent_poll(error)
             return
         self._silent = 0
         for task, job in active:
             self._follow(task, job, listings.get(job.name))
         self.state.save(self._results)
 
-    def _bear_silence(self, error: SlurmError) -> None:
+    def _count_silent_poll(self, error: SlurmError) -> None:
         self._silent += 1
         if self._silent == 1:
             self._say(f"Slurm does not answer; trying on: {error}")
@@ -165,43 +166,43 @@ class Submission:
             raise fault_error(Verdict.NODE, "Slurm does not answer", evidence=str(error), advice=advice)
 
     def _follow(self, task: Task, job: Job, listing: JobListing | None) -> None:
-        watch, notes = self._watches.setdefault(job.name, _Watch()), self._script(job.name).notes()
+        polls, notes = self._poll_states.setdefault(job.name, _PollState()), self._script(job.name).notes()
         job.id = listing.id if listing else job.id or notes.job
         job.node = notes.node or (listing.node if listing else "") or job.node
         job.state = listing.state if listing else job.state if job.state in ENDED else ""
-        if not job.id and not _refused(job) and watch.late < FILE_POLLS:
+        if not job.id and not _refused(job) and polls.late < FILE_POLLS:
             # A busy controller, or the `sbatch` of a submitter that died, may yet queue it.
-            watch.late += 1
+            polls.late += 1
         # Slurm lists some of the jobs that it refused, as failed.
         elif not job.id or (_refused(job) and job.state in ENDED and not job.node):
             self._never_queued(task, job)
-        elif listing and listing.state not in ENDED and time.monotonic() < watch.give_up:
-            self._steer(task, job, listing, watch)
-        elif notes.status is None and job.state in _MAY_STILL_WRITE and watch.late < FILE_POLLS:
-            watch.late += 1
+        elif listing and listing.state not in ENDED and time.monotonic() < polls.give_up:
+            self._follow_live(task, job, listing, polls)
+        elif notes.status is None and job.state in _MAY_STILL_WRITE and polls.late < FILE_POLLS:
+            polls.late += 1
         else:
             self._conclude(task, job)
 
-    def _steer(self, task: Task, job: Job, listing: JobListing, watch: _Watch) -> None:
-        watch.late = 0
+    def _follow_live(self, task: Task, job: Job, listing: JobListing, polls: _PollState) -> None:
+        polls.late = 0
         place = f" on {job.node}" if job.node else f" ({listing.reason})" if listing.reason != "None" else ""
-        if (line := f"{task.request.cell}: job {job.id} {listing.state.lower()}{place}") != watch.shown:
-            watch.shown = line
+        if (line := f"{task.request.cell}: job {job.id} {listing.state.lower()}{place}") != polls.shown:
+            polls.shown = line
             self._say(line)
         if listing.state == "PENDING":
-            job.called_off = job.called_off or self._waits_in_vain(job, listing)
+            job.called_off = job.called_off or self._pending_fault(job, listing)
         overdue = False
         if job.called_off and listing.state != "COMPLETING":
-            watch.stopping = watch.stopping or time.monotonic()
-            overdue = time.monotonic() - watch.stopping > task.request.stop_seconds + _SLACK_SECONDS
+            polls.stopping = polls.stopping or time.monotonic()
+            overdue = time.monotonic() - polls.stopping > task.request.stop_seconds + _SLACK_SECONDS
             graceful = listing.state == "RUNNING" and not overdue
             # It may have ended meanwhile. If not, the next poll asks again.
             with suppress(SlurmError):
                 (self._cluster.ask_to_stop if graceful else self._cluster.cancel)(job.id)
         if overdue or listing.state == "COMPLETING":
-            watch.give_up = min(watch.give_up, time.monotonic() + _STUCK_SECONDS)
+            polls.give_up = min(polls.give_up, time.monotonic() + _STUCK_SECONDS)
 
-    def _waits_in_vain(self, job: Job, listing: JobListing) -> Fault | None:
+    def _pending_fault(self, job: Job, listing: JobListing) -> Fault | None:
         # With several partitions, the reason is that of only one.
         if listing.reason.endswith(_BEYOND_LIMITS) and "," not in listing.partition:
             return Fault(
@@ -218,7 +219,7 @@ class Submission:
     def _never_queued(self, task: Task, job: Job) -> None:
         """Without a refusal, an earlier submitter died before it called `sbatch`: the cell waits again."""
         task.job = None
-        del self._watches[job.name]
+        del self._poll_states[job.name]
         fault = job.called_off
         if job.refusal:
             # A second job differs from the first only in the nodes that it may have.
@@ -230,12 +231,12 @@ class Submission:
                 advice="Check the cell's gpus, and [slurm] in servegate.toml, against `sinfo`.",
             )
         if fault:
-            self._finish(task, settle(task, self._folder(task), fault))
+            self._finish(task, store_result(task, self._folder(task), fault))
 
     def _conclude(self, task: Task, job: Job) -> None:
         script = self._script(job.name)
-        notes = script.notes()
-        result = settle(task, self._folder(task), ending(job, script), job=job, failed=notes.status != 0)
+        notes, fault = script.notes(), job_fault(job, script)
+        result = store_result(task, self._folder(task), fault, job=job, failed=notes.status != 0)
         task.job = None
         if notes.node and notes.status is None and job.state not in LOST:
             gpus = min(task.request.gpus, 1)
@@ -254,12 +255,8 @@ class Submission:
     def _worth_another_node(self, task: Task, job: Job, result: Result) -> bool:
         """Never where another red verdict stands, which a second try could wash out."""
         spent = len(task.avoid) >= self._site.slurm.retries
-        if (
-            spent
-            or job.called_off
-            or not job.node
-            or Verdict.NODE not in (o.verdict for o in result.outcomes)
-        ):
+        node_failed = any(outcome.verdict is Verdict.NODE for outcome in result.outcomes)
+        if spent or job.called_off or not job.node or not node_failed:
             return False
         if any(row.verdict.red and row.verdict is not Verdict.NODE for row in self._rows(task, result)):
             return False
@@ -302,7 +299,7 @@ def begin(state: State, chosen: Chosen, results: Path) -> None:
         try:
             require_sound(entries[task.request.cell])
         except FaultError as error:
-            task.verdicts = [outcome.verdict for outcome in settle(task, folder, error.fault).outcomes]
+            task.verdicts = [outcome.verdict for outcome in store_result(task, folder, error.fault).outcomes]
     state.save(results)
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from servegate.assets.weights import check_hub, expected, fetch, fetch_small, find, resolve_revision
+from servegate.assets.hub import list_files
+from servegate.assets.weights import check_hub, expected, fetch, fetch_small, find
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.cell import Cell, Model
 from servegate.config.site import Site
@@ -179,7 +180,7 @@ def test_an_unpinned_cell_follows_the_hub_and_then_manages_without_it(site, hub)
     (stale.parent.parent / "refs").mkdir()
     (stale.parent.parent / "refs/main").write_text(COMMIT)
     head = hub.publish(REPO, checkpoint_files(b"n"))
-    assert fetch(Checkpoint(REPO), site, print).revision == resolve_revision(REPO, "main") == head
+    assert fetch(Checkpoint(REPO), site, print).revision == list_files(REPO, "main").commit == head
     unplug(hub)
     said = []
     assert fetch(Checkpoint(REPO), site, said.append).revision == head
@@ -332,14 +333,14 @@ def test_a_cache_that_cannot_be_written_costs_only_the_copies(site):
 def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
     cached(site.weights[0], files=CODE)
     cell = Cell(id="m-c", model=Model(name="m", repo=REPO, revision=COMMIT), backend="vllm")
-    setup = plan(cell, [], site, NoGpus(), "docker").setup
-    making, server = setup.shell().split("\ndocker run")
+    planned = plan(cell, [], site, NoGpus(), "docker")
+    making, server = planned.runtime.shell(planned.config).split("\ndocker run")
     assert not site.cache.exists()
     subprocess.run(["bash", "-ec", f"{making}\n{making}"], check=True)
-    path = setup.weights[0].path
+    path = planned.config.weights[0].path
     assert (contents(path), links(path)) == (CODE, SHARDS)
     assert str(path) in server
-    assert setup.shell() == f"docker run{server}"
+    assert planned.runtime.shell(planned.config) == f"docker run{server}"
     assert fetch(PINNED, site, print).path == path
 
 

@@ -17,6 +17,8 @@ _GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE:
 
 @dataclass
 class CellView:
+    """One cell's rows and runs, and which of them are the latest."""
+
     id: str
     rows: list[Row] = field(default_factory=list)
     """Of each test's latest run, and of runs that only junit tells of."""
@@ -88,6 +90,8 @@ class CellView:
 
 @dataclass(frozen=True)
 class Node:
+    """A host, and how the cells that ran on it ended."""
+
     name: str
     verdicts: list[Verdict]
     """One for each run of a cell."""

@@ -21,11 +21,14 @@ BUDGET = 4_300_000
 _SERIES = {"kv_use": 100, "running": 1, "waiting": 1, "hit_rate": 100, "power_w": 1}
 """Each is stored as a whole number, in these many parts."""
 _CHARTED = ("user_tok_s", "total_tok_s_gpu", "total_tok_s", "median_ttft_ms", "median_tpot_ms")
+_SAME_TREND = ("ungated", "inconclusive", "unpinned image")
 _Z = 1.959964
 
 
 @dataclass(frozen=True)
 class Detail:
+    """How much of each cell the page keeps."""
+
     samples: int
     flips: int
     characters: int
@@ -127,29 +130,23 @@ def _test(row: Row) -> list[Any]:
     measured = ["; ".join(parts) for parts in (list(phrases.measurements(row)), gates) if parts]
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
-    return [
-        row.test,
-        _verdict(row.verdict),
-        [*cause, *measured, *phrases.own_remarks(row)],
-        row.items("marks"),
-    ]
+    lines = [*cause, *measured, *phrases.own_remarks(row)]
+    return [row.test, _verdict(row.verdict), lines, row.items("marks")]
 
 
 def _score(row: Row) -> dict[str, Any]:
     score, questions = row.figure("score") or 0, row.figure("questions") or 0
+    is_share = 0 <= score <= 1 <= questions
+    extent = phrases.filled("{questions} questions, {truncated} truncated, {empty} empty", row)
     return {
         "test": row.test,
         "verdict": _verdict(row.verdict),
         "score": _short(score),
         "label": phrases.shown(row, "score"),
-        "interval": list(map(_short, wilson(score, int(questions))))
-        if 0 <= score <= 1 <= questions
-        else None,
+        "interval": list(map(_short, wilson(score, int(questions)))) if is_share else None,
         "limit": _short(row.figure("score_limit")),
         "baseline": _short(row.figure("score_baseline")),
-        "extent": phrases.filled("{questions} questions, {truncated} truncated, {empty} empty", row)
-        if questions
-        else "",
+        "extent": extent if questions else "",
         "marks": row.items("marks"),
     }
 
@@ -157,12 +154,12 @@ def _score(row: Row) -> dict[str, Any]:
 def _point(outcome: Outcome) -> dict[str, Any]:
     """Each metric is its value, then the threshold, the baseline and the band's edge, where it has them."""
     found, metrics = figures(outcome), {}
-    for name in found:
+    for name, value in found.items():
         gates = [_short(found.get(f"{name}_{part}"), 7) for part in ("limit", "baseline", "edge")]
-        if name in found and any(gate is not None for gate in gates):
-            metrics[name] = [_short(found[name], 7), *gates]
-        elif name in found and name in _CHARTED:
-            metrics[name] = [_short(found[name])]
+        if any(gate is not None for gate in gates):
+            metrics[name] = [_short(value, 7), *gates]
+        elif name in _CHARTED:
+            metrics[name] = [_short(value)]
     return {
         "load": printable(outcome.name or outcome.test),
         "concurrency": found["concurrency"],
@@ -210,11 +207,7 @@ def _past(run: Run) -> list[Any]:
     result, scores, rates = run.result, {}, {}
     for outcome in filter(trusted, result.outcomes):
         # Such a figure is of another kind than its neighbours, so it gets a line of its own.
-        apart = [
-            mark
-            for mark in marks(result, outcome)
-            if mark not in ("ungated", "inconclusive", "unpinned image")
-        ]
+        apart = [mark for mark in marks(result, outcome) if mark not in _SAME_TREND]
         name = printable(" ".join([outcome.test, *(f"[{mark}]" for mark in apart)]))
         found = outcome.measurement.figures() if outcome.measurement else {}
         if "score" in found:
