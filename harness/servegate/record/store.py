@@ -33,7 +33,7 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_versioned(path: Path, model: type[R], schema: int, fix: str) -> R:
+def read_versioned(path: Path, model: type[R], schema: int, fix: str, *, if_invalid: str = "") -> R:
     """A stored file whose `schema` is at most ours. `fix` mends a damaged one. Raises OSError too."""
     try:
         stored = json.loads(path.read_bytes())
@@ -44,15 +44,15 @@ def read_versioned(path: Path, model: type[R], schema: int, fix: str) -> R:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "top level"
-        what = f"this is not a whole servegate {model.__name__.lower()}"
-        raise InputError(f"{path}: {field}: {first['msg']}; {what}: {fix}") from None
+        raise InputError(f"{path}: {field}: {first['msg']}; {if_invalid or fix}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: half-written or damaged ({error}); {fix}") from None
 
 
 def read_result(folder: Path) -> Result:
+    invalid = "this is not a whole servegate result"
     try:
-        return read_versioned(folder / RESULT, Result, SCHEMA, "run the cell again")
+        return read_versioned(folder / RESULT, Result, SCHEMA, "run the cell again", if_invalid=invalid)
     except OSError as error:
         fix = "give a cell's folder, such as results/<cell id>"
         raise InputError(f"{folder / RESULT}: {error.strerror}; {fix}") from None
