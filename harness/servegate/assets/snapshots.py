@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from filelock import FileLock
+
 _METADATA = ".cache/huggingface/download"
 _OTHER_FORMATS = {
     *(".bin", ".pt", ".pth", ".ckpt", ".gguf"),
@@ -91,9 +93,8 @@ def snapshot_problem(cache: Path, commit: str, reused: Mapping[str, Path] | None
 
 
 def local_dir_problem(local_dir: Path, commit: str | None) -> str | None:
-    return _problem(
-        local_dir, local_dir / ".cache/huggingface/trees" / f"{commit}.json" if commit else None, {}
-    )
+    tree = local_dir / ".cache/huggingface/trees" / f"{commit}.json" if commit else None
+    return _problem(local_dir, tree, {})
 
 
 def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str | None:
@@ -112,7 +113,7 @@ def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str |
             return _compare_with_tree(files, _json(tree)["files"])
         if tree and any(tree.parent.parent.glob("blobs/*.incomplete")):
             return "a download into it has not finished"
-        return next((f"{name} is truncated" for name in weights if _truncated(files[name])), None)
+        return next((f"{name} is cut short" for name in weights if _truncated(files[name])), None)
     except _UNREADABLE as error:
         return f"it cannot be read ({error})"
 
@@ -162,19 +163,35 @@ def reusable_files(folders: Sequence[Path], cache: Path, repo: str, files: RepoF
     found: dict[str, Path] = {}
     for name, blob in files.blobs.items():
         size = files.sizes[name]
-        if is_small(name, size) or cached_bytes(cache, files, name):
+        if is_small(name, size) or _cached_bytes(cache, files, name):
             continue
         for file in _files_with_hash(folders, repo, name, blob):
-            if _size(file) == size and os.access(file, os.R_OK):
+            if file_size(file) == size and os.access(file, os.R_OK):
                 found[name] = file.parent.resolve() / file.name
                 break
     return found
 
 
-def cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
+def _cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
     """The bytes of a file that need no download: the hub's client links a blob of another commit."""
     blob = files.blobs.get(name)
-    return _size(cache / "snapshots" / files.commit / name) or (_size(cache / "blobs" / blob) if blob else 0)
+    return file_size(cache / "snapshots" / files.commit / name) or (
+        file_size(cache / "blobs" / blob) if blob else 0
+    )
+
+
+def finished_bytes(folder: Path, repo: str, files: RepoFiles) -> int:
+    return sum(_cached_bytes(repo_folder(folder, repo), files, name) for name in files.sizes)
+
+
+def drop_partial_files(folder: Path, repo: str) -> None:
+    """The hub's client starts an unfinished file afresh, so a killed download's are of no use."""
+    home = repo_folder(folder, repo)
+    for partial in home.glob("blobs/*.incomplete"):
+        # Another program holds this lock while it is writing the file.
+        lock = folder / ".locks" / home.name / f"{partial.name.partition('.')[0]}.lock"
+        with suppress(OSError), FileLock(lock, timeout=0):
+            partial.unlink()
 
 
 def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commit: str) -> Iterator[str]:
@@ -186,17 +203,17 @@ def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commi
                 if not (problem := snapshot_problem(other, snapshot.name)):
                     yield _at_another_commit(snapshot, snapshot.name)
                 elif snapshot.name == commit and other != cache:
-                    yield f"{snapshot} is incomplete: {problem}."
+                    yield f"{snapshot} is not whole: {problem}."
         with suppress(OSError):
             if not local_dir.is_dir():
                 continue
             if problem := local_dir_problem(local_dir, recorded := recorded_commit(local_dir)):
-                yield f"{local_dir} is incomplete: {problem}."
+                yield f"{local_dir} is not whole: {problem}."
             elif recorded:
                 yield _at_another_commit(local_dir, recorded)
             else:
                 option = shlex.quote(f"model.repo={local_dir}")
-                yield f"{local_dir} does not record one commit: `--cell-set {option}` would use it."
+                yield f"{local_dir} has no notes that name one commit: `--cell-set {option}` would use it."
 
 
 def _at_another_commit(path: Path, commit: str) -> str:
@@ -213,7 +230,7 @@ def _files_with_hash(folders: Sequence[Path], repo: str, name: str, blob: str) -
                 yield local_dir / name
 
 
-def _size(path: Path) -> int:
+def file_size(path: Path) -> int:
     try:
         return path.stat().st_size
     except OSError:

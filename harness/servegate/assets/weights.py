@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from servegate.assets import hub, snapshots
-from servegate.assets.download import download, drop_partial_files, finished_bytes
 from servegate.assets.snapshots import RepoFiles, mounts, repo_folder, reusable_files, snapshot_problem
 from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
 from servegate.config.site import Site
 from servegate.node.host import check_disk, writable
-from servegate.node.locks import Lock, unusable
+from servegate.node.locks import disk_faults, locked
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
+from servegate.record.store import write_atomically
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,10 @@ class Weights:
     """False where only the small files are sure to be there."""
     view: View | None = field(default=None, compare=False, repr=False)
     """Where `path` is a folder of ours, which `ready` makes."""
+
+    @property
+    def source(self) -> Path:
+        return self.view.source if self.view else self.path
 
 
 def find(checkpoint: Checkpoint, site: Site) -> Weights | None:
@@ -67,22 +71,20 @@ def fetch(
         return ready(files, site, progress)
     repo, folder = checkpoint.repo, _download_folder(site)
     cache = repo_folder(folder, repo)
-    try:
-        (folder / ".locks").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise unusable(folder, error) from None
-    with Lock(folder / ".locks" / f"{cache.name}.lock") as lock:
-        lock.wait(f"another run to download {repo}", site.node.lease_wait, progress)
+    lock = folder / ".locks" / f"{cache.name}.lock"
+    with disk_faults(folder):
+        lock.parent.mkdir(parents=True, exist_ok=True)
+    with locked(lock, f"another run to download {repo}", site.node.lease_wait, progress):
         reused = reusable_files(_folders(site), cache, repo, files)
         if snapshot_problem(cache, files.commit, reused) or not _has_all(cache, files, reused):
-            drop_partial_files(folder, repo)
+            snapshots.drop_partial_files(folder, repo)
             if not (space := _check_download(site, repo, files, size_gb)).ok:
                 raise space.error()
             progress(space.text)
             missing = files.only([name for name in files.sizes if name not in reused])
-            download(folder, repo, missing, progress)
+            hub.download(folder, repo, missing, progress)
             # Again, as a download that was only just killed still held their locks.
-            drop_partial_files(folder, repo)
+            snapshots.drop_partial_files(folder, repo)
             _check_complete(cache, repo, files, reused)
         _write_ref(cache, checkpoint.revision or "main", files.commit)
     weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
@@ -99,7 +101,7 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
     if not (space := _check_space(folder, repo, small, None)).ok:
         raise space.error()
     # Not under the repo's lock, which a download holds for hours. The hub's client locks each file.
-    download(folder, repo, small, progress)
+    hub.download(folder, repo, small, progress)
     cache = repo_folder(folder, repo)
     reused = reusable_files(_folders(site), cache, repo, files)
     weights = _weights(repo, files.commit, cache / "snapshots" / files.commit, site, reused)
@@ -108,7 +110,7 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
 
 def ready(weights: Weights, site: Site, progress: Callable[[str], None]) -> Weights:
     """What `find` gave, with its folder made."""
-    logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, _source(weights))
+    logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, weights.source)
     if view := weights.view:
         try:
             view.make(site.node.lease_wait, progress, prune=weights.whole)
@@ -128,12 +130,8 @@ def check_hub(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) 
     except FaultError as error:
         return PreflightCheck("weights", False, error.fault.cause, error.fault.advice, error.fault.verdict)
     if isinstance(files, Weights):
-        return PreflightCheck("weights", True, f"{checkpoint.repo} is in {_source(files)}")
+        return PreflightCheck("weights", True, f"{checkpoint.repo} is in {files.source}")
     return _check_download(site, checkpoint.repo, files, size_gb)
-
-
-def resolve_revision(repo: str, branch: str) -> str:
-    return hub.list_files(repo, branch).commit
 
 
 def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | RepoFiles:
@@ -149,13 +147,13 @@ def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None])
         files = hub.list_files(repo, revision)
     except FaultError as error:
         if found := find(checkpoint, site):
-            progress(f"{error}: using the copy in {_source(found)}")
+            progress(f"{error}: using the copy in {found.source}")
             return found
         others = snapshots.describe_other_copies(_folders(site), cache, repo, revision or "")
         advice = " ".join([error.fault.advice, *others])
         raise FaultError(error.fault.model_copy(update={"advice": advice})) from None
     if found := _search(checkpoint, site, files.commit):
-        if _source(found).is_relative_to(cache):
+        if found.source.is_relative_to(cache):
             _write_ref(cache, revision or "main", files.commit)
         return found
     hub.check_access(repo, files)
@@ -206,7 +204,7 @@ def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[st
     if not (problem := snapshot_problem(cache, files.commit, reused)):
         return
     if _has_all(cache, files, reused):
-        cause = f"{repo} at {files.commit} is not a complete checkpoint: {problem}"
+        cause = f"{repo} at {files.commit} is not a whole checkpoint: {problem}"
         raise fault_error(Verdict.CONFIG, cause, advice="Check the repo and the revision.")
     cause = f"{cache / 'snapshots' / files.commit} is damaged: {problem}"
     raise fault_error(Verdict.NODE, cause, advice=f"Remove {cache} and run again.")
@@ -215,12 +213,8 @@ def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[st
 def _write_ref(cache: Path, revision: str, commit: str) -> None:
     """Record where a branch was, for a later run without the hub."""
     if not _COMMIT.fullmatch(revision) and ".." not in revision and not revision.startswith("/"):
-        ref = cache / "refs" / revision
-        temporary = ref.with_name(f".{ref.name}.{os.getpid()}")
         with suppress(OSError):
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(commit)
-            temporary.replace(ref)
+            write_atomically(cache / "refs" / revision, commit)
 
 
 def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
@@ -243,7 +237,7 @@ def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | No
 
 def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
-    left = max(0, size - finished_bytes(folder, repo, files))
+    left = max(0, size - snapshots.finished_bytes(folder, repo, files))
     advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
     disk = check_disk("weights", folder, left + DISK_FLOOR, advice)
     amount = gib(left) if size else "an unknown amount"
@@ -257,10 +251,6 @@ def _weights(
     if view := view_of(path, reused, site, pinned=revision is not None):
         return Weights(repo, revision, view.path, (view.path, *mounts(path, reused.values())), view=view)
     return Weights(repo, revision, path, mounts(path))
-
-
-def _source(weights: Weights) -> Path:
-    return weights.view.source if weights.view else weights.path
 
 
 def _local_folder(repo: str) -> Path | None:

@@ -9,9 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from servegate.config.site import Site
-from servegate.node.leases import locks_folder
-from servegate.node.locks import Waiting
-from servegate.node.queue import QueueEntry, describe_holder, read_queue, wait_in_queue
+from servegate.node.locks import QueueEntry, Waiting, describe_holder, locks_folder, read_queue, wait_in_queue
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +19,7 @@ _QUEUE, _EXCLUSIVE = "quiet", "alone"
 
 def shared(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """Load that may run beside other load: a download, a start-up, an accuracy task."""
-    return _hold(site, progress, "a running cell", [])
+    return _hold(site, progress, "a cell at work", [])
 
 
 def exclusive(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:

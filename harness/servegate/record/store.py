@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from servegate.errors import InputError
-from servegate.record.base import Record
+from servegate.record import Record
 from servegate.record.result import SCHEMA, Result
 
 R = TypeVar("R", bound=Record)
@@ -20,6 +20,7 @@ RESULT = "result.json"
 ATTEMPTS = "attempts"
 BASELINE, OVERLAY, TASKS = KEPT_INPUTS = ("baseline", "overlay", "tasks")
 """The folders in which a cell's results keep copies of what a repro needs."""
+_RESERVE_BYTES = 4 << 20
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -32,7 +33,7 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_versioned(path: Path, model: type[R], schema: int, fix: str) -> R:
+def read_versioned(path: Path, model: type[R], schema: int, fix: str, *, if_invalid: str = "") -> R:
     """A stored file whose `schema` is at most ours. `fix` mends a damaged one. Raises OSError too."""
     try:
         stored = json.loads(path.read_bytes())
@@ -43,15 +44,15 @@ def read_versioned(path: Path, model: type[R], schema: int, fix: str) -> R:
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"])) or "top level"
-        what = f"this is not a whole servegate {model.__name__.lower()}"
-        raise InputError(f"{path}: {field}: {first['msg']}; {what}: {fix}") from None
+        raise InputError(f"{path}: {field}: {first['msg']}; {if_invalid or fix}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: half-written or damaged ({error}); {fix}") from None
 
 
 def read_result(folder: Path) -> Result:
+    invalid = "this is not a whole servegate result"
     try:
-        return read_versioned(folder / RESULT, Result, SCHEMA, "run the cell again")
+        return read_versioned(folder / RESULT, Result, SCHEMA, "run the cell again", if_invalid=invalid)
     except OSError as error:
         fix = "give a cell's folder, such as results/<cell id>"
         raise InputError(f"{folder / RESULT}: {error.strerror}; {fix}") from None
@@ -78,7 +79,7 @@ def last_attempt(folder: Path) -> int:
 
 
 def new_attempt(folder: Path, paths: Iterable[Path]) -> Path:
-    """ConfigChange these parts of a cell's folder to its next attempts/N."""
+    """Move these parts of a cell's folder to its next attempts/N."""
     target = folder / ATTEMPTS / str(last_attempt(folder) + 1)
     target.mkdir(parents=True)
     for path in paths:
@@ -105,11 +106,8 @@ def is_blank(folder: Path) -> bool:
     return not (result.outcomes or result.attempts or result.finished)
 
 
-_RESERVE_BYTES = 4 << 20
-
-
 class DiskReserve:
-    """Its file has no name, so a run that is killed leaves nothing behind."""
+    """Room kept for the last write. Its file has no name, so a run that is killed leaves nothing behind."""
 
     def __init__(self) -> None:
         self._held = ExitStack()
