@@ -79,7 +79,8 @@ def _docstrings(spec: type[Spec]) -> dict[str, str]:
     """Read here, as pydantic's own option would parse the source at every import."""
     found = {}
     for base in filter(is_spec, reversed(spec.__mro__)):
-        for pair in pairwise(ast.iter_child_nodes(ast.parse(inspect.getsource(base)).body[0])):
+        nodes = ast.walk(ast.parse(inspect.getsource(base)))
+        for pair in (pair for node in nodes for pair in pairwise(ast.iter_child_nodes(node))):
             match pair:
                 case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
                     found[name] = text

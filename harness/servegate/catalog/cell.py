@@ -126,7 +126,7 @@ class KnownFailure(Spec):
 
 
 class Cell(Spec):
-    """Beside these fields it has the key of each gate: `accuracy`, `perf`, `quick_check`, and any other."""
+    """One server and its tests. Each installed gate adds its own key, such as `accuracy` or `perf`."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -172,6 +172,7 @@ class Cell(Spec):
         accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
         perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
         quick_check: bool = False
+        """Try the API for a few seconds before anything long."""
 
     @model_validator(mode="after")
     def _with_gate_keys(self) -> Self:

@@ -17,7 +17,7 @@ _SELECTS = re.compile(r"\s+(backend|tags|extends|abstract):")
 
 
 def read_documents(file: Path) -> list[Node]:
-    """One tree for each document, with a ErrorNode in the place of all that could not be read."""
+    """One tree for each document, with an ErrorNode in the place of all that could not be read."""
     text = ""
     try:
         text = read_text(file)

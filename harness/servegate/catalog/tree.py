@@ -97,7 +97,7 @@ def same_key(key: str) -> str:
 
 
 def merge(base: Map, over: Map) -> Map:
-    """Maps merge, all else replaces, and null removes. Merging into a ErrorNode leaves the ErrorNode."""
+    """Maps merge, all else replaces, and null removes. An ErrorNode that is merged into stays."""
     items = dict(base.items)
     spelled = {same_key(key): key for key in items}
     for key, value in over.items.items():

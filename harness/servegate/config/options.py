@@ -87,8 +87,9 @@ class Options:
 
 def forced_runtime(args: Namespace) -> str | None:
     name: str | None = args.cell_runtime
-    if name is not None and name not in runtime_names():
-        raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, runtime_names())}")
+    choices = [each for each in runtime_names() if each != "auto"]
+    if name is not None and name not in choices:
+        raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, choices)}")
     return name
 
 

@@ -196,7 +196,7 @@ def _import_config(file: Path, entries: Any, imported: ImportedCells, selection:
 
 
 def _tunings(file: Path) -> list[Tuning]:
-    # MAD includes a perf.yaml with nothing but comments as no tuning.
+    # MAD takes a perf.yaml with nothing but comments as no tuning.
     entries = read_document(file, optional=True) if file.is_file() else None
     if not isinstance(entries, list | None):
         raise InputError(f"{file}: expected a list of maps with model, and env or extra_args")
@@ -205,7 +205,7 @@ def _tunings(file: Path) -> list[Tuning]:
 
 
 def _by_arch(entry: MadEntry, skipped: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], MadEntry]]:
-    """The key's suffix, the allowed architectures and the entry, for each form that the entry includes."""
+    """The key's suffix, the allowed architectures and the entry, for each form that the entry takes."""
     if rest := tuple(arch for arch in _ARCHS if arch not in (*entry.arch_overrides, *skipped)):
         yield "", () if rest == _ARCHS else rest, entry
     for arch in entry.arch_overrides:

@@ -37,7 +37,7 @@ def parsed(cell, **placement):
 
 @every_backend
 def test_a_backend_is_registered_under_its_own_name(backend):
-    assert registry.backend(backend).name == backend
+    assert type(registry.backend(backend)).__name__.lower() == backend
 
 
 @every_backend

@@ -2,7 +2,6 @@ import pytest
 
 from servegate.backends.tiers.capacity import tier_tokens
 from servegate.catalog.load import load_catalog
-from servegate.record.result import GpuRecord, Provenance
 
 from support.launches import launch_of, make_cell
 
@@ -15,10 +14,9 @@ GAUGE = (
 )
 
 
-def pools(cell, *, log="", metrics=None, **used):
-    gpu = GpuRecord(index=0, arch="gfx950", model="MI355X", vram_bytes=200 * 2**30)
-    known = {"settings": {"kv_pool_tokens": POOL}, "gpus": [gpu] * 8, "offload": launch_of(cell).offload}
-    return tier_tokens(cell, Provenance(**known | used), log=log, metrics=metrics) / POOL
+def pools(cell, *, log="", metrics=None, **changes):
+    known = {"host": launch_of(cell).offload, "pool": POOL, "vram_bytes": 8 * 200 * 2**30}
+    return tier_tokens(cell, **known | changes, log=log, metrics=metrics) / POOL
 
 
 def with_100_gib_a_rank(backend, tier, **fields):
@@ -43,7 +41,7 @@ def test_a_tier_is_measured_against_the_logged_pool_or_else_all_the_vram(backend
 
 def test_hicache_goes_by_its_gauge_then_its_ratio_and_never_by_an_unenforced_budget():
     cell = with_100_gib_a_rank("sglang", "hicache", args={"--hicache-ratio": 0.25})
-    assert pools(cell, metrics=GAUGE.format(3 * POOL), offload=None) == 3
+    assert pools(cell, metrics=GAUGE.format(3 * POOL), host=None) == 3
     assert pools(cell, metrics=GAUGE.format(0)) == 0.25
 
 
@@ -52,7 +50,7 @@ def test_half_of_a_hybrid_models_hicache_holds_no_kv():
     assert pools(cell) == pytest.approx(0.25, rel=0.02)
 
 
-@pytest.mark.parametrize("missing", [{"offload": None}, {"settings": {}}, {"gpus": []}])
+@pytest.mark.parametrize("missing", [{"host": None}, {"pool": None}, {"vram_bytes": 0}])
 def test_a_size_that_cannot_be_known_is_zero(missing):
     assert pools(with_100_gib_a_rank("atom", "lmcache"), **missing) == 0
 
