@@ -7,14 +7,11 @@ import ast
 import inspect
 import json
 from itertools import pairwise
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import JsonValue, TypeAdapter
 
-from servegate.catalog.builder import written_keys
-from servegate.catalog.cell import Cell, Model, registered_keys
-from servegate.catalog.definition import SCHEMA
-from servegate.catalog.shape import (
+from servegate.catalog.builder import (
     Shape,
     alternatives,
     bare,
@@ -22,8 +19,10 @@ from servegate.catalog.shape import (
     is_dict,
     is_spec,
     is_tuple,
-    origin,
+    written_keys,
 )
+from servegate.catalog.cell import Cell, Model, registered_keys
+from servegate.catalog.definition import SCHEMA
 from servegate.catalog.spec import Spec
 from servegate.gates.workloads.spec import METRICS
 
@@ -106,7 +105,7 @@ def _shape(shape: Shape, known: dict[str, Schema], name: str = "") -> Schema:
         return _any_of({"type": "array", "items": item}, item)
     if is_dict(shape):
         return _dict(shape, known, name)
-    if origin(shape) is Literal:
+    if get_origin(shape) is Literal:
         caseless = "|".join(
             "".join(f"[{char}{char.upper()}]" if char.isalpha() else char for char in value)
             for value in get_args(shape)

@@ -11,7 +11,7 @@ from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
 from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
-from servegate.backends.tiers import lmcache
+from servegate.backends.tiers import lmcache_in_process
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
@@ -25,10 +25,8 @@ _TRACE_SECONDS = "3600"
 class Atom(Engine):
     # The engine sends its metrics every five seconds, and the server picks them up every five.
     dialect = Dialect(token_ids=False, counter_lag=11, stops_by_token=True, named_by_path=True)
-    aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | dict.fromkeys(
-        ("-tp", "--tp", "--tp-size"), "--tensor-parallel-size"
-    )
-    tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache.in_process}
+    aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | engine.TENSOR_ALIASES
+    tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache_in_process}
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
 
     def stops_at_parser(self, cell: Cell) -> bool:
@@ -62,9 +60,8 @@ class Atom(Engine):
     def force(self, command: Command, length: float) -> None:
         flags = command.flags
         if _RATE in flags:
-            command.refuse(
-                "forced_curve", flags.field(_RATE), "ATOM takes a length or a rate; remove the rate"
-            )
+            message = "ATOM takes a length or a rate; remove the rate"
+            command.refuse("forced_curve", flags.field(_RATE), message)
         if flags.config("--dspark-config").get("confidence_schedule"):
             message = "ATOM refuses a forced acceptance length with confidence_schedule; remove one of them"
             command.refuse("forced_curve", flags.field("--dspark-config"), message)
@@ -77,9 +74,8 @@ class Atom(Engine):
         if _RATE not in flags:
             return None
         rate, drafted = flags.number(_RATE), flags.integer("--num-speculative-tokens")
-        return ForcedAcceptance(
-            flags.field(_RATE), 1 + rate * drafted if rate is not None and drafted else None
-        )
+        length = 1 + rate * drafted if rate is not None and drafted else None
+        return ForcedAcceptance(flags.field(_RATE), length)
 
     def profile(self, command: Command, folder: str) -> None:
         command.flags.set("--torch-profiler-dir", folder)

@@ -25,7 +25,7 @@ class Custom(Backend):
         args = {key: filled(value) if isinstance(value, str) else value for key, value in cell.args.items()}
         env = {name: filled(value) for name, value in cell.env.items()}
         command = Command(tuple(map(filled, cell.command)), Flags(args), env)
-        if cell.offload and cell.offload.tier != "none":
+        if cell.offloads:
             message = "the harness cannot add a tier to a custom command; use the engine's own backend"
             command.refuse("tier_backend", ("offload", "tier"), message)
         if cell.speculation and cell.speculation.forced:

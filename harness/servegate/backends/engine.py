@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from servegate.backends.base import Backend
 from servegate.backends.flags import Flags, same, words
 from servegate.backends.launch import HOST, Checkpoint, Command, Placement
-from servegate.backends.tiers.budget import tensor_parallel
+from servegate.backends.tiers import tensor_parallel
 from servegate.bundled import FIXTURES
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Spec
@@ -33,6 +33,7 @@ Tier = Callable[[Cell, Placement, Command], None]
 """Adds an offload tier to a command."""
 
 DATA_PARALLEL, PIPELINE_PARALLEL = "--data-parallel-size", "--pipeline-parallel-size"
+TENSOR_ALIASES = dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size")
 PARALLEL_ALIASES = {
     **dict.fromkeys(("-dp", "--dp", "--dp-size"), DATA_PARALLEL),
     **dict.fromkeys(("-pp", "--pp", "--pp-size"), PIPELINE_PARALLEL),
@@ -123,9 +124,8 @@ class Engine(Backend):
         elif drafted is None:
             problem = "the curve is read at the draft length, which `args` does not give; add its flag"
         elif drafted not in curve.lengths:
-            problem = (
-                f"{name} has no draft length {drafted}; use {min(curve.lengths)} to {max(curve.lengths)}"
-            )
+            lowest, highest = min(curve.lengths), max(curve.lengths)
+            problem = f"{name} has no draft length {drafted}; use {lowest} to {highest}"
         else:
             self.force(command, curve.lengths[drafted])
             return
@@ -143,9 +143,8 @@ def _manage(command: Command, name: str, flag: ManagedFlag) -> None:
 
 def managed_model(cell: Cell, value: str | None) -> ManagedFlag:
     """The weights' path or the served name, both of which `args` may give as the repo."""
-    return ManagedFlag(
-        value, f"it follows from model.repo ({cell.model.repo}), so remove it", cell.model.repo
-    )
+    repo = cell.model.repo
+    return ManagedFlag(value, f"it follows from model.repo ({repo}), so remove it", repo)
 
 
 def managed_revision(cell: Cell, placement: Placement) -> ManagedFlag:
@@ -164,6 +163,5 @@ def managed_port(port: int) -> ManagedFlag:
 
 def managed_size(cell: Cell) -> ManagedFlag:
     size = tensor_parallel(cell)
-    return ManagedFlag(
-        size or None, f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel", size or 1
-    )
+    fix = f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel"
+    return ManagedFlag(size or None, fix, size or 1)

@@ -11,7 +11,7 @@ from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
 from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
-from servegate.backends.tiers.hicache import hicache
+from servegate.backends.tiers import hicache
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
@@ -38,10 +38,7 @@ class Sglang(Engine):
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "--model": "--model-path",
-        "-tp": "--tp-size",
-        "--tp": "--tp-size",
-        "--tensor-parallel": "--tp-size",
-        "--tensor-parallel-size": "--tp-size",
+        **dict.fromkeys(("-tp", "--tp", "--tensor-parallel", "--tensor-parallel-size"), "--tp-size"),
         "--speculative-draft-model": _DRAFT,
     }
     tiers: ClassVar[Mapping[str, Tier]] = {"hicache": hicache}
@@ -133,21 +130,19 @@ class Sglang(Engine):
 
     def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
         info = document(fetch, "/server_info") or document(fetch, "/get_server_info")
-        disabled, verified = (
-            info.get("disable_radix_cache"),
-            integer(info.get("speculative_num_draft_tokens")),
-        )
+        disabled = info.get("disable_radix_cache")
+        verified = integer(info.get("speculative_num_draft_tokens"))
         # The scheduler may lower the limit and says so only in the log, for each data-parallel rank.
         running = logged(r"max_total_num_tokens=.*?max_running_requests=(\d+)", log)
+        if not running or info.get("dp_size", 1) != 1:
+            running = integer(info.get("max_running_requests"))
         return known(
             memory_fraction=number(info.get("mem_fraction_static")),
             context_length=listed_context(fetch) or logged(r"\bcontext_len=(\d+)", log),
             block_size=integer(info.get("page_size")),
             prefix_caching=not disabled if isinstance(disabled, bool) else None,
             kv_dtype=info.get("kv_cache_dtype"),
-            max_running=running
-            if running and info.get("dp_size", 1) == 1
-            else integer(info.get("max_running_requests")),
+            max_running=running,
             draft_length=verified - 1 if verified else None,
             kv_pool_tokens=logged(r"max_total_num_tokens=(\d+)", log)
             or integer(info.get("max_total_num_tokens")),
@@ -167,10 +162,8 @@ def _computed(labels: Mapping[str, str]) -> bool:
 def _load(metrics: Metrics, fetch: Fetch) -> tuple[float | None, float | None, float | None]:
     """Running, waiting and KV use. Its gauges are refreshed only every 40 steps, and miss short requests."""
     # Releases without this metric ask the scheduler for /v1/loads, which would disturb a measurement.
-    snapshot = (
-        document(fetch, "/v1/loads?include=core") if metrics.samples("sglang:startup_time_seconds") else {}
-    )
-    loads = snapshot.get("loads")
+    cheap = metrics.samples("sglang:startup_time_seconds")
+    loads = document(fetch, "/v1/loads?include=core").get("loads") if cheap else None
     ranks = [rank for rank in loads if isinstance(rank, dict)] if isinstance(loads, list) else []
 
     def total(name: str) -> float | None:

@@ -11,7 +11,7 @@ from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Flags, integer, number
 from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
-from servegate.backends.tiers import connectors, lmcache
+from servegate.backends.tiers import lmcache_sidecar, vllm_gpu_only, vllm_native, vllm_simple
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
@@ -30,18 +30,16 @@ class Vllm(Engine):
     )
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
-        "-tp": "--tensor-parallel-size",
-        "--tp": "--tensor-parallel-size",
-        "--tp-size": "--tensor-parallel-size",
+        **engine.TENSOR_ALIASES,
         "-sc": SPECULATIVE,
         "-cc": "--compilation-config",
         "-q": "--quantization",
     }
     tiers: ClassVar[Mapping[str, Tier]] = {
-        "none": connectors.gpu_only,
-        "vllm-simple": connectors.simple,
-        "vllm-native": connectors.native,
-        "lmcache": lmcache.sidecar,
+        "none": vllm_gpu_only,
+        "vllm-simple": vllm_simple,
+        "vllm-native": vllm_native,
+        "lmcache": lmcache_sidecar,
     }
     start_limits = ("VLLM_ENGINE_READY_TIMEOUT_S",)
 

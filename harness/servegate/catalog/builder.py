@@ -3,29 +3,21 @@
 import re
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, get_args, get_origin
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from servegate.catalog.cell import Cell
+from servegate.catalog.cell import Cell, registered_keys
 from servegate.catalog.command_line import as_written, number
 from servegate.catalog.problem import FieldPath, Place, Problem
-from servegate.catalog.shape import (
-    Shape,
-    bare,
-    choose,
-    fields,
-    is_dict,
-    is_spec,
-    is_tuple,
-    origin,
-    takes_source,
-)
 from servegate.catalog.spec import Spec
-from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, place_of
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, children, is_null, place_of
 from servegate.text import hint, nearest, quoted
 
+Shape = Any
+"""A type annotation."""
 S = TypeVar("S", bound=Spec)
 
 DIRECTIVES = ("extends", "abstract", "for_each")
@@ -39,6 +31,50 @@ _FORMS = {
     r"[\d.]+ ?(s|m|min|h)": "times are in seconds, without a unit",
     r"[\d.]+[kK]": "write it out, as in 8192",
 }
+
+
+def origin(shape: Shape) -> object:
+    """mypy takes what `get_origin` gives for a `ParamSpec`."""
+    return get_origin(shape)
+
+
+def is_spec(shape: Shape) -> TypeGuard[type[Spec]]:
+    return isinstance(shape, type) and issubclass(shape, Spec)
+
+
+def is_dict(shape: Shape) -> bool:
+    return origin(shape) is dict
+
+
+def is_tuple(shape: Shape) -> bool:
+    return origin(shape) is tuple
+
+
+def bare(shape: Shape) -> Shape:
+    return get_args(shape)[0] if origin(shape) is Annotated else shape
+
+
+@cache
+def fields(spec: type[Spec]) -> dict[str, Shape]:
+    """The fields that a file may hold."""
+    known = spec.model_fields | (registered_keys().model_fields if spec is Cell else {})
+    return {name: field.annotation for name, field in known.items() if not field.exclude}
+
+
+def alternatives(shape: Shape) -> list[Shape]:
+    members = get_args(shape) if origin(shape) in (Union, UnionType) else (shape,)
+    return [member for member in members if member is not NoneType]
+
+
+def choose(shape: Shape, node: Node) -> Shape:
+    """The member of a union that the node means, so that it is judged once."""
+    members = alternatives(shape)
+    for member in filter(is_spec, members):
+        if member.told_by and not is_null(children(node).get(member.told_by)):
+            return member
+    members = [one for one in members if not (is_spec(one) and one.told_by)] or members
+    fitting = (one for one in members if (is_spec(one) or is_dict(one)) == isinstance(node, Map))
+    return next(fitting, members[0])
 
 
 def build(spec: type[S], node: Node, path: FieldPath = ()) -> tuple[S | None, list[Problem]]:
@@ -63,6 +99,8 @@ def _adapter(shape: Shape) -> TypeAdapter[Any]:
 
 
 class _Builder:
+    """Walks a tree beside its type, and collects every problem on the way."""
+
     def __init__(self) -> None:
         self.problems: list[Problem] = []
         self._sources: list[str] = []
@@ -91,9 +129,8 @@ class _Builder:
         else:
             found = "a list" if isinstance(node, List) else "a map" if isinstance(node, Map) else "null"
             advice = "; put it in quotes" if shape is str else ""
-            self.refuse(
-                node.place, path, f"expected {_WANTED.get(bare(shape), 'one value')}, not {found}{advice}"
-            )
+            wanted = _WANTED.get(bare(shape), "one value")
+            self.refuse(node.place, path, f"expected {wanted}, not {found}{advice}")
         return None
 
     def _spec(self, node: Map, spec: type[Spec], path: FieldPath) -> Spec | None:
@@ -127,10 +164,12 @@ class _Builder:
     def _dict(self, node: Map, shape: Shape, path: FieldPath) -> dict[Any, Any]:
         keys, values = get_args(shape)
         built = {}
+        # Whether `source` is a note here, and not one of the names.
+        takes_note = path[0] != "overlay" and path[-1] != "gen_kwargs"
         for text, child in node.items.items():
             if is_null(child):
                 continue
-            if text == "source" and isinstance(child, Scalar) and takes_source(path):
+            if text == "source" and isinstance(child, Scalar) and takes_note:
                 self._sources.append(child.text)
                 continue
             key = self._scalar(Scalar(child.place, text), keys, (*path, text))
@@ -178,9 +217,8 @@ class _Builder:
         if isinstance(node, ErrorNode):
             self.refuse(node.place, path, node.message)
         elif not is_null(node):
-            readings = (
-                (boolean(node), number(re.sub(r"^(-?)\.", r"\g<1>0.", node.text))) if node.plain else ()
-            )
+            decimal = re.sub(r"^(-?)\.", r"\g<1>0.", node.text)
+            readings = (boolean(node), number(decimal)) if node.plain else ()
             text: str = self._scalar(node, str, path)
             return next((value for value in readings if value is not None), text)
         return None

@@ -39,11 +39,13 @@ def problems(cell: Cell) -> Problems:
             yield ("tags", str(number)), problem
     yield from _gpus(cell.gpus)
     yield from _args(cell.args)
-    yield from _env(cell.env)
+    for name in cell.env:
+        if not VARIABLE.fullmatch(name):
+            yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
     yield from _secrets(cell)
     yield from _gate_settings(cell)
     offload = cell.offload
-    if offload and offload.tier != "none" and (offload.gb is None) == (offload.dram_share is None):
+    if offload and cell.offloads and (offload.gb is None) == (offload.dram_share is None):
         yield ("offload",), "needs exactly one budget, dram_share or gb; null removes an inherited one"
     for name in cell.overlay.inputs if cell.overlay else ():
         if problem := folder_problem(name):
@@ -70,10 +72,8 @@ def _gpus(gpus: Gpus) -> Problems:
         yield ("gpus", "count"), "is required with arch, or the server would get no GPU"
     for number, name in enumerate(gpus.arch):
         if arch := arch_of(name):
-            yield (
-                ("gpus", "arch", str(number)),
-                f"{quoted(name)} is a product; write its architecture, {arch}",
-            )
+            message = f"{quoted(name)} is a product; write its architecture, {arch}"
+            yield ("gpus", "arch", str(number)), message
 
 
 def _args(args: Mapping[str, JsonValue]) -> Problems:
@@ -87,12 +87,6 @@ def _args(args: Mapping[str, JsonValue]) -> Problems:
             yield ("args", flag), "false is refused; write null to leave it out, or the engine's --no- flag"
         elif value == []:
             yield ("args", flag), "has no values; write true for a bare flag, or null to leave it out"
-
-
-def _env(env: Mapping[str, str]) -> Problems:
-    for name in env:
-        if not VARIABLE.fullmatch(name):
-            yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
 
 
 def _secrets(cell: Cell) -> Problems:

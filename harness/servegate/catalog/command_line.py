@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from pydantic import JsonValue
 
-from servegate.catalog import limits
+from servegate.catalog.parser import MAX_NESTING
 from servegate.catalog.tree import same_key
 from servegate.errors import InputError
 from servegate.text import quoted
@@ -105,7 +105,7 @@ def _groups(words: list[str]) -> Iterator[tuple[str, list[str]]]:
 
 def _value(word: str) -> JsonValue:
     """A JSON object becomes a map, so that `extends` can change one of its keys."""
-    if word.startswith("{") and word.count("{") + word.count("[") < limits.NESTING:
+    if word.startswith("{") and word.count("{") + word.count("[") < MAX_NESTING:
         try:
             value: JsonValue = json.loads(word)
             json.dumps(value, allow_nan=False)

@@ -7,11 +7,21 @@ from pathlib import Path
 from servegate.catalog.builder import boolean, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
-from servegate.catalog.error_recovery import read_documents
 from servegate.catalog.names import marker_problem, name_problem, tidy
-from servegate.catalog.problem import FieldPath, Place, Problem
+from servegate.catalog.parser import read_documents
+from servegate.catalog.problem import Problem
 from servegate.catalog.shorthand import expand_shorthand
-from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, text_of, without
+from servegate.catalog.tree import (
+    ErrorNode,
+    Map,
+    Node,
+    Scalar,
+    children,
+    is_null,
+    message_of,
+    text_of,
+    without,
+)
 from servegate.registry import registered
 from servegate.text import hint, quoted
 
@@ -23,6 +33,8 @@ _TOP_LEVEL = ("schema", "source", "model", "cells")
 
 @dataclass(eq=False)
 class Document:
+    """One model's part of a file."""
+
     file: Path
     bundled: bool
     name: str
@@ -39,6 +51,8 @@ class Document:
 
 @dataclass(eq=False)
 class Definition:
+    """One cell as it is written."""
+
     document: Document
     key: str
     body: Map
@@ -86,7 +100,7 @@ def _document(root: Node, file: Path, bundled: bool) -> Document:
         model = Map(model.place, {"source": top["source"]} | model.items)
     name = text_of(children(model).get("name"))
     safe = name if name and not marker_problem(name) else tidy(name or file.stem)
-    problems = [Problem.at(*finding) for finding in _problems(root)[:_SHOWN]]
+    problems = _problems(root)[:_SHOWN]
     if name and (problem := marker_problem(name)):
         problems.append(Problem.at(children(model)["name"].place, ("model", "name"), problem))
     # A stray map may be a cell that lost its indentation, or a second `cells`.
@@ -113,25 +127,26 @@ def _is_foreign(root: Node) -> bool:
     )
 
 
-def _problems(root: Node) -> list[tuple[Place, FieldPath, str]]:
+def _problems(root: Node) -> list[Problem]:
     if not isinstance(root, Map):
-        message = root.message if isinstance(root, ErrorNode) else "expected a map with model and cells"
-        return [(root.place, (), message)]
+        return [Problem.at(root.place, (), message_of(root, "expected a map with model and cells"))]
     schema = root.items.get("schema")
     if schema and not isinstance(schema, ErrorNode) and text_of(schema) != str(SCHEMA):
         message = f"this servegate reads schema {SCHEMA}, not {quoted(text_of(schema))}; upgrade servegate"
-        return [(schema.place, ("schema",), message)]
-    found: list[tuple[Place, FieldPath, str]] = []
+        return [Problem.at(schema.place, ("schema",), message)]
+    found = []
     for key, node in root.items.items():
         if key not in _TOP_LEVEL:
-            found.append((node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
+            found.append(Problem.at(node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
         elif isinstance(node, ErrorNode):
             advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
-            found.append((node.place, (key,), node.message + advice))
+            found.append(Problem.at(node.place, (key,), node.message + advice))
     if not found and is_null(root.items.get("model")):
-        found.append((root.place, ("model",), "is required, with a name and a repo"))
+        return [Problem.at(root.place, ("model",), "is required, with a name and a repo")]
     if not found and not children(cells := root.items.get("cells")):
-        found.append(((cells or root).place, ("cells",), "needs at least one cell, as a map of key: cell"))
+        return [
+            Problem.at((cells or root).place, ("cells",), "needs at least one cell, as a map of key: cell")
+        ]
     return found
 
 
@@ -140,32 +155,27 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     node = expand_shorthand(node)
     body = Map(node.place, children(node))
     problems = []
+
+    def refuse(name: str, message: str) -> None:
+        problems.append(Problem.at(body.items[name].place, (name,), message))
+
     own = text_of(children(document.model).get("repo"))
     # By the last part, as the cell's may be a local copy.
     if repo and own and Path(repo).name.lower() not in own.lower().replace("--", "/").split("/"):
-        message = f"the command serves {repo}, but model.repo is {own}; change one of them"
-        problems.append(Problem.at(body.items["args"].place, ("args",), message))
-    if problem := name_problem(key.lower()):
-        problems.append(Problem.at(node.place, ("cells",), problem))
+        refuse("args", f"the command serves {repo}, but model.repo is {own}; change one of them")
+    if bad_key := name_problem(key.lower()):
+        problems.append(Problem.at(node.place, ("cells",), bad_key))
     if not isinstance(node, Map):
-        message = node.message if isinstance(node, ErrorNode) else "expected a map of key: value"
-        problems.append(Problem.at(node.place, ("cells", key), message))
-    for name, advice in (
-        ("id", "it is made of the model's name and the cell's key"),
-        ("model", "it goes above cells"),
-    ):
-        if name in body.items:
-            problems.append(Problem.at(body.items[name].place, (name,), f"is not a cell's key; {advice}"))
-    abstract = body.items.get("abstract")
+        problems.append(
+            Problem.at(node.place, ("cells", key), message_of(node, "expected a map of key: value"))
+        )
+    if "id" in body.items:
+        refuse("id", "is not a cell's key; it is made of the model's name and the cell's key")
+    if "model" in body.items:
+        refuse("model", "is not a cell's key; it goes above cells")
+    extends, abstract = body.items.get("extends"), body.items.get("abstract")
     if abstract and boolean(abstract) is None:
-        message = abstract.message if isinstance(abstract, ErrorNode) else "expected true or false"
-        problems.append(Problem.at(abstract.place, ("abstract",), message))
-    return Definition(
-        document,
-        tidy(key) if problem else key.lower(),
-        without(body, "extends", "abstract", "id", "model"),
-        body.items.get("extends"),
-        bool(boolean(abstract)),
-        problems,
-        backend,
-    )
+        refuse("abstract", message_of(abstract, "expected true or false"))
+    key = tidy(key) if bad_key else key.lower()
+    rest = without(body, "extends", "abstract", "id", "model")
+    return Definition(document, key, rest, extends, bool(boolean(abstract)), problems, backend)

@@ -29,23 +29,25 @@ class PinSite:
     """None where the model has no revision."""
     repo: str | None
     """The model's, for a revision."""
-    file: Path
-    line: int
     scalar: Scalar = field(repr=False)
     """The value, or the `repo` after which a revision goes."""
     lead: str | None = field(default=None, repr=False)
     """What goes before a revision that is added."""
 
+    @property
+    def line(self) -> int:
+        return self.scalar.place.line or 1
+
 
 def pin_sites(file: Path) -> list[PinSite]:
     """In file order. A value that aliases repeat is listed once."""
-    return _spots(file, read_text(file))
+    return _sites(file, read_text(file))
 
 
 def rewrite(file: Path, changes: Mapping[PinSite, str]) -> None:
-    """Give these spots of the file their new values: all of them, or none."""
+    """Give these sites of the file their new values: all of them, or none."""
     text = read_text(file)
-    before = _spots(file, text)
+    before = _sites(file, text)
     if not changes.keys() <= set(before):
         raise InputError(f"{Place(file)}: changed while it was being pinned; run the command again")
     edited = text
@@ -57,67 +59,62 @@ def rewrite(file: Path, changes: Mapping[PinSite, str]) -> None:
     raw = file.read_bytes()
     encoding = json.detect_encoding(raw)
     try:
-        exact = [spot.value for spot in _spots(file, edited)] == [
-            changes.get(one, one.value) for one in before
-        ]
+        expected = [changes.get(site, site.value) for site in before]
+        exact = [site.value for site in _sites(file, edited)] == expected
     except UnreadableError:
         exact = False
     if not exact or text.encode(encoding) != raw:
-        wanted = ", ".join(f"{spot.kind}: {value} (line {spot.line})" for spot, value in changes.items())
+        wanted = ", ".join(f"{site.kind}: {value} (line {site.line})" for site, value in changes.items())
         raise InputError(f"{Place(file)}: cannot be edited safely; write these by hand: {wanted}")
     _replace(file.resolve(), edited.encode(encoding))
 
 
-def _spots(file: Path, text: str) -> list[PinSite]:
+def _sites(file: Path, text: str) -> list[PinSite]:
     found: dict[object, PinSite] = {}
     for root in Parser(file).documents(text):
         model = children(root).get("model")
         name = text_of(children(model).get("name")).lower()
-        for spot in _revision(file, text, name, model) if isinstance(model, Map) else ():
-            found.setdefault((spot.scalar.span, spot.repo), spot)
+        for site in _revision(text, name, model) if isinstance(model, Map) else ():
+            found.setdefault((site.scalar.span, site.repo), site)
         for key, cell in children(children(root).get("cells")).items():
             image = children(cell).get("image")
             # One with braces is a for_each pattern, which stands for several images.
             if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
-                spot = PinSite(
-                    "image", f"{name}-{key.lower()}", image.text, None, file, image.place.line or 1, image
+                found.setdefault(
+                    image.span, PinSite("image", f"{name}-{key.lower()}", image.text, None, image)
                 )
-                found.setdefault(image.span, spot)
     return list(found.values())
 
 
-def _revision(file: Path, text: str, name: str, model: Map) -> Iterator[PinSite]:
+def _revision(text: str, name: str, model: Map) -> Iterator[PinSite]:
     repo, revision = model.items.get("repo"), model.items.get("revision")
     if not isinstance(repo, Scalar) or not text_of(repo):
         return
     if isinstance(revision, Scalar):
-        yield PinSite(
-            "revision", name, text_of(revision) or None, repo.text, file, revision.place.line or 1, revision
-        )
+        yield PinSite("revision", name, text_of(revision) or None, repo.text, revision)
     elif revision is None:
-        line = repo.place.line or 1
-        written = re.split(r"\r\n|\r|\n", text)[line - 1]
+        written = re.split(r"\r\n|\r|\n", text)[(repo.place.line or 1) - 1]
         newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
         lead = ", " if model.flow else newline + " " * (len(written) - len(written.lstrip()))
-        yield PinSite("revision", name, None, repo.text, file, line, repo, lead)
+        yield PinSite("revision", name, None, repo.text, repo, lead)
 
 
-def _edit(text: str, spot: PinSite, value: str) -> tuple[int, int, str]:
-    start, end = spot.scalar.span
+def _edit(text: str, site: PinSite, value: str) -> tuple[int, int, str]:
+    start, end = site.scalar.span
     safe = value if _PLAIN.fullmatch(value) else json.dumps(value)
-    if spot.lead:
-        if spot.lead != ", ":
+    if site.lead:
+        if site.lead != ", ":
             last = start + len(text[start:end].rstrip())
             end = last + len(re.split(r"[\r\n]", text[last:], maxsplit=1)[0])
-        return end, end, f"{spot.lead}revision: {safe}"
+        return end, end, f"{site.lead}revision: {safe}"
     if start == end:
         start = text.rindex(":", 0, start + 1) + 1
         return start, start, f" {safe}"
     # The span also holds the value's anchor and quotes, which stay.
-    inner = text.rfind(spot.scalar.text, start, end)
+    inner = text.rfind(site.scalar.text, start, end)
     if inner < 0:
         return start, end, safe
-    return inner, inner + len(spot.scalar.text), safe if spot.scalar.plain else value
+    return inner, inner + len(site.scalar.text), safe if site.scalar.plain else value
 
 
 def _replace(file: Path, content: bytes) -> None:

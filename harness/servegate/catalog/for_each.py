@@ -9,15 +9,15 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from servegate.catalog import limits
 from servegate.catalog.command_line import number
 from servegate.catalog.names import tidy
-from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, without
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, message_of, without
 from servegate.errors import InputError
 from servegate.text import hint, quoted
 
 Values = Mapping[str, Scalar]
 
+MAX_EXPANSION = 256
 _FILLED_LATER = ("port", "host", "model")
 _BRACES = re.compile(r"(?<!\$)\{([\w\s+\-*/%(),.]{1,200})\}")
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], float]] = {
@@ -48,9 +48,7 @@ def _axes(node: Node | None) -> dict[str, list[Scalar]]:
     if is_null(node):
         return {}
     if not isinstance(node, Map):
-        raise InputError(
-            node.message if isinstance(node, ErrorNode) else "expected a map, as in {c: [8, 16]}"
-        )
+        raise InputError(message_of(node, "expected a map, as in {c: [8, 16]}"))
     axes = {}
     for name, given in node.items.items():
         if isinstance(given, ErrorNode):
@@ -63,8 +61,8 @@ def _axes(node: Node | None) -> dict[str, list[Scalar]]:
         axes[name] = [item for item in items if isinstance(item, Scalar) and not is_null(item)]
         if not items or len({tidy(item.text) for item in axes[name]}) != len(items):
             raise InputError(f"{name} needs a list of distinct numbers or words, as in [8, 16]")
-    if math.prod(map(len, axes.values())) > limits.EXPANSION:
-        raise InputError(f"expands past the limit of {limits.EXPANSION} cells")
+    if math.prod(map(len, axes.values())) > MAX_EXPANSION:
+        raise InputError(f"expands past the limit of {MAX_EXPANSION} cells")
     return axes
 
 
@@ -72,9 +70,10 @@ def _fill_map(node: Map, values: Values) -> Map:
     items = {}
     for key, child in node.items.items():
         name = _fill(Scalar(child.place, key), values)
-        items[name.text if isinstance(name, Scalar) else key] = (
-            _fill(child, values) if isinstance(name, Scalar) else name
-        )
+        if isinstance(name, Scalar):
+            items[name.text] = _fill(child, values)
+        else:
+            items[key] = name
     return Map(node.place, items)
 
 

@@ -1,26 +1,37 @@
-"""Follows `extends`."""
+"""Follows `extends`, and keeps the meaning of the paths and thresholds that are inherited."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from pathlib import Path
 
-from servegate.catalog import for_each, limits, shortening
+from servegate.catalog import for_each
 from servegate.catalog.cell import named_keys
 from servegate.catalog.definition import Definition
-from servegate.catalog.problem import Problem
-from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, merge, same_key, text_of
+from servegate.catalog.names import MAX_NAME_LENGTH
+from servegate.catalog.problem import FieldPath, Problem
+from servegate.catalog.tree import Map, Node, Scalar, children, is_null, merge, message_of, same_key, text_of
 from servegate.errors import InputError
 from servegate.registry import registered
 from servegate.text import hint, quoted
 
+MAX_EXTENDS = 64
 _HINTS = 20
 """Each hint looks at every cell, so a file full of bad names would otherwise take quadratic time."""
 _COMPARED = 100
+_SET_FOR = "threshold_limit"
+"""Keeps the limit that a threshold was set for, when only the limit is changed."""
+_FILES = (("overlay", "dockerfile"), ("accuracy", "*", "task"))
+_FILES_OR_FOLDERS = (("overlay", "inputs", "*", "path"), ("perf", "*", "traces"), ("perf", "*", "tokenizer"))
+"""Most of these fields may also hold a name, so a value is a path only where it names something."""
 
 
 @dataclass(frozen=True)
 class Merged:
+    """A cell with all that it inherits."""
+
     body: Map
     model: Node | None
     problems: tuple[Problem, ...]
@@ -29,6 +40,8 @@ class Merged:
 
 
 class Inheritance:
+    """Merges each cell into the one that it extends, once."""
+
     def __init__(self, definitions: Sequence[Definition]) -> None:
         self._by_id: dict[str, list[Definition]] = defaultdict(list)
         for definition in definitions:
@@ -50,18 +63,15 @@ class Inheritance:
         except InputError as error:
             problem = Problem.at(cell.extends.place, ("extends",), str(error))
             return Merged(cell.body, model, (*cell.problems, problem))
-        body = shortening.extended(base.body, cell.body)
+        body = _extended(base.body, cell.body)
         found = (*_other_engine(cell, body), *_missed_removals(cell.body, base.body))
-        return Merged(
-            body, _model(base.model, model), (*base.problems, *cell.problems, *found), base.depth + 1
-        )
+        problems = (*base.problems, *cell.problems, *found)
+        return Merged(body, _model(base.model, model), problems, base.depth + 1)
 
     def _base(self, cell: Definition, chain: tuple[Definition, ...]) -> Merged:
         if not isinstance(cell.extends, Scalar):
-            raise InputError(
-                cell.extends.message if isinstance(cell.extends, ErrorNode) else "takes one cell"
-            )
-        name = stem = cell.extends.text.lower()[: 3 * limits.NAME_LENGTH]
+            raise InputError(message_of(cell.extends, "takes one cell"))
+        name = stem = cell.extends.text.lower()[: 3 * MAX_NAME_LENGTH]
         # A name such as base_c8 may be one of the cells that base expands into.
         while stem:
             if parent := self._find(stem, cell):
@@ -77,8 +87,8 @@ class Inheritance:
         raise InputError(f"no cell {quoted(cell.extends.text)}{hint(name, others)}")
 
     def _variant(self, parent: Definition, suffix: str, chain: tuple[Definition, ...]) -> Merged | None:
-        if len(chain) > limits.EXTENDS or (base := self.merged(parent, chain)).depth >= limits.EXTENDS:
-            raise InputError(f"the chain is longer than the limit of {limits.EXTENDS} cells")
+        if len(chain) > MAX_EXTENDS or (base := self.merged(parent, chain)).depth >= MAX_EXTENDS:
+            raise InputError(f"the chain is longer than the limit of {MAX_EXTENDS} cells")
         if not suffix:
             return base
         values = dict(for_each.variants(base.body)).get(suffix)
@@ -117,6 +127,87 @@ def _missed_removals(own: Map, base: Map) -> Iterator[Problem]:
         kept = [key for key in inherited if key not in given][:_COMPARED]
         missed = [key for key, node in given.items() if is_null(node) and key not in inherited]
         for key in missed[:_HINTS]:
-            for close in get_close_matches(key[: limits.NAME_LENGTH], kept, n=1, cutoff=0.9):
+            for close in get_close_matches(key[:MAX_NAME_LENGTH], kept, n=1, cutoff=0.9):
                 message = f"null removes nothing here; did you mean '{inherited[close]}'?"
                 yield Problem.at(given[key].place, (section, key), message)
+
+
+def _extended(base: Map, own: Map) -> Map:
+    """`own` merged into the cell that it extends."""
+    cell = merge(base, own)
+    for name, given in _tasks(own).items():
+        before, keys = children(_tasks(base).get(name)), children(given)
+        if _SET_FOR in keys or not isinstance(_tasks(cell).get(name), Map):
+            continue
+        if "threshold" in keys:
+            cell = _with_threshold_limit(cell, name, None)
+        elif "limit" in keys and not is_null(before.get("threshold")):
+            cell = _with_threshold_limit(cell, name, _set_for(before, given))
+    return cell
+
+
+def keep_threshold_limits(written: Map, cell: Map, keys: Collection[str]) -> Map:
+    """`cell` is what `--cell-set` made of `written` by setting `keys`."""
+    for name, task in _tasks(cell).items():
+        if not isinstance(task, Map) or f"accuracy.{name}.{_SET_FOR}" in keys:
+            continue
+        if f"accuracy.{name}.threshold" in keys:
+            cell = _with_threshold_limit(cell, name, _limit(task.items, task))
+        elif f"accuracy.{name}.limit" in keys:
+            cell = _with_threshold_limit(cell, name, _set_for(children(_tasks(written).get(name)), task))
+        # A base's limit may be a pattern that only its own for_each could fill.
+        kept = children(_tasks(cell)[name]).get(_SET_FOR)
+        if kept is not None and (not isinstance(kept, Scalar) or "{" in kept.text):
+            cell = _with_threshold_limit(cell, name, None)
+    return cell
+
+
+def _tasks(cell: Map) -> dict[str, Node]:
+    tasks = cell.items.get("accuracy")
+    return tasks.items if isinstance(tasks, Map) else {}
+
+
+def _set_for(task: dict[str, Node], around: Node) -> Node | None:
+    return _limit(task, around) if is_null(task.get(_SET_FOR)) else task[_SET_FOR]
+
+
+def _limit(task: dict[str, Node], around: Node) -> Node | None:
+    if is_null(limit := task.get("limit")):
+        return Scalar(around.place, "0")
+    return limit if text_of(limit).replace("_", "").isdecimal() or "{" in text_of(limit) else None
+
+
+def _with_threshold_limit(cell: Map, name: str, value: Node | None) -> Map:
+    task = _tasks(cell)[name]
+    fields = {key: node for key, node in children(task).items() if key != _SET_FOR}
+    tasks = _tasks(cell) | {name: Map(task.place, fields | ({_SET_FOR: value} if value else {}))}
+    return Map(cell.place, cell.items | {"accuracy": Map(cell.items["accuracy"].place, tasks)})
+
+
+def rebased(cell: Map, folder: Path) -> Map:
+    """The cell, with each path that is beside the file that wrote it given as seen from `folder`."""
+    for path in (*_FILES, *_FILES_OR_FOLDERS):
+        cell = _rebased_at(cell, path, folder, file_only=path in _FILES)
+    return cell
+
+
+def _rebased_at(node: Map, path: FieldPath, folder: Path, *, file_only: bool) -> Map:
+    items = dict(node.items)
+    for key, child in node.items.items():
+        if path[0] in (key, "*") and path[1:] and isinstance(child, Map):
+            items[key] = _rebased_at(child, path[1:], folder, file_only=file_only)
+        elif path in ((key,), ("*",)) and isinstance(child, Scalar):
+            items[key] = _seen_from(folder, child, file_only=file_only)
+    return replace(node, items=items)
+
+
+def _seen_from(folder: Path, node: Scalar, *, file_only: bool) -> Scalar:
+    file, text = node.place.file, text_of(node)
+    if not isinstance(file, Path) or file.parent == folder or not text or Path(text).is_absolute():
+        return node
+    target = file.parent / text
+    try:
+        found = target.is_file() if file_only else target.exists() or any(file.parent.glob(text))
+    except (OSError, ValueError):
+        return node
+    return replace(node, text=os.path.relpath(target, folder), plain=False) if found else node

@@ -6,21 +6,22 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from servegate import bundled as shipped
-from servegate.catalog import checks, for_each, limits, shortening
+from servegate.catalog import checks, for_each
 from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
 from servegate.catalog.definition import Definition, Document, read_definitions
-from servegate.catalog.inheritance import Inheritance, Merged
-from servegate.catalog.names import marker_problem, name_problem, tidy
+from servegate.catalog.inheritance import Inheritance, Merged, keep_threshold_limits, rebased
+from servegate.catalog.names import MAX_NAME_LENGTH, marker_problem, name_problem, tidy
 from servegate.catalog.overrides import OPTION, Override
-from servegate.catalog.paths import rebased
+from servegate.catalog.parser import MAX_VALUES
 from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
 from servegate.registry import registered
 from servegate.text import escaped, hint, nearest
 
-__all__ = ["Catalog", "Entry", "Problem", "catalog_files", "load_catalog", "require_applied"]
+_CELL_VALUES = 50
+"""What a cell adds towards MAX_VALUES, however little it says."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Catalog:
+    """Every cell that was found, by id."""
+
     entries: dict[str, Entry]
     problems: list[Problem]
     """Those that belong to no cell."""
@@ -72,22 +75,21 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
     for file in catalog_files(paths):
         files.setdefault(file, False)
     definitions: list[Definition] = []
-    problems = [
-        Problem(path, None, "", "holds no .yaml or .yml file") for path in paths if not catalog_files([path])
-    ]
-    given = {file for path in paths if not Path(path).expanduser().is_dir() for file in catalog_files([path])}
+    held = [(path, catalog_files([path])) for path in paths]
+    problems = [Problem(path, "holds no .yaml or .yml file") for path, found in held if not found]
+    given = {file for path, found in held if not Path(path).expanduser().is_dir() for file in found}
     ignored: dict[Path, Problem] = {}
     for file, is_bundled in files.items():
         read = read_definitions(file, bundled=is_bundled)
         if read and file not in given and all(each.document.foreign for each in read):
-            ignored[file] = Problem(file, None, "", "is left out: a catalog has model and cells")
+            ignored[file] = Problem(file, "is left out: a catalog has model and cells")
             continue
         definitions += read
         if not read:
-            problems.append(Problem(file, None, "", "is empty; a catalog needs model and cells"))
-    for path in paths:
-        if (held := catalog_files([path])) and all(file in ignored for file in held):
-            problems.append(Problem(path, None, "", "holds no catalog: no file has model and cells"))
+            problems.append(Problem(file, "is empty; a catalog needs model and cells"))
+    for path, found in held:
+        if found and all(file in ignored for file in found):
+            problems.append(Problem(path, "holds no catalog: no file has model and cells"))
 
     entries: dict[str, Entry] = {}
     guessed: dict[Document, list[Entry]] = {}
@@ -97,7 +99,7 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
             guessed.setdefault(document, []).append(entry)
         elif first and files[first.file] == files[entry.file]:
             message = f"cell {entry.id} is also defined at {Place(first.file, first.line)}; rename one"
-            clash = Problem(entry.file, entry.line, "cells", message)
+            clash = Problem(entry.file, message, entry.line, "cells")
             tags = tuple(dict.fromkeys(first.tags + entry.tags))
             entries[entry.id] = replace(first, cell=None, tags=tags, problems=[*first.problems, clash])
         else:
@@ -153,12 +155,9 @@ def require_applied(sets: Sequence[str], entries: Sequence[Entry]) -> None:
 
 def _within(folder: Path) -> list[Path]:
     """Hidden names are left out: they are editors' locks, macOS's resource forks and other tools' folders."""
-    found = (
-        file for file in folder.rglob("*") if file.suffix.lower() in (".yaml", ".yml") and file.is_file()
-    )
-    return sorted(
-        file for file in found if not any(part[0] == "." for part in file.relative_to(folder).parts)
-    )
+    named = (file for file in folder.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
+    visible = (file for file in named if not any(part[0] == "." for part in file.relative_to(folder).parts))
+    return sorted(filter(Path.is_file, visible))
 
 
 def _entries(
@@ -172,16 +171,16 @@ def _entries(
         file = definition.document.file
         merged = Merged(definition.body, definition.document.model, ())
         variants: list[tuple[str, for_each.Values]] = []
-        if spent[file] <= limits.VALUES:
+        if spent[file] <= MAX_VALUES:
             merged = inheritance.merged(definition)
             try:
                 variants = list(for_each.variants(merged.body))
             except InputError as error:
                 problem = Problem.at(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
                 merged = replace(merged, problems=(*merged.problems, problem))
-            spent[file] += max(len(variants), 1) * (limits.CELL_VALUES + size(_whole(definition, merged)))
-        if spent[file] > limits.VALUES:
-            message = f"the file's cells expand past the limit of {limits.VALUES:,} values; split it"
+            spent[file] += max(len(variants), 1) * (_CELL_VALUES + size(_whole(definition, merged)))
+        if spent[file] > MAX_VALUES:
+            message = f"the file's cells expand past the limit of {MAX_VALUES:,} values; split it"
             merged, variants = replace(merged, problems=(Problem.at(definition.body.place, (), message),)), []
         for suffix, values in variants or [("", {})]:
             body = rebased(for_each.fill(merged.body, values), file.parent)
@@ -197,13 +196,13 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     problems = [*document.problems, *merged.problems]
     if problem := name_problem(definition.key + suffix):
         problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {problem}"))
-    cell_id = f"{document.name}-{(definition.key + suffix)[: limits.NAME_LENGTH]}"
+    cell_id = f"{document.name}-{(definition.key + suffix)[:MAX_NAME_LENGTH]}"
     tree = _whole(definition, merged)
     overridden: list[str] = []
     for override in overrides:
         tree, keys = override.apply(tree)
         overridden += keys
-    tree = shortening.overridden(merged.body, tree, overridden)
+    tree = keep_threshold_limits(merged.body, tree, overridden)
 
     cell = None
     if not problems:
@@ -217,16 +216,13 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
 
     backend = text_of(tree.items.get("backend")).lower()
     tags = tree.items.get("tags")
+    named = map(text_of, tags.items if isinstance(tags, List) else ())
     workloads = children(tree.items.get("perf")).values()
     return Entry(
         id=cell_id,
         model=document.name,
         backend=backend if backend in registered("backends") else "",
-        tags=tuple(
-            tag
-            for tag in map(text_of, tags.items if isinstance(tags, List) else ())
-            if not marker_problem(tag)
-        ),
+        tags=tuple(tag for tag in named if not marker_problem(tag)),
         agentic=any(not is_null(children(workload).get("traces")) for workload in workloads),
         file=document.file,
         line=place.line or 1,

@@ -6,13 +6,20 @@ from typing import get_args
 
 from pydantic import JsonValue
 
-from servegate.catalog import limits
-from servegate.catalog.builder import DIRECTIVES, boolean
+from servegate.catalog.builder import (
+    DIRECTIVES,
+    Shape,
+    alternatives,
+    boolean,
+    choose,
+    fields,
+    is_dict,
+    is_spec,
+)
 from servegate.catalog.cell import Cell, named_keys
 from servegate.catalog.checks import SECRET_ADVICE
-from servegate.catalog.parser import Parser, UnreadableError
+from servegate.catalog.parser import MAX_NESTING, Parser, UnreadableError
 from servegate.catalog.problem import FieldPath, Place
-from servegate.catalog.shape import Shape, alternatives, choose, fields, is_dict, is_spec
 from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
@@ -24,6 +31,8 @@ OPTION = Place("--cell-set")
 
 @dataclass(frozen=True)
 class Override:
+    """One `--cell-set`, ready to be merged into any cell."""
+
     key: str
     path: FieldPath
     value: Node
@@ -32,7 +41,7 @@ class Override:
     def parse(cls, text: str) -> "Override":
         key, equals, value = text.partition("=")
         key = key.strip()
-        if not equals or "" in key.split(".") or key.count(".") > limits.NESTING:
+        if not equals or "" in key.split(".") or key.count(".") > MAX_NESTING:
             raise InputError(f"{OPTION} takes KEY=VALUE, as in accuracy.gsm8k.limit=50")
         try:
             path, shapes = _resolve(key.split("."))
@@ -133,7 +142,7 @@ def _value(text: str, shapes: list[Shape], path: FieldPath) -> Node:
     try:
         value = Parser(OPTION.file).documents(given)[0]
     except UnreadableError as error:
-        raise InputError(error.problem.message) from None
+        raise InputError(error.message) from None
     if path == ("model",) and "name" in children(value):
         raise InputError("only a catalog file can set the model's name")
     return value
@@ -153,11 +162,8 @@ def _drop_leftover_limits(cell: Map, name: str) -> Map:
     null = Scalar(OPTION, "null")
     for side in ("at_least", "at_most"):
         for metric, limit in children(workload.get(side)).items():
-            leftover = [
-                k
-                for k, value in children(limit).items()
-                if k.isdecimal() and k not in points and value.place != OPTION
-            ]
+            written = (key for key, value in children(limit).items() if value.place != OPTION)
+            leftover = [key for key in written if key.isdecimal() and key not in points]
             if leftover:
                 nulls = Map(OPTION, dict.fromkeys(leftover, null))
                 emptied = len(leftover) == len(children(limit))

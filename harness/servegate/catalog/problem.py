@@ -1,4 +1,4 @@
-"""Something wrong in a catalog, and where it is."""
+"""Something wrong in a user's file, and where it is."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +22,14 @@ class Place:
 @dataclass(frozen=True)
 class Problem:
     file: Path | str
-    line: int | None
-    field: str
     message: str
+    line: int | None = None
+    field: str = ""
 
     @classmethod
     def at(cls, place: Place, path: FieldPath, message: str) -> "Problem":
         # NAME=value, written as a key, could hold a secret.
-        return cls(place.file, place.line, ".".join(key.partition("=")[0] for key in path), message)
+        return cls(place.file, message, place.line, ".".join(key.partition("=")[0] for key in path))
 
     def __str__(self) -> str:
         parts = (str(Place(self.file, self.line)), self.field, self.message)

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from servegate.catalog.load import Catalog, Entry
-from servegate.catalog.markexpr import positive_names, signed_names
-from servegate.catalog.names import filter_markers
+from servegate.catalog.names import filter_markers, names_in, positive_names
 from servegate.errors import InputError
 from servegate.text import escaped, nearest
 
@@ -30,7 +29,7 @@ def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
     entries = catalog.entries.values()
     known = {*filter_markers(), *(marker for entry in entries for marker in entry.markers)}
     lines = []
-    for name in dict.fromkeys(name for name, _ in signed_names(markexpr) if name not in known):
+    for name in dict.fromkeys(name for name, _ in names_in(markexpr) if name not in known):
         if name in catalog.entries:
             lines.append(f"'{name}' is a cell, not a marker; write --cell={name}")
         elif close := nearest(name, sorted(known)):
@@ -38,9 +37,8 @@ def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
     names = positive_names(markexpr)
     chosen = [entry for entry in entries if _is_named(entry, names)]
     if chosen and "agentic" not in names and all(entry.agentic for entry in chosen):
-        lines.append(
-            f'these cells replay agent traces, which takes hours; write -m "({markexpr}) and agentic"'
-        )
+        wanted = f"({markexpr}) and agentic"
+        lines.append(f'these cells replay agent traces, which takes hours; write -m "{wanted}"')
     if not chosen and not lines and names and names <= known and entries:
         models = ", ".join(dict.fromkeys(entry.model for entry in entries))
         lines.append(
@@ -62,8 +60,7 @@ def _matches(catalog: Catalog, pattern: str, *, required: bool) -> list[str]:
         close: str | None = f"{wanted}*"
     else:
         close = nearest(wanted, catalog.entries)
-    advice = (
-        f"did you mean '{close}'?" if close else "a cell's id is <model>-<key>, and --cell-catalog adds yours"
-    )
+    general = "a cell's id is <model>-<key>, and --cell-catalog adds yours"
+    advice = f"did you mean '{close}'?" if close else general
     unread = "".join(f"\n{entry.problems[0]}" for entry in catalog.unread)
     raise InputError(escaped(f"--cell {pattern} matches no cell; {advice}") + unread)

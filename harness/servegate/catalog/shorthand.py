@@ -6,10 +6,10 @@ from typing import get_args
 
 from pydantic import JsonValue
 
+from servegate.catalog.builder import Shape, choose, fields, is_dict, is_spec, is_tuple
 from servegate.catalog.cell import Cell, gate_keys
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.catalog.problem import Place
-from servegate.catalog.shape import Shape, choose, fields, is_dict, is_spec, is_tuple
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
 
@@ -58,11 +58,8 @@ def _entry(key: str, node: Node, shape: Shape, parent: str) -> Node:
     if _is_blank(node):
         wanted = {"args": "true for a bare flag", "accuracy": "{} for the defaults"}.get(parent, "one")
         return ErrorNode(node.place, f"has no value; write {wanted}, or null to remove it")
-    return (
-        node
-        if key == "source" and isinstance(node, Scalar) and parent != "inputs"
-        else expand_shorthand(node, shape)
-    )
+    is_note = key == "source" and isinstance(node, Scalar) and parent != "inputs"
+    return node if is_note else expand_shorthand(node, shape)
 
 
 def _folded(node: Node, name: str) -> Node:

@@ -5,7 +5,9 @@ from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-Problems = Iterator[tuple[tuple[str, ...], str]]
+from servegate.catalog.problem import FieldPath
+
+Problems = Iterator[tuple[FieldPath, str]]
 """For each thing that is wrong, the path to its field and what to do about it."""
 
 

@@ -64,6 +64,11 @@ def text_of(node: Node | None) -> str:
     return node.text if isinstance(node, Scalar) and not is_null(node) else ""
 
 
+def message_of(node: Node | None, otherwise: str) -> str:
+    """Why a node is not what was expected."""
+    return node.message if isinstance(node, ErrorNode) else otherwise
+
+
 def without(node: Map, *keys: str) -> Map:
     return Map(node.place, {key: value for key, value in node.items.items() if key not in keys})
 

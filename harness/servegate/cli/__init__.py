@@ -30,9 +30,18 @@ COMMANDS = {
     "submit": "run each cell as a Slurm job",
 }
 BAD_INPUT, INTERRUPTED, NOTHING_SELECTED = 4, 2, 5
+_USAGE = """usage: servegate COMMAND [--help]
+
+Tells whether a model still serves correctly and fast on an engine image, and if not, why.
+
+{}
+
+Start with `servegate run -m smoke`, which needs no GPU."""
 
 
 class ArgumentParser(argparse.ArgumentParser):
+    """Reports a bad command line as any other bad input."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
@@ -41,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     replace_unencodable()
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or words[0] in ("-h", "--help", "help"):
-        print(_usage())
+        print(_USAGE.format("\n".join(f"  {name:<9} {text}" for name, text in COMMANDS.items())))
         return 0 if words else BAD_INPUT
     if words[0] == "--version":
         print("servegate", version("servegate"))
@@ -104,22 +113,6 @@ def remark(text: str) -> None:
 
 
 def _complain(status: int, first: str, *more: str) -> int:
-    print(
-        f"servegate: {first}", *(f"  {line}" for line in more if line), sep="\n", file=InertStream(sys.stderr)
-    )
+    lines = [f"servegate: {first}", *(f"  {line}" for line in more if line)]
+    print(*lines, sep="\n", file=InertStream(sys.stderr))
     return status
-
-
-def _usage() -> str:
-    commands = (f"  {name:<9} {text}" for name, text in COMMANDS.items())
-    return "\n".join(
-        [
-            "usage: servegate COMMAND [--help]",
-            "",
-            "Tells whether a model still serves correctly and fast on an engine image, and if not, why.",
-            "",
-            *commands,
-            "",
-            "Start with `servegate run -m smoke`, which needs no GPU.",
-        ]
-    )

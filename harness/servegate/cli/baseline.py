@@ -14,14 +14,12 @@ from servegate.text import escaped
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True)
-    add = actions.add_parser("add", help="add the valid measurements of one run or several")
-    add.add_argument(
-        "results", nargs="+", type=Path, metavar="RESULTS", help="results folders, or cells' folders"
-    )
-    add.add_argument("--to", type=Path, metavar="DIR", help="default: the project's fixtures/baselines")
-    add.add_argument("--attempts", action="store_true", help="also take the earlier runs under attempts/")
-    add.add_argument("--allow-regressed", action="store_true", help="also take measurements that regressed")
-    add.add_argument("--replace", action="store_true", help="drop the stored runs of each test that is added")
+    add = actions.add_parser("add", help="add the valid measurements of one run or several").add_argument
+    add("results", nargs="+", type=Path, metavar="RESULTS", help="results folders, or cells' folders")
+    add("--to", type=Path, metavar="DIR", help="default: the project's fixtures/baselines")
+    add("--attempts", action="store_true", help="also take the earlier runs under attempts/")
+    add("--allow-regressed", action="store_true", help="also take measurements that regressed")
+    add("--replace", action="store_true", help="drop the stored runs of each test that is added")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -18,7 +18,7 @@ from servegate.catalog.dump import definition
 from servegate.catalog.names import tidy
 from servegate.cli import BAD_INPUT, INTERRUPTED, cells
 from servegate.cli.run import call, shipped_tests
-from servegate.config.flags import add_baselines_flag
+from servegate.config.flags import add_baselines_flag, add_results_flag
 from servegate.config.options import baselines_to_read
 from servegate.errors import InputError
 from servegate.gates.baseline import load_baseline
@@ -33,9 +33,7 @@ from servegate.text import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     cells.add_one_cell(parser)
     parser.add_argument("--images", nargs="+", required=True, metavar="REF", help="images, or a file of them")
-    parser.add_argument(
-        "--cell-results", type=Path, default=Path("results"), metavar="DIR", help="default: results"
-    )
+    add_results_flag(parser.add_argument)
     add_baselines_flag(parser.add_argument)
     parser.add_argument("--fresh", action="store_true", help="run again what an earlier bisect has run")
     parser.set_defaults(rest=[])

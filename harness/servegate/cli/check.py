@@ -53,10 +53,8 @@ def run(args: argparse.Namespace) -> int:
     if floating := [cell for cell in sound if cell.image and not is_pinned(cell.image)]:
         print(f"note: {len(floating)} of the cells name an image by tag alone; `servegate pin` adds digests")
     broken = [cell for cell, lines in errors.items() if lines]
-    print(
-        f"{len(sound)} of {len(entries)} cells are valid"
-        + (f"; broken: {', '.join(broken)}" if broken else "")
-    )
+    tally = f"{len(sound)} of {len(entries)} cells are valid"
+    print(f"{tally}; broken: {', '.join(broken)}" if broken else tally)
     return 1 if broken else 0
 
 

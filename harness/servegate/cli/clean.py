@@ -15,13 +15,12 @@ _STOP_SECONDS = 300
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--kept", action="store_true", help="also stop your servers from `serve` and --cell-keep"
-    )
+    text = "also stop your servers from `serve` and --cell-keep"
+    parser.add_argument("--kept", action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
-    kept = [keeper for keeper in keepalives().values() if keeper.uids().real == os.getuid()]
+    kept = [process for process in keepalives().values() if process.uids().real == os.getuid()]
     if kept and args.kept:
         print(f"stopping kept servers: {len(kept)}", flush=True)
         stop_processes(kept, _STOP_SECONDS)

@@ -4,26 +4,19 @@ import argparse
 from pathlib import Path
 
 from servegate.analysis.comparison import compare, pair_up
+from servegate.config.flags import add_results_flag
 from servegate.errors import InputError
 from servegate.record.store import RESULT
 from servegate.text import escaped, nearest
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("before", metavar="A", help="a cell's folder, a results folder, or a cell id")
-    parser.add_argument("after", metavar="B", help="the same, for the run in question")
-    parser.add_argument(
-        "--cell-results",
-        type=Path,
-        default=Path("results"),
-        metavar="DIR",
-        help="where cell ids are looked up",
-    )
-    parser.add_argument(
-        "--attempts",
-        action="store_true",
-        help="take perf intervals from earlier runs that were set up the same",
-    )
+    add = parser.add_argument
+    add("before", metavar="A", help="a cell's folder, a results folder, or a cell id")
+    add("after", metavar="B", help="the same, for the run in question")
+    add_results_flag(add, "where cell ids are looked up")
+    text = "take perf intervals from earlier runs that were set up the same"
+    add("--attempts", action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -49,11 +49,8 @@ _REHEARSAL_NEEDS = ("catalog", "image", "weights")
 def configure(parser: argparse.ArgumentParser) -> None:
     cells.add_flags(parser)
     flags.add_place_flags(parser.add_argument)
-    parser.add_argument(
-        "--pull",
-        action="store_true",
-        help="first pull the cells' images, build overlays and install packages",
-    )
+    text = "first pull the cells' images, build overlays and install packages"
+    parser.add_argument("--pull", action="store_true", help=text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -72,9 +69,8 @@ def run(args: argparse.Namespace) -> int:
             print(entry.id)
             own = _print_checks(_check_cell(entry, cases, options, source))
             if not own.intersection(_REHEARSAL_NEEDS):
-                own |= _print_checks(
-                    _check_rehearsal(entry, options, source, display, interrupts, pull=args.pull)
-                )
+                rehearsal = _check_rehearsal(entry, options, source, display, interrupts, pull=args.pull)
+                own |= _print_checks(rehearsal)
             failed |= own
     return 1 if failed else 0
 

@@ -9,22 +9,17 @@ from servegate.backends.rules import rule_problems
 from servegate.catalog.dump import to_yaml
 from servegate.errors import InputError
 from servegate.importers.atom import import_atom
-from servegate.importers.cells import ImportedCells
+from servegate.importers.cells import EngineName, ImportedCells
 from servegate.importers.mad import import_mad
-from servegate.importers.server import EngineName
-from servegate.text import escaped
+from servegate.text import counted, escaped
 
 IMPORTERS = {"atom": import_atom, "mad": import_mad}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("project", choices=IMPORTERS, help="whose file it is")
-    parser.add_argument(
-        "file",
-        type=Path,
-        metavar="FILE",
-        help="ATOM: an accuracy catalog, a workflow or its matrix; MAD: a config or models.json",
-    )
+    text = "ATOM: an accuracy catalog, a workflow or its matrix; MAD: a config or models.json"
+    parser.add_argument("file", type=Path, metavar="FILE", help=text)
     parser.add_argument("--backend", required=True, choices=get_args(EngineName), help="the file's engine")
     parser.add_argument("--image", required=True, metavar="REF", help="the image for every cell")
 
@@ -36,9 +31,9 @@ def run(args: argparse.Namespace) -> int:
     IMPORTERS[args.project](args.file, imported)
     cells = imported.cells()
     broken = [
-        escaped(f"{cell.id}: {'.'.join(violation.field)}: {violation.message}")
+        escaped(f"{cell.id}: {'.'.join(problem.field)}: {problem.message}")
         for cell in cells
-        for violation in rule_problems(cell)
+        for problem in rule_problems(cell)
     ]
     _list("Not carried over:", imported.notes())
     _list("To mend before these cells can run:", broken)
@@ -46,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(escaped(f"{args.file}: none of its entries could be imported"))
     # A catalog is UTF-8, whatever the locale.
     sys.stdout.buffer.write(to_yaml(cells).encode())
-    print(f"Imported {len(cells)} cell{'s' * (len(cells) != 1)}.", file=sys.stderr)
+    print(f"Imported {counted(len(cells), 'cell')}.", file=sys.stderr)
     return 0
 
 

@@ -26,13 +26,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
-    parser.add_argument(
-        "--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same"
-    )
-    parser.add_argument(
-        "--check", action="store_true", help="change nothing; exit 1 if anything would change"
-    )
+    add = parser.add_argument
+    add("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
+    add("--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same")
+    add("--check", action="store_true", help="change nothing; exit 1 if anything would change")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,25 +44,17 @@ def run(args: argparse.Namespace) -> int:
     unresolved = changed = 0
     for file in catalog_files(paths):
         changes = {}
-        for spot in pin_sites(file):
+        for site in pin_sites(file):
             try:
-                new = (
-                    _pinned_image(spot.value or "")
-                    if spot.kind == "image"
-                    else _pinned_revision(spot, fetched & floating)
-                )
+                new = _pinned(site, fetched & floating)
             except FaultError as error:
-                print(f"{file}:{spot.line}: {error}: {error.fault.evidence}", file=sys.stderr)
+                print(f"{file}:{site.line}: {error}: {error.fault.evidence}", file=sys.stderr)
                 unresolved += 1
                 continue
-            if new and new != spot.value:
-                changes[spot] = new
-                state = (
-                    "has moved" if "@" in (spot.value or "") else "is not pinned" if args.check else "pinned"
-                )
-                print(
-                    f"{file}:{spot.line}: {spot.owner}: {spot.kind} {state}: {spot.value or 'main'} -> {new}"
-                )
+            if new and new != site.value:
+                changes[site], old = new, site.value or "main"
+                state = "has moved" if "@" in old else "is not pinned" if args.check else "pinned"
+                print(f"{file}:{site.line}: {site.owner}: {site.kind} {state}: {old} -> {new}")
         if not args.check:
             rewrite(file, changes)
         changed += len(changes)
@@ -82,9 +71,11 @@ def _pinned_image(reference: str) -> str:
     return f"{tag}@{registry_digest(tag)}"
 
 
-def _pinned_revision(spot: PinSite, fetched: set[str]) -> str | None:
-    if not spot.repo or spot.repo not in fetched or Path(spot.repo).expanduser().is_dir():
+def _pinned(site: PinSite, fetched: set[str]) -> str | None:
+    if site.kind == "image":
+        return _pinned_image(site.value or "")
+    if not site.repo or site.repo not in fetched or Path(site.repo).expanduser().is_dir():
         return None
-    if _COMMIT.fullmatch(spot.value or ""):
+    if _COMMIT.fullmatch(site.value or ""):
         return None
-    return resolve_revision(spot.repo, spot.value or "main")
+    return resolve_revision(site.repo, site.value or "main")

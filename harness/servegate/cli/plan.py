@@ -14,8 +14,7 @@ import shlex
 from collections.abc import Sequence
 
 from servegate.catalog.checks import warnings
-from servegate.catalog.markexpr import positive_names
-from servegate.catalog.names import filter_markers
+from servegate.catalog.names import filter_markers, positive_names
 from servegate.cli import NOTHING_SELECTED, cells, remark
 from servegate.cli.changed_since import changed
 from servegate.config import flags
@@ -40,18 +39,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     cells.add_flags(parser)
     flags.add_place_flags(parser.add_argument)
     flags.add_run_flags(parser.add_argument)
-    parser.add_argument(
-        "--changed-since",
-        metavar="REF",
-        help="only the cells whose definition or overlay differs from git's REF",
-    )
+    text = "only the cells whose definition or overlay differs from git's REF"
+    parser.add_argument("--changed-since", metavar="REF", help=text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
-    parser.add_argument(
-        "--format", choices=("table", "commands", "json", "github"), default="table", help="default: table"
-    )
+    formats = ("table", "commands", "json", "github")
+    parser.add_argument("--format", choices=formats, default="table", help="default: table")
 
 
 def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from servegate.cli import remark
 from servegate.errors import InputError
+from servegate.exports import left_out, points
 from servegate.exports.inferencex import to_json
 from servegate.exports.mad import to_csv
-from servegate.exports.points import left_out, points
 from servegate.reports.annotations import annotations
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
@@ -19,25 +19,15 @@ from servegate.text import counted
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs",
-        nargs="*",
-        type=Path,
-        metavar="INPUT",
-        help="a junit file, a results folder, or a folder that holds either",
-    )
-    parser.add_argument(
-        "--format", choices=("markdown", "junit", "html", "mad", "inferencex"), default="markdown"
-    )
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="instead of standard output")
-    parser.add_argument(
-        "--planned",
-        type=Path,
-        metavar="FILE",
-        help="the output of `servegate plan --format json` or `github`; its cells with no result are red",
-    )
-    parser.add_argument("--annotate", action="store_true", help="also print failures as GitHub annotations")
-    parser.add_argument("--exit-code", action="store_true", help="exit as pytest would have for this run")
+    add = parser.add_argument
+    text = "a junit file, a results folder, or a folder that holds either"
+    add("inputs", nargs="*", type=Path, metavar="INPUT", help=text)
+    add("--format", choices=("markdown", "junit", "html", "mad", "inferencex"), default="markdown")
+    add("-o", "--output", type=Path, metavar="FILE", help="instead of standard output")
+    text = "the output of `servegate plan --format json` or `github`; its cells with no result are red"
+    add("--planned", type=Path, metavar="FILE", help=text)
+    add("--annotate", action="store_true", help="also print failures as GitHub annotations")
+    add("--exit-code", action="store_true", help="exit as pytest would have for this run")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -77,9 +77,8 @@ def _cancel(args: argparse.Namespace, options: Options, interrupts: Interrupts) 
     if State.load(options.results):
         with _folder_taken(options.results), interrupts.handled():
             if state := State.load(options.results):
-                jobs = submission.Submission(
-                    state, Cluster(options.site), options.site, options.results, _say
-                )
+                cluster = Cluster(options.site)
+                jobs = submission.Submission(state, cluster, options.site, options.results, _say)
                 jobs.call_off(submission.INTERRUPTED)
                 jobs.drive(interrupts)
                 _gather(jobs, args, options)

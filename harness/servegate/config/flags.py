@@ -33,21 +33,21 @@ def add_definition_flags(add: Add) -> None:
 
 def add_filter_flags(add: Add) -> None:
     """pytest's own two, for the commands that select as it does."""
-    add(
-        "-m", dest="markexpr", default="", metavar="EXPR", help='by marker: "kimi_k3 and sglang and accuracy"'
-    )
+    text = 'by marker: "kimi_k3 and sglang and accuracy"'
+    add("-m", dest="markexpr", default="", metavar="EXPR", help=text)
     add("-k", dest="keyword", default="", metavar="EXPR", help="only the tests whose names match")
 
 
 def add_place_flags(add: Add) -> None:
     """Where a server runs, and where its files are."""
-    add(
-        "--cell-runtime",
-        metavar="NAME",
-        help="run the servers this way, whatever the cells say: docker, process, or one that a package adds",
-    )
+    text = "run the servers this way, whatever the cells say: docker, process, or one that a package adds"
+    add("--cell-runtime", metavar="NAME", help=text)
     add("--cell-data", metavar="DIR", type=Path, help="holds gsm8k/test.jsonl and gsm8k/train.jsonl")
-    add("--cell-results", metavar="DIR", type=Path, default=Path("results"), help="default: results")
+    add_results_flag(add)
+
+
+def add_results_flag(add: Add, text: str = "default: results") -> None:
+    add("--cell-results", metavar="DIR", type=Path, default=Path("results"), help=text)
 
 
 def add_baselines_flag(add: Add) -> None:
@@ -63,20 +63,10 @@ def add_run_flags(add: Add) -> None:
     add("--cell-strict", help="for CI: a cell that would be skipped is `node` instead", **switch)
     add("--cell-require-gate", help="for CI: an ungated or inconclusive test is `config`", **switch)
     add("--cell-keep", help="leave the server up afterwards, until its lease expires (one cell)", **switch)
-    add(
-        "--cell-retries",
-        metavar="N",
-        type=at_least(0),
-        default=0,
-        help="restart a cell up to N times after a node fault, or a crash or hang that may not recur",
-    )
-    add(
-        "--cell-repeat",
-        metavar="N",
-        type=at_least(1),
-        default=1,
-        help="run each cell N times, for a failure rate",
-    )
+    text = "restart a cell up to N times after a node fault, or a crash or hang that may not recur"
+    add("--cell-retries", metavar="N", type=at_least(0), default=0, help=text)
+    text = "run each cell N times, for a failure rate"
+    add("--cell-repeat", metavar="N", type=at_least(1), default=1, help=text)
     add("--cell-canary", help="run the cheapest cell first, and no other if it is red", **switch)
     add("--cell-profile", help="capture a kernel trace after each perf point", **switch)
     # For `servegate repro` and `servegate submit`.

@@ -73,13 +73,11 @@ class Options:
         if not args.cell_again:
             return options
         used = read_result(args.cell_again).used
-        seed = options.seed if used.seed is None else used.seed
-        commits = used.overlay.commits if used.overlay else {}
         return replace(
             options,
-            seed=seed,
+            seed=options.seed if used.seed is None else used.seed,
             drafts=used.drafts,
-            commits=commits,
+            commits=used.overlay.commits if used.overlay else {},
             overridden=tuple(used.overridden),
             require_gate=options.require_gate or used.require_gate,
         )

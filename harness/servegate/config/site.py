@@ -9,10 +9,9 @@ from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from servegate.catalog import limits
 from servegate.catalog.builder import build
 from servegate.catalog.checks import VARIABLE
-from servegate.catalog.parser import read_text
+from servegate.catalog.parser import MAX_NESTING, read_text
 from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.spec import Problems, Spec
@@ -21,6 +20,8 @@ from servegate.errors import InputError
 
 
 class SlurmSettings(Spec):
+    """Its `[slurm]` table."""
+
     account: str | None = None
     partition: str | None = None
     qos: str | None = None
@@ -53,6 +54,8 @@ def _default_cache() -> Path:
 
 
 class NodeSettings(Spec):
+    """Its `[node]` table."""
+
     gpus: NonNegativeInt | None = None
     """How many GPUs a healthy node has."""
     root: Path = Path("/")
@@ -69,6 +72,8 @@ class NodeSettings(Spec):
 
 
 class Site(Spec):
+    """All of the file."""
+
     file: Path | None = Field(default=None, exclude=True)
     cache: Path = Field(default_factory=_default_cache)
     """Data sets, tool environments and JIT caches."""
@@ -109,7 +114,7 @@ def _read(file: Path) -> Site:
     except ValueError as error:
         raise InputError(f"{Place(file)}: not valid TOML: {error}") from None
     except RecursionError:
-        raise InputError(f"{Place(file)}: nested deeper than {limits.NESTING} levels") from None
+        raise InputError(f"{Place(file)}: nested deeper than {MAX_NESTING} levels") from None
     site, problems = build(Site, tree)
     if site:
         problems = [Problem.at(place_of(tree, path), path, message) for path, message in _problems(site)]
@@ -132,7 +137,7 @@ def _lines(text: str) -> dict[FieldPath, int]:
 
 
 def _node(value: Any, path: FieldPath, file: Path, lines: dict[FieldPath, int]) -> Node:
-    if len(path) > limits.NESTING:
+    if len(path) > MAX_NESTING:
         raise RecursionError
     place = Place(file, lines.get(path[:2]) or lines.get(path[:1]))
     if isinstance(value, dict):
@@ -164,12 +169,7 @@ def _anchored(site: Site, file: Path) -> Site:
     node = {"root": _resolved(site.node.root, folder), "locks": _resolved(site.node.locks, folder)}
     # A default must stay known as one.
     cache = {"cache": _resolved(site.cache, folder)} if "cache" in site.model_fields_set else {}
-    return site.model_copy(
-        update={
-            "file": file,
-            **cache,
-            "weights": tuple(_resolved(path, folder) for path in site.weights),
-            "signatures": tuple(_resolved(path, folder) for path in site.signatures),
-            "node": site.node.model_copy(update=node),
-        }
-    )
+    weights = tuple(_resolved(path, folder) for path in site.weights)
+    signatures = tuple(_resolved(path, folder) for path in site.signatures)
+    paths = {"file": file, "weights": weights, "signatures": signatures, **cache}
+    return site.model_copy(update=paths | {"node": site.node.model_copy(update=node)})

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from servegate.exports.points import ExportedPoint
+from servegate.exports import ExportedPoint
 from servegate.record.activity import Activity
 from servegate.reports.properties import defined, marks, tier
 from servegate.text import inert_json
@@ -16,15 +16,10 @@ _SPECULATIVE = ("--speculative-config", "--speculative-algorithm", "--num-specul
 
 
 def to_json(points: Iterable[ExportedPoint]) -> str:
-    entries = [
-        _known(
-            _labels(point)
-            | (_agentic if point.perf.agentic else _fixed)(point)
-            | _power(point)
-            | _ours(point)
-        )
-        for point in points
-    ]
+    entries = []
+    for point in points:
+        figures = _agentic(point) if point.perf.agentic else _fixed(point)
+        entries.append(_known(_labels(point) | figures | _power(point) | {"servegate": _ours(point)}))
     return inert_json(json.dumps(entries, indent=2)) + "\n"
 
 
@@ -134,14 +129,12 @@ def _power(point: ExportedPoint) -> dict[str, Any]:
 def _ours(point: ExportedPoint) -> dict[str, Any]:
     result, outcome = point.result, point.outcome
     return {
-        "servegate": {
-            "cell": result.cell,
-            "test": outcome.test,
-            "verdict": outcome.verdict,
-            "marks": marks(result, outcome),
-            "forced_acceptance": result.used.forced_acceptance,
-            "hit_rate": point.figures.get("hit_rate"),
-        }
+        "cell": result.cell,
+        "test": outcome.test,
+        "verdict": outcome.verdict,
+        "marks": marks(result, outcome),
+        "forced_acceptance": result.used.forced_acceptance,
+        "hit_rate": point.figures.get("hit_rate"),
     }
 
 

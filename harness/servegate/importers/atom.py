@@ -12,10 +12,9 @@ from servegate.catalog.checks import arch_of
 from servegate.catalog.names import tidy
 from servegate.errors import InputError
 from servegate.importers import lm_eval_command
-from servegate.importers.cells import ImportedCells
+from servegate.importers.cells import EngineName, ImportedCells, Note, ServerFlags
 from servegate.importers.document import read_document, reading
 from servegate.importers.lm_eval_command import Task
-from servegate.importers.server import EngineName, Note, ServerFlags
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from servegate.catalog.command_line import number
-from servegate.catalog.parser import Parser, read_text
-from servegate.catalog.problem import Problem
+from servegate.catalog.parser import Parser, UnreadableError, read_text
+from servegate.catalog.problem import Place
 from servegate.catalog.tree import ErrorNode, List, Map, Node, is_null
 from servegate.errors import InputError
 from servegate.text import escaped
@@ -24,7 +24,7 @@ def read_document(file: Path, *, optional: bool = False) -> Any:
     """An `optional` file may be empty, which gives None."""
     data = _parse(file, optional)
     if re.search(r"\\u0000|[\ud800-\udfff]", json.dumps(data, ensure_ascii=False)):
-        raise InputError(str(Problem(file, None, "", "holds a NUL or half a Unicode character")))
+        raise UnreadableError(Place(file), "holds a NUL or half a Unicode character")
     return data
 
 
@@ -35,29 +35,32 @@ def _parse(file: Path, optional: bool) -> Any:
     except (ValueError, RecursionError) as error:
         if file.suffix.lower() == ".json" and text.strip():
             line, why = getattr(error, "lineno", None), getattr(error, "msg", "too deep or too long")
-            raise InputError(str(Problem(file, line, "", f"not valid JSON: {why}"))) from None
+            raise UnreadableError(Place(file, line), f"not valid JSON: {why}") from None
     documents = Parser(file).documents(text)
     if optional and not documents:
         return None
     if len(documents) != 1:
         message = "holds several YAML documents; expected one" if documents else "is empty"
-        raise InputError(str(Problem(file, None, "", message)))
+        raise UnreadableError(Place(file), message)
     return _to_python(documents[0])
 
 
 def _to_python(node: Node) -> Any:
     if isinstance(node, ErrorNode):
-        raise InputError(str(Problem.at(node.place, (), node.message)))
+        raise UnreadableError(node.place, node.message)
     if isinstance(node, Map):
         return {key: _to_python(item) for key, item in node.items.items()}
     if isinstance(node, List):
         return [_to_python(item) for item in node.items]
     if is_null(node):
         return None
-    if not node.plain:
-        return node.text
-    value = number(node.text)
-    return _BOOLEANS.get(node.text.lower(), node.text) if value is None else value
+    return literal(node.text, _BOOLEANS) if node.plain else node.text
+
+
+def literal(text: str, words: Mapping[str, Any]) -> Any:
+    """The number or the word that the text is, or else the text."""
+    value = number(text)
+    return words.get(text.lower(), text) if value is None else value
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import re
 import shlex
 from typing import Any
 
-from servegate.catalog.command_line import number
 from servegate.errors import InputError
-from servegate.importers.server import Note
+from servegate.importers.cells import Note
+from servegate.importers.document import literal
 
 Task = dict[str, Any]
 """Fields of an `AccuracyTask`."""
@@ -97,9 +97,4 @@ def _pairs(text: str) -> dict[str, Any]:
         except (ValueError, RecursionError):
             raise InputError("lm-eval's arguments start with { but are not valid JSON") from None
     pairs = (pair.strip().partition("=") for pair in text.split(",") if pair.strip())
-    return {key: _literal(value) for key, _, value in pairs}
-
-
-def _literal(text: str) -> Any:
-    value = number(text)
-    return _LITERALS.get(text.lower(), text) if value is None else value
+    return {key: literal(value, _LITERALS) for key, _, value in pairs}

@@ -23,10 +23,9 @@ from servegate.catalog.cell import Timeouts
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.errors import InputError
 from servegate.gates.perf.spec import FixedLength, Range
-from servegate.importers.cells import ImportedCells
+from servegate.importers.cells import EngineName, ImportedCells, Note, ServerFlags
 from servegate.importers.document import read_document, reading
 from servegate.importers.lm_eval_command import TEMPLATE_NOTE, Task
-from servegate.importers.server import EngineName, Note, ServerFlags
 
 _KNOWN_ARGS = ("--config", "--model_repo", "--variant", "--benchmark")
 _ARCHS = ("gfx950", "gfx942")
@@ -92,10 +91,8 @@ class MadEntry(Tuning):
             return self
         filled = {}
         for name in ("env", "extra_args", "bench_args", "bench_serving"):
-            own = getattr(self, name)
-            filled[name] = own | {
-                key: value for key, value in getattr(tuning, name).items() if key not in own
-            }
+            own, tuned = getattr(self, name), getattr(tuning, name)
+            filled[name] = own | {key: value for key, value in tuned.items() if key not in own}
         return self.model_copy(update=filled)
 
     def on(self, arch: str) -> "MadEntry":
@@ -169,12 +166,8 @@ def _import_model(model: MadModel, file: Path, imported: ImportedCells) -> None:
 def _find_config(config: str, model: MadModel, file: Path) -> Path | None:
     """As in MAD's tree, else in a flat copy of it: `x_default.yaml` goes with `x_models.json`."""
     name = Path(config).name
-    places = (
-        Path(model.scripts).parent / config,
-        config,
-        file.name.removesuffix("models.json") + name,
-        name,
-    )
+    flat = file.name.removesuffix("models.json") + name
+    places = (Path(model.scripts).parent / config, config, flat, name)
     return next((path for place in places if (path := file.parent / place).is_file()), None)
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from servegate import bundled
-from servegate.catalog.markexpr import signed_names
+from servegate.catalog.names import names_in
 from servegate.config import flags
 from servegate.plugin.fixtures import (
     PARAMETER,
@@ -90,7 +90,7 @@ def _after_refusal(config: pytest.Config) -> None:
 
 def _in_catalog(markexpr: str) -> bool:
     """Whether -m speaks of a shipped model or tag, told without the cost of parsing the catalog."""
-    names = {name for name, _ in signed_names(markexpr)} - _MARKERS.keys()
+    names = {name for name, _ in names_in(markexpr)} - _MARKERS.keys()
     texts = (file.read_text(encoding="utf-8") for file in bundled.CELLS.glob("*.yaml"))
     lines = (line for text in texts for line in re.findall(r"\b(?:name|tags):.*", text))
     return bool(names) and any(names.intersection(re.findall(r"\w+", line)) for line in lines)

@@ -1,6 +1,6 @@
 import pytest
 
-from servegate.backends.tiers.capacity import tier_tokens
+from servegate.backends.metrics import tier_tokens
 from servegate.catalog.load import load_catalog
 
 from support.launches import launch_of, make_cell

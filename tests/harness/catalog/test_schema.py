@@ -7,8 +7,8 @@ from jsonschema import Draft202012Validator
 from ruamel.yaml import YAML
 
 from servegate import bundled
+from servegate.catalog.builder import fields
 from servegate.catalog.load import catalog_files
-from servegate.catalog.shape import fields
 from servegate.config.site import NodeSettings, Site, SlurmSettings
 
 DOCS = bundled.ROOT / "docs"

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from servegate.catalog.markexpr import positive_names
+from servegate.catalog.names import positive_names
 from servegate.catalog.selection import named, suggestions
 from servegate.errors import InputError
 
@@ -84,5 +84,5 @@ def test_a_good_expression_and_a_users_own_marker_get_none(catalog):
 
 
 def test_reading_an_expression_imports_nothing_slow():
-    code = "import sys, servegate.catalog.markexpr; print({'pydantic', 'ruamel'} & set(sys.modules))"
+    code = "import sys, servegate.catalog.names; print({'pydantic', 'ruamel'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "set()\n"

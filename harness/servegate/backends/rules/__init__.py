@@ -1,13 +1,13 @@
 """Holds a cell to the rules, with no GPU, image or network."""
 
 from collections.abc import Iterator, Mapping
-from difflib import get_close_matches
 
 from servegate.backends.launch import PORTS, FieldProblem, Placement
 from servegate.backends.rules import general, kimi, offload
 from servegate.backends.rules.rule import Rule, RuleContext, precision_rules
 from servegate.catalog.cell import Cell
 from servegate.registry import backend_for, gates
+from servegate.text import nearest
 
 REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve")
 """What a backend itself refuses, because there is no command that does what the cell says."""
@@ -47,6 +47,6 @@ def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:
         elif name in REFUSALS or any(rule.name == name for rule in rules):
             yield FieldProblem("waive", ("waive", name), f"{name} cannot be waived; remove the waiver")
         else:
-            near = get_close_matches(name, waivable, n=1)
-            hint = f"did you mean {near[0]}?" if near else f"the rules are: {', '.join(waivable)}"
+            near = nearest(name, waivable)
+            hint = f"did you mean {near}?" if near else f"the rules are: {', '.join(waivable)}"
             yield FieldProblem("waive", ("waive", name), f"there is no rule {name!r}; {hint}")

@@ -8,8 +8,8 @@ from pydantic import JsonValue
 
 from servegate.backends.engine import DATA_PARALLEL, PIPELINE_PARALLEL
 from servegate.backends.flags import decoded, leaves
-from servegate.backends.rules.rule import Rule, RuleContext
-from servegate.backends.tiers.budget import tensor_parallel
+from servegate.backends.rules.rule import RuleContext, RuleSet
+from servegate.backends.tiers import tensor_parallel
 from servegate.catalog.checks import VISIBILITY
 from servegate.catalog.problem import FieldPath
 from servegate.catalog.spec import Problems
@@ -17,7 +17,10 @@ from servegate.catalog.spec import Problems
 _SWITCH = re.compile(r"-*(enable|disable|no|trust|enforce|skip|use|lazy)[-_]")
 _TRUTH = {"true": "true", "yes": "true", "on": "true", "false": "false", "no": "false", "off": "false"}
 
+RULES = RuleSet()
 
+
+@RULES.rule("repeated_flag", "The engine silently keeps only one of them", on_flags=True)
 def _repeated_flag(context: RuleContext) -> Problems:
     spellings = defaultdict(list)
     for key in context.cell.args:
@@ -28,6 +31,7 @@ def _repeated_flag(context: RuleContext) -> Problems:
             yield ("args", others[-1]), f"{first} is given too; keep one (`null` removes an inherited flag)"
 
 
+@RULES.rule("string_boolean", 'Engines read the string "false" as true', on_flags=True)
 def _string_boolean(context: RuleContext) -> Problems:
     for key, value in context.cell.args.items():
         if isinstance(config := decoded(value), dict):
@@ -44,6 +48,7 @@ def string_booleans(config: dict[str, JsonValue], field: FieldPath) -> Problems:
             yield field, f'{path[-1]} is the string "{leaf}"; write {truth} without quotes'
 
 
+@RULES.rule("flag_value", "The engine would refuse it, once the weights are downloaded", on_flags=True)
 def _flag_value(context: RuleContext) -> Problems:
     for key, value in context.cell.args.items():
         if not isinstance(value, str):
@@ -54,14 +59,12 @@ def _flag_value(context: RuleContext) -> Problems:
         elif re.match(r"\{(?![{%#])", value) and not isinstance(decoded(value), dict):
             yield ("args", key), "these braces hold neither JSON nor a name of for_each; mend them"
     if (fraction := context.requested.memory_fraction) is not None and not 0 < fraction <= 1:
-        flag = (
-            "--mem-fraction-static"
-            if "--mem-fraction-static" in context.flags
-            else "--gpu-memory-utilization"
-        )
+        sglang = "--mem-fraction-static"
+        flag = sglang if sglang in context.flags else "--gpu-memory-utilization"
         yield context.flags.field(flag), f"{fraction:g} is no fraction; write one above 0 and up to 1"
 
 
+@RULES.rule("tensor_parallel", "Each rank needs a GPU")
 def _tensor_parallel(context: RuleContext) -> Problems:
     cell, flags = context.cell, context.flags
     # SGLang's attention ranks are carved out of its tensor-parallel group.
@@ -74,35 +77,19 @@ def _tensor_parallel(context: RuleContext) -> Problems:
         yield ("gpus", "tensor_parallel"), f"{ranks} ranks do not fit {cell.gpus.count} GPUs; {fix}"
 
 
+@RULES.rule("visible_devices", "A run leases whichever GPUs are free")
 def _visible_devices(context: RuleContext) -> Problems:
     for name in VISIBILITY:
         if context.cell.gpus.count and name in context.cell.env:
             yield ("env", name), "remove it; gpus.count says how many the server gets"
 
 
+@RULES.rule("context_length", "The server rejects a request that outgrows its context")
 def _context_length(context: RuleContext) -> Problems:
     if (length := context.requested.context_length) is not None and length <= 0:
         fix = f"{length} is no context length; give a positive one, or remove the flag"
         yield context.flags.field(context.context_flag), fix
 
 
-STRING_BOOLEAN = Rule(
-    "string_boolean", 'Engines read the string "false" as true', _string_boolean, on_flags=True
-)
-CONTEXT_LENGTH = Rule(
-    "context_length", "The server rejects a request that outgrows its context", _context_length
-)
-"""Gates hold their own settings to these two."""
-RULES = (
-    Rule("repeated_flag", "The engine silently keeps only one of them", _repeated_flag, on_flags=True),
-    STRING_BOOLEAN,
-    Rule(
-        "flag_value",
-        "The engine would refuse it, once the weights are downloaded",
-        _flag_value,
-        on_flags=True,
-    ),
-    Rule("tensor_parallel", "Each rank needs a GPU", _tensor_parallel),
-    Rule("visible_devices", "A run leases whichever GPUs are free", _visible_devices),
-    CONTEXT_LENGTH,
-)
+# Gates hold their own settings to these two.
+STRING_BOOLEAN, CONTEXT_LENGTH = _string_boolean, _context_length

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 from servegate.backends.base import Backend, Requested
 from servegate.backends.flags import Flags, leaves, same, words
 from servegate.backends.launch import Command
-from servegate.backends.tiers.connectors import TRANSFER
-from servegate.backends.tiers.hicache import ENABLE
+from servegate.backends.tiers import HICACHE, TRANSFER
 from servegate.catalog.cell import Cell, Model, PrecisionRule
 from servegate.catalog.spec import Problems
 from servegate.registry import backend_for
@@ -54,7 +54,7 @@ class RuleContext:
         found = {tier for part, tier in _CONNECTORS.items() if any(part in name for name in connectors)}
         if "--kv-offloading-size" in self.flags:
             found.add("lmcache" if self.flags.text("--kv-offloading-backend") == "lmcache" else "vllm-native")
-        if ENABLE in self.flags:
+        if HICACHE in self.flags:
             found.add("hicache")
         if self.flags.text("--hicache-storage-backend") == "mooncake":
             found.add("mooncake")
@@ -69,13 +69,16 @@ class RuleContext:
         return ("offload", "tier") if self.cell.offload else ("args",)
 
 
+Check = Callable[[RuleContext], Problems]
+
+
 @dataclass(frozen=True)
 class Rule:
     """Something that a cell must hold before anything starts. Rules of one name are waived together."""
 
     name: str
     reason: str
-    check: Callable[[RuleContext], Problems]
+    check: Check
     backends: tuple[str, ...] = ()
     models: tuple[str, ...] = ()
     """Patterns for the last part of the repo."""
@@ -93,6 +96,19 @@ class Rule:
             and is_model(cell, self.models)
             and _matches((cell.image or "").removeprefix("docker.io/"), self.images)
         )
+
+
+class RuleSet(list[Rule]):
+    """The rules of one subject, in the order in which they are written."""
+
+    def rule(self, name: str, reason: str, **scope: Any) -> Callable[[Check], Rule]:
+        """Decorates a check. `scope` holds the other fields of `Rule`."""
+
+        def add(check: Check) -> Rule:
+            self.append(Rule(name, reason, check, **scope))
+            return self[-1]
+
+        return add
 
 
 def is_model(cell: Cell, patterns: tuple[str, ...]) -> bool:

@@ -36,7 +36,7 @@ class OffloadGate(Gate[OffloadProof]):
         return cell.offloads
 
     def measure(self, service: Service) -> OffloadProof:
-        from servegate.backends.tiers.capacity import tier_tokens
+        from servegate.backends.metrics import tier_tokens
         from servegate.client.client import Client
         from servegate.diagnosis import log
         from servegate.gates.offload.proof import prove_offload
