@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, get_args, get_origin
@@ -57,7 +58,12 @@ def bare(shape: Shape) -> Shape:
 @cache
 def fields(spec: type[Spec]) -> dict[str, Shape]:
     """The fields that a file may hold."""
-    known = spec.model_fields | (registered_keys().model_fields if spec is Cell else {})
+    known = spec.model_fields
+    if spec is Cell:
+        # In hints and in written YAML, the gates' keys follow those that describe the server.
+        server = dict(takewhile(lambda item: item[0] != "rehearse", known.items()))
+        registered = registered_keys().model_fields
+        known = server | registered | known | registered
     return {name: field.annotation for name, field in known.items() if not field.exclude}
 
 

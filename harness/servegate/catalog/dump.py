@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
+from servegate.catalog.builder import fields
 from servegate.catalog.cell import Cell, gate_keys, named_keys, registered_keys
 from servegate.errors import InputError
 
@@ -61,7 +62,7 @@ def _body(cell: Cell) -> dict[str, Any]:
                 del body[key][name][spec.name_field]
     if cell.gpus.arch:
         body["gpus"] = {"count": cell.gpus.count} | body["gpus"]
-    return {"backend": cell.backend} | body
+    return {"backend": cell.backend} | {key: body[key] for key in fields(Cell) if key in body}
 
 
 def _compact(value: Any, verbatim: bool = False) -> Any:
