@@ -64,6 +64,11 @@ def text_of(node: Node | None) -> str:
     return node.text if isinstance(node, Scalar) and not is_null(node) else ""
 
 
+def message_of(node: Node | None, otherwise: str) -> str:
+    """Why a node is not what was expected."""
+    return node.message if isinstance(node, ErrorNode) else otherwise
+
+
 def without(node: Map, *keys: str) -> Map:
     return Map(node.place, {key: value for key, value in node.items.items() if key not in keys})
 
@@ -97,7 +102,7 @@ def same_key(key: str) -> str:
 
 
 def merge(base: Map, over: Map) -> Map:
-    """Maps merge, all else replaces, and null removes. Merging into a ErrorNode leaves the ErrorNode."""
+    """Maps merge, all else replaces, and null removes. An ErrorNode that is merged into stays."""
     items = dict(base.items)
     spelled = {same_key(key): key for key in items}
     for key, value in over.items.items():

@@ -73,13 +73,11 @@ class Options:
         if not args.cell_again:
             return options
         used = read_result(args.cell_again).used
-        seed = options.seed if used.seed is None else used.seed
-        commits = used.overlay.commits if used.overlay else {}
         return replace(
             options,
-            seed=seed,
+            seed=options.seed if used.seed is None else used.seed,
             drafts=used.drafts,
-            commits=commits,
+            commits=used.overlay.commits if used.overlay else {},
             overridden=tuple(used.overridden),
             require_gate=options.require_gate or used.require_gate,
         )
@@ -87,8 +85,9 @@ class Options:
 
 def forced_runtime(args: Namespace) -> str | None:
     name: str | None = args.cell_runtime
-    if name is not None and name not in runtime_names():
-        raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, runtime_names())}")
+    choices = [each for each in runtime_names() if each != "auto"]
+    if name is not None and name not in choices:
+        raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, choices)}")
     return name
 
 
