@@ -131,7 +131,9 @@ class Client:
             if url.lower().startswith("https:"):
                 session.mount("https://", _TlsAdapter())
             with session.request(method, url, headers=self._headers, **options) as response:
-                logger.debug("%s %s: HTTP %d", method, urlsplit(url).path, response.status_code)
+                # Counters are read every second.
+                if method != "GET":
+                    logger.debug("%s %s: HTTP %d", method, urlsplit(url).path, response.status_code)
                 yield response
 
 

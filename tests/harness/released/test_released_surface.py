@@ -244,6 +244,11 @@ def test_the_fixtures_keep_their_names(idle):
 
 def test_the_python_api_keeps_its_names():
     members = [f"{name}.{it}" for name in servegate.__all__ for it in public_names(getattr(servegate, name))]
+    # A gate's key is an attribute of each instance, and not of the class.
+    result = servegate.Result.model_validate_json((RELEASE / "results/demo-steady/result.json").read_text())
+    cell = servegate.Cell(id="m-c", model={"name": "m", "repo": "a/b"}, backend="vllm", image="x")
+    for it in (cell, *result.outcomes):
+        members += [f"{type(it).__name__}.{name}" for name, _ in it if hasattr(it, name)]
     assert_kept("python_api", [*servegate.__all__, *members])
 
 

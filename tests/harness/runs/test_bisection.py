@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from servegate.cli import bisect, main
-from servegate.gates import judgement
 from servegate.record.verdict import Verdict
+from servegate.runner.faults import unjudged
 
 from support import results
 from support.results import failed, fault, scored
@@ -29,7 +29,7 @@ def raised(error, signature="engine_start_failed"):
 
 def inconclusive():
     outcome = scored(threshold=None)
-    why = judgement.found(outcome.judgement)
+    why = unjudged(outcome.judgement)
     return ran(outcome.model_copy(update={"verdict": why.verdict, "fault": why}))
 
 

@@ -9,9 +9,7 @@ from servegate import bundled
 from servegate.catalog.load import load_catalog
 from servegate.cli import main
 from servegate.config.options import baselines_to_read, baselines_to_write
-from servegate.gates import judgement
 from servegate.gates.base import cases_of
-from servegate.record.verdict import Verdict
 from servegate.reports.ci import summary
 from servegate.reports.rows import rows_of
 from servegate.reports.terminal import table
@@ -74,8 +72,8 @@ def test_a_users_test_needs_a_gate_only_if_it_takes_a_measurement(pytester, own,
 
 def test_every_test_of_the_atom_workflow_has_a_gate():
     cells = [entry.cell for entry in load_catalog().entries.values() if "atom_sglang" in entry.tags]
-    tests = [(cell, case.outcome(Verdict.PASSED)) for cell in cells for case in cases_of(cell)]
-    assert {judgement.foreseen(cell, test, None) for cell, test in tests} == {None}
+    gates = [case.gate(cell, case, None, None, ()) for cell in cells for case in cases_of(cell)]
+    assert {gate.lacking_limit() for gate in gates} == {None}
 
 
 def test_baselines_are_found_from_any_folder_of_the_project(project, monkeypatch):

@@ -41,6 +41,11 @@ def install(monkeypatch):
     return FakeRuntime.started
 
 
+def _unless_cancelled(loop, context):
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
+
+
 class FakeInstance:
     def __init__(self, process, log):
         self.name, self.log = process.name, log
@@ -61,6 +66,8 @@ class FakeInstance:
             self._thread.start()
 
     async def _serve(self, config):
+        # asyncio would log each connection that is still open at the end.
+        asyncio.get_running_loop().set_exception_handler(_unless_cancelled)
         if self._settings.fault == "exit_start":
             return self._end(1, self._settings.fault_line)
         if self._settings.fault == "never_ready":
