@@ -215,10 +215,12 @@ async def _serve(parent: Channel) -> None:
     loop.set_exception_handler(_exit_on_error)
     loop.add_reader(parent.socket, readable.set)
     generator = LoadGenerator(parent)
-    while await readable.wait():
+    while True:
         readable.clear()
+        # Before waiting: the first command may have been read along with the worker's own start.
         while command := parent.receive(0):
             await generator.execute(command)
+        await readable.wait()
 
 
 def generate_load(parent: Channel) -> None:
