@@ -24,6 +24,8 @@ _WORDS = 20
 
 @dataclass(frozen=True)
 class Failure:
+    """How a test failed. Two are equal where they fail in the same way."""
+
     verdict: Verdict
     test: str
     identity: str | None
@@ -37,6 +39,8 @@ class Failure:
 
 
 class Bisection:
+    """The results so far for a list of images, oldest first, and which one to try next."""
+
     def __init__(self, images: Sequence[str]) -> None:
         self.images = images
         self.results: dict[int, Result] = {}

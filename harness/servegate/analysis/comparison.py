@@ -1,12 +1,13 @@
-"""Sets two results side by side."""
+"""Sets two results side by side: how they were set up, and what each test measured."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from servegate.analysis.config_diff import COMPONENT, config_diff, unknown
 from servegate.errors import InputError
 from servegate.gates.base import Footnote, Runs
+from servegate.gates.baseline import hardware
 from servegate.record.result import Outcome, Result
 from servegate.record.store import find_results, read_result
 from servegate.record.verdict import Verdict
@@ -15,8 +16,20 @@ from servegate.text import escaped
 
 MEASURED = (Verdict.PASSED, Verdict.REGRESSED)
 
+COMPONENT = "component"
+FLAG = re.compile(r"--?[A-Za-z]")
+INCIDENTAL_FLAG = re.compile(r"--(host|(.+-)?port|model|model-path|served-model-name)")
+INCIDENTAL_VARIABLE = re.compile(r"(.+_)?PORT|.+_VISIBLE_DEVICES")
+SNAPSHOT = re.compile(r"/[^\s\"'=]*/models--([^/]+)/snapshots/\w+")
+VIEW = re.compile(r"(?:^/[^\"'=]*|/[^\s\"'=]*)/checkpoints-\d+/[0-9a-f]{12}(?=/)")
+"""What `assets.view` puts before a checkpoint's own path."""
+LOCAL_PORT = re.compile(r"(localhost|127\.0\.0\.1):\d+|(port\"?: ?)\d+")
+_OF_THE_LAUNCH = ("argv", "env", "hardware")
+
 
 class Side(NamedTuple):
+    """One of the two results, and where it lies."""
+
     folder: Path
     result: Result
 
@@ -45,7 +58,7 @@ def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
     """With `attempts`, a timed gate also draws on each side's earlier runs that were set up the same."""
     reruns = [_reruns(side, other) if attempts else [] for side, other in ((before, after), (after, before))]
     old, new = ({outcome.test: outcome for outcome in side.result.outcomes} for side in (before, after))
-    lines = list(map(escaped, _setup(before, after)))
+    lines = list(map(escaped, _header(before, after)))
     footnotes: dict[str, None] = {}
     for test in old | new:
         first, second = old.get(test), new.get(test)
@@ -62,12 +75,12 @@ def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
 
 def _test(first: Outcome, second: Outcome, before: Runs[Any], after: Runs[Any]) -> Iterator[str]:
     gate = gate_of_kind(first.kind) if first.kind == second.kind else None
-    doubtful = {name: each for name, each in (("A", first), ("B", second)) if each.verdict not in MEASURED}
-    if not (gate and first.measurement and second.measurement) or (gate.timed and doubtful):
+    unreliable = {name: each for name, each in (("A", first), ("B", second)) if each.verdict not in MEASURED}
+    if not (gate and first.measurement and second.measurement) or (gate.timed and unreliable):
         yield f"{first.test}: not compared: A is {first.verdict} and B is {second.verdict}"
         return
     yield from gate.compare(first.test, before, after)
-    for name, outcome in doubtful.items():
+    for name, outcome in unreliable.items():
         figure = gate.summary.figure or "figures"
         yield f"  note: {name} is {outcome.verdict}, so do not rely on its {figure}: {outcome.cause}"
 
@@ -84,7 +97,7 @@ def _runs(side: Side, latest: Outcome, reruns: Sequence[Result]) -> Runs[Any]:
     return Runs(side.folder, [own, *earlier])
 
 
-def _setup(before: Side, after: Side) -> Iterator[str]:
+def _header(before: Side, after: Side) -> Iterator[str]:
     for name, (folder, result) in (("A", before), ("B", after)):
         details = (f"{result.started:%Y-%m-%d %H:%M}", result.used.host, result.used.image)
         yield f"{name}: {result.cell} in {folder} ({', '.join(filter(None, details))})"
@@ -127,3 +140,87 @@ def _reruns(side: Side, other: Side) -> list[Result]:
         if result.started not in taken and not config_diff(result, side.result)
         if result.used.url == side.result.used.url and hidden.issuperset(unknown(result))
     ]
+
+
+class ConfigChange(NamedTuple):
+    """One setting that differs between two runs."""
+
+    kind: str
+    name: str
+    before: str | None
+    after: str | None
+
+
+def config_diff(before: Result, after: Result) -> list[ConfigChange]:
+    """Among what both runs recorded, without what differs between any two runs."""
+    old, new = _settings(before), _settings(after)
+    if not (before.used.image_digest and after.used.image_digest):
+        old["image", ""], new["image", ""] = before.used.image, after.used.image
+    hidden = {*unknown(before), *unknown(after)}
+    found = (ConfigChange(*key, old.get(key), new.get(key)) for key in old | new if key[0] not in hidden)
+    return [change for change in found if change.before != change.after]
+
+
+def unknown(result: Result) -> list[str]:
+    """The kinds of setting of which a run says nothing."""
+    used = result.used
+    if used.url:
+        return ["image", "revision", *_OF_THE_LAUNCH, COMPONENT]
+    unstarted = not used.argv and all(outcome.fault for outcome in result.outcomes)
+    return [
+        *(["revision"] if unstarted and not used.revision else []),
+        *(_OF_THE_LAUNCH if unstarted else ()),
+        *([] if used.components else [COMPONENT]),
+    ]
+
+
+def _settings(result: Result) -> dict[tuple[str, str], str | None]:
+    used = result.used
+    model = result.definition.get("model")
+    settings = {
+        ("backend", ""): result.backend,
+        ("model", ""): str(model.get("repo")) if isinstance(model, dict) else result.model,
+        ("image", ""): used.image_digest or used.image,
+        ("revision", ""): used.revision,
+        ("hardware", "GPUs"): hardware(used),
+        ("hardware", "driver"): used.driver,
+    }
+    settings |= {(COMPONENT, name): version for name, version in used.components.items()}
+    settings |= {("revision", repo): revision for repo, revision in used.drafts.items()}
+    settings |= {
+        ("argv", flag): " ".join(map(_steady, values)) or "set" for flag, values in _flags(result).items()
+    }
+    return settings | {
+        ("env", name): _steady(value)
+        for name, value in used.env.items()
+        if not INCIDENTAL_VARIABLE.fullmatch(name)
+    }
+
+
+def _flags(result: Result) -> dict[str, list[str]]:
+    """Values by flag, so that order does not count. What precedes the first flag is the `command`."""
+    argv = list(result.used.argv)
+    template = result.definition.get("command")
+    if isinstance(template, list) and template:
+        # A custom command may hold its port anywhere, and its template says where.
+        argv[: len(template)] = [
+            part if isinstance(part, str) and "{port}" in part else given
+            for part, given in zip(template, argv, strict=False)
+        ]
+    flags: dict[str, list[str]] = {"command": []}
+    values = flags["command"]
+    for token in argv:
+        if FLAG.match(token):
+            flag, _, value = token.partition("=")
+            values = flags.setdefault(flag, [])
+            values += [value] if value else []
+        elif values is flags["command"] and values[-1:] == ["serve"] and not template:
+            values.append("MODEL")
+        else:
+            values.append(token)
+    return {flag: values for flag, values in flags.items() if not INCIDENTAL_FLAG.fullmatch(flag)}
+
+
+def _steady(value: str) -> str:
+    value = SNAPSHOT.sub(lambda path: path[1].replace("--", "/"), VIEW.sub("", value))
+    return LOCAL_PORT.sub(lambda port: f"{port[1]}:PORT" if port[1] else f"{port[2]}PORT", value)

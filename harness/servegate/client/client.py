@@ -1,12 +1,15 @@
 """The HTTP client for every request to a server but those of the load generator."""
 
 import logging
+import math
 import re
 import socket
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -14,17 +17,19 @@ import urllib3
 from pydantic import JsonValue
 from requests.adapters import HTTPAdapter
 
-from servegate.client.background import run_watched
+from servegate import clock
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import Reply, ReplyReader, RequestError
 from servegate.client.tls import tls_context
 
 Body = dict[str, JsonValue]
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
 # The watchdog names a hang long before; this only bounds the wait.
 _GENERATION_SECONDS = 3600
+_POLL = 0.2
 
 
 class Client:
@@ -169,12 +174,12 @@ def listed_models(response: requests.Response) -> dict[str, Body]:
     return {str(entry.get("id")): entry for entry in entries if isinstance(entry, dict)}
 
 
-def as_served(endpoint: Endpoint, timeout: float = 30) -> Endpoint:
+def as_served(endpoint: Endpoint) -> Endpoint:
     """For a server that is not ours: `endpoint`, whose model is a repo, under the path that stands for it."""
     if not endpoint.dialect.named_by_path:
         return endpoint
     try:
-        names = listed_models(Client(endpoint).request("/v1/models", timeout))
+        names = listed_models(Client(endpoint).request("/v1/models", timeout=30))
     except requests.RequestException:
         return endpoint
     if endpoint.model in names:
@@ -191,3 +196,33 @@ def _is_copy_of(path: str, repo: str) -> bool:
         return path == repo or cached[1] == repo.replace("/", "--")
     is_repo = path.count("/") == 1 and not path.startswith(("/", "."))
     return path == repo if is_repo else bool({name, f"{owner}_{name}"} & set(re.split(r"/|--|@", path)))
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """A daemon thread, unlike an executor's, cannot hold up the exit after Ctrl-C."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - raised again by `result`
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="servegate-background", daemon=True).start()
+    return future
+
+
+def run_watched(watch: Watch, work: Callable[[], T], *, beat: bool = False, timeout: float = math.inf) -> T:
+    """Gives what `work` gives, unless `watch` raises first. With `beat`, the time spent is not a stall."""
+    deadline = clock.monotonic() + timeout
+    done = threading.Event()
+    future = start_thread(work)
+    future.add_done_callback(lambda _: done.set())
+    while True:
+        if beat:
+            watch.beat()
+        watch.check()
+        if clock.wait(done, _POLL):
+            return future.result()
+        if clock.monotonic() > deadline:
+            raise RequestError(f"no answer within {timeout:g} s")

@@ -9,6 +9,8 @@ from pydantic import JsonValue
 
 from servegate.secrets import MASK, redact
 
+_EXCERPT = 400
+
 
 def _ignore_eos(_tokens: int) -> dict[str, JsonValue]:
     return {"ignore_eos": True}
@@ -68,6 +70,11 @@ class Endpoint:
     def redact(self, text: str) -> str:
         """For text that is shown or stored."""
         return self.without_keys(redact(text, self.secrets))
+
+    def excerpt(self, text: str) -> str:
+        """What the server said, fit for a report."""
+        text = self.redact(text)
+        return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "..."
 
     def without_keys(self, text: str) -> str:
         """For text that is yet to be parsed. Servers echo a key that they refuse."""

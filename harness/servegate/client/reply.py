@@ -1,18 +1,23 @@
-"""One reply of an OpenAI-compatible server, put together from its stream or its plain JSON."""
+"""One reply of an OpenAI-compatible server, put together from its stream or its plain JSON.
+
+The load client reads events by the same rules, so this imports only the standard library.
+"""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from servegate.client.endpoint import Endpoint
-from servegate.client.events import announces_error, gave_up, is_error, output
-
-# ATOM's completions carry its scheduler's own words.
-_OUT_OF_TOKENS = ("length", "max_tokens")
-_EXCERPT = 400
+TOKEN = re.compile(r"\s*(?:[A-Za-z]{1,12}|\S)")
+"""A guess at one, where no tokenizer is at hand."""
 
 KEY_ADVICE = "Put the server's key in SERVEGATE_API_KEY, or in the variable that servegate.toml names."
+
+_OUTPUT_FIELDS = ("content", "reasoning", "reasoning_content", "tool_calls")
+# ATOM's completions carry its scheduler's own words, such as `aborted` and `unschedulable: <why>`.
+_GAVE_UP = ("abort", "cancel", "error", "unschedulable")
+_OUT_OF_TOKENS = ("length", "max_tokens")
 
 
 class RequestError(Exception):
@@ -31,12 +36,6 @@ class RequestError(Exception):
     @property
     def unauthorized(self) -> bool:
         return self.status in (401, 403)
-
-
-def excerpt(text: str, endpoint: Endpoint) -> str:
-    """What a server said, fit for a report."""
-    text = endpoint.redact(text)
-    return text if len(text) <= _EXCERPT else text[:_EXCERPT] + "..."
 
 
 @dataclass
@@ -159,6 +158,11 @@ class ReplyReader:
             reply.finish_reason = reason
 
 
+def goes_on(rest: str) -> bool:
+    """More than about a token. `transformers serve` sends the whole token in which a stop string ends."""
+    return len(TOKEN.findall(rest)) > 1
+
+
 def _code(event: dict[str, Any]) -> int | None:
     error = event.get("error")
     code = (error if isinstance(error, dict) else event).get("code")
@@ -176,3 +180,22 @@ def _decode(data: bytes) -> str:
 def _well_formed(text: str) -> str:
     """JSON can carry half of a surrogate pair, which no file can."""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def announces_error(line: bytes) -> bool:
+    """For an `event:` line: whether the data that follows is an error, whatever it holds."""
+    return line.removeprefix(b"event:").strip() == b"error"
+
+
+def is_error(event: dict[str, Any]) -> bool:
+    return bool(event.get("error")) or event.get("object") == "error"
+
+
+def output(choice: dict[str, Any]) -> object:
+    """What the model made. None for a role alone, and for the empty chunk that keeps a stream open."""
+    delta = choice.get("delta") or {}
+    return choice.get("text") or next(filter(None, map(delta.get, _OUTPUT_FIELDS)), None)
+
+
+def gave_up(finish_reason: str) -> bool:
+    return finish_reason.startswith(_GAVE_UP)

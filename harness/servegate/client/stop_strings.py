@@ -11,10 +11,9 @@ from pydantic import JsonValue
 
 from servegate.client.client import Client, chat_body
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import Reply, RequestError
+from servegate.client.reply import TOKEN, Reply, RequestError, goes_on
 
 _WORD = re.compile(r" ?\w+")
-_TOKEN = re.compile(r"\s*(?:[A-Za-z]{1,12}|\S)")
 _WORDS = 3
 _OPENINGS = 8
 _COUNTING = "Go on counting: one, two, three, four,"
@@ -32,7 +31,7 @@ class PromptClient:
         self._watch = watch
         self._chat = chat
 
-    def ask(self, prompt: str, **fields: JsonValue) -> Reply:
+    def complete(self, prompt: str, **fields: JsonValue) -> Reply:
         fields = {"max_tokens": _SHORT_TOKENS, **fields}
         if not self._chat:
             try:
@@ -66,23 +65,18 @@ def try_stop_strings(client: PromptClient) -> StopResult:
     """One stop string that ends the reply is proof, since an engine may miss others by their tokens."""
     result = StopResult(None)
     room = _SHORT_TOKENS
-    reply = client.ask(_COUNTING)
+    reply = client.complete(_COUNTING)
     if reply.reasoning and not _candidates(_COUNTING, reply):
         room = client.endpoint.reply_budget(_THINKING_TOKENS)
-        reply = client.ask(_COUNTING, max_tokens=room)
+        reply = client.complete(_COUNTING, max_tokens=room)
     for stop, end in _candidates(_COUNTING, reply).items():
-        text = client.ask(_COUNTING, stop=[stop], max_tokens=room).text
+        text = client.complete(_COUNTING, stop=[stop], max_tokens=room).text
         _, found, rest = text.partition(stop)
         if not goes_on(text[end:]) or (found and not goes_on(rest)):
             return StopResult(True)
         if found and result.works is None:
             result = StopResult(False, stop, text)
     return result
-
-
-def goes_on(rest: str) -> bool:
-    """More than about a token. `transformers serve` sends the whole token in which a stop string ends."""
-    return len(_TOKEN.findall(rest)) > 1
 
 
 def _candidates(prompt: str, reply: Reply) -> dict[str, int]:
@@ -97,7 +91,7 @@ def _candidates(prompt: str, reply: Reply) -> dict[str, int]:
     words = [word.span() for word in _WORD.finditer(text) if usable(*word.span())]
     chunks = [span for span in zip([0, *reply.chunk_ends], reply.chunk_ends, strict=False) if usable(*span)]
     # Where the reply came in one piece, one of its first few openings ends where a token does.
-    openings = [(0, token.end()) for token in _TOKEN.finditer(text) if usable(0, token.end())]
+    openings = [(0, token.end()) for token in TOKEN.finditer(text) if usable(0, token.end())]
     spans = (words[1:] + words[:1])[:_WORDS] + (chunks[:_WORDS] or openings[:_OPENINGS])
     found: dict[str, int] = {}
     for start, end in spans:

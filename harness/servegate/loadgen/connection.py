@@ -11,8 +11,7 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from servegate.client.tls import tls_context
-from servegate.loadgen.messages import Target
-from servegate.loadgen.prompts import RequestSpec
+from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.stream import StreamTimer
 
 _CONNECT_TIMEOUT = 30

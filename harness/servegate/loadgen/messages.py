@@ -3,22 +3,9 @@
 from array import array
 from dataclasses import dataclass, field
 
-from servegate.loadgen.prompts import RequestSpec
+from servegate.loadgen.prompts import RequestSpec, Target
 
 CONNECT, GO = "connect", "go"
-
-
-@dataclass(frozen=True)
-class Target:
-    """Where a point's requests go, and how their prompts are made."""
-
-    url: str
-    """Without `/v1`."""
-    headers: dict[str, str] = field(repr=False)
-    chat: bool
-    token_ids: bool
-    seed: int
-    nonce: int
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from pathlib import Path
 from time import monotonic
 
 from servegate.client.endpoint import Watch
-from servegate.loadgen.messages import CONNECT, GO, Batch, ClientLoadStats, Report, RequestRow, Target
-from servegate.loadgen.prompts import RequestSpec
+from servegate.loadgen.messages import CONNECT, GO, Batch, ClientLoadStats, Report, RequestRow
+from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.worker import generate_load
 from servegate.record.verdict import Verdict, fault_error
 from servegate.worker import Worker

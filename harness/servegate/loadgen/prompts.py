@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from random import Random
 
 # Each unit has one width, so a prompt of any length is a slice of one pool that is encoded once.
@@ -22,6 +22,19 @@ _WORDS = """
 _POOL = 1 << 16
 _FRESH = 16
 _PLACE = "\0prompt\0"
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a point's requests go, and how their prompts are made."""
+
+    url: str
+    """Without `/v1`."""
+    headers: dict[str, str] = field(repr=False)
+    chat: bool
+    token_ids: bool
+    seed: int
+    nonce: int
 
 
 @dataclass(frozen=True)
@@ -56,13 +69,13 @@ class Prompts:
     A shared prefix opens with units drawn from `nonce`, which all processes of one point are given.
     """
 
-    def __init__(self, *, token_ids: bool, chat: bool, seed: int, nonce: int, longest: int) -> None:
-        self._token_ids, self._chat = token_ids, chat
-        units = [f",{id_}" for id_ in _IDS] if token_ids else [f" {word}" for word in _WORDS.split()]
+    def __init__(self, target: Target, longest: int) -> None:
+        self._token_ids, self._chat = target.token_ids, target.chat
+        units = [f",{id_}" for id_ in _IDS] if target.token_ids else [f" {word}" for word in _WORDS.split()]
         self._units = [unit.encode() for unit in units]
         self._width = len(units[0])
-        self._pool = memoryview(self._draw(Random(seed), _POOL + longest))
-        self._prefix = memoryview(self._draw(Random(nonce), _FRESH) + self._pool)
+        self._pool = memoryview(self._draw(Random(target.seed), _POOL + longest))
+        self._prefix = memoryview(self._draw(Random(target.nonce), _FRESH) + self._pool)
         self._fresh = Random()
 
     def body(self, spec: RequestSpec) -> list[bytes | memoryview]:

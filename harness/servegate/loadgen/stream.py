@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from servegate.client.events import announces_error, gave_up, is_error, output
+from servegate.client.reply import announces_error, gave_up, is_error, output
 
 _LONGEST_LINE = 64 << 20
 _EXCERPT = 16 << 10

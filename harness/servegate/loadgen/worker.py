@@ -89,15 +89,8 @@ class LoadGenerator:
         self._send_report()
 
     def _load(self, batch: Batch) -> None:
-        target = batch.target
-        server = self._server = self._server or ConnectionPool(target, self._backlog)
-        prompts = Prompts(
-            token_ids=target.token_ids,
-            chat=target.chat,
-            seed=target.seed,
-            nonce=target.nonce,
-            longest=max((spec.units for spec in batch.specs), default=0),
-        )
+        server = self._server = self._server or ConnectionPool(batch.target, self._backlog)
+        prompts = Prompts(batch.target, longest=max((spec.units for spec in batch.specs), default=0))
         self._requests = deque((spec, server.request(prompts.body(spec))) for spec in batch.specs)
         self._connections = [None] * min(batch.concurrency, len(batch.specs))
         self._failures = 0

@@ -21,7 +21,7 @@ OWN = "custom"
 
 if TYPE_CHECKING:
     from servegate.gates.accuracy.measurement import Accuracy
-    from servegate.gates.offload.measurement import OffloadProof
+    from servegate.gates.offload.proof import OffloadProof
     from servegate.gates.workloads.measurement import Perf
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from servegate.catalog.cell import Cell
-from servegate.client.reply import RequestError, excerpt
+from servegate.client.reply import RequestError
 from servegate.context import Context
 from servegate.gates.base import Case, Gate, all_cases
 from servegate.gates.baseline import Baseline, baseline_path, load_baseline
@@ -76,7 +76,7 @@ class GateRunner:
                 self._measured[case] = measured = gate.measure(service)
             except RequestError as error:
                 service.watch.check()
-                evidence = excerpt(error.evidence, service.endpoint)
+                evidence = service.endpoint.excerpt(error.evidence)
                 raise fault_error(Verdict.INVALID, f"a request failed: {error}", evidence=evidence) from None
             finally:
                 outcome.activity = None if gate.at_start else service.watch.activity()

@@ -11,8 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from servegate import clock
-from servegate.client.background import start_thread
-from servegate.client.client import Client
+from servegate.client.client import Client, start_thread
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
 from servegate.diagnosis.diagnosis import Diagnosis

@@ -7,7 +7,7 @@ import requests
 from servegate.client.client import route
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.gates.accuracy.client import EvalClient
-from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
@@ -23,7 +23,7 @@ def ask(url, bodies=(PROMPT,), *, beat=lambda: None, timeout=None, concurrency=1
     spec = AccuracyTask(task="gsm8k", concurrency=concurrency, timeout=timeout)
     replies = {}
     job = LmEvalJob(spec=spec, name="short", data=None, output=".")
-    EvalClient(job, Endpoint(url, "stand-in", **endpoint), beat=beat, answered=replies.__setitem__).ask(
+    EvalClient(job, Endpoint(url, "stand-in", **endpoint), beat=beat, answered=replies.__setitem__).run(
         bodies
     )
     return list(replies.values())

@@ -5,9 +5,16 @@ import pytest
 from huggingface_hub import constants
 
 from servegate.config.site import Site
-from servegate.gates.accuracy import arithmetic, gsm8k
-from servegate.gates.accuracy.data import DataUnavailable, prepare_data
-from servegate.gates.accuracy.rows import content_hash, read_rows
+from servegate.gates.accuracy.data import (
+    GSM8K_HASHES,
+    GSM8K_REVISION,
+    DataUnavailable,
+    arithmetic_splits,
+    content_hash,
+    download_gsm8k,
+    prepare_data,
+    read_rows,
+)
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
@@ -25,7 +32,7 @@ PLAIN = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 @pytest.fixture(autouse=True)
 def hub(monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(gsm8k, "_PAUSES", (0, 0, 0))
+    monkeypatch.setattr("servegate.gates.accuracy.data._PAUSES", (0, 0, 0))
     monkeypatch.setenv("HF_TOKEN", "hf_made_up")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
@@ -59,8 +66,8 @@ def parquet(rows):
 
 def test_the_official_files_match_the_pinned_hashes(tmp_path):
     said = []
-    data = prepare(tmp_path, shared_data("gsm8k").parent, said.append)
-    assert (data.folder, said) == (shared_data("gsm8k"), [])
+    folder = prepare(tmp_path, shared_data("gsm8k").parent, said.append)
+    assert (folder, said) == (shared_data("gsm8k"), [])
 
 
 @pytest.mark.parametrize(
@@ -75,13 +82,13 @@ def test_the_official_files_match_the_pinned_hashes(tmp_path):
     ids=["crlf", "bom", "utf-16", "blank lines", "other keys and escapes"],
 )
 def test_how_a_file_was_saved_does_not_change_its_hash(tmp_path, saved):
-    data = prepare(tmp_path, local(tmp_path, saved))
-    assert content_hash(read_rows(data.folder / "test.jsonl")) == content_hash(ROWS)
+    folder = prepare(tmp_path, local(tmp_path, saved))
+    assert content_hash(read_rows(folder / "test.jsonl")) == content_hash(ROWS)
 
 
 def test_local_data_that_is_not_official_runs_and_says_so(tmp_path):
     said = []
-    assert prepare(tmp_path, local(tmp_path), said.append).folder
+    assert prepare(tmp_path, local(tmp_path), said.append)
     assert "not the official gsm8k" in said[0]
 
 
@@ -110,18 +117,18 @@ def test_a_wrong_folder_is_refused_and_never_replaced_by_the_hub(tmp_path):
 
 
 def test_the_hub_is_asked_once_at_the_pinned_revision_and_again_if_the_cache_rots(tmp_path, hub):
-    files = {split: parquet(read_rows(shared_data("gsm8k", f"{split}.jsonl"))) for split in gsm8k.HASHES}
+    files = {split: parquet(read_rows(shared_data("gsm8k", f"{split}.jsonl"))) for split in GSM8K_HASHES}
     with scripted(lambda request: files[request.path.rpartition("/")[2].partition("-")[0]]) as server:
         hub(server.url)
-        folder = prepare(tmp_path).folder
+        folder = prepare(tmp_path)
         prepare(tmp_path)
         assert [request.path for request in server.requests] == [
-            f"/datasets/openai/gsm8k/resolve/{gsm8k.REVISION}/main/{split}-00000-of-00001.parquet"
+            f"/datasets/openai/gsm8k/resolve/{GSM8K_REVISION}/main/{split}-00000-of-00001.parquet"
             for split in files
         ]
         (folder / "test.jsonl").write_text(PLAIN)
         prepare(tmp_path)
-    assert content_hash(read_rows(folder / "test.jsonl")) == gsm8k.HASHES["test"]
+    assert content_hash(read_rows(folder / "test.jsonl")) == GSM8K_HASHES["test"]
 
 
 @pytest.mark.parametrize(
@@ -156,11 +163,11 @@ def test_a_hub_in_trouble_is_asked_again_and_then_is_the_nodes_fault(tmp_path, h
         with pytest.raises(DataUnavailable, match=f"HTTP {status}") as raised:
             prepare(tmp_path)
         assert raised.value.fault.verdict == "node"
-        assert gsm8k.download("test") == ROWS
+        assert download_gsm8k("test") == ROWS
 
 
 def test_the_sums_are_right_distinct_and_never_change():
-    splits = arithmetic.splits()
+    splits = arithmetic_splits()
     rows = splits["test"] + splits["train"]
     assert len({row["question"] for row in rows}) == len(rows)
     for row in rows:

@@ -10,8 +10,7 @@ import psutil
 import pytest
 
 from servegate.client.endpoint import Endpoint
-from servegate.gates.accuracy import arithmetic
-from servegate.gates.accuracy.data import Data
+from servegate.gates.accuracy.data import ARITHMETIC, arithmetic_splits
 from servegate.gates.accuracy.evaluation import Evaluation
 from servegate.gates.accuracy.measurement import read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
@@ -36,8 +35,8 @@ def start(tmp_path):
     started = []
 
     def start(data=None, **settings):
-        spec = AccuracyTask(**{"task": arithmetic.NAME, **settings})
-        started.append(Evaluation(spec, Data("test", data), folder=tmp_path, name="sums"))
+        spec = AccuracyTask(**{"task": ARITHMETIC, **settings})
+        started.append(Evaluation(spec, data, folder=tmp_path, name="sums"))
         return started[-1]
 
     yield start
@@ -47,7 +46,7 @@ def start(tmp_path):
 
 def question_number(request):
     asked = request.body["prompt"].rpartition("Question: ")[2].removesuffix("\nAnswer:")
-    return [row["question"] for row in arithmetic.splits()["test"]].index(asked)
+    return [row["question"] for row in arithmetic_splits()["test"]].index(asked)
 
 
 def test_recorded_answers_get_their_authors_score_and_leave_every_file(start, tmp_path):
@@ -77,7 +76,7 @@ def test_recorded_answers_get_their_authors_score_and_leave_every_file(start, tm
 
 def test_an_early_stop_is_judged_on_the_first_questions_and_not_the_fastest(start, tmp_path):
     overtaken, over = threading.Event(), threading.Event()
-    replies = {0: completion(arithmetic.splits()["test"][0]["answer"]), 1: completion("", "length")}
+    replies = {0: completion(arithmetic_splits()["test"][0]["answer"]), 1: completion("", "length")}
 
     def answer(request):
         number = question_number(request)
@@ -150,9 +149,9 @@ def test_a_worker_that_dies_is_not_the_engines_fault(start, signal, verdict):
 
 def test_the_worker_ends_when_its_parent_is_killed(tmp_path):
     script = (
-        "import pathlib, sys; from servegate.gates.accuracy.evaluation import AccuracyTask, Data, Evaluation;"
+        "import pathlib, sys; from servegate.gates.accuracy.evaluation import AccuracyTask, Evaluation;"
         "spec = AccuracyTask(task='servegate_arithmetic');"
-        "e = Evaluation(spec, Data(''), folder=pathlib.Path(), name='x');"
+        "e = Evaluation(spec, None, folder=pathlib.Path(), name='x');"
         "print(flush=True); sys.stdin.read()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from servegate.client.endpoint import Endpoint
-from servegate.gates.accuracy import gsm8k
-from servegate.gates.accuracy.data import DataUnavailable
-from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.gates.accuracy.data import GSM8K_HASHES, DataUnavailable
+from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
@@ -47,7 +46,7 @@ def evaluate(tmp_path, url=None, *, data=None, **settings):
 def task_file(tmp_path, **config):
     import lm_eval
 
-    files = {split: str(shared_data("gsm8k", f"{split}.jsonl")) for split in gsm8k.HASHES}
+    files = {split: str(shared_data("gsm8k", f"{split}.jsonl")) for split in GSM8K_HASHES}
     stock = {
         "include": str(Path(lm_eval.__file__).parent / "tasks/gsm8k/gsm8k.yaml"),
         "task": "gsm8k_local",
@@ -137,7 +136,7 @@ def test_the_protocol_holds_what_decides_a_score_and_not_the_limit(tmp_path):
         plan, _ = evaluate(tmp_path, server.url, limit=1, **settings)
         longer, _ = evaluate(tmp_path, server.url, limit=2, concurrency=3, **settings)
     assert plan.protocol == longer.protocol
-    assert plan.protocol["data"] == {"questions": gsm8k.HASHES["test"], "examples": gsm8k.HASHES["train"]}
+    assert plan.protocol["data"] == {"questions": GSM8K_HASHES["test"], "examples": GSM8K_HASHES["train"]}
     expected = {
         "task": "gsm8k",
         "shots": 5,

@@ -10,7 +10,7 @@ from servegate.client.endpoint import Endpoint
 from servegate.client.reply import RequestError
 from servegate.errors import InputError
 from servegate.gates.accuracy.client import EvalClient
-from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError
 
@@ -31,7 +31,7 @@ def quick_check(endpoint):
 
 def evaluation(endpoint):
     job = LmEvalJob(spec=AccuracyTask(task="gsm8k"), name="gsm8k", data=None, output=".")
-    EvalClient(job, endpoint, beat=lambda: None, answered=lambda *_: None).ask([BODY])
+    EvalClient(job, endpoint, beat=lambda: None, answered=lambda *_: None).run([BODY])
 
 
 @pytest.fixture

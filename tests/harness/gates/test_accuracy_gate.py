@@ -6,9 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from servegate.catalog.cell import Speculation
-from servegate.gates.accuracy.baseline import TaskBaseline
+from servegate.gates.accuracy.baseline import FLIPS_EACH_WAY, Pair, TaskBaseline, p_value
 from servegate.gates.accuracy.judgement import judge_accuracy
-from servegate.gates.accuracy.paired import FLIPS_EACH_WAY, Pair, p_value
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.baseline import Baseline
 from servegate.record.activity import Counters

@@ -2,18 +2,18 @@ import json
 import re
 from contextlib import contextmanager
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from servegate.catalog.cell import Cell, Model
 from servegate.client.client import Client
 from servegate.client.endpoint import Dialect, Endpoint
-from servegate.gates.offload.measurement import judge_offload
+from servegate.gates.offload.gate import judge_offload
 from servegate.gates.offload.proof import prove_offload
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
+from servegate.serving.service import Service
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch
@@ -28,6 +28,10 @@ TIERS = {
 DEV_MODE = {"VLLM_SERVER_DEV_MODE": "1"}
 
 
+def service_of(*, forced_acceptance=None, **fields):
+    return Service(watch=QuietWatch(), gpus=[], offload=None, forced_acceptance=forced_acceptance, **fields)
+
+
 @contextmanager
 def supervised(dialect, *, told_pool=POOL, **settings):
     cell = Cell(id="m-c", model=Model(name="m", repo="stand-in"), backend=dialect, image="image")
@@ -38,7 +42,7 @@ def supervised(dialect, *, told_pool=POOL, **settings):
         endpoint = Endpoint(
             server.url, server.model, replace(backend.dialect, counter_lag=0.01), context_length=8192
         )
-        yield SimpleNamespace(
+        yield service_of(
             endpoint=endpoint,
             counters=lambda: backend.counters(cell, Client(endpoint).fetch),
             settings={"kv_pool_tokens": told_pool} if told_pool else {},
@@ -46,8 +50,8 @@ def supervised(dialect, *, told_pool=POOL, **settings):
 
 
 def prove(dialect, **settings):
-    with supervised(dialect, **settings) as supervisor:
-        return prove_offload(supervisor, QuietWatch(), 1)
+    with supervised(dialect, **settings) as service:
+        return prove_offload(service, 1)
 
 
 @pytest.mark.parametrize("dialect", TIERS)
@@ -84,12 +88,12 @@ def test_an_answer_that_only_overshoots_further_is_held(again, tokens, held):
         return events({"choices": [{"text": text, "finish_reason": "max_tokens"}], "usage": usage})
 
     with scripted(answer) as server:
-        supervisor = SimpleNamespace(
+        service = service_of(
             endpoint=Endpoint(server.url, "m"),
             counters=lambda: Counters(offload_hits=len(server.requests)),
             settings={"kv_pool_tokens": 256},
         )
-        proof = prove_offload(supervisor, QuietWatch(), 1)
+        proof = prove_offload(service, 1)
     assert proof.answers_held == (proof.prompts if held else 0)
 
 
@@ -139,9 +143,10 @@ def test_under_forced_acceptance_the_one_token_is_the_code_and_not_the_space_bef
         return events({"choices": [choice], "usage": usage})
 
     with scripted(kimi) as server:
-        supervisor = SimpleNamespace(
+        service = service_of(
             endpoint=Endpoint(server.url, "kimi", Dialect()),
             counters=lambda: Counters(offload_hits=len(asked)),
             settings={"kv_pool_tokens": 1000},
+            forced_acceptance=2.5,
         )
-        assert prove_offload(supervisor, QuietWatch(), 1, forced=True).answers_held == held
+        assert prove_offload(service, 1).answers_held == held

@@ -1,7 +1,8 @@
 import pytest
 
 from servegate.gates.baseline import Baseline
-from servegate.gates.offload.measurement import OffloadProof, judge_offload
+from servegate.gates.offload.gate import judge_offload
+from servegate.gates.offload.proof import OffloadProof
 from servegate.gates.perf.spec import FixedLength
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.band import Noise

@@ -33,9 +33,7 @@ def cell_of(**fields):
 
 def replay_of(folder, traces, cell, *, duration=15, tokenizer=TOKENIZER):
     spec = Traces(traces=str(traces), duration=duration)
-    return Replay(
-        spec, 2, cell=cell, site=Site(), seed=42, folder=folder, name="t", gpus=2, tokenizer=tokenizer
-    )
+    return Replay(spec, 2, cell=cell, site=Site(), seed=42, folder=folder, name="t", tokenizer=tokenizer)
 
 
 @contextmanager

@@ -8,11 +8,10 @@ from functools import partial
 from itertools import islice
 
 from servegate import clock
-from servegate.client.background import start_thread
-from servegate.client.client import Body, Client
+from servegate.client.client import Body, Client, start_thread
 from servegate.client.endpoint import Endpoint
-from servegate.client.reply import KEY_ADVICE, Reply, RequestError, excerpt
-from servegate.gates.accuracy.messages import LmEvalJob
+from servegate.client.reply import KEY_ADVICE, Reply, RequestError
+from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 # Longer than any shipped stall limit, so that the watchdog is the one to name a hang.
@@ -26,7 +25,7 @@ _KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_
 
 
 class EvalClient:
-    """Keeps the task's `concurrency` of requests in flight. Callbacks run on the thread that asks."""
+    """Keeps the task's `concurrency` of requests in flight. Callbacks run on the caller's thread."""
 
     def __init__(
         self,
@@ -42,7 +41,7 @@ class EvalClient:
         self._answered = answered
         self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
 
-    def ask(self, bodies: Sequence[Body]) -> None:
+    def run(self, bodies: Sequence[Body]) -> None:
         client = Client(self._endpoint)
         output, over = threading.Event(), threading.Event()
 
@@ -87,7 +86,7 @@ class EvalClient:
         self._answered(index, reply)
 
     def _failed(self, index: int, error: RequestError) -> FaultError:
-        evidence = excerpt(error.evidence, self._endpoint)
+        evidence = self._endpoint.excerpt(error.evidence)
         if not error.refused:
             advice = "A failed request says nothing of accuracy, so there is no score. See the server's log."
             return fault_error(

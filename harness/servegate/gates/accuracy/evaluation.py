@@ -8,10 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from servegate.client.endpoint import Dialect, Endpoint, Watch
-from servegate.gates.accuracy import arithmetic, gsm8k
-from servegate.gates.accuracy.data import Data, DataUnavailable
-from servegate.gates.accuracy.measurement import Accuracy, Answer
-from servegate.gates.accuracy.messages import Graded, LmEvalJob, LmEvalReport, PromptsBuilt
+from servegate.gates.accuracy.data import ARITHMETIC, GSM8K_TASKS, DataUnavailable
+from servegate.gates.accuracy.measurement import (
+    Accuracy,
+    Answer,
+    Graded,
+    LmEvalJob,
+    LmEvalReport,
+    PromptsBuilt,
+)
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
@@ -37,8 +42,8 @@ _ENVIRONMENT = {
 class Evaluation:
     """Starts lm-eval at once, so that its imports and prompts hide behind the server's start."""
 
-    def __init__(self, spec: AccuracyTask, data: Data, *, folder: Path, name: str) -> None:
-        self.needs_wait = spec.task not in (*gsm8k.TASKS, arithmetic.NAME) or spec.filter is not None
+    def __init__(self, spec: AccuracyTask, data: Path | None, *, folder: Path, name: str) -> None:
+        self.needs_wait = spec.task not in (*GSM8K_TASKS, ARITHMETIC) or spec.filter is not None
         """Only the worker can tell that the task and its data are good."""
         self._spec = spec
         self._name = name
@@ -49,7 +54,7 @@ class Evaluation:
         self._error: FaultError | None = None
         self._finished = False
         self._graded: dict[int, Graded] = {}
-        job = LmEvalJob(spec=spec, name=name, data=data.folder, output=self._output)
+        job = LmEvalJob(spec=spec, name=name, data=data, output=self._output)
         try:
             self._output.mkdir(parents=True, exist_ok=True)
             self._worker = Worker("lm-eval's process", _run_lm_eval, job, log=self._log, env=_ENVIRONMENT)
@@ -61,8 +66,15 @@ class Evaluation:
         while not self._finished and self._receive(0):
             pass
 
-    def await_prepared(self, progress: Callable[[str], None]) -> None:
-        self._await_plan(progress)
+    def await_prepared(
+        self, progress: Callable[[str], None], tick: Callable[[], None] = lambda: None
+    ) -> PromptsBuilt:
+        self.check()
+        if self._plan is None:
+            progress(f"preparing {self._name}")
+        self._await(lambda: self._plan is not None, _PREPARE_SECONDS, "build the prompts", tick)
+        assert self._plan
+        return self._plan
 
     def run(self, endpoint: Endpoint, watch: Watch, should_stop_early: StopEarly | None = None) -> Accuracy:
         """Asks the questions. `should_stop_early` gets the answers so far and the planned count."""
@@ -73,7 +85,7 @@ class Evaluation:
 
         try:
             self._check_context(endpoint)
-            plan = self._await_plan(watch.progress, beat_and_check)
+            plan = self.await_prepared(watch.progress, beat_and_check)
             with watch.measuring():
                 # A backend's own dialect may hold a function that cannot be pickled.
                 dialect = Dialect(unsupported=endpoint.dialect.unsupported)
@@ -102,16 +114,6 @@ class Evaluation:
                 f"in the server's context of {endpoint.context_length} tokens",
                 advice=f"Lower accuracy.{self._name}.max_tokens, or raise the server's context length.",
             )
-
-    def _await_plan(
-        self, progress: Callable[[str], None], tick: Callable[[], None] = lambda: None
-    ) -> PromptsBuilt:
-        self.check()
-        if self._plan is None:
-            progress(f"preparing {self._name}")
-        self._await(lambda: self._plan is not None, _PREPARE_SECONDS, "build the prompts", tick)
-        assert self._plan
-        return self._plan
 
     def _await(
         self, reached: Callable[[], bool], seconds: float, what: str, tick: Callable[[], None]

@@ -13,11 +13,9 @@ from servegate.backends.rules.general import CONTEXT_LENGTH, STRING_BOOLEAN, str
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell, Speculation
 from servegate.catalog.spec import Problems
-from servegate.client.stop_strings import stops_work
 from servegate.errors import InputError
-from servegate.gates.accuracy.baseline import TaskBaseline
-from servegate.gates.accuracy.comparison import compare_tasks
-from servegate.gates.accuracy.data import Data, DataUnavailable, prepare_data
+from servegate.gates.accuracy.baseline import TaskBaseline, compare_tasks
+from servegate.gates.accuracy.data import ARITHMETIC, DataUnavailable, prepare_data
 from servegate.gates.accuracy.evaluation import Evaluation
 from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.measurement import Accuracy, read_answers
@@ -62,6 +60,8 @@ def _forced(context: RuleContext) -> Problems:
 
 
 class AccuracyGate(Gate[Accuracy]):
+    """Has lm-eval put one task to the server, and judges the answers."""
+
     name = "accuracy"
     settings_type = dict[str, AccuracyTask]
     measurement_type = Accuracy
@@ -84,7 +84,7 @@ class AccuracyGate(Gate[Accuracy]):
     order = 20
 
     settings: AccuracyTask
-    _data: Data
+    _data: Path | None
     _evaluation: Evaluation | None = None
 
     @classmethod
@@ -121,10 +121,12 @@ class AccuracyGate(Gate[Accuracy]):
             self._evaluation.check()
 
     def measure(self, service: Service) -> Accuracy:
+        from servegate.client.stop_strings import stops_work
+
         spec, endpoint = self.settings, service.endpoint
-        lost = partial(should_stop_early, spec, shortened=self._shortened, baseline=self.stored)
+        stop_early = partial(should_stop_early, spec, shortened=self._shortened, baseline=self.stored)
         accuracy = self._started().run(
-            endpoint, service.watch, lost if "threshold" in self.expected else None
+            endpoint, service.watch, stop_early if "threshold" in self.expected else None
         )
         self._counters = service.watch.activity().counters
         self._answers = answers = read_answers(self.context.folder, accuracy)
@@ -188,13 +190,12 @@ class AccuracyGate(Gate[Accuracy]):
             return None
         task = cell.accuracy[case.name]
         try:
-            return prepare_data(
-                task, data_dir=options.data, site=options.site, progress=lambda _: None
-            ).origin
+            folder = prepare_data(task, data_dir=options.data, site=options.site, progress=lambda _: None)
         except DataUnavailable as error:
             if not task.optional:
                 raise
             return f"{error}; this task is optional"
+        return str(folder or ("generated" if task.task == ARITHMETIC else "as the lm-eval task names it"))
 
     @classmethod
     def restored(cls, cell: Cell, cases: Sequence[Case], folder: Path) -> Cell:

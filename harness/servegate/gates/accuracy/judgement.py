@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from servegate.catalog.cell import Speculation
-from servegate.gates.accuracy.baseline import TaskBaseline
-from servegate.gates.accuracy.measurement import Accuracy, Answer
-from servegate.gates.accuracy.paired import (
+from servegate.gates.accuracy.baseline import (
     ALPHA,
     FEWEST_LOSSES,
+    TaskBaseline,
     compare_answers,
     compare_truncation,
     describe,
@@ -15,6 +14,7 @@ from servegate.gates.accuracy.paired import (
     rests_on_truncated,
     usual_score,
 )
+from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import (
     BROKEN,
@@ -61,7 +61,7 @@ def judge_accuracy(
     task = baseline.entries("accuracy").get(name) if baseline else None
     gate: GateBasis = "none"
     reason = f"score {_score(figure(accuracy.score))} on {_extent(accuracy)}, ungated"
-    doubtful = False
+    below = False
 
     overran = _check_stops(builder, spec, answers, stops_by_token) if output else []
     if accuracy.empty >= accuracy.questions:
@@ -71,9 +71,9 @@ def judge_accuracy(
         comparable = shortened and task and not differences(task.protocol, accuracy.protocol)
         usual = usual_score(task, answers) if task and comparable else None
         threshold = Threshold(spec.threshold, shortened, usual)
-        check = _threshold(builder, threshold, accuracy, review, name)
+        check = _check_threshold(builder, threshold, accuracy, review, name)
         gate, reason = check.gate, check.text
-        doubtful = accuracy.score < spec.threshold - EPSILON
+        below = accuracy.score < spec.threshold - EPSILON
         if shortened:
             builder.notes.append(
                 f"Shortened to {accuracy.planned} of {accuracy.total} questions: this run cannot clear a "
@@ -87,24 +87,23 @@ def judge_accuracy(
         if all(check.verdict is Verdict.PASSED for check in builder.checks):
             text = f"only {accuracy.questions} of {accuracy.planned} questions were answered"
             builder.add(
-                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text),
-                "Run it again with `early_stop: false`.",
+                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text), "Run it again."
             )
 
     if baseline and not task:
         builder.notes.append(f"The baseline has no task `{name}`; add one with `servegate baseline add`.")
     elif task:
-        check = _against(builder, task, accuracy, review)
+        check = _check_baseline(builder, task, accuracy, review)
         reason = f"{reason.removesuffix(', ungated')}; {check.text}"
-        if (check.gate == "baseline" and not doubtful) or gate == "none":
+        if (check.gate == "baseline" and not below) or gate == "none":
             gate = check.gate
     if gate != "baseline" and spec.threshold is None and (cut := review.having([Symptom.CUT], correct=True)):
         builder.notes.append(
             f"The score gives credit for {len(cut)} of {len(answers)} answers that were cut off."
         )
-    held = gate == "baseline" or (bool(spec.threshold) and not doubtful)
+    held = gate == "baseline" or (bool(spec.threshold) and not below)
     _check_degeneracy(builder, review, held or not output)
-    check_speculation(builder, speculation, counters)
+    _check_speculation(builder, speculation, counters)
 
     judgement = builder.close(gate, reason)
     judgement.shortened = shortened
@@ -146,7 +145,7 @@ def _all_empty(builder: JudgementBuilder, review: AnswerReview, gate: GateBasis)
     text = f"all {count} answers are empty" if count else "nothing was answered"
     check = Check(metric="empty", gate=gate, verdict=Verdict.INVALID, text=text, value=count)
     if 2 * len(review.having(DEGENERATE)) > count:
-        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {review.tell(DEGENERATE)}"
+        check.verdict, check.text = Verdict.REGRESSED, f"{text}: {review.describe(DEGENERATE)}"
     builder.add(check, BROKEN if check.verdict is Verdict.REGRESSED else review.remedy(NOT_THE_ENGINES))
 
 
@@ -157,7 +156,7 @@ def _check_degeneracy(builder: JudgementBuilder, review: AnswerReview, held: boo
         return
     most = broken >= FEWEST_LOOPS and at_most(count - broken, count, 0.5) <= ALPHA
     every = count > 1 and len(review.having((Symptom.RUN, Symptom.BLANK))) == count
-    text = review.tell(DEGENERATE)
+    text = review.describe(DEGENERATE)
     if (most or every) and not held:
         check = Check(metric="degenerate", gate="none", verdict=Verdict.REGRESSED, text=text, value=broken)
         builder.add(check, BROKEN)
@@ -165,7 +164,7 @@ def _check_degeneracy(builder: JudgementBuilder, review: AnswerReview, held: boo
         builder.notes.append(f"{text}.")
 
 
-def _threshold(
+def _check_threshold(
     builder: JudgementBuilder, threshold: Threshold, accuracy: Accuracy, review: AnswerReview, name: str
 ) -> Check:
     score, limit = figures(accuracy.score, threshold.score)
@@ -197,11 +196,11 @@ def _threshold(
         advice = review.blame(threshold.score * count - right + looped)
         if threshold.shortened and not met:
             check.text += ", by more than chance explains in a shortened run"
-        if broken := review.tell(DEGENERATE):
+        if broken := review.describe(DEGENERATE):
             check.text += f", but only with credit for broken output: {broken}" if met else f": {broken}"
     elif threshold.missed(right, count):
         check.verdict, advice = Verdict.INVALID, review.remedy(NOT_THE_ENGINES, correct=False)
-        check.text += f"; {review.tell(NOT_THE_ENGINES, correct=False)}, which could explain it"
+        check.text += f"; {review.describe(NOT_THE_ENGINES, correct=False)}, which could explain it"
         if review.having([Symptom.CUT], correct=False):
             check.text += f": raise accuracy.{name}.max_tokens"
     else:
@@ -214,7 +213,7 @@ def _threshold(
     return check
 
 
-def _against(
+def _check_baseline(
     builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, review: AnswerReview
 ) -> Check:
     """Adds the baseline's checks, and gives the one on the score."""
@@ -229,7 +228,7 @@ def _against(
         builder.add(check)
         return check
 
-    broken = review.tell(DEGENERATE)
+    broken = review.describe(DEGENERATE)
     if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
         rise = Check(
             metric="truncated",
@@ -254,7 +253,7 @@ def _against(
         excuses = (Symptom.EMPTY, Symptom.MISREAD)
         if _explain_drop(task, answers, review.having(excuses)):
             check.verdict, advice = Verdict.INVALID, review.remedy(excuses)
-            check.text += f"; {review.tell(excuses)}, which could explain it"
+            check.text += f"; {review.describe(excuses)}, which could explain it"
         elif broken:
             check.text += f"; {broken}"
     elif accuracy.truncated and rests_on_truncated(task, answers):
@@ -296,7 +295,9 @@ def _extent(accuracy: Accuracy) -> str:
     return text
 
 
-def check_speculation(builder: JudgementBuilder, speculation: Speculation | None, counters: Counters) -> None:
+def _check_speculation(
+    builder: JudgementBuilder, speculation: Speculation | None, counters: Counters
+) -> None:
     floors = speculation or Speculation()
     for metric, setting, value, floor in (
         ("acceptance_length", "min_length", counters.acceptance_length, floors.min_length),

@@ -17,10 +17,9 @@ from servegate.client.client import Body
 from servegate.client.endpoint import Endpoint
 from servegate.client.reply import Reply
 from servegate.gates.accuracy.client import EvalClient
-from servegate.gates.accuracy.grader import Grader
-from servegate.gates.accuracy.messages import LmEvalJob, LmEvalReport, PromptsBuilt
-from servegate.gates.accuracy.rows import content_hash
-from servegate.gates.accuracy.task import examples, load_task
+from servegate.gates.accuracy.data import content_hash
+from servegate.gates.accuracy.measurement import LmEvalJob, LmEvalReport, PromptsBuilt
+from servegate.gates.accuracy.task import Grader, examples, load_task
 from servegate.record.masking import Masker
 from servegate.record.verdict import Verdict, fault_error
 
@@ -90,7 +89,7 @@ class LmEvalRun:
             self._report(LmEvalReport(graded=self._grader.grade(instances[index], reply)))
 
         client = EvalClient(self._job, endpoint, beat=lambda: self._report(LmEvalReport()), answered=answered)
-        client.ask([body | {"model": endpoint.model} for body in bodies])
+        client.run([body | {"model": endpoint.model} for body in bodies])
         return texts
 
     def _body(self, instance: Any) -> Body:

@@ -1,13 +1,15 @@
-"""What an evaluation measured."""
+"""What an evaluation measured, and what it and its worker tell each other on the way."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import JsonValue, ValidationError
+from pydantic import BaseModel, JsonValue, ValidationError
 
 from servegate.errors import InputError
+from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.base import Measurement, Record
 from servegate.record.result import Outcome, Provenance
+from servegate.record.verdict import Fault
 
 
 class Answer(Record):
@@ -31,6 +33,8 @@ class Answer(Record):
 
 
 class Accuracy(Measurement):
+    """The score of one task. The answers themselves are in `answers_file`."""
+
     protocol: dict[str, JsonValue]
     """All that decides the prompts and the grading. Not `limit`, which only shortens the run."""
     score: float
@@ -87,3 +91,38 @@ def whole_answers(folder: Path, accuracy: Accuracy) -> list[Answer]:
             f"{accuracy.questions} questions; run the cell again"
         )
     return answers
+
+
+class LmEvalJob(BaseModel):
+    """The task that a worker is started with."""
+
+    spec: AccuracyTask
+    name: str
+    data: Path | None
+    output: Path
+
+
+class PromptsBuilt(BaseModel):
+    """The worker is ready, and waits to be sent an `Endpoint`."""
+
+    protocol: dict[str, JsonValue]
+    planned: int
+    total: int
+
+
+class Graded(BaseModel):
+    """One answer, and whether it is right."""
+
+    answer: Answer
+    correct: dict[str, bool]
+    """By lm-eval filter."""
+
+
+class LmEvalReport(BaseModel):
+    """A message from the worker. With nothing set, it says that tokens are arriving."""
+
+    plan: PromptsBuilt | None = None
+    graded: Graded | None = None
+    fault: Fault | None = None
+    data_unavailable: bool = False
+    finished: bool = False

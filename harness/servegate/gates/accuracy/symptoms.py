@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from decimal import Decimal
 from enum import StrEnum
 
-from servegate.client.stop_strings import goes_on
+from servegate.client.reply import goes_on
 from servegate.gates.accuracy.baseline import ENDING, ending
 from servegate.gates.accuracy.loops import loop_in
 from servegate.gates.accuracy.measurement import Accuracy, Answer
@@ -23,6 +23,13 @@ _OVERRUN = 40
 """Characters that one step of speculative decoding may add after a stop string."""
 _UNREAD = ("", "[invalid]")
 _AMOUNT = re.compile(r"\$?(-?)\$?(\d{1,30}(?:\.\d{1,30})?)\.?")
+
+LOCATE = "Read the wrong answers, then find what changed with `servegate compare` or `servegate bisect`."
+BROKEN = (
+    "More room would not help. Such output points to bad numerics, as in a kernel, the quantisation or "
+    "an all-reduce: try another image or other flags, or `servegate bisect`."
+)
+SAMPLES = 3
 
 
 class Symptom(StrEnum):
@@ -101,14 +108,6 @@ def _amount(text: str) -> Decimal | None:
     return Decimal(found[1] + found[2]) if found else None
 
 
-LOCATE = "Read the wrong answers, then find what changed with `servegate compare` or `servegate bisect`."
-BROKEN = (
-    "More room would not help. Such output points to bad numerics, as in a kernel, the quantisation or "
-    "an all-reduce: try another image or other flags, or `servegate bisect`."
-)
-SAMPLES = 3
-
-
 class AnswerReview:
     """What a run's answers show when they are read, in words for a verdict."""
 
@@ -128,7 +127,7 @@ class AnswerReview:
             one for one, symptom in self._suspects if symptom in symptoms and correct in (None, one.correct)
         ]
 
-    def tell(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> str:
+    def describe(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> str:
         """As in `3 of 50 answers fall into a loop and 2 are empty`, the commonest first."""
         return " and ".join(
             f"{count} of {len(self.answers)} answers {symptom}" if not at else f"{count} {symptom}"

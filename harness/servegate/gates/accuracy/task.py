@@ -1,5 +1,6 @@
-"""Loads the lm-eval task that a cell names, and refuses what cannot be gated. Worker only."""
+"""Loads the lm-eval task that a cell names, refuses what cannot be gated, and grades. Worker only."""
 
+import dataclasses
 import difflib
 import errno
 import functools
@@ -14,17 +15,28 @@ from lm_eval.tasks._yaml_loader import load_yaml
 
 from servegate import bundled
 from servegate.assets.outage import is_outage
-from servegate.gates.accuracy import arithmetic, gsm8k
-from servegate.gates.accuracy.data import DataUnavailable
-from servegate.gates.accuracy.rows import read_rows
+from servegate.client.reply import Reply
+from servegate.gates.accuracy.data import (
+    ARITHMETIC,
+    GSM8K,
+    GSM8K_HASHES,
+    GSM8K_INFERENCEX,
+    GSM8K_REPO,
+    DataUnavailable,
+    arithmetic_splits,
+    read_rows,
+)
+from servegate.gates.accuracy.measurement import Answer, Graded
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 # Indexing lm-eval's thousands of tasks takes longer than all the rest of the start.
 _KNOWN_FILES = {
-    gsm8k.NAME: Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml",
-    **{name: bundled.FIXTURES / "tasks" / f"{name}.yaml" for name in (gsm8k.INFERENCEX, arithmetic.NAME)},
+    GSM8K: Path(lm_eval.tasks.__file__).parent / "gsm8k" / "gsm8k.yaml",
+    **{name: bundled.FIXTURES / "tasks" / f"{name}.yaml" for name in (GSM8K_INFERENCEX, ARITHMETIC)},
 }
+
+_PREFERRED_FILTER = "flexible-extract"
 
 
 def load_task(spec: AccuracyTask, data: Path | None) -> Any:
@@ -57,10 +69,10 @@ def _build(name: str, data: Path | None) -> Any:
     _check_gateable(name, load_yaml(path, resolve_func=False))
     config = load_yaml(path)
     splits = None
-    if name == arithmetic.NAME:
-        splits = arithmetic.splits()
-    elif data and (config.get("dataset_path"), config.get("dataset_name")) == (gsm8k.REPO, "main"):
-        splits = {split: read_rows(data / f"{split}.jsonl") for split in gsm8k.HASHES}
+    if name == ARITHMETIC:
+        splits = arithmetic_splits()
+    elif data and (config.get("dataset_path"), config.get("dataset_name")) == (GSM8K_REPO, "main"):
+        splits = {split: read_rows(data / f"{split}.jsonl") for split in GSM8K_HASHES}
     if splits:
 
         def checked_rows(**_metadata: object) -> Any:
@@ -84,7 +96,7 @@ def _find(name: str) -> Path:
     manager = lm_eval.tasks.TaskManager()
     if name in manager.all_subtasks:
         return Path(manager.task_index[name].yaml_path)
-    names = [*manager.all_subtasks, gsm8k.INFERENCEX, arithmetic.NAME]
+    names = [*manager.all_subtasks, GSM8K_INFERENCEX, ARITHMETIC]
     nearest = " or ".join(difflib.get_close_matches(name.lower(), names, n=3))
     advice = f"Did you mean {nearest}?" if nearest else "`lm_eval ls subtasks` lists the tasks."
     if name in manager.all_tasks:
@@ -133,3 +145,69 @@ def _shots(spec: AccuracyTask, task: Any) -> int:
 
 def examples(task: Any) -> list[dict[str, object]]:
     return list(task.sampler.df) if hasattr(task, "sampler") else []
+
+
+class Grader:
+    """Applies a task's filters and gated metric to one reply at a time, so that a run can end early."""
+
+    def __init__(self, task: Any, spec: AccuracyTask) -> None:
+        self._task = task
+        self._spec = spec
+        self._filters = {ensemble.name: ensemble for ensemble in task._filters}
+        self.filter = self._gated_filter()
+        self.metric = self._gated_metric()
+        self.reasoning_fallback = bool((task.config.metadata or {}).get("reasoning_fallback"))
+
+    def graded_text(self, reply: Reply) -> str:
+        return reply.text or (reply.reasoning if self.reasoning_fallback else "")
+
+    def grade(self, instance: Any, reply: Reply) -> Graded:
+        # lm-eval fills in the instance itself later, for its own files.
+        copy = dataclasses.replace(instance, resps=[self.graded_text(reply)], filtered_resps={})
+        correct = {}
+        for name, ensemble in self._filters.items():
+            ensemble.apply([copy])
+            correct[name] = self._is_correct(copy.doc, copy.filtered_resps[name])
+        question = copy.doc.get("question")
+        answer = Answer(
+            index=copy.doc_id,
+            question=question if isinstance(question, str) else str(self._task.doc_to_text(copy.doc)),
+            target=str(self._task.doc_to_target(copy.doc)).rpartition("#### ")[2],
+            text=reply.text,
+            extracted=str(copy.filtered_resps[self.filter]),
+            correct=correct[self.filter],
+            reasoning=reply.reasoning,
+            past_stop=reply.past_stop or "",
+            finish_reason=reply.finish_reason,
+            prompt_tokens=reply.prompt_tokens,
+            completion_tokens=reply.completion_tokens,
+            truncated=reply.truncated(self._spec.max_tokens),
+            empty=not reply.text.strip(),
+        )
+        return Graded(answer=answer, correct=correct)
+
+    def _is_correct(self, doc: dict[str, Any], extracted: object) -> bool:
+        value = self._task.process_results(doc, [extracted]).get(self.metric)
+        if value not in (0, 1):
+            cause = f"task: {self._spec.task} does not mark answers right or wrong, so it cannot be gated"
+            raise fault_error(Verdict.CONFIG, cause, evidence=f"{self.metric} gave {value!r}")
+        return bool(value)
+
+    def _gated_filter(self) -> str:
+        names: list[str] = list(self._filters)
+        wanted = self._spec.filter
+        if wanted is None:
+            return _PREFERRED_FILTER if _PREFERRED_FILTER in names else names[0]
+        if wanted not in names:
+            (nearest,) = difflib.get_close_matches(wanted, names, n=1, cutoff=0)
+            cause = f"filter: {self._spec.task} has no filter {wanted}, only {', '.join(names)}"
+            raise fault_error(Verdict.CONFIG, cause, advice=f"Did you mean {nearest}?")
+        return wanted
+
+    def _gated_metric(self) -> str:
+        aggregations, higher = self._task.aggregation(), self._task.higher_is_better()
+        for metric, aggregation in aggregations.items():
+            if getattr(aggregation, "__name__", None) in ("mean", "nanmean") and higher.get(metric):
+                return str(metric)
+        cause = f"task: {self._spec.task} is not scored by its share of right answers, so it cannot be gated"
+        raise fault_error(Verdict.CONFIG, cause, evidence=f"its metrics: {', '.join(aggregations)}")

@@ -61,6 +61,8 @@ def restore_task(folder: Path, name: str) -> Path | None:
 
 
 class _Copier:
+    """Copies the files that a task names, and lists in `left` those that it cannot."""
+
     def __init__(self, target: Path, masker: Masker) -> None:
         self.left: list[str] = []
         self._target = target

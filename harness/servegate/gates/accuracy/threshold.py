@@ -4,16 +4,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from servegate.gates.accuracy.baseline import TaskBaseline
+from servegate.gates.accuracy.baseline import ALPHA, TaskBaseline, usual_score
+from servegate.gates.accuracy.data import ARITHMETIC, GSM8K
 from servegate.gates.accuracy.measurement import Answer
-from servegate.gates.accuracy.paired import ALPHA, usual_score
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import DEGENERATE, NOT_THE_ENGINES, symptom_of
 from servegate.gates.judgement import EPSILON
 
+FEWEST_ANSWERS = 30
+NARROW_MISS = 0.05
+"""A run this near its threshold finishes, so that its score is the full score."""
+FALSE_STOP_CHANCE = 1e-6
+UNSORTED = (GSM8K, ARITHMETIC)
+"""Tasks whose first questions are a fair sample. Others may be sorted by subject or difficulty."""
+
 
 @dataclass(frozen=True)
 class Threshold:
+    """The lowest score that passes, and how much a shortened run is forgiven."""
+
     score: float
     shortened: bool = False
     usual: float | None = None
@@ -32,29 +41,9 @@ class Threshold:
 
 def at_most(hits: int, count: int, rate: float) -> float:
     """The binomial chance of so few hits."""
-    if hits >= count or rate <= 0:
-        return 1
-    if rate >= 1:
-        return 0
-    ways = math.lgamma(count + 1)
-    return math.fsum(
-        math.exp(
-            ways
-            - math.lgamma(some + 1)
-            - math.lgamma(count - some + 1)
-            + some * math.log(rate)
-            + (count - some) * math.log1p(-rate)
-        )
-        for some in range(hits + 1)
-    )
+    from scipy.special import bdtr
 
-
-FEWEST_ANSWERS = 30
-NARROW_MISS = 0.05
-"""A run this near its threshold finishes, so that its score is the full score."""
-DOUBT = 1e-6
-UNSORTED = ("gsm8k", "servegate_arithmetic")
-"""Tasks whose first questions are a fair sample. Others may be sorted by subject or difficulty."""
+    return float(bdtr(min(hits, count), count, rate))
 
 
 def should_stop_early(
@@ -79,8 +68,8 @@ def should_stop_early(
         if not spec.task.startswith(UNSORTED):
             return False
         # Short answers come back first, so those in flight are no fair sample: take them all as right.
-        flying = min(spec.concurrency, planned - count)
-        return _log_chance(right + flying, count + flying, bar) < math.log(DOUBT)
+        in_flight = min(spec.concurrency, planned - count)
+        return _log_chance(right + in_flight, count + in_flight, bar) < math.log(FALSE_STOP_CHANCE)
 
     right = sum([answer.correct for answer in answers])
     if not lost(right):

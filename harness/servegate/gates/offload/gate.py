@@ -9,12 +9,20 @@ from typing import TYPE_CHECKING
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
 from servegate.gates.base import Case, Gate, Summary
-from servegate.gates.offload.measurement import CHECKS, OffloadProof, judge_offload
-from servegate.record.judgement import Judgement
+from servegate.gates.judgement import JudgementBuilder
+from servegate.gates.offload.proof import OffloadProof, prove_offload
+from servegate.record.judgement import Check, Judgement
+from servegate.record.verdict import Verdict
 from servegate.text import number
 
 if TYPE_CHECKING:
     from servegate.serving.service import Service
+
+CHECKS = ("host_hits", "answers")
+_ENLARGE = (
+    "Enlarge the tier (offload.gb, offload.dram_share or --hicache-ratio) to a few times the GPU's KV pool, "
+    "on a server that servegate starts. Until then a full tier cannot be told from a disconnected one."
+)
 
 
 class OffloadGate(Gate[OffloadProof]):
@@ -39,11 +47,9 @@ class OffloadGate(Gate[OffloadProof]):
         from servegate.backends.tiers.capacity import tier_tokens
         from servegate.client.client import Client
         from servegate.diagnosis import log
-        from servegate.gates.offload.proof import prove_offload
 
         # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
-        seed, forced = random.getrandbits(64), bool(service.forced_acceptance)
-        proof = prove_offload(service, service.watch, seed, forced=forced)
+        proof = prove_offload(service, random.getrandbits(64))
         proof.tier_tokens = tier_tokens(
             self.cell,
             service.offload,
@@ -61,3 +67,49 @@ class OffloadGate(Gate[OffloadProof]):
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> list[str]:
         """The plan has shown the tier, with the launch."""
         return []
+
+
+def judge_offload(proof: OffloadProof, checks: Collection[str] = CHECKS) -> Judgement:
+    """The host tier must have served the prompts that left the GPU, and served them right."""
+    builder = JudgementBuilder()
+    for problem in proof.problems or ([] if proof.prompts else ["the proof asked nothing"]):
+        builder.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=problem))
+    if not builder.checks and "host_hits" in checks and (why := _may_have_dropped(proof)):
+        builder.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=why), _ENLARGE)
+    if builder.checks:
+        return builder.close("threshold", "")
+
+    hits = Check(metric="host_hits", gate="threshold", verdict=Verdict.PASSED, text="", value=proof.host_hits)
+    advice = "Check in the server's log that the connector loaded, and that its stores succeed."
+    if proof.host_hits is None:
+        hits.verdict, hits.text = Verdict.INVALID, "the host tier's hit counter is unavailable"
+        advice = "Without it nothing shows that the tier worked. Turn the engine's metrics on."
+    elif proof.host_hits > 0:
+        hits.text = f"the host tier's hit counter rose by {proof.host_hits:.0f}"
+    else:
+        hits.verdict = Verdict.REGRESSED
+        hits.text = (
+            f"the host tier never hit: {proof.prompts} prompts were asked again after "
+            f"{proof.pushed_tokens} tokens had pushed them out of the GPU"
+        )
+    if "host_hits" in checks:
+        builder.add(hits, advice)
+    held = Check(
+        metric="answers_held",
+        gate="threshold",
+        verdict=Verdict.PASSED if proof.answers_held >= proof.prompts else Verdict.REGRESSED,
+        text=f"{proof.answers_held} of {proof.prompts} answers held after the reload",
+        value=proof.answers_held,
+        limit=proof.prompts,
+    )
+    if "answers" in checks:
+        builder.add(held, "The tier may give back damaged KV. Check its dtype, block size and chunk size.")
+    return builder.close()
+
+
+def _may_have_dropped(proof: OffloadProof) -> str | None:
+    """A healthy tier that stores every prefill makes room for the push by dropping the prompts."""
+    if proof.host_hits != 0 or proof.tier_tokens is None or proof.tier_tokens >= proof.stored_tokens:
+        return None
+    size = f"it is sure to hold only {proof.tier_tokens}" if proof.tier_tokens else "its size is unknown"
+    return f"the host tier did not hit, but may be too small for {proof.stored_tokens} tokens: {size}"

@@ -1,19 +1,21 @@
 """Shows that a KV offload tier works: fill the cache, push it out of the GPU, ask again."""
 
-import random
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from __future__ import annotations
 
-from pydantic import JsonValue
+import random
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pydantic import Field
 
 from servegate import clock
-from servegate.client.client import Client
-from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import Reply, RequestError, excerpt
-from servegate.gates.offload.measurement import OffloadProof
+from servegate.client.reply import Reply, RequestError
 from servegate.record.activity import Counters
+from servegate.record.base import Measurement
 from servegate.record.verdict import Verdict, fault_error
+
+if TYPE_CHECKING:
+    from servegate.serving.service import Service
 
 _PROMPTS = 4
 # ATOM loads nothing under 8192 tokens back, and checkpoints some models' state only that often.
@@ -30,16 +32,24 @@ _WORDS = (
 )
 
 
-class OffloadServer(Protocol):
-    """What the proof needs of a supervisor."""
+class OffloadProof(Measurement):
+    """What the proof found."""
 
-    @property
-    def endpoint(self) -> Endpoint: ...
+    prompts: int
+    pushed_tokens: int
+    """Tokens sent to push the prompts out of the GPU's cache."""
+    host_hits: float | None
+    """Growth of the host tier's hit counter when they were asked again."""
+    answers_held: int
+    problems: list[str] = Field(default_factory=list)
+    """Why the proof could not be carried out."""
+    stored_tokens: int = 0
+    """All that the proof sent. A smaller tier may have dropped the prompts to make room."""
+    tier_tokens: int | None = None
+    """What the host tier is sure to hold: 0 where its size is unknown, None where nobody looked."""
 
-    @property
-    def settings(self) -> Mapping[str, JsonValue]: ...
-
-    def counters(self) -> Counters: ...
+    def figures(self) -> dict[str, float | None]:
+        return {"host_hits": self.host_hits}
 
 
 @dataclass
@@ -65,57 +75,55 @@ def _agree(one: Reply, other: Reply) -> bool:
     return long.text.startswith(short.text) if overshot and short.text else long.text == short.text
 
 
-def prove_offload(server: OffloadServer, watch: Watch, seed: int, *, forced: bool = False) -> OffloadProof:
-    """`forced`: the acceptance length is forced, so that only an answer's first token is the model's."""
+def prove_offload(service: Service, seed: int) -> OffloadProof:
     try:
-        return _ProofRun(server, watch, seed, forced).run()
+        return _ProofRun(service, seed).run()
     except RequestError as error:
-        watch.check()
-        evidence = excerpt(error.evidence, server.endpoint)
-        raise fault_error(
-            Verdict.INVALID, f"a request of the offload proof failed: {error}", evidence=evidence
-        ) from None
+        service.watch.check()
+        cause = f"a request of the offload proof failed: {error}"
+        raise fault_error(Verdict.INVALID, cause, evidence=service.endpoint.excerpt(error.evidence)) from None
 
 
 class _ProofRun:
     """One run of the proof against one server."""
 
-    def __init__(self, server: OffloadServer, watch: Watch, seed: int, forced: bool) -> None:
+    def __init__(self, service: Service, seed: int) -> None:
+        # Under a forced acceptance length, only an answer's first token is the model's.
+        forced = bool(service.forced_acceptance)
         self._answer_tokens = 1 if forced else _ANSWER_TOKENS
         # Kimi's and DeepSeek's tokenizers keep a space apart from digits, so a lone token would be the space.
         self._question = "As said above, the door code is" + (" " if forced else "")
-        self._server = server
-        self._endpoint = server.endpoint
-        self._client = Client(server.endpoint)
-        self._watch = watch
+        self._service, self._endpoint, self._watch = service, service.endpoint, service.watch
         self._random = random.Random(f"offload {seed}")
-        pool = server.settings.get("kv_pool_tokens")
+        pool = service.settings.get("kv_pool_tokens")
         self._pool = int(pool) if isinstance(pool, int | float) and pool > 0 else None
         self._tokens_per_word = 1.0
         self._pushed = 0
 
     def run(self) -> OffloadProof:
-        if self._server.counters() == Counters():
+        if self._service.counters() == Counters():
             return self._impossible("the engine has no metrics, so nothing can show a hit in the host tier")
         if self._pool is None and self._endpoint.dialect.flush is None:
             return self._impossible(
                 "the size of the GPU's KV pool is unknown, and the engine cannot flush it"
             )
-        self._tokens_per_word = self._prompt_tokens(self._ask(self._words(_SAMPLE_WORDS), 1)) / _SAMPLE_WORDS
+        self._tokens_per_word = (
+            self._prompt_tokens(self._complete(self._words(_SAMPLE_WORDS), 1)) / _SAMPLE_WORDS
+        )
         self._watch.progress("offload proof: filling the cache")
         prompts = [self._fill() for _ in range(_PROMPTS)]
 
         proof = self._impossible("the GPU's cache was not flushed, and the size of its KV pool is unknown")
         if self._flush():
             # vLLM answers 200 even when it reset nothing, so a miss here settles nothing.
-            proof = self._ask_again(prompts)
+            proof = self._resend(prompts)
             if proof.host_hits:
                 return proof
         if self._pool is None:
             return proof
         for pools in _PUSHES:
             self._push(int(pools * self._pool))
-            proof = self._ask_again(prompts)
+            proof = self._resend(prompts)
             if not proof.problems:
                 break
         return proof
@@ -128,14 +136,16 @@ class _ProofRun:
         note = f"The door code is {code}. "
         text = f"{self._words(4)}. {note * 2}\n{self._filler(_PROMPT_TOKENS)}.\n{self._question}"
         # Twice: some tiers store only what was used again, and a cache hit may word its answer differently.
-        replies = [self._ask(text, self._answer_tokens) for _ in range(2)]
+        replies = [self._complete(text, self._answer_tokens) for _ in range(2)]
         return _Prompt(text, code, self._prompt_tokens(replies[0]), replies)
 
     def _flush(self) -> bool:
+        from servegate.client.client import Client
+
         if self._endpoint.dialect.flush is None:
             return False
         try:
-            self._client.command(self._endpoint.dialect.flush, self._watch, timeout=_FLUSH_SECONDS)
+            Client(self._endpoint).command(self._endpoint.dialect.flush, self._watch, timeout=_FLUSH_SECONDS)
         except RequestError:
             return False
         return True
@@ -144,12 +154,12 @@ class _ProofRun:
         goal = self._pushed + tokens
         while self._pushed < goal:
             self._watch.progress(f"offload proof: {self._pushed}/{goal} tokens pushed")
-            self._pushed += self._prompt_tokens(self._ask(self._filler(_FILLER_TOKENS), 1))
+            self._pushed += self._prompt_tokens(self._complete(self._filler(_FILLER_TOKENS), 1))
 
-    def _ask_again(self, prompts: list[_Prompt]) -> OffloadProof:
+    def _resend(self, prompts: list[_Prompt]) -> OffloadProof:
         self._watch.progress("offload proof: asking again")
         before = self._settled_counters()
-        held = sum(prompt.held(self._ask(prompt.text, self._answer_tokens)) for prompt in prompts)
+        held = sum(prompt.held(self._complete(prompt.text, self._answer_tokens)) for prompt in prompts)
         growth = self._settled_counters().since(before)
         asked = sum(prompt.tokens for prompt in prompts)
         proof = OffloadProof(
@@ -169,7 +179,7 @@ class _ProofRun:
             self._watch.beat()
             self._watch.check()
             clock.sleep(min(left, 0.2))
-        return self._server.counters()
+        return self._service.counters()
 
     def _filler(self, tokens: int) -> str:
         """Text that shares no block with any other, and fits both the context and the pool."""
@@ -179,8 +189,8 @@ class _ProofRun:
     def _words(self, count: int) -> str:
         return " ".join(self._random.choices(_WORDS, k=count))
 
-    def _ask(self, prompt: str, max_tokens: int) -> Reply:
-        reply = self._client.complete({"prompt": prompt, "max_tokens": max_tokens}, self._watch)
+    def _complete(self, prompt: str, max_tokens: int) -> Reply:
+        reply = self._service.complete({"prompt": prompt, "max_tokens": max_tokens})
         self._watch.beat()
         return reply
 

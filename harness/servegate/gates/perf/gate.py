@@ -41,6 +41,8 @@ def _token_ids(context: RuleContext) -> Problems:
 
 
 class PerfGate(WorkloadGate):
+    """Its load client starts with `warm_up`, so that it is ready when the server is."""
+
     name = "perf"
     settings_type = dict[str, FixedLength]
     rules = (
@@ -73,7 +75,7 @@ class PerfGate(WorkloadGate):
 
     def profile(self, service: Service) -> bool:
         """One short, unmeasured round of the point's requests, under the engine's profiler."""
-        from servegate.gates.perf.profiler import profiling
+        from servegate.gates.perf.point import profiling
 
         short = {"requests": self.case.concurrency, "warmup": 0, "output": _PROFILED_TOKENS}
         self._point = self._new_point(self.settings.model_copy(update=short), f"{self.case.name}-profiled")

@@ -1,28 +1,37 @@
-"""One fixed-length workload at one concurrency."""
+"""One fixed-length workload at one concurrency: its prompts' calibration, its run and its profile."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from random import Random
 from typing import Any
 
 from pydantic import JsonValue
 
+from servegate.client.client import Client
 from servegate.client.endpoint import Dialect, Endpoint, Watch
+from servegate.client.reply import RequestError
 from servegate.gates.perf import validity
-from servegate.gates.perf.calibration import calibrate
-from servegate.gates.perf.spec import FixedLength, Range, bounds
+from servegate.gates.perf.spec import FixedLength, bounds
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, record_requests
-from servegate.loadgen.messages import RequestRow, Target
+from servegate.loadgen.messages import RequestRow
 from servegate.loadgen.pool import BatchResult, WorkerPool, processes_for, usable_cores
-from servegate.loadgen.prompts import RequestSpec, Scale
-from servegate.record.verdict import Verdict, fault_error
+from servegate.loadgen.prompts import RequestSpec, Scale, Target
+from servegate.record.verdict import FaultError, Verdict, fault_error
 
 CLIENT = "servegate-1"
 """To be raised by any change to prompts or timing after which old figures no longer compare."""
 
 _ERROR_LENGTH = 300
+
+_SHORT, _LONGER = 16, 48
+_REFINEMENTS = 3
+
+_PROFILE_START_SECONDS = 600
+# The engine writes every rank's trace before it answers.
+_PROFILE_STOP_SECONDS = 3600
 
 
 class _ProbeError(Exception):
@@ -52,23 +61,8 @@ class Point:
         self._token_ids = dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
         self._pool: WorkerPool | None = None
 
-    def prepare(self) -> None:
-        """Refuse a workload that the engine cannot take, and start the client's processes."""
-        self._started_pool()
-
-    def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
-        try:
-            self._check_fit(endpoint)
-            return self._measure(self._started_pool(), endpoint, watch)
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        if self._pool:
-            self._pool.close()
-            self._pool = None
-
-    def _started_pool(self) -> WorkerPool:
+    def prepare(self) -> WorkerPool:
+        """Refuse a workload that the engine cannot take, and start the client's processes, once."""
         if self._spec.prompts == "token_ids" and not self._token_ids:
             who = "the chat API" if self._spec.api == "chat" else "this engine"
             raise fault_error(
@@ -79,6 +73,18 @@ class Point:
         if self._pool is None:
             self._pool = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
         return self._pool
+
+    def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
+        try:
+            self._check_fit(endpoint)
+            return self._measure(self.prepare(), endpoint, watch)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+            self._pool = None
 
     def _check_fit(self, endpoint: Endpoint) -> None:
         needed = bounds(self._spec.input)[1] + bounds(self._spec.output)[1]
@@ -137,7 +143,7 @@ class Point:
             problems=problems,
             metrics=metrics(rows, gpus=self._gpus, gaps_ms=result.gaps_ms),
             notes=notes + validity.unstreamed(rows) + validity.bundled(rows),
-            client=validity.readings(rows, result.load_stats),
+            client=validity.client_stats(rows, result.load_stats),
         )
 
     def _hint(self, rows: Sequence[RequestRow]) -> str:
@@ -182,9 +188,7 @@ class Point:
                 "client": CLIENT,
                 "api": self._spec.api,
                 "prompts": "token_ids" if self._token_ids else "text",
-                "input": _length(self._spec.input),
-                "output": _length(self._spec.output),
-                "shared_prefix": self._spec.shared_prefix,
+                **self._spec.model_dump(include={"input", "output", "shared_prefix"}),
                 "requests": self._requests,
                 "warmup": self._warmup,
             },
@@ -193,13 +197,72 @@ class Point:
         )
 
 
-def _length(length: int | Range) -> JsonValue:
-    return {"min": length.min, "max": length.max} if isinstance(length, Range) else length
-
-
 def _redacted(result: BatchResult, endpoint: Endpoint) -> BatchResult:
     """Cut only after redacting, which would miss half a key."""
     for row in result.rows:
         if row.error is not None:
             row.error = " ".join(endpoint.redact(row.error).split())[:_ERROR_LENGTH]
     return result
+
+
+def calibrate(count: Callable[[int], int], shortest: int, longest: int) -> Scale:
+    """Finds how many words make a prompt of a given length. `count` asks the server for one's tokens.
+
+    Two short probes come first, because a guess at the full length could overrun the context.
+    """
+    base = count(_SHORT)
+
+    def through(words: int, tokens: int) -> Scale:
+        slope = (tokens - base) / (words - _SHORT)
+        if slope <= 0:
+            raise fault_error(
+                Verdict.INVALID,
+                "the server's `usage` does not follow the prompt, so no input length can be set",
+                evidence=f"{base} prompt tokens for {_SHORT} words, {tokens} for {words}",
+            )
+        return Scale(slope, base - slope * _SHORT)
+
+    scale = through(_LONGER, count(_LONGER))
+    tried = {_LONGER}
+    for _ in range(_REFINEMENTS):
+        words = scale.units(longest)
+        if words < _LONGER or words in tried:
+            break
+        tried.add(words)
+        scale = through(words, count(words))
+    if scale.units(shortest) < 1:
+        raise fault_error(
+            Verdict.CONFIG,
+            f"an input of {shortest} tokens is too short: the server adds {scale.offset:.0f} to every prompt",
+            advice="Raise `input`, or use `api: completions`, which has no chat template.",
+        )
+    return scale
+
+
+@contextmanager
+def profiling(endpoint: Endpoint, watch: Watch) -> Iterator[None]:
+    """Traces the block's kernels, by the routes that vLLM, SGLang and ATOM share. Raises `FaultError`."""
+    _call_profiler(endpoint, watch, "start", _PROFILE_START_SECONDS)
+    try:
+        yield
+    except Exception:
+        # A profiler left running would slow whatever is measured next. Ctrl-C does not wait for it.
+        with suppress(FaultError):
+            _call_profiler(endpoint, watch, "stop", _PROFILE_STOP_SECONDS)
+        raise
+    watch.progress("writing the kernel trace")
+    _call_profiler(endpoint, watch, "stop", _PROFILE_STOP_SECONDS)
+
+
+def _call_profiler(endpoint: Endpoint, watch: Watch, action: str, timeout: float) -> None:
+    path = f"/{action}_profile"
+    try:
+        Client(endpoint).command(path, watch, timeout=timeout)
+    except RequestError as error:
+        watch.check()
+        raise fault_error(
+            Verdict.CONFIG if error.refused else Verdict.INVALID,
+            f"the profiler did not {action}: {path}: {error}",
+            evidence=endpoint.excerpt(error.evidence),
+            advice="The engine must be started with its profiler on." if error.refused else "",
+        ) from None

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from servegate.gates.perf.calibration import tolerance
 from servegate.gates.workloads.metrics import peak_concurrency, seconds
 from servegate.loadgen.messages import ClientLoadStats, RequestRow
 from servegate.loadgen.prompts import Scale
@@ -33,7 +32,7 @@ def wrong_lengths(rows: Sequence[RequestRow], text: Scale | None, overshoot: int
         (row.asked_input, row.input_tokens)
         for row in good
         if row.asked_input is not None
-        and abs(row.input_tokens - row.asked_input) > (tolerance(row.asked_input, text) if text else 0)
+        and abs(row.input_tokens - row.asked_input) > (_tolerance(row.asked_input, text) if text else 0)
     ]
     outputs = [
         (row.asked_output, row.output_tokens)
@@ -49,6 +48,11 @@ def wrong_lengths(rows: Sequence[RequestRow], text: Scale | None, overshoot: int
         )
         if wrong
     ]
+
+
+def _tolerance(tokens: int, scale: Scale) -> float:
+    """By how much a text prompt may miss its length: a word is not always the same number of tokens."""
+    return max(2, scale.slope, tokens / 100)
 
 
 def too_few(planned: int, concurrency: int) -> list[str]:
@@ -83,7 +87,7 @@ def bundled(rows: Sequence[RequestRow]) -> list[str]:
     ]
 
 
-def readings(rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]) -> dict[str, float]:
+def client_stats(rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]) -> dict[str, float]:
     """The client's own load and timing error. Of several processes, the worst counts."""
     window = seconds(rows)
     return {

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class QuickCheckGate(Gate[Measurement]):
+    """It stores no measurement: a server that fails it raises."""
+
     name = "quick_check"
     marker = "accuracy"
     settings_type = bool

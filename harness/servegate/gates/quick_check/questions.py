@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from servegate.backends.base import Requested
 from servegate.client.client import Body, Client, chat_body
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import KEY_ADVICE, Reply, RequestError, excerpt
+from servegate.client.reply import KEY_ADVICE, Reply, RequestError
 from servegate.client.stop_strings import PromptClient, try_stop_strings
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
@@ -58,7 +58,7 @@ class _QuickCheck:
 
     def basics(self) -> None:
         with self._requests_of("17 + 25"):
-            reply = self._prompts.ask(f"{_EXAMPLES}Question: {_SUM}\nAnswer:")
+            reply = self._prompts.complete(f"{_EXAMPLES}Question: {_SUM}\nAnswer:")
         if not reply.streamed:
             raise self._failed("streaming", "a streamed request was answered in one piece")
         if not reply.prompt_tokens or not reply.completion_tokens:
@@ -84,7 +84,7 @@ class _QuickCheck:
             raise self._failed("stop", f"the reply went on past the stop string {result.stop!r}", result.text)
 
     def reasoning(self) -> None:
-        reply = self._ask("reasoning", self._chat(_SUM))
+        reply = self._complete("reasoning", self._chat(_SUM))
         if _THINK_TAG.search(reply.text):
             raise self._failed("reasoning", "think tags are left in the answer", reply.text)
         if reply.reasoning and not reply.text.strip() and not reply.truncated(self._chat_tokens):
@@ -96,13 +96,13 @@ class _QuickCheck:
         body = self._chat(_RIDDLE)
         body["chat_template_kwargs"] = {"thinking": True, "enable_thinking": True}
         body["max_tokens"] = min(_THOUGHT_TOKENS, self._chat_tokens)
-        reply = self._ask("reasoning", body)
+        reply = self._complete("reasoning", body)
         if not reply.reasoning.strip():
             raise self._failed("reasoning", "a parser is set, but no reasoning field came", reply.text)
 
     def tool_call(self) -> None:
         body = self._chat(f"What is the weather in Paris? Use the {_TOOL_NAME} tool.")
-        reply = self._ask("tool call", body | {"tools": [_TOOL], "tool_choice": "auto"})
+        reply = self._complete("tool call", body | {"tools": [_TOOL], "tool_choice": "auto"})
         if not reply.tool_calls:
             raise self._failed(
                 "tool call", "a parser is set, but no call came", reply.text or reply.reasoning
@@ -125,7 +125,7 @@ class _QuickCheck:
     def _chat(self, question: str) -> Body:
         return chat_body(question) | {"max_tokens": self._chat_tokens}
 
-    def _ask(self, check: str, body: Body) -> Reply:
+    def _complete(self, check: str, body: Body) -> Reply:
         with self._requests_of(check):
             return self._client.complete(body, self._watch)
 
@@ -138,13 +138,13 @@ class _QuickCheck:
             self._watch.check()
             if not error.unauthorized:
                 raise self._failed(check, f"the request failed: {error}", error.evidence) from None
-            cause, evidence = f"quick check: {error}", excerpt(error.evidence, self._endpoint)
+            cause, evidence = f"quick check: {error}", self._endpoint.excerpt(error.evidence)
             raise fault_error(Verdict.CONFIG, cause, evidence=evidence, advice=KEY_ADVICE) from None
 
     def _failed(self, check: str, what: str, evidence: str = "") -> FaultError:
         return fault_error(
             Verdict.REGRESSED,
             f"quick check, {check}: {what}",
-            evidence=excerpt(" ".join(evidence.split()), self._endpoint),
+            evidence=self._endpoint.excerpt(" ".join(evidence.split())),
             advice="Nothing longer was run. `servegate serve CELL` leaves the server up to try by hand.",
         )

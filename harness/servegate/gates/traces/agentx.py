@@ -85,8 +85,9 @@ def arguments(
 
 
 class AgentX:
+    """Runs it from an environment of its own, which is installed on first use."""
+
     def __init__(self, site: Site, progress: Callable[[str], None]) -> None:
-        """Installs it on first use."""
         python = "3.13" if sys.version_info >= (3, 14) else None
         self._python = environment(site, "agentx", [REQUIREMENT], progress, python=python) / "python"
         self._site = site

@@ -8,7 +8,7 @@ from servegate.catalog.cell import Cell
 from servegate.gates.traces.spec import Traces
 from servegate.gates.traces.weka import Trace, read_traces
 from servegate.record.verdict import Verdict, fault_error
-from servegate.text import nearest
+from servegate.text import counted, nearest
 
 _RELEASES = (
     "062126",
@@ -40,6 +40,8 @@ class Figures:
 
 @dataclass(frozen=True)
 class TraceFigures:
+    """Of a file or folder of traces."""
+
     traces: tuple[Figures, ...]
     sha256: str
     """Of their content, whatever the files' names and layout."""
@@ -63,7 +65,7 @@ class TraceFigures:
     def __str__(self) -> str:
         share = f" ({self.hit_blocks / self.total_blocks:.1%})" if self.total_blocks else ""
         return (
-            f"{len(self.traces)} trace{'s' if len(self.traces) > 1 else ''}, {self.requests} requests, "
+            f"{counted(len(self.traces), 'trace')}, {self.requests} requests, "
             f"peak context {self.peak_context}, "
             f"possible hits {self.hit_blocks} / {self.total_blocks} blocks{share}"
         )

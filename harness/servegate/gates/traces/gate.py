@@ -36,7 +36,10 @@ def _corpus_context(context: RuleContext) -> Problems:
 
 
 class TracesGate(WorkloadGate):
+    """Has AgentX replay the traces, where `PerfGate` uses our own load client."""
+
     name = "traces"
+    agentic = True
     settings_type = dict[str, Traces]
     rules = (Rule("corpus_context", "Dropping the longest traces changes the workload", _corpus_context),)
 
@@ -90,7 +93,6 @@ class TracesGate(WorkloadGate):
             seed=self.context.options.seed,
             folder=self.context.folder,
             name=self.case.name,
-            gpus=self.cell.gpus.count,
             tokenizer=self.settings.tokenizer or str(self.weights or self.cell.model.repo),
         )
 

@@ -10,16 +10,14 @@ from pathlib import Path
 from servegate.assets import weights
 from servegate.backends.launch import Checkpoint
 from servegate.catalog.cell import Cell
-from servegate.client.background import run_watched
-from servegate.client.client import Client
+from servegate.client.client import Client, run_watched
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.config.site import Site
 from servegate.diagnosis import log
-from servegate.gates.traces import agentx, corpus, soundness, tap
+from servegate.gates.traces import agentx, corpus, tap, validity
 from servegate.gates.traces.agentx import AgentX
-from servegate.gates.traces.records import read_records
+from servegate.gates.traces.records import Traffic, read_records
 from servegate.gates.traces.spec import Traces
-from servegate.gates.traces.traffic import Traffic
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests
 from servegate.record.masking import Masker
@@ -50,11 +48,10 @@ class Replay:
         seed: int,
         folder: Path,
         name: str,
-        gpus: int,
         tokenizer: str,
     ) -> None:
         self._spec, self._concurrency, self._cell, self._site = spec, concurrency, cell, site
-        self._seed, self._gpus = seed, gpus
+        self._seed = seed
         self._cell_folder, self._subfolder = folder.absolute(), f"perf/{name}-c{concurrency}"
         self._folder = self._cell_folder / self._subfolder
         self._log = self._folder / "agentx.log"
@@ -64,10 +61,10 @@ class Replay:
 
     def prepare(self, progress: Callable[[str], None]) -> None:
         """All that needs no server: check the traces, install AgentX, and load the tokenizer."""
-        self._set_up(progress)
+        self._install(progress)
         self._fetch(progress)
 
-    def _set_up(self, progress: Callable[[str], None]) -> None:
+    def _install(self, progress: Callable[[str], None]) -> None:
         backend = backend_for(self._cell)
         if "ignore_eos" in backend.dialect.unsupported:
             cause = f"a trace replay needs `ignore_eos`, which the {self._cell.backend} backend refuses"
@@ -101,7 +98,7 @@ class Replay:
 
     def _replay(self, endpoint: Endpoint, watch: Watch) -> Perf:
         if self._agentx is None:
-            run_watched(watch, lambda: self._set_up(watch.progress), beat=True)
+            run_watched(watch, lambda: self._install(watch.progress), beat=True)
         if not Path(self._tokenizer).is_dir():
             run_watched(watch, lambda: self._fetch(watch.progress), beat=True)
         assert self._agentx
@@ -137,9 +134,6 @@ class Replay:
             verdict = Verdict.NODE if ended.lost else Verdict.CONFIG
             raise self._failure(verdict, ended.lost or "AgentX ended before it sent a request")
         return self._perf(traffic, ended, dropped)
-
-    def close(self) -> None:
-        """Nothing outlives `run`."""
 
     def _check_fit(self, context_length: int | None) -> None:
         if self._figures and context_length:
@@ -213,12 +207,12 @@ class Replay:
     def _perf(self, traffic: Traffic, ended: Exit, dropped: int | None) -> Perf:
         records = read_records(self._folder)
         rows = records.rows
-        problems = soundness.problems(records, traffic, self._spec.duration)
+        problems = validity.problems(records, traffic, self._spec.duration)
         if ended.code != 0 or not records.summarized:
             problems.append(
                 f"AgentX did not finish (exit code {ended.code}): see {self._subfolder}/agentx.log"
             )
-        figures = metrics(rows, gpus=self._gpus, gaps_ms=records.gaps_ms)
+        figures = metrics(rows, gpus=self._cell.gpus.count, gaps_ms=records.gaps_ms)
         if any(row.error is None for row in rows) and records.theoretical_hit_rate is not None:
             figures["theoretical_hit_rate"] = records.theoretical_hit_rate
         departures = self._departures(dropped)
@@ -247,7 +241,7 @@ class Replay:
             agentic=True,
             metrics=figures,
             problems=problems,
-            notes=comparison + soundness.notes(records, traffic),
+            notes=comparison + validity.notes(records, traffic),
             comparable=not departures,
             client={name: value for name, value in client.items() if value is not None},
         )

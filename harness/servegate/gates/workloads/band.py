@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
+from servegate.text import counted
+
 FIXED_BANDS = {"output_tok_s": 0.10, "median_ttft_ms": 0.25, "median_tpot_ms": 0.10}
 """The gated metrics, each with its band where the noise is unknown. A wider band is "too noisy"."""
 SMALLEST_DROP = 0.03
@@ -55,6 +57,8 @@ class Noise:
 
 @dataclass(frozen=True)
 class Band:
+    """The values around a baseline's mean that noise can explain."""
+
     reference: float
     worse: float
     """The last value that passes."""
@@ -78,7 +82,7 @@ def band(metric: str, values: Collection[float], noise: Noise, points: int) -> B
         reach, basis = fixed, "a fixed band, as the baseline has one run"
     else:
         reach = spread * t_quantile(noise.degrees, 1 - CELL_ALPHA / (max(1, points) * len(FIXED_BANDS)))
-        basis = f"from {noise.sd:.1%} noise over {len(values)} run{'s' * (len(values) > 1)}"
+        basis = f"from {noise.sd:.1%} noise over {counted(len(values), 'run')}"
         # Student's t is so wide here that a second run would blind a gate that worked with one.
         if noise.degrees < FEW_DEGREES and reach > (capped := max(fixed, FEW_DEGREES_SPREADS * spread)):
             reach = capped

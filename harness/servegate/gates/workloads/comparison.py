@@ -31,6 +31,8 @@ Rows = dict[str, NDArray[np.float64]]
 
 
 class MetricDelta(NamedTuple):
+    """One metric on both sides."""
+
     metric: str
     before: float
     after: float

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, ClassVar, get_args
 
 from servegate.catalog.cell import Cell
 from servegate.gates.base import Case, Gate, Runs, Summary
@@ -56,6 +56,7 @@ class WorkloadGate(Gate[Perf]):
     test = "tests/perf/test_perf.py::test_perf"
     order = 40
     timed = True
+    agentic: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
@@ -79,7 +80,7 @@ class WorkloadGate(Gate[Perf]):
     def cases(cls, cell: Cell) -> Iterator[Case]:
         for name, load in cls.workloads(cell).items():
             for level in load.concurrency:
-                yield Case(cls.name, name, level, hasattr(load, "traces"), cls.seconds(load, level), level)
+                yield Case(cls.name, name, level, cls.agentic, cls.seconds(load, level), level)
 
     def lacking_limit(self) -> str | None:
         limits = [*self.settings.at_least.values(), *self.settings.at_most.values()]

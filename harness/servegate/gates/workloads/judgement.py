@@ -116,7 +116,7 @@ def _check_baseline(
             continue
         noise = Noise.pooled(point.values(metric) for point in baseline.entries("perf").values())
         edges = band(metric, values.values(), noise, points)
-        check = _against(builder, metric, value, edges)
+        check = _check_band(builder, metric, value, edges)
         change = value / edges.reference - 1
         changes.append(f"{metric} {change:+.1%} ({'fixed ' * edges.fixed}band {edges.width:.0%})")
         if check.gate == "inconclusive":
@@ -134,7 +134,7 @@ def _check_baseline(
     return "baseline", f"no worse than the baseline: {summary}"
 
 
-def _against(builder: JudgementBuilder, metric: str, value: float, edges: Band) -> Check:
+def _check_band(builder: JudgementBuilder, metric: str, value: float, edges: Band) -> Check:
     sign = 1 if higher_is_better(metric) else -1
     change = value / edges.reference - 1
     moved = (

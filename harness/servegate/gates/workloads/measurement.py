@@ -13,6 +13,8 @@ from servegate.record.result import Outcome, Provenance
 
 
 class Perf(Measurement):
+    """One workload at one concurrency."""
+
     protocol: dict[str, JsonValue]
     """The workload and the client: all that must be equal before two points are compared."""
     concurrency: int

@@ -38,7 +38,7 @@ def record_requests(rows: Sequence[RequestRow], folder: Path, subfolder: str, **
 
 
 def metrics(rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] = ()) -> dict[str, float]:
-    """Keyed as `catalog.perf.METRICS`, without those that the rows cannot give.
+    """Keyed as `spec.METRICS`, without those that the rows cannot give.
 
     `gaps_ms` are the times between chunks. Failed requests add to the window and the error rate alone.
     """

@@ -2,8 +2,7 @@
 
 from servegate.diagnosis.log import clip
 from servegate.gates.traces.agentx import IDLE_CAP
-from servegate.gates.traces.records import Records
-from servegate.gates.traces.traffic import Traffic
+from servegate.gates.traces.records import Records, Traffic
 
 _ERROR_SHARE = 0.10
 _OVERFLOW_SHARE = 0.01

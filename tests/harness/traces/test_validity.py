@@ -6,9 +6,8 @@ from pathlib import Path
 import pytest
 
 from servegate.client.endpoint import Endpoint
-from servegate.gates.traces import agentx, soundness
-from servegate.gates.traces.records import read_records
-from servegate.gates.traces.traffic import Tally, Traffic
+from servegate.gates.traces import agentx, validity
+from servegate.gates.traces.records import Tally, Traffic, read_records
 
 BEGAN = 1000
 
@@ -36,7 +35,7 @@ def judge(tmp_path):
         (tmp_path / "profile_export_aiperf.json").write_text(json.dumps(summary or {}))
         tally = Tally(**{"sent": len(lines), "done": len(lines)} | profiled)
         traffic = Traffic(warmup or Tally(), tally, True, BEGAN, BEGAN + 100, BEGAN + tokens)
-        return "; ".join(soundness.problems(read_records(tmp_path), traffic, 100))
+        return "; ".join(validity.problems(read_records(tmp_path), traffic, 100))
 
     return judge
 
@@ -59,7 +58,7 @@ def test_a_trace_that_plays_again_is_noted_beside_the_hit_rates(tmp_path, judge)
         for line, (_, trace, play) in zip(lines, plays, strict=True):
             line["metadata"] |= {"conversation_id": trace, "x_correlation_id": play}
         judge(lines)
-        return "".join(soundness.notes(read_records(tmp_path), Traffic()))
+        return "".join(validity.notes(read_records(tmp_path), Traffic()))
 
     assert notes(("warmup", "a", "1"), ("profiling", "a", "1"), ("profiling", "b", "2")) == ""
     assert "1 of the traces played more than once" in notes(("warmup", "a", "1"), ("profiling", "a", "2"))
