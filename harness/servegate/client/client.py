@@ -1,4 +1,4 @@
-"""The HTTP client for every request to a server but those of the load generator."""
+"""The HTTP client for every request to a server but those of the load generator and of an evaluation."""
 
 import logging
 import math
@@ -41,23 +41,18 @@ class Client:
 
     def complete(self, body: Body, watch: Watch) -> Reply:
         """Streams one greedy generation, and checks `watch` meanwhile. Raises `RequestError`."""
-        return run_watched(
-            watch,
-            lambda: self.stream(self.greedy(body), watch.beat, _GENERATION_SECONDS + 1),
-            timeout=_GENERATION_SECONDS,
-        )
+        body = streamed(self.greedy(body), self.endpoint)
 
-    def stream(self, body: Body, on_output: Callable[[], None], timeout: float | None = None) -> Reply:
-        """Blocks until the reply is whole. `timeout` bounds a silence. Raises `RequestError`."""
-        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        body = {name: value for name, value in body.items() if name not in self.endpoint.dialect.unsupported}
-        with self._post(route(body), body, timeout) as response:
-            reader = ReplyReader(response.status_code)
-            # iter_content would wait for the end of a stream that is not sent in chunks.
-            while not reader.done and (data := response.raw.read1(65536, decode_content=True)):
-                if reader.feed(data):
-                    on_output()
-            return reader.finish()
+        def stream() -> Reply:
+            with self._post(route(body), body, _GENERATION_SECONDS + 1) as response:
+                reader = ReplyReader(response.status_code)
+                # iter_content would wait for the end of a stream that is not sent in chunks.
+                while not reader.done and (data := response.raw.read1(65536, decode_content=True)):
+                    if reader.feed(data):
+                        watch.beat()
+                return reader.finish()
+
+        return run_watched(watch, stream, timeout=_GENERATION_SECONDS)
 
     def command(self, path: str, watch: Watch, *, timeout: float) -> None:
         """POSTs to a control route. No tokens flow meanwhile, so only `timeout` calls it too slow."""
@@ -118,14 +113,14 @@ class Client:
         return {"model": self.endpoint.model, "temperature": 0, **body}
 
     @contextmanager
-    def _post(self, path: str, body: Body | None, timeout: float | None) -> Iterator[requests.Response]:
+    def _post(self, path: str, body: Body | None, timeout: float) -> Iterator[requests.Response]:
         try:
             with self._send(
                 "POST", path, json=body, timeout=timeout, stream=True, allow_redirects=False
             ) as response:
                 yield response
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            raise RequestError("the connection broke", evidence=f"{type(error).__name__}: {error}") from None
+            raise RequestError.broken(error) from None
 
     @contextmanager
     def _send(self, method: str, path: str, **options: Any) -> Iterator[requests.Response]:
@@ -152,6 +147,11 @@ class _TlsAdapter(HTTPAdapter):
 
 def route(body: Body) -> str:
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+
+def streamed(body: Body, endpoint: Endpoint) -> Body:
+    body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    return {name: value for name, value in body.items() if name not in endpoint.dialect.unsupported}
 
 
 def chat_body(message: str) -> Body:

@@ -28,6 +28,10 @@ class RequestError(Exception):
         self.status = status
         self.evidence = " ".join(evidence.split())
 
+    @classmethod
+    def broken(cls, error: Exception) -> "RequestError":
+        return cls("the connection broke", evidence=f"{type(error).__name__}: {error}")
+
     @property
     def refused(self) -> bool:
         """The server objects to the request itself, and is not merely busy."""

@@ -1,16 +1,20 @@
-"""Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
+"""Streams an evaluation's requests. The first one that fails ends them all. Worker only.
 
+It shares `Client`'s request and reader, but not its transport: a thread for each request cannot keep up
+with a few hundred streams.
+"""
+
+import asyncio
 import re
-import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
-from functools import partial
-from itertools import islice
+import time
+from collections.abc import Callable, Iterator, Sequence
 
-from servegate import clock
-from servegate.client.client import Body, Client, start_thread
+import aiohttp
+
+from servegate.client.client import Body, route, streamed
 from servegate.client.endpoint import Endpoint
-from servegate.client.reply import KEY_ADVICE, Reply, RequestError
+from servegate.client.reply import KEY_ADVICE, Reply, ReplyReader, RequestError
+from servegate.client.tls import tls_context
 from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
@@ -25,7 +29,7 @@ _KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_
 
 
 class EvalClient:
-    """Keeps the task's `concurrency` of requests in flight. Callbacks run on the caller's thread."""
+    """Keeps the task's `concurrency` of requests in flight."""
 
     def __init__(
         self,
@@ -40,50 +44,57 @@ class EvalClient:
         self._beat = beat
         self._answered = answered
         self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
+        self._last_beat = 0.0
 
     def run(self, bodies: Sequence[Body]) -> None:
-        client = Client(self._endpoint)
-        output, over = threading.Event(), threading.Event()
+        try:
+            asyncio.run(self._send_all(bodies))
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
 
-        def on_output() -> None:
-            if over.is_set():
-                raise CancelledError
-            output.set()
-
+    async def _send_all(self, bodies: Sequence[Body]) -> None:
+        tls = tls_context() if self._endpoint.url.lower().startswith("https:") else True
+        session = aiohttp.ClientSession(
+            # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
+            headers=self._endpoint.headers,
+            timeout=aiohttp.ClientTimeout(),
+        )
         waiting = enumerate(bodies)
-        running: dict[Future[Reply], tuple[int, float]] = {}
-        try:
-            while True:
-                for index, body in islice(waiting, self._job.spec.concurrency - len(running)):
-                    future = start_thread(partial(client.stream, body, on_output))
-                    running[future] = index, clock.monotonic() + self._timeout
-                if not running:
-                    return
-                wait(running, _BEAT_SECONDS, FIRST_COMPLETED)
-                if output.is_set():
-                    output.clear()
-                    self._beat()
-                for future, (index, deadline) in list(running.items()):
-                    if future.done():
-                        del running[future]
-                        self._finish(index, bodies[index], future)
-                    elif clock.monotonic() > deadline:
-                        raise fault_error(
-                            Verdict.INVALID,
-                            f"question {index} got no whole answer within {self._timeout:g} s",
-                            advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
-                        )
-        finally:
-            over.set()
+        async with session, asyncio.TaskGroup() as group:
+            for _ in range(min(self._job.spec.concurrency, len(bodies))):
+                group.create_task(self._run_slot(session, waiting))
 
-    def _finish(self, index: int, body: Body, future: Future[Reply]) -> None:
-        try:
-            reply = future.result()
-        except RequestError as error:
-            raise self._failed(index, error) from None
-        _split_thought(reply, body)
-        _cut_at_stop(reply, body)
-        self._answered(index, reply)
+    async def _run_slot(self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Body]]) -> None:
+        for index, body in waiting:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    reply = await self._complete(session, body)
+            except RequestError as error:
+                raise self._failed(index, error) from None
+            except aiohttp.ClientError as error:
+                raise self._failed(index, RequestError.broken(error)) from None
+            except TimeoutError:
+                raise fault_error(
+                    Verdict.INVALID,
+                    f"question {index} got no whole answer within {self._timeout:g} s",
+                    advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
+                ) from None
+            _split_thought(reply, body)
+            _cut_at_stop(reply, body)
+            self._answered(index, reply)
+
+    async def _complete(self, session: aiohttp.ClientSession, body: Body) -> Reply:
+        url = self._endpoint.url + route(body)
+        async with session.post(url, json=streamed(body, self._endpoint), allow_redirects=False) as response:
+            reader = ReplyReader(response.status)
+            async for data in response.content.iter_any():
+                if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
+                    self._last_beat = time.monotonic()
+                    self._beat()
+                if reader.done:
+                    break
+            return reader.finish()
 
     def _failed(self, index: int, error: RequestError) -> FaultError:
         evidence = self._endpoint.excerpt(error.evidence)
