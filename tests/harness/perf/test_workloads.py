@@ -137,3 +137,18 @@ def test_too_few_requests_for_the_concurrency_is_a_problem(tmp_path):
         perf = run_point(server.url, tmp_path, streams=8, requests=3)
     assert server_problems(perf) == ["concurrency 8 cannot be reached with 3 requests: raise `requests`"]
     assert perf.client["peak_concurrency"] <= 3
+
+
+def test_the_protocol_is_the_one_that_stored_baselines_hold(tmp_path):
+    with serve() as server:
+        perf = run_point(server.url, tmp_path, input={"min": 32, "max": 64})
+    assert perf.protocol == {
+        "client": "servegate-1",
+        "api": "completions",
+        "prompts": "token_ids",
+        "input": {"min": 32, "max": 64},
+        "output": 4,
+        "shared_prefix": 0,
+        "requests": 6,
+        "warmup": 0,
+    }

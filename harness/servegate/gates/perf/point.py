@@ -13,7 +13,7 @@ from servegate.client.client import Client
 from servegate.client.endpoint import Dialect, Endpoint, Watch
 from servegate.client.reply import RequestError
 from servegate.gates.perf import validity
-from servegate.gates.perf.spec import FixedLength, bounds
+from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, record_requests
 from servegate.loadgen.messages import RequestRow
@@ -188,13 +188,19 @@ class Point:
                 "client": CLIENT,
                 "api": self._spec.api,
                 "prompts": "token_ids" if self._token_ids else "text",
-                **self._spec.model_dump(include={"input", "output", "shared_prefix"}),
+                "input": _length(self._spec.input),
+                "output": _length(self._spec.output),
+                "shared_prefix": self._spec.shared_prefix,
                 "requests": self._requests,
                 "warmup": self._warmup,
             },
             concurrency=self._concurrency,
             **fields,
         )
+
+
+def _length(length: int | Range) -> JsonValue:
+    return {"min": length.min, "max": length.max} if isinstance(length, Range) else length
 
 
 def _redacted(result: BatchResult, endpoint: Endpoint) -> BatchResult:
