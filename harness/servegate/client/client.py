@@ -1,12 +1,15 @@
-"""The HTTP client for every request to a server but those of the load generator."""
+"""The HTTP client for every request to a server but those of the load generator and of an evaluation."""
 
 import logging
+import math
 import re
 import socket
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
@@ -14,17 +17,19 @@ import urllib3
 from pydantic import JsonValue
 from requests.adapters import HTTPAdapter
 
-from servegate.client.background import run_watched
+from servegate import clock
 from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import Reply, ReplyReader, RequestError
 from servegate.client.tls import tls_context
 
 Body = dict[str, JsonValue]
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
 # The watchdog names a hang long before; this only bounds the wait.
 _GENERATION_SECONDS = 3600
+_POLL = 0.2
 
 
 class Client:
@@ -36,23 +41,18 @@ class Client:
 
     def complete(self, body: Body, watch: Watch) -> Reply:
         """Streams one greedy generation, and checks `watch` meanwhile. Raises `RequestError`."""
-        return run_watched(
-            watch,
-            lambda: self.stream(self.greedy(body), watch.beat, _GENERATION_SECONDS + 1),
-            timeout=_GENERATION_SECONDS,
-        )
+        body = streamed(self.greedy(body), self.endpoint)
 
-    def stream(self, body: Body, on_output: Callable[[], None], timeout: float | None = None) -> Reply:
-        """Blocks until the reply is whole. `timeout` bounds a silence. Raises `RequestError`."""
-        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        body = {name: value for name, value in body.items() if name not in self.endpoint.dialect.unsupported}
-        with self._post(route(body), body, timeout) as response:
-            reader = ReplyReader(response.status_code)
-            # iter_content would wait for the end of a stream that is not sent in chunks.
-            while not reader.done and (data := response.raw.read1(65536, decode_content=True)):
-                if reader.feed(data):
-                    on_output()
-            return reader.finish()
+        def stream() -> Reply:
+            with self._post(route(body), body, _GENERATION_SECONDS + 1) as response:
+                reader = ReplyReader(response.status_code)
+                # iter_content would wait for the end of a stream that is not sent in chunks.
+                while not reader.done and (data := response.raw.read1(65536, decode_content=True)):
+                    if reader.feed(data):
+                        watch.beat()
+                return reader.finish()
+
+        return run_watched(watch, stream, timeout=_GENERATION_SECONDS)
 
     def command(self, path: str, watch: Watch, *, timeout: float) -> None:
         """POSTs to a control route. No tokens flow meanwhile, so only `timeout` calls it too slow."""
@@ -113,14 +113,14 @@ class Client:
         return {"model": self.endpoint.model, "temperature": 0, **body}
 
     @contextmanager
-    def _post(self, path: str, body: Body | None, timeout: float | None) -> Iterator[requests.Response]:
+    def _post(self, path: str, body: Body | None, timeout: float) -> Iterator[requests.Response]:
         try:
             with self._send(
                 "POST", path, json=body, timeout=timeout, stream=True, allow_redirects=False
             ) as response:
                 yield response
         except (OSError, urllib3.exceptions.HTTPError) as error:
-            raise RequestError("the connection broke", evidence=f"{type(error).__name__}: {error}") from None
+            raise RequestError.broken(error) from None
 
     @contextmanager
     def _send(self, method: str, path: str, **options: Any) -> Iterator[requests.Response]:
@@ -151,6 +151,11 @@ def route(body: Body) -> str:
     return "/v1/chat/completions" if "messages" in body else "/v1/completions"
 
 
+def streamed(body: Body, endpoint: Endpoint) -> Body:
+    body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+    return {name: value for name, value in body.items() if name not in endpoint.dialect.unsupported}
+
+
 def chat_body(message: str) -> Body:
     return {"messages": [{"role": "user", "content": message}]}
 
@@ -171,12 +176,12 @@ def listed_models(response: requests.Response) -> dict[str, Body]:
     return {str(entry.get("id")): entry for entry in entries if isinstance(entry, dict)}
 
 
-def as_served(endpoint: Endpoint, timeout: float = 30) -> Endpoint:
+def as_served(endpoint: Endpoint) -> Endpoint:
     """For a server that is not ours: `endpoint`, whose model is a repo, under the path that stands for it."""
     if not endpoint.dialect.named_by_path:
         return endpoint
     try:
-        names = listed_models(Client(endpoint).request("/v1/models", timeout))
+        names = listed_models(Client(endpoint).request("/v1/models", timeout=30))
     except requests.RequestException:
         return endpoint
     if endpoint.model in names:
@@ -193,3 +198,33 @@ def _is_copy_of(path: str, repo: str) -> bool:
         return path == repo or cached[1] == repo.replace("/", "--")
     is_repo = path.count("/") == 1 and not path.startswith(("/", "."))
     return path == repo if is_repo else bool({name, f"{owner}_{name}"} & set(re.split(r"/|--|@", path)))
+
+
+def start_thread(work: Callable[[], T]) -> Future[T]:
+    """A daemon thread, unlike an executor's, cannot hold up the exit after Ctrl-C."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - raised again by `result`
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="servegate-background", daemon=True).start()
+    return future
+
+
+def run_watched(watch: Watch, work: Callable[[], T], *, beat: bool = False, timeout: float = math.inf) -> T:
+    """Gives what `work` gives, unless `watch` raises first. With `beat`, the time spent is not a stall."""
+    deadline = clock.monotonic() + timeout
+    done = threading.Event()
+    future = start_thread(work)
+    future.add_done_callback(lambda _: done.set())
+    while True:
+        if beat:
+            watch.beat()
+        watch.check()
+        if clock.wait(done, _POLL):
+            return future.result()
+        if clock.monotonic() > deadline:
+            raise RequestError(f"no answer within {timeout:g} s")
