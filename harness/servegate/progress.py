@@ -30,6 +30,7 @@ class Display:
         threading.Thread(target=self._tick, daemon=True).start()
 
     def begin(self, title: str) -> None:
+        """An empty title ends the phase."""
         with self._lock:
             self._erase()
             self._title, self._detail, self._began = title, "", time.monotonic()
@@ -37,9 +38,6 @@ class Display:
 
     def progress(self, detail: str) -> None:
         self._detail = detail
-
-    def end(self) -> None:
-        self.begin("")
 
     def say(self, text: str) -> None:
         with self._lock:
@@ -94,11 +92,8 @@ class Status:
         try:
             yield
         finally:
-            self.add(name, time.monotonic() - began)
-            self._display.end()
-
-    def add(self, name: str, seconds: float) -> None:
-        self._phases[name] = round(self._phases.get(name, 0) + seconds, 3)
+            self._phases[name] = round(self._phases.get(name, 0) + time.monotonic() - began, 3)
+            self._display.begin("")
 
     def say(self, text: str) -> None:
         self._display.say(f"[{self._cell}] {text}")

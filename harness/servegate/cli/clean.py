@@ -7,7 +7,7 @@ import argparse
 import os
 
 from servegate.record.verdict import FaultError
-from servegate.runtimes.docker.daemon import connect
+from servegate.runtimes.docker.runtime import DockerRuntime
 from servegate.runtimes.orphans import keepalives, sweep
 from servegate.runtimes.process_tree import stop_processes
 
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
     if not sweep(lambda text: print(text, flush=True)):
         print("no orphans")
     try:
-        connect().close()
+        DockerRuntime.check_daemon()
     except FaultError as error:
         print(f"containers were not looked at, since {error}")
     return 0

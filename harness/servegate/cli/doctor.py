@@ -115,7 +115,7 @@ def _check_cell(
     runtime, backend = runtime_for(cell, options.runtime), backend_for(cell)
     if fits.ok:
         planned = plan(cell, cases, site, source, options.runtime)
-        host = check_node(cell, runtime, source, site, options.results, planned.launch.offload)
+        host = check_node(runtime, source, site, options.results, planned.launch.offload)
         fraction = backend.requested(cell).memory_fraction
         vram = check_vram(planned.config.gpus, source, fraction, balanced=backend.balances_vram)
         # The node's own section has shown those that pass.
@@ -147,7 +147,7 @@ def _check_rehearsal(
                 yield _noted("left out, as its image or packages are not here; --pull fetches them")
                 return
             require_sound(entry, runtime.image_env)
-            deployment = Deployment(cell, runtime, context, source, interrupts)
+            deployment = Deployment(runtime, context, source, interrupts)
             rehearsal = deployment.rehearse(wait=False)
         except FaultError as error:
             yield _failed("rehearsal", error.fault)

@@ -8,19 +8,25 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from pydantic import JsonValue
+
 from servegate import registry
+from servegate.backends.rules.rule import Rule
 from servegate.catalog.cell import Cell
+from servegate.client.endpoint import Endpoint
+from servegate.client.reply import Reply
+from servegate.config.options import Options
 from servegate.gates.baseline import Baseline, BaselineEntry
 from servegate.gates.judgement import figure
+from servegate.record.activity import Counters
 from servegate.record.judgement import Judgement
-from servegate.record.result import OWN, Measurement, Outcome
+from servegate.record.result import OWN, Allocation, Measurement, Outcome
 from servegate.record.verdict import Fault, Verdict
 
 if TYPE_CHECKING:
-    from servegate.backends.rules.rule import Rule
-    from servegate.config.options import Options
     from servegate.context import Context
-    from servegate.serving.service import Service
+    from servegate.node.gpus import Gpu
+    from servegate.serving.telemetry import Observation
 
 M = TypeVar("M", bound=Measurement)
 
@@ -84,6 +90,27 @@ class Summary:
     noun: str = "test"
     details: Callable[[Mapping[str, float]], Iterable[str]] = lambda _: ()
     """More phrases, from a test's figures."""
+
+
+@dataclass(frozen=True)
+class Service:
+    """All that a gate sees of a server."""
+
+    endpoint: Endpoint
+    watch: Observation
+    """The watchdog expects tokens for as long as the gate has this."""
+    settings: Mapping[str, JsonValue]
+    """As the engine reported them once ready."""
+    counters: Callable[[], Counters]
+    gpus: Sequence[Gpu]
+    offload: Allocation | None
+    forced_acceptance: float | None
+
+    def complete(self, body: dict[str, JsonValue]) -> Reply:
+        """One greedy generation: a chat where the body has `messages`. Raises `RequestError`."""
+        from servegate.client.client import Client  # slow, and every catalog loads the gates
+
+        return Client(self.endpoint).complete(body, self.watch)
 
 
 class Runs(NamedTuple, Generic[M]):

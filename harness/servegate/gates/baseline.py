@@ -11,14 +11,14 @@ from pathlib import Path
 from types import GenericAlias
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, JsonValue, ValidationError, create_model, model_validator
+from pydantic import BaseModel, Field, JsonValue, create_model, model_validator
 
 from servegate import registry
 from servegate.errors import InputError
 from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Provenance
-from servegate.record.store import write_atomically
+from servegate.record.store import read_versioned, write_atomically
 
 SCHEMA = 1
 
@@ -102,22 +102,11 @@ def load_baseline(folder: Path, cell_id: str) -> Baseline | None:
     path = baseline_path(folder, cell_id)
     fix = "restore it, or delete it and run `servegate baseline add` again"
     try:
-        stored = json.loads(path.read_bytes())
-        schema = stored.get("schema") if isinstance(stored, dict) else None
-        if isinstance(schema, int) and schema > SCHEMA:
-            raise InputError(f"{path}: schema {schema} is from a newer servegate; upgrade to read it")
-        if schema != SCHEMA:
-            raise InputError(f"{path}: schema: expected {SCHEMA}, so this is not a baseline; {fix}")
-        return Baseline.model_validate(stored)
+        return read_versioned(path, Baseline, SCHEMA, fix, if_foreign="this is not a baseline")
     except FileNotFoundError:
         return None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give a readable folder of baselines") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(f"{path}: {'.'.join(map(str, first['loc']))}: {first['msg']}; {fix}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged ({error}); {fix}") from None
 
 
 def save_baseline(folder: Path, baseline: Baseline) -> Path:

@@ -10,30 +10,8 @@ import pytest
 from servegate import bundled
 from servegate.catalog.names import names_in
 from servegate.config import flags
-from servegate.plugin.fixtures import (
-    PARAMETER,
-    PLUGIN,
-    _servegate_cell,
-    accuracy_task,
-    cell,
-    gate_outcome,
-    offload_proof,
-    perf_point,
-    quick_check_outcome,
-    server,
-)
-from servegate.plugin.rootdir import find_shipped_tests, require_config
-
-__all__ = [
-    "_servegate_cell",
-    "accuracy_task",
-    "cell",
-    "gate_outcome",
-    "offload_proof",
-    "perf_point",
-    "quick_check_outcome",
-    "server",
-]
+from servegate.plugin import fixtures
+from servegate.plugin.fixtures import PARAMETER, PLUGIN
 
 _WANTED_CELLS = pytest.StashKey[bool]()
 _CONFIGURED = pytest.StashKey[bool]()
@@ -47,6 +25,7 @@ _MARKERS = {
 
 
 def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.register(fixtures)
     # No later hook is called for a command line that pytest cannot parse.
     if config := pluginmanager.get_plugin("pytestconfig"):
         config.add_cleanup(lambda: _after_refusal(config))
@@ -62,12 +41,14 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_configure(config: pytest.Config) -> None:
     for name, text in _MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {text}")
-    find_shipped_tests(config)
-    option = config.option
+    option, package = config.option, "servegate._bundled"
+    # That package holds the tests only in a wheel.
+    if option.pyargs and package in config.args and bundled.PYTEST_INI.parent != bundled.ROOT:
+        at = config.args.index(package)
+        config.args[at : at + 1] = map(str, bundled.TESTS)
     if option.cell or option.cell_catalog or option.markers or _in_catalog(option.markexpr):
         from servegate.plugin.session import configure
 
-        require_config(config)
         configure(config)
     else:
         # Each shipped file is named after its model, whose marker a user's test may carry.
@@ -131,7 +112,7 @@ def pytest_terminal_summary(
 
 def _hints(config: pytest.Config, *, named: bool) -> list[str]:
     from servegate.catalog.load import load_catalog
-    from servegate.catalog.selection import suggestions
+    from servegate.runner.selection import suggestions
 
     catalog = load_catalog(config.option.cell_catalog)
     if hints := [*suggestions(catalog, config.option.markexpr), *map(str, catalog.problems)]:

@@ -4,6 +4,7 @@ import os
 import shlex
 from collections.abc import Generator
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -28,20 +29,17 @@ from servegate.secrets import secret_values
 from servegate.text import shown
 
 
+@dataclass(eq=False)
 class Header:
     """Says at the top of a run where its cells, its site file and its results are."""
 
-    def __init__(self, catalog: Catalog, options: Options) -> None:
-        self._catalog = catalog
-        self._options = options
+    catalog: Catalog
+    options: Options
 
     def pytest_report_header(self) -> list[str]:
-        site = self._options.site.file or "no servegate.toml"
-        header = (
-            f"servegate: cells from {shown(bundled.CELLS)}; {site}; results in {shown(self._options.results)}"
-        )
-        problems = (*self._catalog.problems, *self._catalog.ignored)
-        return [header, *(f"servegate: {problem}" for problem in problems)]
+        site = self.options.site.file or "no servegate.toml"
+        header = f"cells from {shown(bundled.CELLS)}; {site}; results in {shown(self.options.results)}"
+        return [f"servegate: {line}" for line in (header, *self.catalog.problems, *self.catalog.ignored)]
 
 
 class SummaryPlugin:

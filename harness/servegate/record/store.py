@@ -33,13 +33,17 @@ def write_atomically(path: Path, text: str) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read_versioned(path: Path, model: type[R], schema: int, fix: str, *, if_invalid: str = "") -> R:
+def read_versioned(
+    path: Path, model: type[R], schema: int, fix: str, *, if_invalid: str = "", if_foreign: str = ""
+) -> R:
     """A stored file whose `schema` is at most ours. `fix` mends a damaged one. Raises OSError too."""
     try:
         stored = json.loads(path.read_bytes())
         found = stored.get("schema") if isinstance(stored, dict) else None
         if isinstance(found, int) and found > schema:
             raise InputError(f"{path}: schema {found} is from a newer servegate; upgrade to read it")
+        if if_foreign and found != schema:
+            raise InputError(f"{path}: schema: expected {schema}, so {if_foreign}; {fix}")
         return model.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]

@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from servegate.catalog.load import load_catalog
-from servegate.catalog.selection import named
 from servegate.errors import InputError
 from servegate.record.store import RESULT
 from servegate.record.verdict import Verdict
 from servegate.reports.junit import rows_from_junit, to_xml
 from servegate.reports.rows import Row
-from servegate.runner.selection import choose
+from servegate.runner.selection import choose, named
 
 JUNIT = "junit.xml"
 UNFINISHED = "unfinished-junit.xml"

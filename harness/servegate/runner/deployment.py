@@ -15,9 +15,9 @@ from functools import partial
 from servegate.assets import weights
 from servegate.assets.weights import Weights
 from servegate.backends.launch import Launch, ProcessSpec
-from servegate.catalog.cell import Cell
 from servegate.context import Context
 from servegate.diagnosis.signatures import load_signatures
+from servegate.gates.base import Service
 from servegate.node import node_lock
 from servegate.node.gpus import GpuSource
 from servegate.node.owner import Owner
@@ -34,7 +34,6 @@ from servegate.runner.reservation import Reservation
 from servegate.runtimes.base import Instance, LaunchConfig, Runtime, Tag
 from servegate.secrets import spellings
 from servegate.serving.readiness import await_sidecar
-from servegate.serving.service import Service
 from servegate.serving.supervisor import Supervisor
 
 PROFILES = "profiles"
@@ -45,13 +44,11 @@ _log = logging.getLogger(__name__)
 class Deployment:
     """`stop` undoes however much of `start` was done. `runtime` has been prepared."""
 
-    def __init__(
-        self, cell: Cell, runtime: Runtime, context: Context, source: GpuSource, interrupts: Interrupts
-    ) -> None:
+    def __init__(self, runtime: Runtime, context: Context, source: GpuSource, interrupts: Interrupts) -> None:
         self.supervisor: Supervisor | None = None
         self.weights: Sequence[Weights] = ()
         self.kept = False
-        self._cell = cell
+        self._cell = cell = runtime.cell
         self._backend = backend_for(cell)
         self._runtime = runtime
         self._context = context
@@ -115,7 +112,7 @@ class Deployment:
         self._launch = launch = runtime.launch(config)
         self._record(config)
         if launch.offload:
-            require(check_node(self._cell, runtime, self._source, site, self._context.folder, launch.offload))
+            require(check_node(runtime, self._source, site, self._context.folder, launch.offload))
         admin_env = self._admin_env()
         with (
             self._status.phase("start"),
@@ -191,7 +188,7 @@ class Deployment:
 
     def stop(self, *, keep: float | None = None) -> Fault | None:
         """Gives what went wrong on the way, if anything did."""
-        with self._reservation.held(), self._status.phase("stop"):
+        with self._reservation.held, self._status.phase("stop"):
             if self.supervisor:
                 self.supervisor.close()
             self.kept = bool(keep and self._keep(keep))
@@ -294,17 +291,14 @@ class Deployment:
         return self._instances[-1]
 
     def _stop_instances(self) -> Fault | None:
-        faults = [self._stop_instance(instance) for instance in reversed(self._instances)]
-        return next(filter(None, faults), None)
-
-    def _stop_instance(self, instance: Instance) -> Fault | None:
-        grace = self._cell.timeouts.stop
-        try:
-            if not instance.stop(grace):
-                self._context.note(f"The {instance.name} ignored SIGTERM for {grace:g} s and was killed.")
-        except FaultError as error:
-            return error.fault
-        return None
+        grace, first = self._cell.timeouts.stop, None
+        for instance in reversed(self._instances):
+            try:
+                if not instance.stop(grace):
+                    self._context.note(f"The {instance.name} ignored SIGTERM for {grace:g} s and was killed.")
+            except FaultError as error:
+                first = first or error.fault
+        return first
 
     def _await_vram(self, spent: float) -> Fault | None:
         if not (self._reservation.gpus and self._instances):

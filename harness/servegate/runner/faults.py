@@ -66,13 +66,9 @@ def is_known(outcome: Outcome, known: KnownFailure | None) -> bool:
 
 
 def flaky(first: Fault) -> Fault:
-    return first.model_copy(
-        update={
-            "verdict": Verdict.FLAKY,
-            "cause": f"passed on a retry, after it {first.verdict}: {first.cause}",
-            "advice": "The failed try is under attempts/. --cell-repeat=N measures how often it happens.",
-        }
-    )
+    cause = f"passed on a retry, after it {first.verdict}: {first.cause}"
+    advice = "The failed try is under attempts/. --cell-repeat=N measures how often it happens."
+    return first.model_copy(update={"verdict": Verdict.FLAKY, "cause": cause, "advice": advice})
 
 
 def ungated(why: str, advice: str) -> Fault:

@@ -55,18 +55,13 @@ def offline_faults(cell: Cell) -> list[Fault]:
 
 
 def check_node(
-    cell: Cell, runtime: Runtime, source: GpuSource, site: Site, results: Path, pool: Allocation | None = None
+    runtime: Runtime, source: GpuSource, site: Site, results: Path, pool: Allocation | None = None
 ) -> list[PreflightCheck]:
     """For a cell that fits the GPUs. `pool` is its offload tier's, once that is known."""
-    connections = max((case.connections for case in all_cases(cell)), default=0)
+    cell, isolated = runtime.cell, runtime.isolated
+    most = max((case.connections for case in all_cases(cell)), default=0)
     return check_host(
-        cell,
-        source,
-        site,
-        results=results,
-        allocation=pool,
-        isolated=runtime.isolated,
-        connections=connections,
+        cell, source, site, results=results, allocation=pool, isolated=isolated, connections=most
     )
 
 

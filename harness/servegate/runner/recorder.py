@@ -74,7 +74,10 @@ class Recorder:
         )
         self.masker = Masker(self.secrets, self.result)
         if options.url:
-            self._note_unapplied()
+            if keys := ", ".join(
+                key for key in self.result.used.overridden if key.split(".")[0] in _OF_THE_LAUNCH
+            ):
+                self.note(f"Not applied, as the server at --cell-url was already running: {keys}.")
         elif entry.cell:
             self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
         self._lock = lock_for(self.folder, options.site)
@@ -193,6 +196,8 @@ class Recorder:
         with suppress(FaultError):
             self.save()
         _log.removeHandler(self._debug_log)
+        _log.setLevel(logging.NOTSET)
+        _log.parent = logging.root
         self._reserve.release()
         self._lock.release()
 
@@ -200,10 +205,6 @@ class Recorder:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not is_blank(self.folder):
             set_aside(self.folder)
-
-    def _note_unapplied(self) -> None:
-        if keys := [key for key in self.result.used.overridden if key.partition(".")[0] in _OF_THE_LAUNCH]:
-            self.note(f"Not applied, as the server at --cell-url was already running: {', '.join(keys)}.")
 
     def _write(self, result: Result, folder: Path) -> None:
         try:

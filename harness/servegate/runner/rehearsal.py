@@ -5,6 +5,7 @@ import re
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -21,7 +22,6 @@ from servegate.runtimes import rehearsal_script as script
 from servegate.runtimes.base import ROOT_SQUASH, Exit, Instance, LaunchConfig, Runtime, device_paths
 
 NAME = "rehearsal"
-
 
 _LIMIT = 300
 """Seconds. AITER may compile a module as it is imported."""
@@ -151,10 +151,8 @@ def _await_end(instance: Instance, limit: float, progress: Callable[[str], None]
 def _lines(path: Path) -> list[_Line]:
     found = []
     for text in re.findall(rf"{script.MARK}(.*)\n", log.ends(path)):
-        try:
+        with suppress(ValidationError):
             found.append(_Line.model_validate_json(text))
-        except ValidationError:
-            continue
     return found
 
 

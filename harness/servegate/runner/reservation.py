@@ -1,7 +1,7 @@
 """What a cell holds of the node: GPUs with free memory, ports, and a JIT cache."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from servegate.backends.launch import PORTS
@@ -29,7 +29,8 @@ class Reservation:
         self._progress = progress
         self._fraction = backend_for(cell).requested(cell).memory_fraction
         self._jit_cache: Path | None = None
-        self._held = ExitStack()
+        self.held = ExitStack()
+        """Gives everything back when it ends. After an error the JIT cache counts as damaged."""
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -66,15 +67,11 @@ class Reservation:
         )
 
     def jit_cache(self, image: str) -> Path:
-        self._jit_cache = self._jit_cache or self._held.enter_context(jit_cache(self._site, image))
+        self._jit_cache = self._jit_cache or self.held.enter_context(jit_cache(self._site, image))
         return self._jit_cache
 
-    def held(self) -> AbstractContextManager[object]:
-        """Gives everything back when it ends. After an error the JIT cache counts as damaged."""
-        return self._held
-
     def release(self) -> None:
-        self._held.close()
+        self.held.close()
         self.lease = self._jit_cache = None
 
     def _acquire(self, count: int, *, wait: bool = True) -> None:
@@ -89,7 +86,7 @@ class Reservation:
             usable=self._clean,
             wait=wait,
         )
-        self._held.callback(lease.release)
+        self.held.callback(lease.release)
 
     def _clean(self, gpu: Gpu) -> bool:
         return all(check.ok for check in check_vram([gpu], self._source, self._fraction))

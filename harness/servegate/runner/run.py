@@ -221,7 +221,7 @@ class CellRun:
             if runtime.launches:
                 self._source = detect(site)
                 require([fit(cell, self._source, site)], note)
-                require(check_node(cell, runtime, self._source, site, self.recorder.folder), note)
+                require(check_node(runtime, self._source, site, self.recorder.folder), note)
             gates = GateRunner(cell, self._cases, self._context, self._expected)
             try:
                 gates.preflight()
@@ -254,20 +254,13 @@ class CellRun:
     def _deploy(self) -> Deployment:
         """With all that takes no GPU for long: the image or environment, a rehearsal, and the weights."""
         cell, used = self._runtime.cell, self._context.used
-        if self._prepared:
-            runtime, weights = self._prepared
-            self._deployment = Deployment(cell, runtime, self._context, self._source, self._interrupts)
-            self._deployment.weights = weights
-            return self._deployment
-        if self._runtime.launches:
+        if self._runtime.launches and not self._prepared:
             with self._status.phase("preflight"):
                 require(check_weights(cell, self._options))
-        runtime = self._runtime.prepare(self._context)
-        used.runtime = runtime.name
-        self._deployment = deployment = Deployment(
-            cell, runtime, self._context, self._source, self._interrupts
-        )
-        if runtime.launches:
+        runtime, weights = self._prepared or (self._runtime.prepare(self._context), ())
+        self._deployment = deployment = Deployment(runtime, self._context, self._source, self._interrupts)
+        used.runtime, deployment.weights = runtime.name, weights
+        if runtime.launches and not self._prepared:
             require_sound(self.entry, runtime.image_env)
             rehearsal = deployment.rehearse()
             used.components = rehearsal.components

@@ -65,7 +65,6 @@ class Instance(Protocol):
 
 
 _GRACE_SECONDS = 60
-
 _FIELDS = ("server", "cell", "owner", "grace")
 
 
@@ -223,14 +222,9 @@ class Runtime(ABC):
         """The whole launch, for bash."""
         lines = [line for each in config.weights if each.view for line in each.view.shell()]
         for process in self.launch(config).processes:
-            lines.append(
-                " \\\n  ".join(shlex.join(group) for group in self.command(config, process) if group)
-            )
-            if process.ready_url:
-                lines[-1] += " &"
-                lines.append(
-                    f"until curl -sf -o /dev/null {shlex.quote(process.ready_url)}; do sleep 1; done"
-                )
+            lines.append(" \\\n  ".join(map(shlex.join, filter(None, self.command(config, process)))))
+            if url := process.ready_url:
+                lines[-1] += f" &\nuntil curl -sf -o /dev/null {shlex.quote(url)}; do sleep 1; done"
         return "\n".join(lines)
 
 

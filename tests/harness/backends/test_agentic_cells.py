@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 from servegate.catalog.load import load_catalog
-from servegate.catalog.selection import named
 from servegate.config.site import Site
 from servegate.diagnosis.signatures import load_signatures
 from servegate.registry import backend_for
 from servegate.runner.preflight import offline_faults
+from servegate.runner.selection import named
 
 from support.launches import after, broken, launch_of
 

@@ -10,9 +10,9 @@ import pytest
 
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
-from servegate.catalog.selection import named
 from servegate.gates.perf.spec import Range
 from servegate.registry import backend_for
+from servegate.runner.selection import named
 
 from standin.flags import parse
 from support.launches import launch_of

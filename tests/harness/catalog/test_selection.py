@@ -4,8 +4,8 @@ import sys
 import pytest
 
 from servegate.catalog.names import positive_names
-from servegate.catalog.selection import named, suggestions
 from servegate.errors import InputError
+from servegate.runner.selection import named, suggestions
 
 
 @pytest.fixture

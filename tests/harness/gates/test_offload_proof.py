@@ -8,12 +8,12 @@ import pytest
 from servegate.catalog.cell import Cell, Model
 from servegate.client.client import Client
 from servegate.client.endpoint import Dialect, Endpoint
+from servegate.gates.base import Service
 from servegate.gates.offload.gate import judge_offload
 from servegate.gates.offload.proof import prove_offload
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
-from servegate.serving.service import Service
 
 from support.canned_replies import events, scripted
 from support.quiet_watch import QuietWatch

@@ -4,6 +4,8 @@ import psutil
 import pytest
 
 from servegate.runtimes import orphans
+from servegate.runtimes.base import Tag
+from servegate.runtimes.process import ProcessRuntime
 from servegate.runtimes.process_tree import ProcessInstance
 
 from support.project import until
@@ -26,10 +28,10 @@ def test_a_process_with_a_new_session_and_no_environment_is_stopped(tmp_path, sc
 
 @pytest.mark.parametrize(("grace", "seconds"), [("1.5", 1.5), ("", 60), ("nan", 60)])
 def test_an_orphan_gets_its_own_cells_time_to_stop(tmp_path, monkeypatch, grace, seconds):
-    tag = orphans.Tag(tmp_path.name, "a-b", "nobody", grace)
+    tag = Tag(tmp_path.name, "a-b", "nobody", grace)
     server, given = ProcessInstance("server", ["sleep", "100"], tag.env, tmp_path / "log"), []
     try:
-        (found,) = until(lambda: [each for each in orphans.find_processes() if each.tag == tag])
+        (found,) = until(lambda: [each for each in ProcessRuntime.servers() if each.tag == tag])
     finally:
         server.stop(5)
     monkeypatch.setattr(orphans, "find_servers", lambda **_: [])

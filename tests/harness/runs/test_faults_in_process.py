@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from servegate import bundled
+from servegate.catalog.load import load_catalog
 
 from support import fake_runtime, fault_matrix
 from support.clock import speed_up
@@ -18,7 +19,7 @@ SPEED = 10
 def fake_cell(project, **fields):
     # The limits that a cell must not reach, on a clock that runs fast.
     fields["timeouts"] = {"start": 120 * SPEED, "stall": 120 * SPEED} | fields.get("timeouts", {})
-    return project.engine(runtime="fake", rehearse=False, **fields)
+    return project.engine(rehearse=False, **fields)
 
 
 def run_here(project, capfd, *flags):
@@ -29,8 +30,11 @@ def run_here(project, capfd, *flags):
             patch.setenv(name, value)
         patch.chdir(project.root)
         speed_up(patch, SPEED)
+        # What a catalog may say is worked out once, and must not take in the fake.
+        load_catalog()
         started = fake_runtime.install(patch)
-        status = pytest.main([*map(str, bundled.TESTS), "-pno:cacheprovider", *project.selection(), *flags])
+        flags = ("--cell-runtime=fake", *project.selection(), *flags)
+        status = pytest.main([*map(str, bundled.TESTS), "-pno:cacheprovider", *flags])
     assert all(instance.exit() for instance in started)
     assert project.held_locks() == []
     return Run(status, capfd.readouterr().out, read_junit(project.results / "junit.xml")), started

@@ -2,9 +2,12 @@
 
 import os
 
-from servegate.runtimes.docker import runtime
+from servegate.config.site import Site
+from servegate.runtimes.base import LaunchConfig, Tag
+from servegate.runtimes.docker.runtime import DockerRuntime
 
 from support.images import standin_image
+from support.launches import make_cell
 
 
 def test_sglang_gets_an_admin_key_that_no_file_holds(project):
@@ -27,5 +30,7 @@ def test_traces_are_given_to_the_owner_of_the_results(tmp_path, monkeypatch):
     user = os.geteuid() or 12345
     os.chown(tmp_path, user, -1)
     monkeypatch.setattr(os, "geteuid", lambda: user)
-    assert runtime.reclaim(tmp_path, image, {}) is None
+    runtime = DockerRuntime(make_cell("vllm"))
+    runtime.image_id = image
+    runtime.reclaim(LaunchConfig(runtime.cell, Site(), (), (), 0, tag=Tag("a", "b", "")), tmp_path)
     assert {trace.stat().st_uid, trace.parent.stat().st_uid} == {user}

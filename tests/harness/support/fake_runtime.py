@@ -34,7 +34,7 @@ class FakeRuntime(ext.Runtime):
 
 
 def install(monkeypatch):
-    """Lets a cell say `runtime: fake`. Gives the list of the instances that it starts."""
+    """Lets a run say `--cell-runtime=fake`. Gives the list of the instances that it starts."""
     point = EntryPoint(FakeRuntime.name, f"{__name__}:FakeRuntime", "servegate.runtimes")
     monkeypatch.setitem(registry.registered("runtimes"), point.name, point)
     monkeypatch.setattr(FakeRuntime, "started", [])

@@ -1,18 +1,16 @@
 """A model still answers correctly: one test for each task under a cell's `accuracy`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from servegate.backends.rules.general import CONTEXT_LENGTH, STRING_BOOLEAN, string_booleans
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell, Speculation
 from servegate.catalog.spec import Problems
+from servegate.config.options import Options
 from servegate.errors import InputError
 from servegate.gates.accuracy.baseline import TaskBaseline, compare_tasks
 from servegate.gates.accuracy.data import ARITHMETIC, DataUnavailable, prepare_data
@@ -23,13 +21,9 @@ from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import overruns
 from servegate.gates.accuracy.task_files import keep_task, restore_task
 from servegate.gates.accuracy.threshold import should_stop_early
-from servegate.gates.base import Case, Gate, Runs, Summary
+from servegate.gates.base import Case, Gate, Runs, Service, Summary
 from servegate.record.judgement import Judgement
 from servegate.record.verdict import FaultError, Verdict
-
-if TYPE_CHECKING:
-    from servegate.config.options import Options
-    from servegate.serving.service import Service
 
 # Round guesses, which docs/ci.md states.
 _QUESTIONS, _ANSWER_TOKENS, _SECONDS_PER_TOKEN = 1319, 512, 0.04

@@ -1,22 +1,16 @@
 """A KV offload tier really works: one test for a cell that has one."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
-from servegate.gates.base import Case, Gate, Summary
+from servegate.gates.base import Case, Gate, Service, Summary
 from servegate.gates.judgement import JudgementBuilder
 from servegate.gates.offload.proof import OffloadProof, prove_offload
 from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
 from servegate.text import number
-
-if TYPE_CHECKING:
-    from servegate.serving.service import Service
 
 CHECKS = ("host_hits", "answers")
 _ENLARGE = (

@@ -1,21 +1,16 @@
 """Shows that a KV offload tier works: fill the cache, push it out of the GPU, ask again."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from pydantic import Field
 
 from servegate import clock
 from servegate.client.reply import Reply, RequestError
+from servegate.gates.base import Service
 from servegate.record.activity import Counters
 from servegate.record.result import Measurement
 from servegate.record.verdict import Verdict, fault_error
-
-if TYPE_CHECKING:
-    from servegate.serving.service import Service
 
 _PROMPTS = 4
 # ATOM loads nothing under 8192 tokens back, and checkpoints some models' state only that often.

@@ -10,6 +10,7 @@ from servegate.backends.rules.general import CONTEXT_LENGTH
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Problems
+from servegate.gates.base import Service
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.gate import WorkloadGate
 from servegate.gates.workloads.measurement import Perf
@@ -18,7 +19,6 @@ from servegate.registry import backend_for
 
 if TYPE_CHECKING:
     from servegate.gates.perf.point import Point
-    from servegate.serving.service import Service
 
 # Round guesses, which docs/ci.md states.
 _SECONDS_PER_TOKEN, _PREFILL_TOK_S = 0.04, 8000

@@ -1,19 +1,13 @@
 """A model boots and answers: asked as each server starts, where the cell has `quick_check`."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING
 
 from servegate.catalog.cell import Cell
-from servegate.gates.base import Case, Gate
+from servegate.gates.base import Case, Gate, Service
 from servegate.record.judgement import Judgement
 from servegate.record.result import Measurement
 from servegate.record.verdict import Verdict, fault_error
 from servegate.registry import backend_for
-
-if TYPE_CHECKING:
-    from servegate.serving.service import Service
 
 
 class QuickCheckGate(Gate[Measurement]):

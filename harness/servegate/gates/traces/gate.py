@@ -9,16 +9,15 @@ from typing import TYPE_CHECKING
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Problems
-from servegate.gates.base import Case
+from servegate.config.options import Options
+from servegate.gates.base import Case, Service
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.gate import WorkloadGate
 from servegate.gates.workloads.measurement import Perf
 from servegate.record.verdict import FaultError
 
 if TYPE_CHECKING:
-    from servegate.config.options import Options
     from servegate.gates.traces.replay import Replay
-    from servegate.serving.service import Service
 
 _WARMUP_SECONDS = 1200
 """A round guess, which docs/ci.md states."""

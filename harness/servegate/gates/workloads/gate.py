@@ -1,20 +1,15 @@
 """A model still serves fast: one test for each concurrency of each workload under a cell's `perf`."""
 
-from __future__ import annotations
-
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, get_args
+from typing import Any, ClassVar, get_args
 
 from servegate.catalog.cell import Cell
-from servegate.gates.base import Case, Gate, Runs, Summary
+from servegate.gates.base import Case, Gate, Runs, Service, Summary
 from servegate.gates.workloads.judgement import judge_perf
 from servegate.gates.workloads.measurement import Perf, PointBaseline
 from servegate.record.judgement import Judgement
 from servegate.text import number, percent
-
-if TYPE_CHECKING:
-    from servegate.serving.service import Service
 
 
 def _details(figures: Mapping[str, float]) -> Iterator[str]:

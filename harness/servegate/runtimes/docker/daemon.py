@@ -20,7 +20,9 @@ def explanation(error: BaseException) -> str:
     return " ".join(str(getattr(error, "explanation", None) or error).split())
 
 
-def connect() -> docker.DockerClient:
+@contextmanager
+def daemon(purpose: str) -> Iterator[docker.DockerClient]:
+    """A client whose errors become the node's fault. `purpose` completes "Docker failed to ..."."""
     try:
         # A daemon that is up answers its first call at once.
         client = docker.from_env(timeout=20)
@@ -32,13 +34,6 @@ def connect() -> docker.DockerClient:
             advice="Start the daemon, and check DOCKER_HOST and that this user may open its socket.",
         ) from None
     client.api.timeout = TIMEOUT
-    return client
-
-
-@contextmanager
-def daemon(purpose: str) -> Iterator[docker.DockerClient]:
-    """A client whose errors become the node's fault. `purpose` completes "Docker failed to ..."."""
-    client = connect()
     try:
         yield client
     except ERRORS as error:

@@ -58,9 +58,8 @@ def stage(cell: Cell, overlay: Overlay, base: Image, folder: Path) -> OverlayRec
         if commit := _is_checkout(source) and _git(source, "rev-parse", "HEAD"):
             record.commits[name] = commit.strip() + ("-dirty" if _git(source, "status", "-s") else "")
     content = [base.id, overlay.args, _tree_hash(context)]
-    record.tag = (
-        f"{REPOSITORY}:{hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]}"
-    )
+    digest = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    record.tag = f"{REPOSITORY}:{digest[:20]}"
     return record
 
 
@@ -69,7 +68,6 @@ def build(
     overlay: Overlay,
     base: Image,
     folder: Path,
-    *,
     cache: Path,
     progress: Callable[[str], None],
     secrets: Sequence[str] = (),

@@ -56,16 +56,8 @@ class DockerRuntime(Runtime):
             with context.working("build"):
                 used.overlay = record = overlay.stage(cell, cell.overlay, image, context.folder)
                 record.commits |= context.options.commits
-                cache, secrets = context.options.site.cache, context.secrets
-                image = overlay.build(
-                    record,
-                    cell.overlay,
-                    image,
-                    context.folder,
-                    cache=cache,
-                    progress=progress,
-                    secrets=secrets,
-                )
+                folder, cache, secrets = context.folder, context.options.site.cache, context.secrets
+                image = overlay.build(record, cell.overlay, image, folder, cache, progress, secrets)
             values = overlay.build_args(cell.overlay, self.reference).items()
             build = ["docker", "build", "--network=host", *(f"--build-arg={k}={v}" for k, v in values)]
             self._setup = [f'{shlex.join([*build, "-t", record.tag])} "$(dirname "$0")/{OVERLAY}"']
