@@ -137,3 +137,11 @@ def test_the_page_on_extending_shows_a_cell_that_loads(installed, tmp_path):
     project, page = project_with(installed, tmp_path), (CHECKOUT / "docs" / "extending.md").read_text()
     assert (EXAMPLE / "cells.yaml").read_text().partition("cells:\n")[2] in page
     assert "1 of 1 cells are valid" in project.servegate("check", EXAMPLE / "cells.yaml").output
+
+
+def test_the_page_quotes_the_example_as_it_is():
+    page = (CHECKOUT / "docs" / "extending.md").read_text().partition("## An engine")[0]
+    quoted = "".join(re.findall(r"```(?:python|ini)\n(.*?)```", page, re.DOTALL)).splitlines()
+    source = [(EXAMPLE / name).read_text() for name in ("servegate_golden.py", "pyproject.toml")]
+    assert quoted
+    assert set(quoted) <= set("".join(source).splitlines())

@@ -86,6 +86,10 @@ def test_the_lines_decide_in_junit_and_in_the_result_alike(ran, cell):
     assert [outcome["verdict"] for outcome in project.result(cell)["outcomes"]] == verdicts
 
 
+def test_the_manual_quotes_the_shipped_test():
+    assert PERF[PERF.index("def test_") :] in (CHECKOUT / "docs" / "gates.md").read_text()
+
+
 def test_a_dropped_check_shows(ran):
     (case,) = ran[1].of("no_limits")
     assert (case["gate"], case["marks"], "mean_ttft_ms_limit" in case.properties) == (

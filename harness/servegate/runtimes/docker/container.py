@@ -15,7 +15,6 @@ from pathlib import Path
 from docker.errors import APIError, NotFound
 from docker.models.containers import Container
 from docker.types import CancellableStream, DeviceRequest, LogConfig, Ulimit
-from testcontainers.core.docker_client import DockerClient
 
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import ROOT_SQUASH, Exit
@@ -51,6 +50,9 @@ class ContainerInstance:
         self._waiter.start()
 
     def _start(self, spec: ContainerSpec) -> tuple[Container, CancellableStream[bytes]]:
+        # Here, as `servegate check` and `plan` load this module and start nothing.
+        from testcontainers.core.docker_client import DockerClient
+
         try:
             self._docker = DockerClient(timeout=TIMEOUT)
             limits = spec.limits
