@@ -5,12 +5,12 @@ import json
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from subprocess import PIPE, STDOUT, TimeoutExpired
 
 from servegate.config.site import Site
-from servegate.node.locks import disk_faults, locked
+from servegate.node.locks import Progress, disk_faults, locked
 from servegate.record.verdict import Verdict, fault_error
 from servegate.worker import child
 
@@ -19,21 +19,15 @@ _URL_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
 def environment(
-    site: Site,
-    name: str,
-    requirements: Sequence[str],
-    progress: Callable[[str], None],
-    *,
-    python: str | None = None,
+    site: Site, name: str, requirements: Sequence[str], progress: Progress, *, python: str | None = None
 ) -> Path:
     """The `bin` folder of an environment, made on first use from the lines of a requirements file."""
     folder = _folder(site, name, requirements, python)
     if _complete(folder):
         return folder / "bin"
-    lock = folder.with_suffix(".lock")
     with disk_faults(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with locked(lock, f"another run to install {name}", site.node.lease_wait, progress):
+        with locked(folder.with_suffix(".lock"), f"another run to install {name}", site, progress):
             if not _complete(folder):
                 progress(f"installing {name} into {folder}")
                 # Built in place, since the scripts of an environment hold its path.
@@ -74,9 +68,6 @@ def _uv(name: str, args: Sequence[str], stdin: str = "") -> None:
         except TimeoutExpired:
             output = f"uv had not finished after {_INSTALL_TIMEOUT} s"
     if process.returncode:
-        raise fault_error(
-            Verdict.NODE,
-            f"could not install {name}",
-            evidence=_URL_LOGIN.sub("", "\n".join(output.strip().splitlines()[-8:])),
-            advice="Check the requirements, and that this node reaches a package index (UV_DEFAULT_INDEX).",
-        )
+        evidence = _URL_LOGIN.sub("", "\n".join(output.strip().splitlines()[-8:]))
+        advice = "Check the requirements, and that this node reaches a package index (UV_DEFAULT_INDEX)."
+        raise fault_error(Verdict.NODE, f"could not install {name}", evidence=evidence, advice=advice)

@@ -32,7 +32,7 @@ def list_files(repo: str, revision: str | None) -> RepoFiles:
             raise ValueError("its answer names no commit")
     files = {f.rfilename: (f.size or 0, f.lfs.sha256 if f.lfs else f.blob_id) for f in info.siblings or []}
     if not any(blob for _, blob in files.values()):
-        with suppress(FaultError):
+        with suppress(Exception):
             files |= _tree(repo, str(info.sha))
     return RepoFiles.of(str(info.sha), files)
 
@@ -104,11 +104,10 @@ def _tree(repo: str, commit: str) -> dict[str, tuple[int, str]]:
     from huggingface_hub import HfApi, get_session
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    with _hub_faults(repo, commit):
-        url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
-        entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
-        files = (entry for entry in entries if entry["type"] == "file")
-        return {file["path"]: (int(file["size"]), str((file.get("lfs") or file)["oid"])) for file in files}
+    url = f"{HfApi(_endpoint()).endpoint}/api/models/{repo}/tree/{commit}?recursive=true"
+    entries = get_session().get(url, headers=build_hf_headers(), timeout=_TIMEOUT).json()
+    files = (entry for entry in entries if entry["type"] == "file")
+    return {file["path"]: (int(file["size"]), str((file.get("lfs") or file)["oid"])) for file in files}
 
 
 def _endpoint() -> str | None:

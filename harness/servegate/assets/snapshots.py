@@ -7,19 +7,17 @@ import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
 
 from filelock import FileLock
 
 _METADATA = ".cache/huggingface/download"
-_OTHER_FORMATS = {
-    *(".bin", ".pt", ".pth", ".ckpt", ".gguf"),
-    *(".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite"),
-}
+_OTHER_WEIGHTS = (".bin", ".pt", ".pth", ".gguf")
+_OTHER_FORMATS = {*_OTHER_WEIGHTS, ".ckpt", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite"}
 _OTHER_FOLDERS = {"runs", "onnx", "openvino", "coreml", "original", "metal"}
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf")
+_WEIGHTS = (".safetensors", *_OTHER_WEIGHTS)
 _SETTINGS = (".json", ".py", ".model", ".tiktoken", ".jinja", ".txt")
 _SHARD = re.compile(r"(.+)-\d+-of-(\d+)\.\w+")
 _HASH = re.compile(r"[0-9a-f]{40,64}")
@@ -28,6 +26,7 @@ _MAX_SETTINGS = 256 * 2**20
 _MAX_OTHER = 2**20
 _MAX_HEADER = 100_000_000
 _MAX_HOPS = 40
+_AT_ANOTHER_COMMIT = "{path} is at commit {commit}: `--cell-set model.revision={commit}` would use it."
 _UNREADABLE = (OSError, ValueError, LookupError, TypeError, AttributeError)
 
 
@@ -38,7 +37,7 @@ class RepoFiles:
     commit: str
     sizes: dict[str, int]
     """Bytes by file, of those worth having. 0 where the hub does not say."""
-    blobs: dict[str, str] = field(default_factory=dict)
+    blobs: dict[str, str]
     """The hub's hash by file, where it gives one. The cache names its blobs so."""
 
     @classmethod
@@ -61,12 +60,8 @@ def needed_files(names: Collection[str]) -> list[str]:
     """The files of a repo that are worth having: beside safetensors, no second copy of the weights."""
     if not any(name.endswith(".safetensors") and "/" not in name for name in names):
         return list(names)
-    return [
-        name
-        for name in names
-        if PurePath(name.removesuffix(".index.json")).suffix not in _OTHER_FORMATS
-        and PurePath(name).parts[0] not in _OTHER_FOLDERS
-    ]
+    kept = (name for name in names if PurePath(name).parts[0] not in _OTHER_FOLDERS)
+    return [name for name in kept if PurePath(name.removesuffix(".index.json")).suffix not in _OTHER_FORMATS]
 
 
 def is_small(name: str, size: int) -> bool:
@@ -80,16 +75,15 @@ def is_small(name: str, size: int) -> bool:
 def cached_repo_files(cache: Path, commit: str) -> RepoFiles:
     """What the hub's client stored at a download. Empty where it stored nothing."""
     try:
-        files = _json(cache / "trees" / f"{commit}.json")["files"].items()
-        return RepoFiles.of(
-            commit, {name: (f["size"], f.get("lfs_sha256") or f["blob_id"]) for name, f in files}
-        )
+        listed = json.loads((cache / "trees" / f"{commit}.json").read_bytes())["files"].items()
+        files = {name: (file["size"], file.get("lfs_sha256") or file["blob_id"]) for name, file in listed}
+        return RepoFiles.of(commit, files)
     except _UNREADABLE:
-        return RepoFiles(commit, {})
+        return RepoFiles(commit, {}, {})
 
 
-def snapshot_problem(cache: Path, commit: str, reused: Mapping[str, Path] | None = None) -> str | None:
-    return _problem(cache / "snapshots" / commit, cache / "trees" / f"{commit}.json", reused or {})
+def snapshot_problem(cache: Path, commit: str, reused: Mapping[str, Path] = {}) -> str | None:
+    return _problem(cache / "snapshots" / commit, cache / "trees" / f"{commit}.json", reused)
 
 
 def local_dir_problem(local_dir: Path, commit: str | None) -> str | None:
@@ -110,7 +104,7 @@ def _problem(path: Path, tree: Path | None, reused: Mapping[str, Path]) -> str |
         if missing := _missing_shard(path, names, reused):
             return f"{missing} is missing"
         if tree and tree.exists():
-            return _compare_with_tree(files, _json(tree)["files"])
+            return _compare_with_tree(files, json.loads(tree.read_bytes())["files"])
         if tree and any(tree.parent.parent.glob("blobs/*.incomplete")):
             return "a download into it has not finished"
         return next((f"{name} is cut short" for name in weights if _truncated(files[name])), None)
@@ -174,10 +168,8 @@ def reusable_files(folders: Sequence[Path], cache: Path, repo: str, files: RepoF
 
 def _cached_bytes(cache: Path, files: RepoFiles, name: str) -> int:
     """The bytes of a file that need no download: the hub's client links a blob of another commit."""
-    blob = files.blobs.get(name)
-    return file_size(cache / "snapshots" / files.commit / name) or (
-        file_size(cache / "blobs" / blob) if blob else 0
-    )
+    size, blob = file_size(cache / "snapshots" / files.commit / name), files.blobs.get(name)
+    return size or (file_size(cache / "blobs" / blob) if blob else 0)
 
 
 def finished_bytes(folder: Path, repo: str, files: RepoFiles) -> int:
@@ -201,7 +193,7 @@ def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commi
         with suppress(OSError):
             for snapshot in sorted(other.glob("snapshots/*")):
                 if not (problem := snapshot_problem(other, snapshot.name)):
-                    yield _at_another_commit(snapshot, snapshot.name)
+                    yield _AT_ANOTHER_COMMIT.format(path=snapshot, commit=snapshot.name)
                 elif snapshot.name == commit and other != cache:
                     yield f"{snapshot} is not whole: {problem}."
         with suppress(OSError):
@@ -210,14 +202,10 @@ def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commi
             if problem := local_dir_problem(local_dir, recorded := recorded_commit(local_dir)):
                 yield f"{local_dir} is not whole: {problem}."
             elif recorded:
-                yield _at_another_commit(local_dir, recorded)
+                yield _AT_ANOTHER_COMMIT.format(path=local_dir, commit=recorded)
             else:
                 option = shlex.quote(f"model.repo={local_dir}")
                 yield f"{local_dir} has no notes that name one commit: `--cell-set {option}` would use it."
-
-
-def _at_another_commit(path: Path, commit: str) -> str:
-    return f"{path} is at commit {commit}: `--cell-set model.revision={commit}` would use it."
 
 
 def _files_with_hash(folders: Sequence[Path], repo: str, name: str, blob: str) -> Iterator[Path]:
@@ -240,7 +228,7 @@ def file_size(path: Path) -> int:
 def _missing_shard(path: Path, names: Collection[str], reused: Collection[str]) -> str | None:
     indexes = [path / name for name in names if name.endswith((".safetensors.index.json", ".bin.index.json"))]
     for index in indexes:
-        for shard in sorted(set(_json(index)["weight_map"].values())):
+        for shard in sorted(set(json.loads(index.read_bytes())["weight_map"].values())):
             file = index.parent / shard
             if not file.is_file() and os.path.relpath(file, path) not in reused:
                 return str(shard)
@@ -267,7 +255,7 @@ def _truncated(file: Path) -> bool:
     size = file.stat().st_size
     with file.open("rb") as stream:
         start = stream.read(8)
-        if not start or start == b"version ":
+        if start in (b"", b"version "):
             return True
         length = int.from_bytes(start, "little")
         if file.suffix != ".safetensors" or length > _MAX_HEADER:
@@ -277,7 +265,3 @@ def _truncated(file: Path) -> bool:
         tensors = json.loads(stream.read(length))
     ends = [tensor["data_offsets"][1] for name, tensor in tensors.items() if name != "__metadata__"]
     return bool(size < 8 + length + max(ends, default=0))
-
-
-def _json(path: Path) -> Any:
-    return json.loads(path.read_bytes())

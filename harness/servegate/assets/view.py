@@ -7,14 +7,14 @@ import hashlib
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from servegate.assets.snapshots import files_in, is_small
 from servegate.config.site import Site
 from servegate.node.jit_cache import local_substitute
-from servegate.node.locks import disk_faults, locked
+from servegate.node.locks import Progress, disk_faults, locked
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,18 @@ class View:
     def reused(self) -> dict[str, Path]:
         return {name: file for name, file in self.files.items() if file != self.source / name}
 
-    def make(self, timeout: float, progress: Callable[[str], None], *, prune: bool) -> None:
+    def make(self, site: Site, progress: Progress, *, prune: bool) -> None:
         """File by file, each by a rename: a server may be reading, and this run may be killed."""
         temporary, lock = self.root.with_suffix(".draft"), self.root.with_suffix(".lock")
         with disk_faults(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             # The copies are open to a container's other user, so this keeps a private folder private.
             self.root.chmod(self.source.stat().st_mode & 0o755 | 0o700)
-            with locked(lock, f"another run to fill {self.path}", timeout, progress):
+            with locked(lock, f"another run to fill {self.path}", site, progress):
                 for folder in {above for name in self.files for above in Path(name).parents}:
                     (self.path / folder).mkdir(parents=True, exist_ok=True)
                     (self.path / folder).chmod(0o755)
-                for name in self._outdated():
+                for name in filter(self._is_outdated, self.files):
                     temporary.unlink(missing_ok=True)
                     if _is_copied(name, self.files[name]):
                         shutil.copyfile(self.files[name], temporary)
@@ -59,7 +59,7 @@ class View:
 
     def shell(self) -> list[str]:
         """Commands that make it without servegate, unless it is up to date."""
-        if not self._outdated():
+        if not any(map(self._is_outdated, self.files)):
             return []
         path, cp = str(self.path), ["cp", "--remove-destination", "--no-preserve=mode"]
         small = [name for name, file in self.files.items() if _is_copied(name, file)]
@@ -70,8 +70,14 @@ class View:
             *(shlex.join(["ln", "-sf", str(file), f"{path}/{name}"]) for name, file in self.reused.items()),
         ]
 
-    def _outdated(self) -> list[str]:
-        return [name for name, file in self.files.items() if not _is_current(self.path / name, name, file)]
+    def _is_outdated(self, name: str) -> bool:
+        entry, file = self.path / name, self.files[name]
+        try:
+            if _is_copied(name, file):
+                return entry.is_symlink() or entry.read_bytes() != file.read_bytes()
+            return entry.readlink() != file
+        except OSError:
+            return True
 
 
 def view_of(source: Path, reused: Mapping[str, Path], site: Site, *, pinned: bool) -> View | None:
@@ -91,12 +97,3 @@ def view_of(source: Path, reused: Mapping[str, Path], site: Site, *, pinned: boo
 def _is_copied(name: str, file: Path) -> bool:
     readable = os.access(file, os.R_OK) and file.is_file()
     return readable and not name.startswith(".") and is_small(name, file.stat().st_size)
-
-
-def _is_current(entry: Path, name: str, file: Path) -> bool:
-    try:
-        if _is_copied(name, file):
-            return not entry.is_symlink() and entry.read_bytes() == file.read_bytes()
-        return entry.readlink() == file
-    except OSError:
-        return False

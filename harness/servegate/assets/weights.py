@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from servegate.assets.view import View, view_of
 from servegate.backends.launch import Checkpoint
 from servegate.config.site import Site
 from servegate.node.host import check_disk, writable
-from servegate.node.locks import disk_faults, locked
+from servegate.node.locks import Progress, disk_faults, locked
 from servegate.node.preflight import DISK_FLOOR, PreflightCheck, gib
 from servegate.record.store import write_atomically
 from servegate.record.verdict import FaultError, Verdict, fault_error
@@ -62,9 +62,7 @@ def expected(checkpoint: Checkpoint, site: Site) -> Weights:
     return Weights(checkpoint.repo, checkpoint.revision, path, (path, cache / "blobs"))
 
 
-def fetch(
-    checkpoint: Checkpoint, site: Site, progress: Callable[[str], None], *, size_gb: float | None = None
-) -> Weights:
+def fetch(checkpoint: Checkpoint, site: Site, progress: Progress, *, size_gb: float | None = None) -> Weights:
     """`size_gb` stands in where the hub gives no sizes."""
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
@@ -74,15 +72,15 @@ def fetch(
     lock = folder / ".locks" / f"{cache.name}.lock"
     with disk_faults(folder):
         lock.parent.mkdir(parents=True, exist_ok=True)
-    with locked(lock, f"another run to download {repo}", site.node.lease_wait, progress):
+    with locked(lock, f"another run to download {repo}", site, progress):
         reused = reusable_files(_folders(site), cache, repo, files)
         if snapshot_problem(cache, files.commit, reused) or not _has_all(cache, files, reused):
             snapshots.drop_partial_files(folder, repo)
             if not (space := _check_download(site, repo, files, size_gb)).ok:
                 raise space.error()
             progress(space.text)
-            missing = files.only([name for name in files.sizes if name not in reused])
-            hub.download(folder, repo, missing, progress)
+            missing = [name for name in files.sizes if name not in reused]
+            hub.download(folder, repo, files.only(missing), progress)
             # Again, as a download that was only just killed still held their locks.
             snapshots.drop_partial_files(folder, repo)
             _check_complete(cache, repo, files, reused)
@@ -91,7 +89,7 @@ def fetch(
     return ready(weights, site, progress)
 
 
-def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights:
+def fetch_small(checkpoint: Checkpoint, site: Site, progress: Progress) -> Weights:
     """Enough to load the config and the tokenizer, or all of it if it is here already."""
     files = _locate(checkpoint, site, progress)
     if isinstance(files, Weights):
@@ -108,12 +106,12 @@ def fetch_small(checkpoint: Checkpoint, site: Site, progress: Callable[[str], No
     return ready(replace(weights, whole=False), site, progress)
 
 
-def ready(weights: Weights, site: Site, progress: Callable[[str], None]) -> Weights:
+def ready(weights: Weights, site: Site, progress: Progress) -> Weights:
     """What `find` gave, with its folder made."""
     logger.debug("the weights of %s at %s are in %s", weights.repo, weights.revision, weights.source)
     if view := weights.view:
         try:
-            view.make(site.node.lease_wait, progress, prune=weights.whole)
+            view.make(site, progress, prune=weights.whole)
         except FaultError as error:
             if view.reused:
                 raise
@@ -134,7 +132,7 @@ def check_hub(checkpoint: Checkpoint, site: Site, size_gb: float | None = None) 
     return _check_download(site, checkpoint.repo, files, size_gb)
 
 
-def _locate(checkpoint: Checkpoint, site: Site, progress: Callable[[str], None]) -> Weights | RepoFiles:
+def _locate(checkpoint: Checkpoint, site: Site, progress: Progress) -> Weights | RepoFiles:
     """The weights if they are here, else the files to download."""
     repo, revision = checkpoint.repo, checkpoint.revision
     local = _local_folder(repo)
@@ -245,9 +243,9 @@ def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | Non
 
 
 def _weights(
-    repo: str, revision: str | None, path: Path, site: Site, reused: Mapping[str, Path] | None = None
+    repo: str, revision: str | None, path: Path, site: Site, reused: Mapping[str, Path] = {}
 ) -> Weights:
-    path, reused = path.resolve(), reused or {}
+    path = path.resolve()
     if view := view_of(path, reused, site, pinned=revision is not None):
         return Weights(repo, revision, view.path, (view.path, *mounts(path, reused.values())), view=view)
     return Weights(repo, revision, path, mounts(path))

@@ -1,18 +1,17 @@
 """ROCm/ATOM's accuracy catalogs and workflow matrices, with what its CI scripts add to them."""
 
 import re
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
 from servegate.catalog.cell import Speculation, Timeouts
 from servegate.catalog.checks import arch_of
 from servegate.catalog.names import tidy
 from servegate.errors import InputError
 from servegate.importers import lm_eval_command
-from servegate.importers.cells import EngineName, ImportedCells, Note, ServerFlags
+from servegate.importers.cells import Archs, EngineName, ImportedCells, Note, ServerFlags
 from servegate.importers.document import read_document, reading
 from servegate.importers.lm_eval_command import Task
 
@@ -22,19 +21,18 @@ _PLUGIN = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "atom.plugin.sglang.models"}
 _DEFAULTS_SWITCH = "SGLANG_DEFAULT_SERVER_ARGS"
 
 
-@dataclass(frozen=True)
-class _CiScript:
+class _CiScript(NamedTuple):
     """What the script that runs an engine adds to each entry."""
 
+    env: dict[str, str]
     before: str = ""
     after: str = ""
-    env: dict[str, str] = field(default_factory=dict)
-    timeouts: Timeouts = field(default_factory=Timeouts)
+    timeouts: Timeouts = Timeouts()
 
 
 _CI_SCRIPTS: dict[EngineName, _CiScript] = {
     # .github/scripts/atom_test.sh
-    "atom": _CiScript(timeouts=Timeouts(start=2700)),
+    "atom": _CiScript(env={}, timeouts=Timeouts(start=2700)),
     # .github/scripts/atom_sglang_test.sh
     "sglang": _CiScript(
         before="--trust-remote-code --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.8 --page-size 1"
@@ -64,10 +62,8 @@ _CI_SCRIPTS: dict[EngineName, _CiScript] = {
 }
 
 
-class AtomEntry(BaseModel):
+class AtomEntry(BaseModel, extra="allow", protected_namespaces=(), coerce_numbers_to_str=True):
     """One model's entry in an accuracy catalog or a workflow matrix."""
-
-    model_config = ConfigDict(extra="allow", protected_namespaces=(), coerce_numbers_to_str=True)
 
     model_path: str = Field(min_length=1)
     model_name: str = ""
@@ -90,11 +86,9 @@ class AtomEntry(BaseModel):
 
 
 def import_atom(file: Path, imported: ImportedCells) -> None:
-    rows = _rows(read_document(file))
-    if not rows:
-        raise InputError(
-            f"{file}: holds no ATOM entries; expected a list, or a matrix, of maps with model_path"
-        )
+    if not (rows := _rows(read_document(file))):
+        expected = "a list, or a matrix, of maps with model_path"
+        raise InputError(f"{file}: holds no ATOM entries; expected {expected}")
     for number, given in enumerate(rows, 1):
         name = ""
         if isinstance(given, dict):
@@ -150,7 +144,13 @@ def _distinctive(name: str, repo: str) -> list[str]:
 
 
 def _server(row: AtomEntry, engine: EngineName, note: Note) -> ServerFlags:
-    script, server, env = _CI_SCRIPTS[engine], ServerFlags(engine, note), _variables(row.env_vars)
+    script, server = _CI_SCRIPTS[engine], ServerFlags(engine, note)
+    # The scripts also take a backslash and an n as the end of a line.
+    lines = (line.strip() for line in re.split(r"\n|\\n", row.env_vars))
+    pairs = [line.partition("=") for line in lines if line and not line.startswith("#")]
+    if not all(equals for _, equals, _ in pairs):
+        raise InputError("env_vars: each line must be NAME=value")
+    env = {name: value for name, _, value in pairs}
     if _DEFAULTS_SWITCH in env and engine != "sglang":
         raise InputError(f"{_DEFAULTS_SWITCH} is for SGLang; try --backend sglang")
     for text in (env.pop(_DEFAULTS_SWITCH, script.before), row.extra_args, script.after):
@@ -159,24 +159,13 @@ def _server(row: AtomEntry, engine: EngineName, note: Note) -> ServerFlags:
     return server
 
 
-def _variables(text: str) -> dict[str, str]:
-    # The scripts also take a backslash and an n as the end of a line.
-    lines = (line.strip() for line in re.split(r"\n|\\n", text))
-    pairs = [line.partition("=") for line in lines if line and not line.startswith("#")]
-    if not all(equals for _, equals, _ in pairs):
-        raise InputError("env_vars: each line must be NAME=value")
-    return {name: value for name, _, value in pairs}
-
-
 def _accuracy(row: AtomEntry, source: str, note: Note) -> dict[str, Task]:
-    if row.client_command:
-        with reading("client_command"):
-            tasks = lm_eval_command.read_command(row.client_command, note)
-        if tasks is None:
-            note("client_command is not lm_eval on a local server, so it and its threshold are left out")
-            return {"gsm8k": _default_task(row, note)}
-    else:
-        tasks = {"gsm8k": _default_task(row, note)}
+    with reading("client_command"):
+        tasks = lm_eval_command.read_command(row.client_command, note)
+    if row.client_command and not tasks:
+        note("client_command is not lm_eval on a local server, so it and its threshold are left out")
+        return {"gsm8k": _default_task(row, note)}
+    tasks = tasks or {"gsm8k": _default_task(row, note)}
     if row.threshold is None:
         note("there is no threshold, so accuracy is measured and not gated")
     else:
@@ -195,7 +184,7 @@ def _default_task(row: AtomEntry, note: Note) -> Task:
     }
 
 
-def _arch(row: AtomEntry, note: Note) -> tuple[str, ...]:
+def _arch(row: AtomEntry, note: Note) -> Archs:
     if arch := arch_of(f"{row.runner} {row.model_name}"):
         return (arch,)
     if row.runner:

@@ -19,6 +19,7 @@ from servegate.secrets import looks_secret
 from servegate.text import escaped
 
 EngineName = Literal["vllm", "sglang", "atom"]
+Archs = tuple[str, ...]
 Note = Callable[[str], None]
 """Records something that could not be carried over."""
 
@@ -83,7 +84,7 @@ class ServerFlags:
     def args(self) -> dict[str, JsonValue]:
         return dict(flag for name, flag in self._flags.items() if name != _TENSOR)
 
-    def gpus(self, arch: tuple[str, ...]) -> Gpus:
+    def gpus(self, arch: Archs) -> Gpus:
         tensor = self._size(_TENSOR)
         # SGLang's attention ranks are carved out of its tensor-parallel group.
         shared = self.engine == "sglang" and "--enable-dp-attention" in self._flags
@@ -110,12 +111,9 @@ class ImportedCells:
     def note_for(self, entry: str) -> Note:
         return lambda message: self._notes.setdefault(message, {}).setdefault(entry)
 
-    def add(
-        self, repo: str, key: Sequence[str], server: ServerFlags, arch: tuple[str, ...], **fields: Any
-    ) -> None:
+    def add(self, repo: str, key: Sequence[str], server: ServerFlags, arch: Archs, **fields: Any) -> None:
         """`key` is the words of the cell's key, and `fields` are the cell's other fields."""
-        model = self._model(repo)
-        cells = self._cells.setdefault(repo, {})
+        model, cells = self._model(repo), self._cells.setdefault(repo, {})
         name = _unique("_".join(filter(None, key)), cells)
         cell = Cell(
             id=f"{model.name}-{name}",

@@ -80,12 +80,11 @@ def _options(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 def _gen_kwargs(text: str) -> Task:
     given = _pairs(text)
     given.pop("do_sample", None)
-    task = {}
     # In this order, because lm-eval prefers max_tokens to max_gen_toks.
-    for key, field in (("max_gen_toks", "max_tokens"), ("max_tokens", "max_tokens"), ("until", "stop")):
-        if key in given:
-            value = given.pop(key)
-            task[field] = [value] if field == "stop" and isinstance(value, str) else value
+    fields = {"max_gen_toks": "max_tokens", "max_tokens": "max_tokens", "until": "stop"}
+    task = {field: given.pop(key) for key, field in fields.items() if key in given}
+    if isinstance(task.get("stop"), str):
+        task["stop"] = [task["stop"]]
     return task | {"gen_kwargs": given}
 
 

@@ -3,27 +3,17 @@
 import json
 import shlex
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, NamedTuple, get_args
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PositiveInt,
-    StringConstraints,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from servegate.catalog.cell import Timeouts
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.errors import InputError
 from servegate.gates.perf.spec import FixedLength, Range
-from servegate.importers.cells import EngineName, ImportedCells, Note, ServerFlags
+from servegate.importers.cells import Archs, EngineName, ImportedCells, Note, ServerFlags
 from servegate.importers.document import read_document, reading
 from servegate.importers.lm_eval_command import TEMPLATE_NOTE, Task
 
@@ -51,27 +41,25 @@ Sweep = Annotated[tuple[PositiveInt, ...], BeforeValidator(_words)]
 Settings = Annotated[dict[str, JsonValue], BeforeValidator(lambda value: {} if value is None else value)]
 
 
-class Tuning(BaseModel):
+class Tuning(BaseModel, extra="allow", coerce_numbers_to_str=True):
     """An entry of perf.yaml, whose settings fill the gaps in a config's entries for the same model."""
 
-    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
-
     model: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)]
-    env: Settings = Field(default_factory=dict)
-    extra_args: Settings = Field(default_factory=dict)
-    bench_args: Settings = Field(default_factory=dict)
-    bench_serving: Settings = Field(default_factory=dict)
+    env: Settings = {}
+    extra_args: Settings = {}
+    bench_args: Settings = {}
+    bench_serving: Settings = {}
 
 
 class MadEntry(Tuning):
     """One entry of a config. The accuracy defaults are those of scripts/atom/run_atom.py."""
 
-    benchmark: Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True)] = "serving"
+    benchmark: Annotated[str, AfterValidator(lambda text: text.strip().lower())] = "serving"
     variant: str = ""
     tp: Sweep = Field(min_length=1)
     dtype: str | None = None
     kv_cache_dtype: str | None = None
-    arch_overrides: dict[str, dict[str, JsonValue]] = Field(default_factory=dict)
+    arch_overrides: dict[str, dict[str, JsonValue]] = {}
 
     inp: Sweep = ()
     out: Sweep = ()
@@ -95,19 +83,14 @@ class MadEntry(Tuning):
             filled[name] = own | {key: value for key, value in tuned.items() if key not in own}
         return self.model_copy(update=filled)
 
-    def on(self, arch: str) -> "MadEntry":
-        """An override replaces whole keys."""
-        return MadEntry.model_validate(self.model_dump() | self.arch_overrides[arch])
 
-
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     """The part of a config that an entry of models.json runs. Empty means all."""
 
     repo: str = ""
     variant: str = ""
     benchmark: str = ""
-    skipped_archs: tuple[str, ...] = ()
+    skipped_archs: Archs = ()
 
     def includes(self, repo: str, entry: MadEntry) -> bool:
         asked = ((self.repo, repo), (self.variant, entry.variant), (self.benchmark, entry.benchmark))
@@ -132,35 +115,32 @@ def import_mad(file: Path, imported: ImportedCells) -> None:
         return
     for number, given in enumerate(data, 1):
         with reading(f"{file}: entry {number}"):
-            _import_model(MadModel.model_validate(given), file, imported)
+            model = MadModel.model_validate(given)
+            if reason := _import_model(model, file, imported):
+                imported.note_for(model.name)(f"not imported: {reason}")
 
 
-def _import_model(model: MadModel, file: Path, imported: ImportedCells) -> None:
-    note = imported.note_for(model.name)
+def _import_model(model: MadModel, file: Path, imported: ImportedCells) -> str | None:
+    """None once it is imported, else why it is not."""
     named = [engine for engine in get_args(EngineName) if engine in f"{model.dockerfile} {model.scripts}"]
     if named and imported.engine not in named:
-        note(f"not imported: it runs on {named[0]}, so it needs --backend {named[0]}")
-        return
+        return f"it runs on {named[0]}, so it needs --backend {named[0]}"
     try:
         options = {flag: str(value) for flag, value in parse_flags(model.args).items()}
     except InputError as error:
-        note(f"not imported: args: {error}")
-        return
+        return f"args: {error}"
     if "--config" not in options:
-        note("not imported: its args name no --config, which is where flags and workloads are")
-        return
+        return "its args name no --config, which is where flags and workloads are"
     wanted, repo = options["--config"], options.get("--model_repo", "")
-    config = _find_config(wanted, model, file)
-    if config is None:
-        note(f"not imported: {wanted} is not beside {file.name}; import that file itself")
-        return
+    if not (config := _find_config(wanted, model, file)):
+        return f"{wanted} is not beside {file.name}; import that file itself"
     for flag in options:
         if flag not in _KNOWN_ARGS:
-            note(f"args {flag} is left out")
+            imported.note_for(model.name)(f"args {flag} is left out")
     skipped = tuple(arch.strip() for arch in model.skip_gpu_arch.split(","))
     selection = Selection(repo, options.get("--variant", ""), options.get("--benchmark", ""), skipped)
-    if not _import_config(config, read_document(config), imported, selection):
-        note(f"not imported: {config.name} has no entry for {repo or 'it'}")
+    chosen = _import_config(config, read_document(config), imported, selection)
+    return None if chosen else f"{config.name} has no entry for {repo or 'it'}"
 
 
 def _find_config(config: str, model: MadModel, file: Path) -> Path | None:
@@ -197,25 +177,20 @@ def _tunings(file: Path) -> list[Tuning]:
         return [Tuning.model_validate(entry) for entry in entries or ()]
 
 
-def _by_arch(entry: MadEntry, skipped: tuple[str, ...]) -> Iterator[tuple[str, tuple[str, ...], MadEntry]]:
+def _by_arch(entry: MadEntry, skipped: Archs) -> Iterator[tuple[str, Archs, MadEntry]]:
     """The key's suffix, the allowed architectures and the entry, for each form that the entry takes."""
     if rest := tuple(arch for arch in _ARCHS if arch not in (*entry.arch_overrides, *skipped)):
         yield "", () if rest == _ARCHS else rest, entry
-    for arch in entry.arch_overrides:
+    for arch, override in entry.arch_overrides.items():
         if arch not in skipped:
             with reading(f"arch_overrides.{arch}"):
-                overridden = entry.on(arch)
+                # An override replaces whole keys.
+                overridden = MadEntry.model_validate(entry.model_dump() | override)
             yield arch, (arch,), overridden
 
 
 def _add(
-    imported: ImportedCells,
-    entry: MadEntry,
-    repo: str,
-    tp: int,
-    arch: tuple[str, ...],
-    suffix: str,
-    label: str,
+    imported: ImportedCells, entry: MadEntry, repo: str, tp: int, arch: Archs, suffix: str, label: str
 ) -> None:
     note = imported.note_for(label)
     if entry.benchmark not in ("serving", "accuracy", "all"):

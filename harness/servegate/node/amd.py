@@ -3,9 +3,10 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
-from servegate.node.gpus import Gpu, Holder, Reading
+from servegate.node.gpus import Gpu, GpuSource, Holder, Reading
 
 # By PCI device id: one arch covers several models, and the marketing name is not reliable.
 # Each has its name and the number of compute dies (XCDs) of a whole card.
@@ -27,19 +28,15 @@ _VRAM_HEAPS = (1, 2)
 _HOST_PIDS = "pid:[4026531836]"
 
 
-class AmdGpus:
-    """The `GpuSource` for the amdgpu driver, whose sysfs is under `root`."""
+class AmdGpus(GpuSource):
+    """The amdgpu driver, whose sysfs is under `root`."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
         self._kfd = root / "sys/class/kfd/kfd"
-        self._gpus: list[Gpu] = []
         self._kfd_ids: dict[int, int | None] = {}
         self._cards: dict[int, Path] = {}
-        self._scan()
-
-    def gpus(self) -> list[Gpu]:
-        return list(self._gpus)
+        self._gpus = list(self._scan())
 
     def reading(self, gpu: Gpu) -> Reading:
         card = self._cards[gpu.index]
@@ -76,7 +73,7 @@ class AmdGpus:
         except OSError:
             return True
 
-    def _scan(self) -> None:
+    def _scan(self) -> Iterator[Gpu]:
         nodes = [path for path in _glob(self._kfd, "topology/nodes/*") if path.name.isdecimal()]
         found = [(node, _properties(node)) for node in sorted(nodes, key=lambda path: int(path.name))]
         # A GPU that a device cgroup hides has unreadable properties. It keeps its place in the numbering.
@@ -87,7 +84,8 @@ class AmdGpus:
                 continue
             render = f"renderD{props['drm_render_minor']}"
             card = self._root / "sys/class/drm" / render / "device"
-            arch = _arch(props["gfx_target_version"])
+            version = props["gfx_target_version"]
+            arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
             device_id, unique_id = props.get("device_id", 0), props.get("unique_id")
             model, dies = _MODELS.get(device_id, (f"{arch}-{device_id:04x}", 0))
             shared = bool(unique_id) and ids[unique_id] > 1
@@ -96,17 +94,15 @@ class AmdGpus:
             vram_total = None if partitioned else _number(card / "mem_info_vram_total")
             self._cards[index] = card
             self._kfd_ids[index] = _number(node / "gpu_id")
-            self._gpus.append(
-                Gpu(
-                    index=index,
-                    vendor="amd",
-                    arch=arch,
-                    model=model,
-                    vram_bytes=vram_total or _bank_bytes(node),
-                    uuid=f"GPU-{unique_id:016x}" if unique_id and not shared else render,
-                    devices=(self._root / "dev/kfd", self._root / "dev/dri" / render),
-                    partitioned=partitioned,
-                )
+            yield Gpu(
+                index=index,
+                vendor="amd",
+                arch=arch,
+                model=model,
+                vram_bytes=vram_total or _bank_bytes(node),
+                uuid=f"GPU-{unique_id:016x}" if unique_id and not shared else render,
+                devices=(self._root / "dev/kfd", self._root / "dev/dri" / render),
+                partitioned=partitioned,
             )
 
 
@@ -120,10 +116,6 @@ def _partitioned(card: Path, by_topology: bool) -> bool:
 def _bank_bytes(node: Path) -> int:
     banks = map(_properties, _glob(node, "mem_banks/*"))
     return sum(bank.get("size_in_bytes", 0) for bank in banks if bank.get("heap_type") in _VRAM_HEAPS)
-
-
-def _arch(version: int) -> str:
-    return f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
 
 
 def _properties(node: Path) -> dict[str, int]:
@@ -146,5 +138,4 @@ def _text(path: Path) -> str:
 
 
 def _number(path: Path) -> int | None:
-    text = _text(path)
-    return int(text) if text.isdecimal() else None
+    return int(text) if (text := _text(path)).isdecimal() else None

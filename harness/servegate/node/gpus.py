@@ -5,7 +5,7 @@ import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol, Self
+from typing import Literal, Self
 
 from servegate.errors import InputError
 from servegate.node.owner import exists
@@ -78,34 +78,28 @@ def _dying(status: bytes) -> bool:
     return b"\nVmSize:" not in status or any(int(mask, 16) >> (signal.SIGKILL - 1) & 1 for mask in pending)
 
 
-class GpuSource(Protocol):
+class GpuSource:
     """A vendor's driver, through which the node's GPUs are listed and read."""
+
+    _gpus: Sequence[Gpu] = ()
 
     def gpus(self) -> list[Gpu]:
         """Every GPU of the node, granted or not."""
-
-    def reading(self, gpu: Gpu) -> Reading: ...
-
-    def holders(self, gpu: Gpu) -> list[Holder]:
-        """The largest first."""
-
-    def driver(self) -> str | None: ...
-
-
-class NoGpus:
-    """The `GpuSource` of a node that has none."""
-
-    def gpus(self) -> list[Gpu]:
-        return []
+        return list(self._gpus)
 
     def reading(self, gpu: Gpu) -> Reading:
         return Reading()
 
     def holders(self, gpu: Gpu) -> list[Holder]:
+        """The largest first."""
         return []
 
     def driver(self) -> str | None:
         return None
+
+
+class NoGpus(GpuSource):
+    """For a node that has none."""
 
 
 def granted(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
@@ -170,18 +164,18 @@ def _entries(value: str) -> list[str]:
 def _pick(name: str, wanted: Sequence[str], numbering: Mapping[int, Gpu]) -> list[Gpu]:
     picked: list[Gpu] = []
     for entry in wanted:
+        named = f"{name}={','.join(wanted)}: {entry!r}"
         matches = [
             gpu
             for number, gpu in numbering.items()
             if entry == str(number) or (entry[:4] == "GPU-" and gpu.uuid.lower().startswith(entry.lower()))
         ]
         if len(matches) != 1:
-            choices = ", ".join(map(str, numbering))
             raise InputError(
-                f"{name}={','.join(wanted)}: {entry!r} does not name one GPU. Use {choices} or a GPU's UUID; "
+                f"{named} does not name one GPU. Use {', '.join(map(str, numbering))} or a GPU's UUID; "
                 "Slurm, ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES each number what the one before left."
             )
         if matches[0] in picked:
-            raise InputError(f"{name}={','.join(wanted)}: {entry!r} is named twice.")
+            raise InputError(f"{named} is named twice.")
         picked += matches
     return picked

@@ -67,8 +67,7 @@ def check_devices(gpus: Sequence[Gpu], *, opened_by_us: bool) -> PreflightCheck:
 def check_disk(check: str, folder: Path, needed: float, advice: str) -> PreflightCheck:
     if not writable(folder):
         return PreflightCheck(check, False, f"cannot write to {folder}", advice)
-    free = shutil.disk_usage(_existing(folder)).free
-    if free < needed:
+    if (free := shutil.disk_usage(_existing(folder)).free) < needed:
         text = f"{folder} has {gib(free)} of free disk and needs {gib(needed)}"
         return PreflightCheck(check, False, text, advice)
     return PreflightCheck(check, True, f"{gib(free)} free for {folder}")
@@ -90,8 +89,7 @@ def check_dram(cell: Cell | None, site: Site, allocation: Allocation | None) -> 
     text = f"{gib(available)} of {gib(total)} of host DRAM is available"
     needed: float = _DRAM_FLOOR
     if allocation:
-        pool = allocation.allocated_gb * 1e9
-        needed += pool
+        needed += allocation.allocated_gb * 1e9
         text = f"{_pool(allocation)}; {text}"
         if cell and cell.memory_gb and allocation.allocated_gb >= cell.memory_gb:
             text = f"{_pool(allocation)}, and memory_gb caps the container at {gib(cell.memory_gb * 1e9)}"

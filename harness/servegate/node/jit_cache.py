@@ -44,7 +44,19 @@ def local_substitute(site: Site) -> Path | None:
     """
     if "cache" in site.model_fields_set or not _on_network(site.cache.absolute() / "jit"):
         return None
-    return _own_local_folder()
+    # Servers run what is in it, so nobody else may be able to write to it or to replace it.
+    me = os.geteuid()
+    folder = _LOCAL / f"servegate-jit-{me}"
+    try:
+        parent = _LOCAL.stat()
+        protected = parent.st_uid in (0, me) and (parent.st_mode & stat.S_ISVTX or not parent.st_mode & 0o022)
+        if not protected or _on_network(_LOCAL) or shutil.disk_usage(_LOCAL).free < DISK_FLOOR:
+            return None
+        folder.mkdir(mode=0o700, exist_ok=True)
+        own = folder.lstat()
+    except OSError:
+        return None
+    return folder if stat.S_ISDIR(own.st_mode) and own.st_uid == me and not own.st_mode & 0o077 else None
 
 
 def jit_root(site: Site) -> Path:
@@ -93,22 +105,6 @@ def _on_network(folder: Path) -> bool:
     return kind.removeprefix("fuse.").startswith(_NETWORK)
 
 
-def _own_local_folder() -> Path | None:
-    """Servers run what is in it, so nobody else may be able to write to it or to replace it."""
-    me = os.geteuid()
-    folder = _LOCAL / f"servegate-jit-{me}"
-    try:
-        parent = _LOCAL.stat()
-        protected = parent.st_uid in (0, me) and (parent.st_mode & stat.S_ISVTX or not parent.st_mode & 0o022)
-        if not protected or _on_network(_LOCAL) or shutil.disk_usage(_LOCAL).free < DISK_FLOOR:
-            return None
-        folder.mkdir(mode=0o700, exist_ok=True)
-        own = folder.lstat()
-    except OSError:
-        return None
-    return folder if stat.S_ISDIR(own.st_mode) and own.st_uid == me and not own.st_mode & 0o077 else None
-
-
 def _repair(folder: Path, in_use: Path) -> None:
     folder.mkdir(exist_ok=True)
     try:
@@ -134,12 +130,11 @@ def _drop_unfinished_builds(folder: Path) -> None:
 
 
 def _drop_written_since(folder: Path, since_ns: int) -> None:
-    with os.scandir(folder) as entries:
-        for entry in list(entries):
-            path = Path(entry.path)
-            if entry.is_dir(follow_symlinks=False):
-                _drop_written_since(path, since_ns)
-                if not any(path.iterdir()):
-                    path.rmdir()
-            elif entry.stat(follow_symlinks=False).st_ctime_ns >= since_ns:
-                path.unlink()
+    for path in list(folder.iterdir()):
+        status = path.lstat()
+        if stat.S_ISDIR(status.st_mode):
+            _drop_written_since(path, since_ns)
+            if not any(path.iterdir()):
+                path.rmdir()
+        elif status.st_ctime_ns >= since_ns:
+            path.unlink()

@@ -5,21 +5,14 @@ import random
 import socket
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from pydantic import Field
 
 from servegate.backends.launch import HOST
 from servegate.config.site import Site
 from servegate.node.gpus import Gpu
-from servegate.node.locks import (
-    Lock,
-    LockInfo,
-    QueueEntry,
-    Waiting,
-    describe_holder,
-    locks_folder,
-    wait_in_queue,
-)
+from servegate.node.locks import Lock, LockInfo, QueueEntry, describe_holder, locks_folder, wait_in_queue
 from servegate.node.owner import Owner
 from servegate.record.verdict import Verdict, fault_error
 from servegate.text import counted
@@ -102,7 +95,7 @@ class Lease:
         """Lock a GPU or a port, or say who has it."""
         name = f"gpu-{item.uuid}" if isinstance(item, Gpu) else f"port-{item}"
         lock = self._locks[item] = Lock(self._folder / f"{name}.lock")
-        taken, info = lock.take(), _LeaseInfo.of(lock)
+        taken, info = lock.take(), lock.read(_LeaseInfo)
         if taken and not (info and info.outlives_lock()):
             return None
         self._unlock(item)
@@ -146,8 +139,7 @@ def acquire(
     try:
         if count:
             entry = QueueEntry(who=describe_holder(label), wants=[gpu.uuid for gpu in candidates])
-            waiting = Waiting(site.node.lease_wait, progress)
-            with wait_in_queue(locks_folder(site) / "lease", entry, waiting, attempt):
+            with wait_in_queue(locks_folder(site) / "lease", entry, site, progress, attempt):
                 pass
         lease._take_ports(ports)
     except BaseException:
@@ -166,9 +158,7 @@ def _describe_blockers(holders: dict[Gpu, str], waiters: Sequence[QueueEntry]) -
 
 
 def _bindable(port: int) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind((HOST, port))
-        except OSError:
-            return False
-    return True
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind((HOST, port))
+        return True
+    return False

@@ -9,15 +9,17 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import TypeVar
 
 from filelock import lock_descriptor, unlock_descriptor
 from pydantic import BaseModel, ValidationError
 
 from servegate.config.site import Site
 from servegate.record.verdict import Verdict, fault_error
+
+Progress = Callable[[str], None]
 
 _POLL_SECONDS = 0.1
 _REPEAT_SECONDS = 60
@@ -33,12 +35,8 @@ class LockInfo(BaseModel):
 
     who: str
 
-    @classmethod
-    def of(cls, lock: "Lock") -> Self | None:
-        try:
-            return cls.model_validate_json(lock.read())
-        except ValidationError:
-            return None
+
+_Info = TypeVar("_Info", bound=LockInfo)
 
 
 class Lock:
@@ -50,19 +48,14 @@ class Lock:
             self._fd = _open_shared(path)
         _open.add(self)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def take(self) -> bool:
         with disk_faults(self.path):
             return lock_descriptor(self._fd, blocking=False)
 
-    def read(self) -> bytes:
-        with disk_faults(self.path):
-            return os.pread(self._fd, 65536, 0)
+    def read(self, kind: type[_Info]) -> _Info | None:
+        with disk_faults(self.path), suppress(ValidationError):
+            return kind.model_validate_json(os.pread(self._fd, 65536, 0))
+        return None
 
     def write(self, info: LockInfo) -> None:
         with disk_faults(self.path):
@@ -77,23 +70,21 @@ class Lock:
             os.close(self._fd)
 
 
-class Waiting:
+class _Waiting:
     """One wait for another run: says what for, without repeating itself, and gives up in the end."""
 
-    def __init__(self, timeout: float, progress: Callable[[str], None]) -> None:
-        self.timeout = timeout
+    def __init__(self, site: Site, progress: Progress) -> None:
+        self._timeout = site.node.lease_wait
         self._progress = progress
         self._start = self._reported_at = time.monotonic()
         self._reported = ""
 
     def pause(self, what: str) -> None:
         now = time.monotonic()
-        if now - self._start > self.timeout:
-            raise fault_error(
-                Verdict.NODE,
-                f"gave up after {self.timeout:g} s of waiting for {what}",
-                advice="Let that run end, or raise node.lease_wait in servegate.toml.",
-            )
+        if now - self._start > self._timeout:
+            cause = f"gave up after {self._timeout:g} s of waiting for {what}"
+            advice = "Let that run end, or raise node.lease_wait in servegate.toml."
+            raise fault_error(Verdict.NODE, cause, advice=advice)
         if what != self._reported or now - self._reported_at > _REPEAT_SECONDS:
             self._reported, self._reported_at = what, now
             self._progress(f"waiting for {what}")
@@ -126,10 +117,10 @@ def locks_folder(site: Site) -> Path:
 
 
 @contextmanager
-def locked(path: Path, what: str, timeout: float, progress: Callable[[str], None]) -> Iterator[None]:
+def locked(path: Path, what: str, site: Site, progress: Progress) -> Iterator[None]:
     """Holds one lock file. `what` says what a wait for it is for."""
-    with Lock(path) as lock:
-        waiting = Waiting(timeout, progress)
+    with closing(Lock(path)) as lock:
+        waiting = _Waiting(site, progress)
         while not lock.take():
             waiting.pause(what)
         yield
@@ -137,7 +128,7 @@ def locked(path: Path, what: str, timeout: float, progress: Callable[[str], None
 
 def take_first_free(folder: Path, prefix: str, stack: ExitStack) -> Lock:
     """The first of `<prefix>0.lock`, `<prefix>1.lock` and so on that nobody holds, until `stack` closes."""
-    locks = (stack.enter_context(Lock(folder / f"{prefix}{number}.lock")) for number in itertools.count())
+    locks = (stack.enter_context(closing(Lock(folder / f"{prefix}{n}.lock"))) for n in itertools.count())
     return next(lock for lock in locks if lock.take())
 
 
@@ -153,6 +144,9 @@ class QueueEntry(LockInfo):
         return self.admitted or (self.number < number and time.time() - self.seen < _STALE_SECONDS)
 
 
+_Attempt = Callable[[list[QueueEntry]], str | None]
+
+
 def describe_holder(label: str, pid: int | None = None) -> str:
     try:
         user = getpass.getuser()
@@ -162,10 +156,10 @@ def describe_holder(label: str, pid: int | None = None) -> str:
 
 
 @contextmanager
-def read_queue(queue: Path, timeout: float) -> Iterator[list[QueueEntry]]:
+def read_queue(queue: Path, site: Site) -> Iterator[list[QueueEntry]]:
     """The entries in order of arrival. No other process reads or changes the queue until the block ends."""
-    with Lock(queue.with_suffix(".lock")) as mutex:
-        deadline = time.monotonic() + max(timeout, _STALE_SECONDS)
+    with closing(Lock(queue.with_suffix(".lock"))) as mutex:
+        deadline = time.monotonic() + max(site.node.lease_wait, _STALE_SECONDS)
         while not mutex.take():
             if time.monotonic() > deadline:
                 cause = f"another run does not let go of {mutex.path}"
@@ -173,21 +167,21 @@ def read_queue(queue: Path, timeout: float) -> Iterator[list[QueueEntry]]:
             time.sleep(0.005)
         entries = []
         for path in queue.parent.glob(f"{queue.name}-*.lock"):
-            with Lock(path) as lock:
-                if not lock.take() and (entry := QueueEntry.of(lock)):
+            with closing(Lock(path)) as lock:
+                if not lock.take() and (entry := lock.read(QueueEntry)):
                     entries.append(entry)
         yield sorted(entries, key=lambda entry: entry.number)
 
 
 @contextmanager
 def wait_in_queue(
-    queue: Path, entry: QueueEntry, waiting: Waiting, attempt: Callable[[list[QueueEntry]], str | None]
+    queue: Path, entry: QueueEntry, site: Site, progress: Progress, attempt: _Attempt
 ) -> Iterator[None]:
     """Call `attempt` with the entries ahead until it names nothing to wait for. The block stays queued."""
     with ExitStack() as stack:
-        lock = None
+        lock, waiting = None, _Waiting(site, progress)
         while True:
-            with read_queue(queue, waiting.timeout) as entries:
+            with read_queue(queue, site) as entries:
                 if lock is None:
                     entry.number = max((other.number for other in entries), default=0) + 1
                     lock = take_first_free(queue.parent, f"{queue.name}-", stack)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from servegate.config.site import Site
-from servegate.node.locks import QueueEntry, Waiting, describe_holder, locks_folder, read_queue, wait_in_queue
+from servegate.node.locks import QueueEntry, describe_holder, locks_folder, read_queue, wait_in_queue
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def exclusive(site: Site, progress: Callable[[str], None]) -> AbstractContextMan
 
 def exclusive_wanted(site: Site) -> bool:
     """Whether a measurement has the node or waits for it, so that work that can be put off should end."""
-    with read_queue(locks_folder(site) / _QUEUE, site.node.lease_wait) as entries:
+    with read_queue(locks_folder(site) / _QUEUE, site) as entries:
         return any(_EXCLUSIVE in entry.wants and entry.is_ahead_of(math.inf) for entry in entries)
 
 
@@ -43,7 +43,7 @@ def _hold(site: Site, progress: Callable[[str], None], label: str, wants: list[s
         return f"{', '.join(blockers)} to end" if blockers else None
 
     logger.debug("asking for the node lock (%s)", mode)
-    with wait_in_queue(locks_folder(site) / _QUEUE, entry, Waiting(site.node.lease_wait, progress), attempt):
+    with wait_in_queue(locks_folder(site) / _QUEUE, entry, site, progress, attempt):
         logger.debug("got the node lock (%s)", mode)
         try:
             yield

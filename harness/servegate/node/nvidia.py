@@ -7,11 +7,11 @@ from typing import Any
 
 import pynvml
 
-from servegate.node.gpus import Gpu, Holder, Reading
+from servegate.node.gpus import Gpu, GpuSource, Holder, Reading
 
 
-class NvidiaGpus:
-    """The `GpuSource` for NVIDIA's driver. It is empty where NVML does not load."""
+class NvidiaGpus(GpuSource):
+    """NVIDIA's driver. It is empty where NVML does not load."""
 
     def __init__(self) -> None:
         _call(pynvml.nvmlInit)
@@ -19,9 +19,6 @@ class NvidiaGpus:
         self._handles = {index: _call(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)}
         described = (_describe(index, handle) for index, handle in self._handles.items() if handle)
         self._gpus = [gpu for gpu in described if gpu]
-
-    def gpus(self) -> list[Gpu]:
-        return list(self._gpus)
 
     def reading(self, gpu: Gpu) -> Reading:
         handle = self._handles[gpu.index]

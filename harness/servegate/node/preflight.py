@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from servegate.catalog.cell import Cell
@@ -26,6 +26,7 @@ _OTHERWISE = re.compile(
 )
 # Unasked, they load 32-bit weights as 16-bit ones.
 _SHRINK = 2
+_MISSING = "A GPU or its driver has failed: see dmesg. If the node is as it should be, correct node.gpus."
 _PARTITION_MODES = {
     "amd": (
         "a mode such as CPX, DPX or QPX",
@@ -72,8 +73,7 @@ def check_capacity(cell: Cell, candidates: Sequence[Gpu]) -> PreflightCheck | No
 
 
 def detect(site: Site) -> GpuSource:
-    amd = AmdGpus(site.node.root)
-    if amd.gpus():
+    if (amd := AmdGpus(site.node.root)).gpus():
         return amd
     # NVML knows only the real machine, which another root is meant to replace.
     if site.node.root == Path("/") and (nvidia := NvidiaGpus()).gpus():
@@ -94,12 +94,11 @@ def fit(cell: Cell, source: GpuSource, site: Site) -> PreflightCheck:
         return PreflightCheck("gpus", True, "needs no GPU")
     node = check_gpus(source, site)
     suitable = candidates(cell, source) if node.ok else []
-    too_few = len(suitable) < cell.gpus.count
-    if too_few:
+    if too_few := len(suitable) < cell.gpus.count:
         node = check_partition("gpus", source.gpus()) or node
     text = f"needs {cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}, {node.text}"
     if not node.ok:
-        return PreflightCheck("gpus", False, text, node.advice, node.verdict)
+        return replace(node, text=text)
     if too_few:
         return PreflightCheck("gpus", False, text, "Run it on a node that has them.", Verdict.SKIPPED)
     return check_capacity(cell, suitable) or PreflightCheck("gpus", True, text)
@@ -112,10 +111,7 @@ def check_gpus(source: GpuSource, site: Site) -> PreflightCheck:
     job = slurm_grant(os.environ)
     only_the_jobs = job is not None and len(job[1]) == len(gpus)
     if len(gpus) < (site.node.gpus or 0) and not only_the_jobs:
-        advice = (
-            "A GPU or its driver has failed: see dmesg. If the node is as it should be, correct node.gpus."
-        )
-        return PreflightCheck("gpus", False, f"{text}, but servegate.toml expects {site.node.gpus}", advice)
+        return PreflightCheck("gpus", False, f"{text}, but servegate.toml expects {site.node.gpus}", _MISSING)
     try:
         allowed = granted(gpus, os.environ)
     except InputError as error:

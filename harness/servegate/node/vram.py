@@ -39,7 +39,7 @@ class _Usage:
 
     gpu: Gpu
     used: int | None
-    holders: Sequence[Holder] = ()
+    holders: Sequence[Holder]
 
     @classmethod
     def of(cls, gpu: Gpu, source: GpuSource) -> "_Usage":
@@ -56,11 +56,6 @@ class _Usage:
         return self._sum([holder for holder in self.holders if holder.running])
 
     @property
-    def max_unowned(self) -> float:
-        """How much may be in use with no process to hold it."""
-        return max(_EMPTY, _MAX_UNOWNED * self.gpu.vram_bytes)
-
-    @property
     def empty(self) -> bool:
         return self.used is not None and self.used <= _EMPTY
 
@@ -69,6 +64,10 @@ class _Usage:
         if self.held <= _EMPTY:
             return _ADVICE_DRAINING
         return _ADVICE_HELD if self.held_by_running > _EMPTY else f"{_ADVICE_HELD} {_ADVICE_DRAINING}"
+
+    def exceeds(self, held: int) -> bool:
+        """Whether use exceeds `held` by more than may stay with no process to hold it."""
+        return (self.used or 0) - held > max(_EMPTY, _MAX_UNOWNED * self.gpu.vram_bytes)
 
     def _sum(self, holders: Sequence[Holder]) -> int:
         used = self.used or 0
@@ -139,7 +138,7 @@ def await_idle(
         uses.sort(key=lambda use: use not in blocked)
         checks = [_check_gpu(use, fraction, least) for use in uses]
         # A holder that cannot be seen may have been killed.
-        draining = any((use.used or 0) - use.held_by_running > use.max_unowned for use in uses)
+        draining = any(use.exceeds(use.held_by_running) for use in uses)
         ready = all(check.ok for check in checks) and not draining
         # An engine sizes its cache by what is free, so a drain that we have seen is left to end.
         settled = not waited or steady >= _SETTLE_SECONDS or all(use.empty for use in uses)
@@ -167,11 +166,7 @@ def await_release(
         uses = [_Usage.of(gpu, source) for gpu in gpus]
         steady = drain.seconds_since_drop(uses)
         above = [use for use in uses if use.used is None or use.used > limits[use.gpu]]
-        stuck = [
-            use
-            for use in above
-            if use.used is None or use.held > limits[use.gpu] or use.used - use.held > use.max_unowned
-        ]
+        stuck = [use for use in above if not use.used or use.held > limits[use.gpu] or use.exceeds(use.held)]
         if not above:
             return PreflightCheck("vram release", True, "VRAM is free again")
         if interrupted() and (end := time.monotonic() + INTERRUPTED_RELEASE) < drain.deadline:
@@ -210,7 +205,7 @@ def _check_gpu(use: _Usage, fraction: float | None, least: float) -> PreflightCh
             advice = "Lower the cell's memory fraction: a healthy GPU can keep this much while idle."
             return PreflightCheck(check, False, text, advice, Verdict.CONFIG)
         return PreflightCheck(check, False, text, use.advice)
-    if used - use.held > use.max_unowned or (fraction is None and use.held > _EMPTY):
+    if use.exceeds(use.held) or (fraction is None and use.held > _EMPTY):
         return PreflightCheck(check, False, f"{state} and is not idle: {use}", use.advice)
     if free < least:
         return PreflightCheck(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)

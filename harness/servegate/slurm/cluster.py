@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,12 +12,10 @@ from pathlib import Path
 from servegate.config.site import Site
 from servegate.errors import InputError
 
-ENDED = frozenset(
-    (
-        *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
-        *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "REVOKED"),
-    )
-)
+ENDED = {
+    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
+    *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "REVOKED"),
+}
 _CALL_SECONDS = 120
 _FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
 """A user's own defaults for these programs would hide our jobs from us."""
@@ -43,16 +42,11 @@ class Cluster:
     def __init__(self, site: Site) -> None:
         self._config = site.slurm
         self._site_file = site.file
-        for program in ("sbatch", "squeue", "scancel"):
-            if not shutil.which(program):
-                raise InputError(
-                    f"{program} is not on PATH; submit from a Slurm host, or use `servegate run`"
-                )
+        if absent := next((name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)), None):
+            raise InputError(f"{absent} is not on PATH; submit from a Slurm host, or use `servegate run`")
 
-    def queue(
-        self, name: str, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = ()
-    ) -> str:
-        """Gives the job's id. The site's own arguments come last, where they win."""
+    def queue(self, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = ()) -> str:
+        """Gives the id of a job named as its script. The site's own arguments come last, where they win."""
         config = self._config
         named = {
             "account": config.account,
@@ -67,7 +61,7 @@ class Cluster:
             *(f"--{flag}={value}" for flag, value in named.items() if value),
             *config.sbatch,
             # Slurm's own retry would hide the first attempt, and could choose the same node.
-            *("--no-requeue", f"--job-name={name}", f"--output={log}"),
+            *("--no-requeue", f"--job-name={script.stem}", f"--output={log}"),
             str(script),
         )
         job = (output.split() or [""])[-1].partition(";")[0]
@@ -81,12 +75,11 @@ class Cluster:
         lines = (line.strip().split("|", 5) for line in _call("squeue", "--noheader", *wanted).splitlines())
         return {fields[0]: JobListing(*fields[1:]) for fields in lines if len(fields) == 6}
 
-    def ask_to_stop(self, job: str) -> None:
-        """Only the script gets the signal, and Slurm's KillWait does not begin to run."""
-        _call("scancel", "--batch", "--signal=TERM", job)
-
-    def cancel(self, job: str) -> None:
-        _call("scancel", job)
+    def cancel(self, job: str, *, graceful: bool = False) -> None:
+        """If `graceful`, only the script gets the signal, and Slurm's KillWait does not begin to run."""
+        # It may have ended meanwhile.
+        with suppress(SlurmError):
+            _call("scancel", *(("--batch", "--signal=TERM") if graceful else ()), job)
 
     def has_node_besides(self, avoid: Sequence[str]) -> bool:
         return bool(self._nodes - {*self._unlisted, *_hostnames(self._config.exclude), *avoid})
@@ -123,7 +116,6 @@ def _call(*argv: str) -> str:
             errors="replace",
             timeout=_CALL_SECONDS,
             start_new_session=True,
-            check=False,
         )
     except subprocess.TimeoutExpired:
         raise SlurmError(f"{argv[0]} did not answer within {_CALL_SECONDS} s") from None

@@ -6,7 +6,6 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.catalog.overrides import Override
 from servegate.config.site import Site
@@ -44,11 +43,9 @@ class JobRequest(Record):
 
 def requests(chosen: Chosen, args: Namespace, site: Site) -> list[JobRequest]:
     """With `--cell-canary`, the cheapest first and the broken last, where they hold up no other."""
-    if not args.cell_canary:
-        return [_request(entry, cases, args, site) for entry, cases in chosen]
-    ordered = sorted(chosen, key=lambda each: _cost(*each))
+    ordered = sorted(chosen, key=lambda each: _cost(*each)) if args.cell_canary else chosen
     made = [_request(entry, cases, args, site) for entry, cases in ordered]
-    if made and math.isfinite(_cost(*ordered[0])):
+    if args.cell_canary and made and math.isfinite(_cost(*ordered[0])):
         made[0].canary = True
     return made
 
@@ -61,24 +58,20 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
     cell, words = entry.cell, _run_args(entry, cases, args)
     if cell is None:
         return JobRequest(cell=entry.id, args=words)
+    limits = cell.timeouts
+    fetching = _FETCH_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
+    tests = duration(cell, cases) - duration(cell, [])
+    run = limits.start + _MARGIN * tests + limits.stall + limits.stop + 2 * limits.release
     timed = any(case.gate and case.gate.timed for case in cases) and not site.node.share_during_perf
     return JobRequest(
         cell=entry.id,
         args=words,
         gpus=cell.gpus.count,
-        minutes=_minutes(cell, cases, starts=args.cell_repeat * (1 + args.cell_retries)),
+        minutes=math.ceil((fetching + args.cell_repeat * (1 + args.cell_retries) * run) / 60),
         # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
         exclusive=timed or cell.offloads,
-        stop_seconds=math.ceil(cell.timeouts.stop + min(cell.timeouts.release, INTERRUPTED_RELEASE)),
+        stop_seconds=math.ceil(limits.stop + min(limits.release, INTERRUPTED_RELEASE)),
     )
-
-
-def _minutes(cell: Cell, cases: Sequence[Case], *, starts: int) -> int:
-    limits = cell.timeouts
-    fetching = _FETCH_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
-    tests = duration(cell, cases) - duration(cell, [])
-    run = limits.start + _MARGIN * tests + limits.stall + limits.stop + 2 * limits.release
-    return math.ceil((fetching + starts * run) / 60)
 
 
 def _run_args(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:

@@ -7,9 +7,9 @@ import hashlib
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -84,10 +84,10 @@ class Script:
         return self.path.with_suffix(".log")
 
     def output(self) -> list[str]:
-        return [line for line in _read(self.log).splitlines() if line.strip()]
+        return [line for line in _lines(self.log) if line.strip()]
 
     def notes(self) -> Notes:
-        noted = dict(line.partition("=")[::2] for line in _read(self.path.with_suffix(".notes")).splitlines())
+        noted = dict(line.partition("=")[::2] for line in _lines(self.path.with_suffix(".notes")))
         status = int(noted["status"]) if noted.get("status", "").isdecimal() else None
         return Notes(noted.get("job", ""), noted.get("node", ""), noted.get("stopped", ""), status)
 
@@ -104,15 +104,10 @@ class Script:
     def write_run(self, args: Sequence[str], site: Site) -> None:
         # Jobs on many nodes share this folder, and would race for pytest's cache in it.
         own = [f"--junitxml={self.junit}", "-o", f"cache_dir={self.path.parent / '.pytest_cache'}"]
-        body = _CELL.format(
-            notes=_quoted(self.path.with_suffix(".notes")),
-            run=_servegate(site, "run", *args, *own),
-            clean=_servegate(site, "clean"),
-            warning=WARNING_SIGNAL,
-            time_limit=TIME_LIMIT,
-            cancel=CANCEL,
-        )
-        self.write(body, site)
+        run, clean = _servegate(site, "run", *args, *own), _servegate(site, "clean")
+        words = {"warning": WARNING_SIGNAL, "time_limit": TIME_LIMIT, "cancel": CANCEL}
+        notes = _quoted(self.path.with_suffix(".notes"))
+        self.write(_CELL.format(notes=notes, run=run, clean=clean, **words), site)
 
 
 def _servegate(site: Site, *words: str) -> str:
@@ -123,11 +118,11 @@ def _quoted(path: Path) -> str:
     return shlex.quote(str(path))
 
 
-def _read(path: Path) -> str:
+def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text(encoding="utf-8", errors="replace")
+        return path.read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
-        return ""
+        return []
 
 
 @dataclass(frozen=True)
@@ -138,28 +133,29 @@ class AuxiliaryJobs:
     site: Site
     folder: Path
     say: Callable[[str], None]
+    cleaning: list[Script] = field(default_factory=list)
 
     def probe(self, name: str, paths: Sequence[Path], *, gpus: int) -> None:
         """Raises InputError unless a compute node sees this servegate and these files as we do."""
         expected = shlex.quote(f"servegate {version('servegate')}")
         python = shlex.quote(f"{_LACKS}this release of servegate as `{_servegate(self.site)}` (slurm.python)")
         lines = [f'[ "$({_servegate(self.site, "--version")})" = {expected} ] || echo {python}']
-        script = self._script(name, [*lines, *_checks(paths)])
+        script = self._script(name, [*lines, *map(_check, dict.fromkeys(paths))])
         try:
-            job = self.cluster.queue(name, script.path, ["--time=5"], gpus=gpus)
+            job = self.cluster.queue(script.path, ["--time=5"], gpus=gpus)
         except SlurmError as error:
             raise InputError(f"Slurm refused the probe job: {error}; see [slurm] in servegate.toml") from None
         self.say(f"job {job} checks what a compute node sees")
         try:
-            node = self._await(name, script)
+            node = self._await(script)
         except BaseException:
-            self._cancel(job)
+            self.cluster.cancel(job)
             raise
-        output = script.output()
         if node is None:
-            self._cancel(job)
+            self.cluster.cancel(job)
             self.say(f"the probe got no node within {_WAIT_SECONDS} s; going on without it")
             return
+        output = script.output()
         lacking = [line.removeprefix(_LACKS) for line in output if line.startswith(_LACKS)]
         if _END not in output:
             lacking = [f"the working folder {Path.cwd()} or the results folder {self.folder.parent}"]
@@ -170,20 +166,20 @@ class AuxiliaryJobs:
                 f"See {shown(script.log)}; --no-probe skips this check"
             )
 
-    def clean(self, name: str, node: str, *, gpus: int) -> Script | None:
+    def clean(self, name: str, node: str, *, gpus: int) -> None:
         """A job of its own, since Slurm kills all that the dead one could have left running for this."""
         script = self._script(name, [_servegate(self.site, "clean")])
         wants = ["--time=10", f"--nodelist={node}", "--deadline=now+1day"]
         try:
-            job = self.cluster.queue(name, script.path, wants, gpus=gpus)
+            job = self.cluster.queue(script.path, wants, gpus=gpus)
         except SlurmError as error:
             self.say(f"run `servegate clean` on {node}, as Slurm refused a job for that: {error}")
-            return None
+            return
         self.say(f"job {job} removes what was left on {node}")
-        return script
+        self.cleaning.append(script)
 
     def await_clean(self, script: Script) -> None:
-        if self._await(script.path.stem, script) is None:
+        if self._await(script) is None:
             self.say(f"{script.path.stem} stays queued, and cleans its node when it gets its turn")
 
     def _script(self, name: str, lines: Sequence[str]) -> Script:
@@ -191,12 +187,12 @@ class AuxiliaryJobs:
         script.write("\n".join([*lines, f"echo {shlex.quote(_END)}", ""]), self.site)
         return script
 
-    def _await(self, name: str, script: Script) -> str | None:
+    def _await(self, script: Script) -> str | None:
         """The node on which it ran, or None if it has not ended in time."""
         deadline, node, late = time.monotonic() + _WAIT_SECONDS, "", 0
         while time.monotonic() < deadline:
             with suppress(SlurmError):
-                listing = self.cluster.listings([name]).get(name)
+                listing = self.cluster.listings([script.path.stem]).get(script.path.stem)
                 node = listing.node if listing else node
                 if listing is None or listing.state in ENDED:
                     late += 1
@@ -205,15 +201,10 @@ class AuxiliaryJobs:
             time.sleep(self.site.slurm.poll)
         return None
 
-    def _cancel(self, job: str) -> None:
-        with suppress(SlurmError):
-            self.cluster.cancel(job)
 
-
-def _checks(paths: Sequence[Path]) -> Iterator[str]:
-    for path in dict.fromkeys(paths):
-        test = f"[ -r {_quoted(path)} ]"
-        if path.is_file():
-            digest = hashlib.sha256(path.read_bytes()).hexdigest()
-            test = f"""[ "$(sha256sum < {_quoted(path)})" = '{digest}  -' ]"""
-        yield f"{test} || echo {shlex.quote(f'{_LACKS}{path}')}"
+def _check(path: Path) -> str:
+    test = f"[ -r {_quoted(path)} ]"
+    if path.is_file():
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        test = f"""[ "$(sha256sum < {_quoted(path)})" = '{digest}  -' ]"""
+    return f"{test} || echo {shlex.quote(f'{_LACKS}{path}')}"

@@ -20,8 +20,7 @@ from servegate.slurm.script import CANCEL, TIME_LIMIT, Script
 from servegate.text import shown
 
 FOLDER = "slurm"
-_NAME = "state.json"
-
+_FILE = Path(FOLDER, "state.json")
 LOST = ("NODE_FAIL", "BOOT_FAIL")
 _TAIL = 12
 _USAGE_ERROR, _NO_TESTS, _CANNOT_EXECUTE = 4, 5, 126
@@ -78,7 +77,7 @@ class State(Record):
     @classmethod
     def load(cls, results: Path) -> Self | None:
         """The submission that was left unfinished, if any."""
-        path = results / FOLDER / _NAME
+        path = results / _FILE
         try:
             state = cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
@@ -88,7 +87,7 @@ class State(Record):
         return None if state.finished else state
 
     def save(self, results: Path) -> None:
-        write_atomically(results / FOLDER / _NAME, self.model_dump_json(indent=1))
+        write_atomically(results / _FILE, self.model_dump_json(indent=1))
 
     @property
     def active(self) -> list[tuple[Task, Job]]:
@@ -97,7 +96,7 @@ class State(Record):
 
 def job_fault(job: Job, script: Script) -> Fault:
     """`job.state` is Slurm's last word on it, and empty where Slurm has forgotten it."""
-    notes, name, log = script.notes(), f"Slurm job {job.id}", shown(script.log)
+    notes, name = script.notes(), f"Slurm job {job.id}"
     if job.called_off:
         return job.called_off
     if job.state in LOST:
@@ -111,7 +110,7 @@ def job_fault(job: Job, script: Script) -> Fault:
         return Fault(verdict=Verdict.CANCELLED, cause=f"{name} reached its time limit", advice=advice)
     if job.state == "CANCELLED" or notes.stopped == CANCEL:
         return Fault(verdict=Verdict.CANCELLED, cause=f"{name} was cancelled")
-    verdict, advice = Verdict.NODE, f"Read {log}."
+    verdict, advice = Verdict.NODE, f"Read {shown(script.log)}."
     if job.state == "OUT_OF_MEMORY":
         verdict, what = Verdict.CONFIG, "ran out of memory"
         advice = "Ask for more with --mem, under slurm.sbatch in servegate.toml."
@@ -126,9 +125,8 @@ def job_fault(job: Job, script: Script) -> Fault:
         elif notes.status < _CANNOT_EXECUTE and (script.junit.exists() or notes.status != 1):
             verdict = Verdict.INTERNAL
     tail = [line[:300] for line in script.output()[-_TAIL:]]
-    return Fault(
-        verdict=verdict, cause=f"{name} {what}", evidence="".join(tail[-1:]), advice=advice, log_tail=tail
-    )
+    evidence = "".join(tail[-1:])
+    return Fault(verdict=verdict, cause=f"{name} {what}", evidence=evidence, advice=advice, log_tail=tail)
 
 
 def store_result(

@@ -68,7 +68,6 @@ class Submission:
         self._say = say
         self._auxiliary = AuxiliaryJobs(cluster, site, results / FOLDER, say)
         self._poll_states: dict[str, _PollState] = {}
-        self._cleaning: list[Script] = []
         self._called_off: Fault | None = None
         self._silent = 0
 
@@ -79,15 +78,14 @@ class Submission:
             self._poll()
             parallel = self._max_jobs(exit_first)
             for task in self.state.tasks:
-                ready = not (task.done or task.job or interrupts.signal)
-                if ready and len(self.state.active) < parallel:
+                if not (task.done or task.job or interrupts.signal) and len(self.state.active) < parallel:
                     self._queue(task)
             if all(task.done for task in self.state.tasks):
                 break
             until = time.monotonic() + self._site.slurm.poll
             while interrupts.signal == noted and time.monotonic() < until:
                 time.sleep(0.05)
-        for script in self._cleaning:
+        for script in self._auxiliary.cleaning:
             with suppress(KeyboardInterrupt), interrupts.allowed():
                 self._auxiliary.await_clean(script)
 
@@ -109,21 +107,20 @@ class Submission:
 
     def _max_jobs(self, exit_first: bool) -> int:
         """How many jobs there may be, after what the ended ones mean for the others."""
-        tasks, most = self.state.tasks, self._site.slurm.max_parallel
         if self._called_off:
             return 0
+        tasks = self.state.tasks
+        # A canary that was skipped has shown nothing, so the next cell takes its place.
+        unskipped = (task for task in tasks if set(task.verdicts) != {Verdict.SKIPPED})
+        canary = next(unskipped, None) if tasks[0].request.canary else None
         if exit_first and (red := next((task for task in tasks if task.red), None)):
             cause = f"{red.request.cell} was red, and -x is set"
-            self.call_off(Fault(verdict=Verdict.CANCELLED, cause=cause))
-            return 0
-        if not tasks[0].request.canary:
-            return most
-        # A canary that was skipped has shown nothing, so the next cell takes its place.
-        canary = next((task for task in tasks if set(task.verdicts) != {Verdict.SKIPPED}), None)
-        if canary and canary.red:
-            self.call_off(Fault(verdict=Verdict.CANCELLED, cause=f"the canary {canary.request.cell} was red"))
-            return 0
-        return most if canary is None or canary.done else 1
+        elif canary and canary.red:
+            cause = f"the canary {canary.request.cell} was red"
+        else:
+            return 1 if canary and not canary.done else self._site.slurm.max_parallel
+        self.call_off(Fault(verdict=Verdict.CANCELLED, cause=cause))
+        return 0
 
     def _queue(self, task: Task) -> None:
         request, config = task.request, self._site.slurm
@@ -138,7 +135,7 @@ class Submission:
         task.job = job = Job(name=name, queued=time.time())
         self.state.save(self._results)
         try:
-            job.id = self._cluster.queue(name, script.path, wants, gpus=request.gpus, avoid=task.avoid)
+            job.id = self._cluster.queue(script.path, wants, gpus=request.gpus, avoid=task.avoid)
         except SlurmError as error:
             # One that timed out may be queued all the same; the next polls tell.
             job.refusal = str(error)
@@ -150,20 +147,18 @@ class Submission:
         try:
             listings = self._cluster.listings([job.name for _, job in active])
         except SlurmError as error:
-            self._count_silent_poll(error)
-            return
+            self._silent += 1
+            if self._silent == 1:
+                self._say(f"Slurm does not answer; trying on: {error}")
+            if self._silent < _SILENT_POLLS:
+                return
+            advice = "The jobs may still run. The same command reattaches; `submit --cancel` stops them."
+            cause = "Slurm does not answer"
+            raise fault_error(Verdict.NODE, cause, evidence=str(error), advice=advice) from error
         self._silent = 0
         for task, job in active:
             self._follow(task, job, listings.get(job.name))
         self.state.save(self._results)
-
-    def _count_silent_poll(self, error: SlurmError) -> None:
-        self._silent += 1
-        if self._silent == 1:
-            self._say(f"Slurm does not answer; trying on: {error}")
-        if self._silent >= _SILENT_POLLS:
-            advice = "The jobs may still run. The same command reattaches; `submit --cancel` stops them."
-            raise fault_error(Verdict.NODE, "Slurm does not answer", evidence=str(error), advice=advice)
 
     def _follow(self, task: Task, job: Job, listing: JobListing | None) -> None:
         polls, notes = self._poll_states.setdefault(job.name, _PollState()), self._script(job.name).notes()
@@ -195,22 +190,17 @@ class Submission:
         if job.called_off and listing.state != "COMPLETING":
             polls.stopping = polls.stopping or time.monotonic()
             overdue = time.monotonic() - polls.stopping > task.request.stop_seconds + _SLACK_SECONDS
-            graceful = listing.state == "RUNNING" and not overdue
-            # It may have ended meanwhile. If not, the next poll asks again.
-            with suppress(SlurmError):
-                (self._cluster.ask_to_stop if graceful else self._cluster.cancel)(job.id)
+            # If this has no effect, the next poll asks again.
+            self._cluster.cancel(job.id, graceful=listing.state == "RUNNING" and not overdue)
         if overdue or listing.state == "COMPLETING":
             polls.give_up = min(polls.give_up, time.monotonic() + _STUCK_SECONDS)
 
     def _pending_fault(self, job: Job, listing: JobListing) -> Fault | None:
         # With several partitions, the reason is that of only one.
         if listing.reason.endswith(_BEYOND_LIMITS) and "," not in listing.partition:
-            return Fault(
-                verdict=Verdict.CONFIG,
-                cause=f"Slurm job {job.id} asks for more than its partition, QoS or account allows",
-                evidence=listing.reason,
-                advice="For a limit on time, set slurm.max_minutes in servegate.toml.",
-            )
+            cause = f"Slurm job {job.id} asks for more than its partition, QoS or account allows"
+            advice = "For a limit on time, set slurm.max_minutes in servegate.toml."
+            return Fault(verdict=Verdict.CONFIG, cause=cause, evidence=listing.reason, advice=advice)
         if time.time() - job.queued > self._site.slurm.queue_wait:
             cause = f"Slurm job {job.id} got no node within slurm.queue_wait"
             return Fault(verdict=Verdict.NODE, cause=cause, evidence=listing.reason)
@@ -223,13 +213,9 @@ class Submission:
         fault = job.called_off
         if job.refusal:
             # A second job differs from the first only in the nodes that it may have.
-            ours = not task.avoid and _refused(job)
-            fault = Fault(
-                verdict=Verdict.CONFIG if ours else Verdict.NODE,
-                cause="Slurm refused the job",
-                evidence=job.refusal,
-                advice="Check the cell's gpus, and [slurm] in servegate.toml, against `sinfo`.",
-            )
+            verdict = Verdict.CONFIG if _refused(job) and not task.avoid else Verdict.NODE
+            advice = "Check the cell's gpus, and [slurm] in servegate.toml, against `sinfo`."
+            fault = Fault(verdict=verdict, cause="Slurm refused the job", evidence=job.refusal, advice=advice)
         if fault:
             self._finish(task, store_result(task, self._folder(task), fault))
 
@@ -239,9 +225,7 @@ class Submission:
         result = store_result(task, self._folder(task), fault, job=job, failed=notes.status != 0)
         task.job = None
         if notes.node and notes.status is None and job.state not in LOST:
-            gpus = min(task.request.gpus, 1)
-            if cleaning := self._auxiliary.clean(f"{job.name}-clean", notes.node, gpus=gpus):
-                self._cleaning.append(cleaning)
+            self._auxiliary.clean(f"{job.name}-clean", notes.node, gpus=min(task.request.gpus, 1))
         if not self._worth_another_node(task, job, result):
             self._finish(task, result)
             return

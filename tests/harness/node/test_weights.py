@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -271,7 +272,7 @@ def test_the_small_files_do_not_wait_for_another_runs_download(site, hub):
     checkpoint = Checkpoint(REPO, hub.publish(REPO, CODE))
     (site.weights[1] / ".locks").mkdir(parents=True)
     impatient = site.model_copy(update={"node": site.node.model_copy(update={"lease_wait": 0.1})})
-    with Lock(site.weights[1] / ".locks/models--org--tiny.lock") as lock:
+    with closing(Lock(site.weights[1] / ".locks/models--org--tiny.lock")) as lock:
         assert lock.take()
         small = fetch_small(checkpoint, impatient, print)
     assert (contents(small.path).keys(), links(small.path)) == (CODE.keys() - SHARDS, set())
