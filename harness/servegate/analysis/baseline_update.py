@@ -57,12 +57,7 @@ class _Candidate:
 
 
 def add_results(
-    folders: Sequence[Path],
-    to: Path,
-    *,
-    replace: bool = False,
-    allow_regressed: bool = False,
-    secrets: Sequence[str] = (),
+    folders: Sequence[Path], to: Path, *, replace: bool, allow_regressed: bool, secrets: Sequence[str]
 ) -> BaselineUpdate:
     """Nothing is written until every result has been read and found to fit.
 
@@ -72,17 +67,17 @@ def add_results(
     update = BaselineUpdate()
     cells: dict[str, list[_Candidate]] = {}
     for folder in folders:
-        for measured in _measurements(folder, update, allow_regressed, secrets):
-            cells.setdefault(measured.result.cell, []).append(measured)
+        for candidate in _candidates(folder, update, allow_regressed, secrets):
+            cells.setdefault(candidate.result.cell, []).append(candidate)
     if not cells:
         return update
     try:
         with _locked(to):
             changed = []
-            for cell, measurements in cells.items():
+            for cell, candidates in cells.items():
                 baseline = load_baseline(to, cell) or Baseline(cell=cell)
                 baseline.cell = cell
-                if _merge(baseline, measurements, update, replace):
+                if _merge(baseline, candidates, update, replace):
                     changed.append(baseline)
                 for entry in baseline.all_entries():
                     entry.redact(Masker(secrets))
@@ -92,7 +87,7 @@ def add_results(
     return update
 
 
-def _measurements(
+def _candidates(
     folder: Path, update: BaselineUpdate, allow_regressed: bool, secrets: Sequence[str]
 ) -> Iterator[_Candidate]:
     result = read_result(folder)
@@ -109,9 +104,8 @@ def _measurements(
 
 
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
-    if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED) and not (
-        outcome.lacks_gate and outcome.judgement
-    ):
+    only_ungated = outcome.lacks_gate and outcome.judgement
+    if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED) and not only_ungated:
         return f"it is {outcome.verdict}, so it has no measurement to trust"
     if not (gate := gate_of_kind(outcome.kind)) and outcome.kind != OWN:
         return f"its kind, {outcome.kind}, is unknown to this servegate"

@@ -38,13 +38,13 @@ class Failure:
         return f"{self.test}: {self.verdict}: {self.cause}"
 
 
+@dataclass
 class Bisection:
     """The results so far for a list of images, oldest first, and which one to try next."""
 
-    def __init__(self, images: Sequence[str]) -> None:
-        self.images = images
-        self.results: dict[int, Result] = {}
-        """By the image's place."""
+    images: Sequence[str]
+    results: dict[int, Result] = field(default_factory=dict)
+    """By the image's place."""
 
     @property
     def sought(self) -> Failure | None:
@@ -59,11 +59,8 @@ class Bisection:
     @property
     def states(self) -> list[State | None]:
         """None for an image that has not been tried."""
-        sought = self.sought
-        return [
-            _state(self.results[index], sought) if index in self.results else None
-            for index in range(len(self.images))
-        ]
+        sought, results = self.sought, self.results
+        return [_state(results[at], sought) if at in results else None for at in range(len(self.images))]
 
     def next_to_try(self) -> int | None:
         """The two ends first, then the middle of what lies between the last good and the first bad image."""
@@ -85,18 +82,17 @@ class Bisection:
 
     def conclusion(self) -> str:
         images, states, (good, bad) = self.images, self.states, self._bounds()
-        if good is None and bad is None:
-            return "no image could be tested"
+        if good is None:
+            if bad is None:
+                return "no image could be tested"
+            older = "the oldest image" if bad == 0 else "no older image is good, and"
+            return f"{older} {images[bad]} is already bad; add older ones"
         if bad is None:
-            assert good is not None
             if untested := images[good + 1 :]:
                 return f"{images[good]} is good, and what is newer could not be tested: {', '.join(untested)}"
             if "skipped" in states:
                 return f"the newest image, {images[good]}, is good, so there is no failure to follow"
             return "neither end fails, but not every test was gated" if self.ungated else "no image is bad"
-        if good is None:
-            older = "the oldest image" if bad == 0 else "no older image is good, and"
-            return f"{older} {images[bad]} is already bad; add older ones"
         if bad - good > 1:
             return (
                 f"the first bad image is one of {', '.join(images[good + 1 : bad + 1])}; all but the last "
@@ -127,8 +123,8 @@ def ended(result: Result) -> bool:
 
 def lasting(result: Result) -> bool:
     """Whether a later search may use it. A node may have been mended since, or a missing image pushed."""
-    passing = any(each.verdict is Verdict.NODE for each in result.outcomes)
-    return ended(result) and not passing and _state(result, None) != "untestable"
+    node_fault = any(each.verdict is Verdict.NODE for each in result.outcomes)
+    return ended(result) and not node_fault and _state(result, None) != "untestable"
 
 
 def failures(result: Result) -> list[Failure]:
@@ -148,9 +144,8 @@ def failures(result: Result) -> list[Failure]:
             continue
         if not (fault and any(earlier.fault == fault for earlier in result.outcomes[:at])):
             identity = (_exception(fault) or fault.signature) if fault else None
-            found.append(
-                Failure(verdict, outcome.test, identity, outcome.kind in result.phases, outcome.cause)
-            )
+            measuring = outcome.kind in result.phases
+            found.append(Failure(verdict, outcome.test, identity, measuring, outcome.cause))
     return found
 
 
@@ -158,10 +153,8 @@ def _exception(fault: Fault) -> str:
     """Its name and the words of its message. A cause quotes it unless the signature says as much."""
     if fault.verdict not in (Verdict.CRASHED, Verdict.HUNG, Verdict.CONFIG) or fault.signature == OWN_TEST:
         return ""
-    if fault.signature in _NAMED_IN_EVIDENCE:
-        found = _QUOTED.findall(fault.evidence)
-    else:
-        found = _RAISED.findall(fault.cause)
+    in_evidence = fault.signature in _NAMED_IN_EVIDENCE
+    found = _QUOTED.findall(fault.evidence) if in_evidence else _RAISED.findall(fault.cause)
     return " ".join(re.findall(r"[^\W\d]+", _INCIDENTAL.sub(" ", "".join(found)))[:_WORDS])
 
 

@@ -63,9 +63,8 @@ def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
     for test in old | new:
         first, second = old.get(test), new.get(test)
         if first and second:
-            found = list(
-                _test(first, second, _runs(before, first, reruns[0]), _runs(after, second, reruns[1]))
-            )
+            runs = _runs(before, first, reruns[0]), _runs(after, second, reruns[1])
+            found = list(_test(first, second, *runs))
         else:
             found = [f"{test}: not compared: only {'A' if first else 'B'} has it"]
         lines += ["", *(escaped(line) for line in found if not isinstance(line, Footnote))]
@@ -114,9 +113,9 @@ def _header(before: Side, after: Side) -> Iterator[str]:
         yield f"No difference in {'image, argv, env, revision or hardware' if whole else 'what is known'}."
         return
     yield "What differs, A -> B:"
-    for kind, name, was, now in changes:
+    for (kind, name), (was, now) in changes.items():
         yield f"  {f'{kind} {name}'.strip()}: {_value(was)} -> {_value(now)}"
-    moved = [change.kind for change in changes]
+    moved = [kind for kind, _ in changes]
     if "image" in moved:
         # Its packages only say what is new in it.
         moved = [kind for kind in moved if kind != COMPONENT]
@@ -142,23 +141,14 @@ def _reruns(side: Side, other: Side) -> list[Result]:
     ]
 
 
-class ConfigChange(NamedTuple):
-    """One setting that differs between two runs."""
-
-    kind: str
-    name: str
-    before: str | None
-    after: str | None
-
-
-def config_diff(before: Result, after: Result) -> list[ConfigChange]:
-    """Among what both runs recorded, without what differs between any two runs."""
+def config_diff(before: Result, after: Result) -> dict[tuple[str, str], tuple[str | None, str | None]]:
+    """By kind and name. Among what both runs recorded, without what differs between any two runs."""
     old, new = _settings(before), _settings(after)
     if not (before.used.image_digest and after.used.image_digest):
         old["image", ""], new["image", ""] = before.used.image, after.used.image
     hidden = {*unknown(before), *unknown(after)}
-    found = (ConfigChange(*key, old.get(key), new.get(key)) for key in old | new if key[0] not in hidden)
-    return [change for change in found if change.before != change.after]
+    pairs = {key: (old.get(key), new.get(key)) for key in old | new if key[0] not in hidden}
+    return {key: (was, now) for key, (was, now) in pairs.items() if was != now}
 
 
 def unknown(result: Result) -> list[str]:
@@ -167,11 +157,9 @@ def unknown(result: Result) -> list[str]:
     if used.url:
         return ["image", "revision", *_OF_THE_LAUNCH, COMPONENT]
     unstarted = not used.argv and all(outcome.fault for outcome in result.outcomes)
-    return [
-        *(["revision"] if unstarted and not used.revision else []),
-        *(_OF_THE_LAUNCH if unstarted else ()),
-        *([] if used.components else [COMPONENT]),
-    ]
+    kinds = ["revision"] if unstarted and not used.revision else []
+    kinds += _OF_THE_LAUNCH if unstarted else ()
+    return kinds if used.components else [*kinds, COMPONENT]
 
 
 def _settings(result: Result) -> dict[tuple[str, str], str | None]:
@@ -187,14 +175,12 @@ def _settings(result: Result) -> dict[tuple[str, str], str | None]:
     }
     settings |= {(COMPONENT, name): version for name, version in used.components.items()}
     settings |= {("revision", repo): revision for repo, revision in used.drafts.items()}
-    settings |= {
-        ("argv", flag): " ".join(map(_steady, values)) or "set" for flag, values in _flags(result).items()
-    }
-    return settings | {
-        ("env", name): _steady(value)
-        for name, value in used.env.items()
-        if not INCIDENTAL_VARIABLE.fullmatch(name)
-    }
+    for flag, values in _flags(result).items():
+        settings["argv", flag] = " ".join(map(_steady, values)) or "set"
+    for name, value in used.env.items():
+        if not INCIDENTAL_VARIABLE.fullmatch(name):
+            settings["env", name] = _steady(value)
+    return settings
 
 
 def _flags(result: Result) -> dict[str, list[str]]:

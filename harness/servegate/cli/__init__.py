@@ -113,6 +113,5 @@ def remark(text: str) -> None:
 
 
 def _complain(status: int, first: str, *more: str) -> int:
-    lines = [f"servegate: {first}", *(f"  {line}" for line in more if line)]
-    print(*lines, sep="\n", file=InertStream(sys.stderr))
+    print(f"servegate: {first}", *filter(None, more), sep="\n  ", file=InertStream(sys.stderr))
     return status

@@ -10,7 +10,6 @@ After an interruption the same command carries on. Other options go to pytest, s
 import argparse
 import hashlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
 
 from servegate.analysis.bisection import Bisection, ended, failures, lasting
@@ -78,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
     if search.sought:
         _say(f"the failure is {search.sought}")
     _say(search.conclusion())
-    print(*_table(search, folders), sep="\n")
+    _print_table(search, folders)
     return 0 if search.found else 1
 
 
@@ -99,7 +98,7 @@ def _stored(folder: Path) -> Result | None:
     return next(filter(failures, results), results[-1])
 
 
-def _table(search: Bisection, folders: dict[int, Path]) -> Iterator[str]:
+def _print_table(search: Bisection, folders: dict[int, Path]) -> None:
     rows = [("image", "state", "verdicts", "folder")]
     for index, (image, state) in enumerate(zip(search.images, search.states, strict=True)):
         outcomes = search.results[index].outcomes if state else []
@@ -107,7 +106,7 @@ def _table(search: Bisection, folders: dict[int, Path]) -> Iterator[str]:
         rows.append((printable(image), state or "not tried", verdicts, printable(folder)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _say(text: str) -> None:

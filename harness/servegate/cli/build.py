@@ -16,9 +16,7 @@ from servegate.runtimes.docker import overlay
 from servegate.runtimes.docker.images import obtain_image
 from servegate.runtimes.docker.runtime import image_of
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    cells.add_flags(parser)
+configure = cells.add_flags
 
 
 def run(args: argparse.Namespace) -> int:

@@ -27,7 +27,11 @@ def changed(chosen: Chosen, args: Namespace, ref: str) -> Chosen:
     """Broken cells are always among them, as nothing shows that they are the same."""
     own = [path.expanduser().resolve() for path in args.cell_catalog]
     root, catalogs = _repository(own)
-    commit = _base(root, ref)
+    tip = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
+    if not tip:
+        raise InputError(f"{_FLAG}: {root} has no commit {ref!r}; fetch it (in CI, with fetch-depth: 0)")
+    # Where this branch left `ref`, so that what others have merged since then does not count.
+    commit = (_git(root, "merge-base", tip.strip(), "HEAD") or tip).strip()
     image = [f"image={json.dumps(args.cell_image)}"] if args.cell_image else []
     before = _catalog_at(root, commit, catalogs, [*image, *args.cell_set]).entries
     edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--")
@@ -61,14 +65,6 @@ def _repository(own: Sequence[Path]) -> tuple[Path, list[Path]]:
     # A checkout of servegate inside the user's own has another history.
     tracked = checkout and _git(root, "ls-files", "--", str(bundled.CELLS))
     return root, [*([bundled.CELLS] if tracked else []), *own]
-
-
-def _base(root: Path, ref: str) -> str:
-    """Where this branch left `ref`, so that what others have merged since then does not count."""
-    commit = _git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}")
-    if not commit:
-        raise InputError(f"{_FLAG}: {root} has no commit {ref!r}; fetch it (in CI, with fetch-depth: 0)")
-    return (_git(root, "merge-base", commit.strip(), "HEAD") or commit).strip()
 
 
 def _catalog_at(root: Path, commit: str, catalogs: Sequence[Path], sets: Sequence[str]) -> Catalog:

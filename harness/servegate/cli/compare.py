@@ -31,7 +31,6 @@ def _locate(name: str, results: Path) -> Path:
     for path in (Path(name), results / name):
         if path.exists():
             return path
-    known = [file.parent.name for file in results.glob(f"*/{RESULT}")]
-    near = nearest(name, known)
+    near = nearest(name, [file.parent.name for file in results.glob(f"*/{RESULT}")])
     fix = f"did you mean {near}?" if near else "run that cell first, or give --cell-results=DIR"
     raise InputError(f"{name}: no such folder, and no such cell in {results}; {fix}")

@@ -35,16 +35,13 @@ def run(args: argparse.Namespace) -> int:
         for cell in cells
         for problem in rule_problems(cell)
     ]
-    _list("Not carried over:", imported.notes())
-    _list("To mend before these cells can run:", broken)
+    lists = {"Not carried over:": imported.notes(), "To mend before these cells can run:": broken}
+    for heading, lines in lists.items():
+        if lines:
+            print(heading, *lines, sep="\n  ", file=sys.stderr)
     if not cells:
         raise InputError(escaped(f"{args.file}: none of its entries could be imported"))
     # A catalog is UTF-8, whatever the locale.
     sys.stdout.buffer.write(to_yaml(cells).encode())
     print(f"Imported {counted(len(cells), 'cell')}.", file=sys.stderr)
     return 0
-
-
-def _list(heading: str, lines: list[str]) -> None:
-    if lines:
-        print(heading, *lines, sep="\n  ", file=sys.stderr)

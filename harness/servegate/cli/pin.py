@@ -76,6 +76,5 @@ def _pinned(site: PinSite, fetched: set[str]) -> str | None:
         return _pinned_image(site.value or "")
     if not site.repo or site.repo not in fetched or Path(site.repo).expanduser().is_dir():
         return None
-    if _COMMIT.fullmatch(site.value or ""):
-        return None
-    return list_files(site.repo, site.value or "main").commit
+    revision = site.value or "main"
+    return None if _COMMIT.fullmatch(revision) else list_files(site.repo, revision).commit

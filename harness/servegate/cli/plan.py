@@ -11,10 +11,11 @@ import argparse
 import glob
 import json
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from servegate import registry
 from servegate.catalog.checks import warnings
-from servegate.catalog.names import filter_markers, positive_names
+from servegate.catalog.names import filter_markers, is_pinned, positive_names
 from servegate.cli import NOTHING_SELECTED, cells, remark
 from servegate.cli.changed_since import changed
 from servegate.config import flags
@@ -22,11 +23,10 @@ from servegate.config.options import forced_runtime
 from servegate.config.site import load_site
 from servegate.errors import InputError
 from servegate.node.preflight import detect
-from servegate.reports.terminal import overview
 from servegate.runner.planning import Plan, plan
 from servegate.runner.selection import Chosen, catalog_for, problems_of
 from servegate.slurm.request import JobRequest, requests
-from servegate.text import inert_json, inert_shell
+from servegate.text import counted, escaped, inert_json, inert_shell
 
 _COMMANDS_SHOWN = 8
 """For more cells than this, the table stands alone."""
@@ -97,12 +97,10 @@ def run(args: argparse.Namespace) -> int:
         return int(any(entry.unread for entry, _ in chosen))
     asked = requests(chosen, args, site)
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
+    ordered = [by_id[each.cell] for each in asked]
     source = detect(site)
-    plans = [
-        plan(entry.cell, cases, site, source, forced)
-        for entry, cases in (by_id[each.cell] for each in asked)
-        if entry.cell and not problems_of(entry)
-    ]
+    sound = [(entry.cell, cases) for entry, cases in ordered if entry.cell and not problems_of(entry)]
+    plans = [plan(cell, cases, site, source, forced) for cell, cases in sound]
     if plans or args.format == "json":
         print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
     if asked and asked[0].canary:
@@ -122,7 +120,42 @@ def _matrix(asked: Sequence[JobRequest]) -> str:
 
 
 def _table(plans: Sequence[Plan]) -> str:
-    return f"{overview(plans)}\n\n{_commands(plans)}" if len(plans) <= _COMMANDS_SHOWN else overview(plans)
+    downloads = {repo: size for each in plans for repo, size in each.downloads.items()}
+    unknown = sum(size is None for size in downloads.values())
+    sizes = [f"{known:,.4g} GB"] if (known := sum(filter(None, downloads.values()))) else []
+    sizes += [f"{counted(unknown, 'checkpoint')} of unknown size"] if unknown else []
+    total = (
+        f"{counted(len(plans), 'server start')}, {counted(sum(len(each.cases) for each in plans), 'test')}; "
+        f"weights to download: {' and '.join(sizes) or 'none'}; "
+        f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
+    )
+    commands = [_commands(plans)] if len(plans) <= _COMMANDS_SHOWN else []
+    return "\n\n".join([*("\n".join(map(escaped, _plan_lines(each))) for each in plans), total, *commands])
+
+
+def _plan_lines(plan: Plan) -> Iterator[str]:
+    cell = plan.config.cell
+    gpus = f"{cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}" if cell.gpus.count else "no GPU"
+    yield f"{cell.id}: {cell.backend}, {gpus}, roughly {_duration(plan.seconds)}"
+    yield f"  markers  {' '.join(cell.markers)}"
+    if cell.note:
+        yield f"  note     {' '.join(cell.note.split())}"
+    revision = cell.model.revision or ("(unpinned)" if plan.config.weights else "")
+    yield f"  model    {cell.model.repo} {revision}".rstrip()
+    if plan.runtime.isolated and cell.image:
+        overlay = f", with the overlay {cell.overlay.dockerfile}" if cell.overlay else ""
+        yield f"  image    {cell.image}{'' if is_pinned(cell.image) else ' (unpinned)'}{overlay}"
+    if cell.offload and (allocation := plan.launch.offload):
+        yield f"  offload  {allocation.tier}, {allocation.allocated_gb:,.0f} GB on this node"
+    if forced := plan.launch.forced_acceptance:
+        yield f"  forced   acceptance length {forced:g}"
+    for gate in registry.gates().values():
+        if cases := [case for case in plan.cases if case.gate is gate]:
+            yield from (f"  {line}" for line in gate.describe(cell, cases))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{seconds / 60:.0f} min"
 
 
 def _commands(plans: Sequence[Plan]) -> str:

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from servegate.cli import remark
 from servegate.errors import InputError
-from servegate.exports import left_out, points
-from servegate.exports.inferencex import to_json
-from servegate.exports.mad import to_csv
+from servegate.exports import inferencex, mad
+from servegate.exports.points import points
 from servegate.reports.ci import annotations, summary
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
@@ -60,9 +59,11 @@ def _render(inputs: Inputs, form: str) -> str:
             f"--format {form} needs result.json, which junit does not hold; give results folders"
         )
     results = [each.result for each in inputs.runs]
-    if count := left_out(results):
+    trusted = list(points(results))
+    ran = sum(outcome.kind == "perf" for result in results for outcome in result.outcomes)
+    if count := ran - len(trusted):
         remark(f"left out {counted(count, 'perf point')} with no measurement to trust")
-    return (to_csv if form == "mad" else to_json)(points(results))
+    return mad.to_csv(trusted) if form == "mad" else inferencex.to_json(trusted)
 
 
 def _write(text: str, path: Path | None) -> None:

@@ -50,7 +50,12 @@ def run(args: argparse.Namespace) -> int:
         for gate in registry.gates().values():
             cell = gate.restored(cell, [case for case in gate.cases(cell) if case.test in tests], copy)
         (copy / "cell.yaml").write_text(to_yaml([cell]), encoding="utf-8")
-        flags = [*_as_before(result, copy), *args.rest]
+        used = result.used
+        flags = [f"--cell-catalog={copy / 'cell.yaml'}", f"--cell={result.cell}", f"--cell-again={copy}"]
+        flags += [f"--cell-baselines={copy / BASELINE}"]
+        flags += [f"--cell-data={used.data}"] if used.data and Path(used.data).is_dir() else []
+        flags += [f"--cell-url={used.url}"] if used.url else []
+        flags += args.rest
         for departure in departures(result):
             remark(departure)
         if own and not tests:
@@ -87,15 +92,3 @@ def _own_arguments(own: list[str]) -> list[str]:
             "so run this in the folder in which they ran"
         )
     return list(dict.fromkeys(test.partition("[")[0] for test in own))
-
-
-def _as_before(result: Result, copy: Path) -> list[str]:
-    used = result.used
-    return [
-        f"--cell-catalog={copy / 'cell.yaml'}",
-        f"--cell={result.cell}",
-        f"--cell-again={copy}",
-        f"--cell-baselines={copy / BASELINE}",
-        *([f"--cell-data={used.data}"] if used.data and Path(used.data).is_dir() else []),
-        *([f"--cell-url={used.url}"] if used.url else []),
-    ]

@@ -12,11 +12,14 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 from servegate import bundled
 from servegate.cli import cells
 from servegate.config import flags
+
+PYTEST = (sys.executable, "-m", "pytest")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +36,6 @@ def run(args: argparse.Namespace) -> int:
     os.execv(sys.executable, shipped_tests(args.words))
 
 
-PYTEST = (sys.executable, "-m", "pytest")
-
-
 def shipped_tests(arguments: Sequence[str]) -> list[str]:
     """With a config of their own, so that they are named and run alike in every folder."""
     settings = ["-c", str(bundled.PYTEST_INI), f"--rootdir={bundled.ROOT}"]
@@ -45,12 +45,9 @@ def shipped_tests(arguments: Sequence[str]) -> list[str]:
 
 def call(argv: Sequence[str]) -> int:
     """Signals are passed on, and pytest is given all the time that it needs to stop its servers."""
-    with subprocess.Popen(argv) as process:
-        signals = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        earlier = [signal.signal(each, lambda number, _: process.send_signal(number)) for each in signals]
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in zip(signals, earlier, strict=True):
-                signal.signal(number, handler)
+    with subprocess.Popen(argv) as process, ExitStack() as afterwards:
+        for each in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            earlier = signal.signal(each, lambda number, _: process.send_signal(number))
+            afterwards.callback(signal.signal, each, earlier)
+        status = process.wait()
     return status if status >= 0 else 2

@@ -12,8 +12,8 @@ import argparse
 import os
 import shutil
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -26,7 +26,7 @@ from servegate.record.verdict import Verdict, fault_error
 from servegate.reports.ci import annotations, append_summary
 from servegate.reports.junit import to_xml
 from servegate.reports.rows import Row
-from servegate.reports.stale import backup_path, clear_stale_mark
+from servegate.reports.stale import JUNIT, backup_path, clear_stale_mark
 from servegate.reports.status import exit_status, incidents
 from servegate.reports.terminal import table
 from servegate.runner.interrupts import Interrupts
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if args.cell_url or args.cell_keep:
         raise InputError("--cell-url and --cell-keep make no sense in a job; use `servegate run`")
     options, interrupts = Options.for_testing(args), Interrupts()
+    args.junitxml = args.junitxml or options.results / JUNIT
     if args.cancel:
         return _cancel(args, options, interrupts)
     chosen = plan.selected(args, everything=False)
@@ -62,25 +63,25 @@ def run(args: argparse.Namespace) -> int:
         _say("no test is selected")
         return NOTHING_SELECTED
     cluster = Cluster(options.site)
-    with _folder_taken(options.results), interrupts.handled():
+    with _lock(options.results), interrupts.handled():
         with interrupts.allowed():
             state = _state(chosen, args, options, cluster)
         jobs = submission.Submission(state, cluster, options.site, options.results, _say)
         jobs.drive(interrupts, exit_first=args.exitfirst)
-        rows = _gather(jobs, args, options)
-        _tell(rows)
+        rows = _gather(jobs, args.junitxml, options.results)
+        _show(rows)
     return INTERRUPTED if interrupts.signal else exit_status(rows)
 
 
 def _cancel(args: argparse.Namespace, options: Options, interrupts: Interrupts) -> int:
     if State.load(options.results):
-        with _folder_taken(options.results), interrupts.handled():
+        with _lock(options.results), interrupts.handled():
             if state := State.load(options.results):
                 cluster = Cluster(options.site)
                 jobs = submission.Submission(state, cluster, options.site, options.results, _say)
                 jobs.call_off(submission.INTERRUPTED)
                 jobs.drive(interrupts)
-                _gather(jobs, args, options)
+                _gather(jobs, args.junitxml, options.results)
                 return 0
     print(f"no unfinished submission in {shown(options.results)}")
     return 0
@@ -104,7 +105,7 @@ def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: 
             # Some sites refuse a job without a GPU.
             gpus=int(all(task.request.gpus for task in state.tasks)),
         )
-    _junit(args, options).unlink(missing_ok=True)
+    args.junitxml.unlink(missing_ok=True)
     submission.begin(state, chosen, options.results)
     return state
 
@@ -117,36 +118,26 @@ def _live_jobs(state: State, cluster: Cluster) -> list[str]:
     return [listing.id for listing in listings.values() if listing.state not in ENDED]
 
 
-@contextmanager
-def _folder_taken(results: Path) -> Iterator[None]:
-    lock = FileLock(results / FOLDER / ".lock")
+def _lock(results: Path) -> AbstractContextManager[object]:
     try:
-        lock.acquire(timeout=0)
+        return FileLock(results / FOLDER / ".lock").acquire(timeout=0)
     except Timeout:
         raise InputError(
             f"another submit is using {shown(results)}; stop it, or give another --cell-results=DIR"
         ) from None
-    try:
-        yield
-    finally:
-        lock.release()
 
 
-def _junit(args: argparse.Namespace, options: Options) -> Path:
-    return Path(args.junitxml or options.results / "junit.xml")
-
-
-def _gather(jobs: submission.Submission, args: argparse.Namespace, options: Options) -> list[Row]:
+def _gather(jobs: submission.Submission, junit: Path, results: Path) -> list[Row]:
     rows = jobs.rows()
-    write_atomically(_junit(args, options), to_xml(rows))
-    backup_path(_junit(args, options)).unlink(missing_ok=True)
-    clear_stale_mark(options.results, {row.cell for row in rows})
+    write_atomically(junit, to_xml(rows))
+    backup_path(junit).unlink(missing_ok=True)
+    clear_stale_mark(results, {row.cell for row in rows})
     jobs.state.finished = True
-    jobs.state.save(options.results)
+    jobs.state.save(results)
     return rows
 
 
-def _tell(rows: Sequence[Row]) -> None:
+def _show(rows: Sequence[Row]) -> None:
     if path := os.environ.get("GITHUB_STEP_SUMMARY"):
         append_summary(Path(path), rows)
     for first, *_ in incidents(row for row in rows if row.red and row.verdict is not Verdict.CANCELLED):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from servegate.exports import ExportedPoint
+from servegate.exports.points import ExportedPoint
 from servegate.record.activity import Activity
 from servegate.reports.properties import defined, marks, tier
 from servegate.text import inert_json
@@ -150,8 +150,5 @@ def _ratio(part: float | None, whole: float | None) -> float | None:
 
 def _known(entry: dict[str, Any]) -> dict[str, Any]:
     """Without what was not measured."""
-    return {
-        name: _known(value) if isinstance(value, dict) else value
-        for name, value in entry.items()
-        if value is not None
-    }
+    measured = {name: value for name, value in entry.items() if value is not None}
+    return {name: _known(value) if isinstance(value, dict) else value for name, value in measured.items()}

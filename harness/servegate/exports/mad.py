@@ -5,7 +5,7 @@ import io
 import shlex
 from collections.abc import Iterable
 
-from servegate.exports import ExportedPoint
+from servegate.exports.points import ExportedPoint
 from servegate.reports.properties import marks
 from servegate.text import inert, printable
 

@@ -9,7 +9,6 @@ from servegate import registry
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases, status
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import incidents, names_of
 from servegate.text import counted, inert, markdown
 
 GITHUB_LIMIT = 1024 * 1024
@@ -43,8 +42,11 @@ class _Section:
 def summary(rows: Sequence[Row], *, planned: Sequence[str] = (), limit: int = LIMIT) -> str:
     """At most `limit` bytes, which go first to a line for each failure, then to details, then to tables."""
     rows = complete(rows, planned)
-    failures = incidents(row for row in rows if row.red)
-    text = _headline(rows) + ("### Failures\n\n" if failures else "")
+    failures = status.incidents(row for row in rows if row.red)
+    sign = "❌" if status.exit_status(rows) else "✅"
+    tally = status.tally(row.verdict for row in rows) or "No test has a result."
+    text = f"## {sign} servegate: {status.headline(rows)}{status.unjudged(rows)}\n\n{tally}\n\n"
+    text += "### Failures\n\n" if failures else ""
     room = limit - _size(text) - _FOR_THE_CUT
     blocks = _fitting(map(_brief, failures), room)
     room -= sum(map(_size, blocks))
@@ -72,19 +74,11 @@ def append_summary(path: Path, rows: Sequence[Row], *, planned: Sequence[str] = 
             file.write((f"\n\n{text}" if used else text).encode())
 
 
-def _headline(rows: list[Row]) -> str:
-    sign = "❌" if status.exit_status(rows) else "✅"
-    tally = status.tally(row.verdict for row in rows) or "No test has a result."
-    return f"## {sign} servegate: {status.headline(rows)}{status.unjudged(rows)}\n\n{tally}\n\n"
-
-
 def _brief(group: list[Row]) -> str:
     row = group[0]
-    return f"❌ {_name(row.cell, names_of(group))}: **{row.verdict}**{_cause(row)}\n\n"
-
-
-def _cause(row: Row) -> str:
-    return f": {markdown(row['cause'], 300)}" if row["cause"] else ""
+    name = _name(row.cell, status.names_of(group))
+    cause = f": {markdown(row['cause'], 300)}" if row["cause"] else ""
+    return f"❌ {name}: **{row.verdict}**{cause}\n\n" if row.red else f"- {name}: {row.verdict}{cause}"
 
 
 def _details(row: Row) -> str:
@@ -108,37 +102,25 @@ def _sections(rows: list[Row]) -> Iterator[_Section]:
     for shown in {id(gate.summary): gate.summary for gate in registry.gates().values()}.values():
         lines = [_table_row(row, shown.columns.values()) for row in rows if phrases.summary_of(row) is shown]
         yield _Section(shown.title, shown.noun, lines, ("Test", *shown.columns, "Gate", "Verdict"))
-    rest = [
-        row for row in rows if not (row.red or (row.verdict is Verdict.PASSED and phrases.summary_of(row)))
-    ]
-    yield _Section("Other tests", "other test", [_other(group) for group in incidents(rest)])
+    green = [row for row in rows if not row.red]
+    rest = [row for row in green if not (row.verdict is Verdict.PASSED and phrases.summary_of(row))]
+    yield _Section("Other tests", "other test", [_brief(group) for group in status.incidents(rest)])
     yield _Section("Notes", "note", list(_notes(rows)))
 
 
 def _table_row(row: Row, templates: Iterable[str]) -> str:
     figures = [phrases.filled(template, row) for template in templates]
-    return _cells([_name(row.cell, row.test), *figures, _gate(row), _verdict(row)])
-
-
-def _gate(row: Row) -> str:
-    return "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.details(row)])
-
-
-def _verdict(row: Row) -> str:
+    gate = "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.details(row)])
     verdict = f"❌ **{row.verdict}**" if row.red else row.verdict.value
-    return "<br>".join([verdict, *(f"*{markdown(mark, 40)}*" for mark in row.items("marks"))])
-
-
-def _other(group: list[Row]) -> str:
-    row = group[0]
-    return f"- {_name(row.cell, names_of(group))}: {row.verdict}{_cause(row)}"
+    marks = "".join(f"<br>*{markdown(mark, 40)}*" for mark in row.items("marks"))
+    return _cells([_name(row.cell, row.test), *figures, gate, verdict + marks])
 
 
 def _notes(rows: list[Row]) -> Iterator[str]:
     for cell, own in status.by_cell(rows).items():
         yield from (f"- {_name(cell, '')}: {markdown(text, code=True)}" for text in phrases.cell_remarks(own))
         for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
-            tests = names_of([row for row in own if text in phrases.own_remarks(row)])
+            tests = status.names_of([row for row in own if text in phrases.own_remarks(row)])
             yield f"- {_name(cell, tests)}: {markdown(text, code=True)}"
 
 
@@ -167,12 +149,11 @@ def _size(text: str) -> int:
 
 def annotations(rows: Sequence[Row]) -> list[str]:
     """GitHub Actions annotations: one for each cause, not each test, as it shows only ten a step."""
-    return [_annotation(group) for group in incidents(row for row in complete(rows) if row.red)]
-
-
-def _annotation(group: list[Row]) -> str:
-    row = group[0]
-    title = f"{row.cell} {names_of(group)}".strip() + f": {row.verdict}"
-    lines = (row["cause"] or row.verdict, row["evidence"], row["advice"], phrases.place(row), row["repro"])
-    message = inert("\n".join(filter(None, lines)))
-    return f"::error title={inert(title).translate(_PROPERTY)}::{message.translate(_MESSAGE)}"
+    commands = []
+    for group in status.incidents(row for row in complete(rows) if row.red):
+        row = group[0]
+        title = inert(f"{row.cell} {status.names_of(group)}".strip() + f": {row.verdict}")
+        lines = row["cause"] or row.verdict, row["evidence"], row["advice"], phrases.place(row), row["repro"]
+        message = inert("\n".join(filter(None, lines)))
+        commands.append(f"::error title={title.translate(_PROPERTY)}::{message.translate(_MESSAGE)}")
+    return commands

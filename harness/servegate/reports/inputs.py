@@ -2,9 +2,10 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from servegate.errors import InputError
@@ -79,9 +80,11 @@ def gather(
     if not sources and not planned:
         raise InputError(inputs.problems[0] if inputs.problems else "give a junit file or a results folder")
     inputs.rows = [*_merged(sources), *unread]
-    inputs.runs = _distinct(inputs.runs)
+    current = _distinct(inputs.runs)
+    inputs.runs = list(current.values())
     if earlier:
-        _add_earlier(inputs, folders.values())
+        replaced = _distinct(_attempts(folders.values(), inputs.problems))
+        inputs.earlier = [run for key, run in replaced.items() if key not in current]
     return inputs
 
 
@@ -107,10 +110,9 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
         raise InputError(f"{path}: no such file or folder; give a junit file or a results folder")
     if not path.is_dir():
         return ([path.parent], []) if path.name == RESULT else ([], [path])
-    try:
+    folders = []
+    with suppress(InputError):
         folders = find_results([path])
-    except InputError:
-        folders = []
     files = [
         file
         for file in sorted(path.rglob("*.xml"))
@@ -169,23 +171,17 @@ def _merged(sources: Iterable[list[Row]]) -> list[Row]:
     return list(merged.values())
 
 
-def _distinct(runs: Iterable[Run]) -> list[Run]:
+def _distinct(runs: Iterable[Run]) -> dict[object, Run]:
     """Without the copies that two artifacts of one job hold."""
-    return list({_identity(run): run for run in runs}.values())
+    identity = attrgetter("cell", "used.host", "started", "finished")
+    return {identity(run.result): run for run in runs}
 
 
-def _identity(run: Run) -> object:
-    return run.result.cell, run.result.used.host, run.result.started, run.result.finished
-
-
-def _add_earlier(inputs: Inputs, folders: Iterable[Path]) -> None:
-    runs = []
+def _attempts(folders: Iterable[Path], problems: list[str]) -> Iterator[Run]:
     for folder in folders:
         for file in sorted((folder / ATTEMPTS).rglob(RESULT)):
             try:
                 if OVERLAY not in file.relative_to(folder).parts:
-                    runs.append(Run(read_result(file.parent), file.parent))
+                    yield Run(read_result(file.parent), file.parent)
             except InputError as error:
-                inputs.problems.append(str(error))
-    current = set(map(_identity, inputs.runs))
-    inputs.earlier = [run for run in _distinct(runs) if _identity(run) not in current]
+                problems.append(str(error))

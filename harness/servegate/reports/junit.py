@@ -1,6 +1,5 @@
 """Writes rows as one junit file, such as those of many jobs, and reads them from pytest's."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -15,18 +14,11 @@ from servegate.text import inert, inert_xml, printable
 
 def to_xml(rows: Sequence[Row]) -> str:
     rows = complete(rows)
-    counts = Counter(row.verdict.junit for row in rows)
     root = Element("testsuites", name="servegate")
-    suite = SubElement(
-        root,
-        "testsuite",
-        name="servegate",
-        tests=str(len(rows)),
-        failures=str(counts["failure"]),
-        errors=str(counts["error"]),
-        skipped=str(counts["skipped"]),
-        time=f"{sum(row.figure('seconds') or 0 for row in rows):.3f}",
-    )
+    suite = SubElement(root, "testsuite", name="servegate", tests=str(len(rows)))
+    for total, ending in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+        suite.set(total, str(sum(row.verdict.junit == ending for row in rows)))
+    suite.set("time", f"{sum(row.figure('seconds') or 0 for row in rows):.3f}")
     suite.extend([_testcase(row) for row in rows])
     ElementTree.indent(root)
     body = inert_xml(ElementTree.tostring(root, encoding="unicode"))

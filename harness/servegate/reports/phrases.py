@@ -10,7 +10,6 @@ from servegate.reports.rows import FOREIGN, Row
 from servegate.text import number
 
 _FIELD = re.compile(r"\{(\w+)\}")
-_UNNAMED_GATES = ("threshold", "baseline", "inconclusive")
 
 
 def shown(row: Row, name: str) -> str:
@@ -65,11 +64,9 @@ def gates(row: Row) -> list[str]:
     if drop is not None and low is not None and high is not None:
         change = f"change {_points(drop)} points ({_points(high)} to {_points(low)})"
         found.append(f"{change}, {shown(row, 'lost')} lost, {shown(row, 'gained')} gained")
-    found += [
-        f"{name} {shown(row, name)} (limit {shown(row, f'{name}_limit')})"
-        for name in others
-        if row[f"{name}_limit"]
-    ]
+    for name in others:
+        if row[f"{name}_limit"]:
+            found.append(f"{name} {shown(row, name)} (limit {shown(row, f'{name}_limit')})")
     changes = [
         f"{name} {value / reference - 1:+.1%}"
         for name in others
@@ -77,7 +74,7 @@ def gates(row: Row) -> list[str]:
     ]
     if changes and not row[f"{main}_baseline"]:
         found.append(f"against the baseline {', '.join(changes)}")
-    return found or [kind for kind in _UNNAMED_GATES if kind == row["gate"]]
+    return found or [kind for kind in ("threshold", "baseline", "inconclusive") if kind == row["gate"]]
 
 
 def _points(drop: float) -> str:

@@ -48,7 +48,10 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         texts |= {"shutdown_evidence": stop.evidence, "shutdown_advice": stop.advice}
     lists = {
         "marks": marks(result, outcome),
-        "changed_settings": changed_settings(result),
+        "changed_settings": [
+            f"{name}: asked {json.dumps(setting.requested)}, got {json.dumps(setting.effective)}"
+            for name, setting in used.changed_settings.items()
+        ],
         "attempts": [
             f"{each.fault.verdict}{f' on {each.host}' if each.host else ''}: {each.fault.cause}"
             for each in result.attempts
@@ -96,13 +99,6 @@ def marks(result: Result, outcome: Outcome) -> list[str]:
         "unpinned image": used.image and not is_pinned(used.image),
     }
     return [mark for mark, holds in applies.items() if holds]
-
-
-def changed_settings(result: Result) -> list[str]:
-    return [
-        f"{name}: asked {json.dumps(setting.requested)}, got {json.dumps(setting.effective)}"
-        for name, setting in result.used.changed_settings.items()
-    ]
 
 
 def _unknown(outcome: Outcome) -> list[str]:

@@ -95,10 +95,8 @@ def outcomes_of(result: Result, folder: Path | None = None) -> list[Outcome]:
     missing = [test for test in result.planned if test not in done]
     if not (missing or done or result.shutdown):
         missing = [""]
-    return [
-        *result.outcomes,
-        *(Outcome(test=test, kind=OWN, verdict=fault.verdict, fault=fault, repro=repro) for test in missing),
-    ]
+    cancelled = [Outcome(test=t, kind=OWN, verdict=fault.verdict, fault=fault, repro=repro) for t in missing]
+    return result.outcomes + cancelled
 
 
 def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
@@ -107,15 +105,17 @@ def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
         repro = outcomes[-1].repro if outcomes else ""
         outcomes.append(Outcome(test=SHUTDOWN, kind=OWN, verdict=stop.verdict, fault=stop, repro=repro))
     result = result.model_copy(update={"shutdown": None})
-    unserved = [] if result.used.url or "start" in result.phases else [UNSERVED]
-    return [
-        Row.from_properties(
-            dict([*properties(result, outcome, folder), *(unserved if _own_pass(outcome) else ())]),
-            explain(result, outcome, folder) if outcome.verdict.red else "",
-            _names(result, outcome),
-        )
-        for outcome in outcomes
-    ]
+    served = result.used.url or "start" in result.phases
+    rows = []
+    for outcome in outcomes:
+        facts = properties(result, outcome, folder)
+        if not served and outcome.kind == OWN and outcome.verdict is Verdict.PASSED:
+            facts.append(UNSERVED)
+        detail = explain(result, outcome, folder) if outcome.verdict.red else ""
+        nodeid = result.nodeids.get(outcome.test) or shipped_nodeid(outcome.kind, result.cell, outcome.test)
+        names = junit_names(nodeid or outcome.test) if nodeid or "::" in outcome.test else None
+        rows.append(Row.from_properties(dict(facts), detail, names))
+    return rows
 
 
 def _one_for_each_test(result: Result, outcomes: list[Outcome]) -> list[Outcome]:
@@ -132,15 +132,6 @@ def _one_for_each_test(result: Result, outcomes: list[Outcome]) -> list[Outcome]
             measured[nodeid] = len(kept)
         kept.append(outcome)
     return kept
-
-
-def _names(result: Result, outcome: Outcome) -> tuple[str, str] | None:
-    nodeid = result.nodeids.get(outcome.test) or shipped_nodeid(outcome.kind, result.cell, outcome.test)
-    return junit_names(nodeid or outcome.test) if nodeid or "::" in outcome.test else None
-
-
-def _own_pass(outcome: Outcome) -> bool:
-    return outcome.kind == OWN and outcome.verdict is Verdict.PASSED
 
 
 def _split(row: Row) -> Iterator[Row]:

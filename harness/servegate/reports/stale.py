@@ -118,9 +118,7 @@ def _cells_in(junit: Path) -> set[str]:
 def _write_mark(results: Path, cells: set[str]) -> None:
     cause = "the last run that selected it ended before any cell started, or is still starting"
     advice = "Read that run's output. Any result that it has here is from an earlier run."
-    rows = [
-        Row.red_for(cell, "", Verdict.CANCELLED, cause, advice=advice)
-        for cell in sorted(cells - {_UNKNOWN} or cells)
-    ]
+    marked = sorted(cells - {_UNKNOWN} or cells)
+    rows = [Row.red_for(cell, "", Verdict.CANCELLED, cause, advice=advice) for cell in marked]
     with suppress(OSError):
         (results / UNFINISHED).write_text(to_xml(rows), encoding="utf-8")

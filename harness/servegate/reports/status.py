@@ -30,12 +30,11 @@ def headline(rows: Sequence[Row]) -> str:
 
 def unjudged(rows: Sequence[Row]) -> str:
     """The end of a headline: `; 2 tests ungated, 1 inconclusive`, or nothing."""
-    counts = {mark: sum(mark in row.items("marks") for row in rows) for mark in ("ungated", "inconclusive")}
-    found = [(mark, count) for mark, count in counts.items() if count]
-    return "".join(
-        f", {count} {mark}" if at else f"; {counted(count, 'test')} {mark}"
-        for at, (mark, count) in enumerate(found)
-    )
+    text = ""
+    for mark in ("ungated", "inconclusive"):
+        if count := sum(mark in row.items("marks") for row in rows):
+            text += f", {count} {mark}" if text else f"; {counted(count, 'test')} {mark}"
+    return text
 
 
 def tally(verdicts: Iterable[Verdict]) -> str:
@@ -53,11 +52,8 @@ def failure_rates(rows: Sequence[Row]) -> dict[tuple[str, str], str]:
             reds = runs[row.cell, row.test]
             run = (row["node"], row["started"] or number)
             reds[run] = reds.get(run, False) or row.verdict.red
-    return {
-        key: f"failed {sum(reds.values())} of {len(reds)} runs ({percent(sum(reds.values()) / len(reds))})"
-        for key, reds in runs.items()
-        if len(reds) > 1
-    }
+    counts = {key: (sum(reds.values()), len(reds)) for key, reds in runs.items() if len(reds) > 1}
+    return {key: f"failed {red} of {ran} runs ({percent(red / ran)})" for key, (red, ran) in counts.items()}
 
 
 def by_cell(rows: Iterable[Row]) -> dict[str, list[Row]]:

@@ -1,4 +1,4 @@
-"""A run in the terminal: its plan before, and its table at the end."""
+"""The table that ends a run in the terminal."""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -9,51 +9,11 @@ from rich.table import Table
 from rich.text import Text
 
 from servegate import registry
-from servegate.catalog.names import is_pinned
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
 from servegate.reports.status import by_cell, failure_rates, tally, unjudged
-from servegate.runner.planning import Plan
-from servegate.text import counted, escaped, inert, printable
-
-
-def overview(plans: Sequence[Plan]) -> str:
-    downloads = {repo: size for each in plans for repo, size in each.downloads.items()}
-    unknown = sum(size is None for size in downloads.values())
-    sizes = [f"{known:,.4g} GB"] if (known := sum(filter(None, downloads.values()))) else []
-    sizes += [f"{counted(unknown, 'checkpoint')} of unknown size"] if unknown else []
-    total = (
-        f"{counted(len(plans), 'server start')}, {counted(sum(len(each.cases) for each in plans), 'test')}; "
-        f"weights to download: {' and '.join(sizes) or 'none'}; "
-        f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
-    )
-    return "\n\n".join([*("\n".join(map(escaped, _plan_lines(each))) for each in plans), total])
-
-
-def _plan_lines(plan: Plan) -> Iterator[str]:
-    cell = plan.config.cell
-    gpus = f"{cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}" if cell.gpus.count else "no GPU"
-    yield f"{cell.id}: {cell.backend}, {gpus}, roughly {_duration(plan.seconds)}"
-    yield f"  markers  {' '.join(cell.markers)}"
-    if cell.note:
-        yield f"  note     {' '.join(cell.note.split())}"
-    revision = cell.model.revision or ("(unpinned)" if plan.config.weights else "")
-    yield f"  model    {cell.model.repo} {revision}".rstrip()
-    if plan.runtime.isolated and cell.image:
-        overlay = f", with the overlay {cell.overlay.dockerfile}" if cell.overlay else ""
-        yield f"  image    {cell.image}{'' if is_pinned(cell.image) else ' (unpinned)'}{overlay}"
-    if cell.offload and (allocation := plan.launch.offload):
-        yield f"  offload  {allocation.tier}, {allocation.allocated_gb:,.0f} GB on this node"
-    if forced := plan.launch.forced_acceptance:
-        yield f"  forced   acceptance length {forced:g}"
-    for gate in registry.gates().values():
-        if cases := [case for case in plan.cases if case.gate is gate]:
-            yield from (f"  {line}" for line in gate.describe(cell, cases))
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{seconds / 60:.0f} min"
+from servegate.text import counted, inert, printable
 
 
 def table(rows: Sequence[Row], width: int = 80) -> str:
@@ -81,8 +41,8 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             console.print(Text("  quick check: passed"))
         for (_, test), rate in failure_rates(own).items():
             console.print(Text(f"  {test}: {rate}"), soft_wrap=True)
-        for remark in (f"note: {text}" for text in phrases.cell_remarks(own)):
-            console.print(Padding(Text(remark), (0, 0, 0, 2)))
+        for remark in phrases.cell_remarks(own):
+            console.print(Padding(Text(f"note: {remark}"), (0, 0, 0, 2)))
     total = f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"
     console.print(Text(total + unjudged(rows)), soft_wrap=True)
     return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))

@@ -93,35 +93,22 @@ class Node:
     """A host, and how the cells that ran on it ended."""
 
     name: str
-    verdicts: list[Verdict]
-    """One for each run of a cell."""
-
-    @property
-    def red(self) -> int:
-        return sum(verdict.red for verdict in self.verdicts)
-
-    @property
-    def share(self) -> float:
-        return self.red / len(self.verdicts)
-
-    @property
-    def tally(self) -> str:
-        return tally(self.verdicts)
+    runs: int
+    red: int
+    tally: str
 
 
 def cells_of(inputs: Inputs) -> list[CellView]:
-    cells: dict[str, CellView] = {}
-
-    def cell(name: str) -> CellView:
-        return cells.setdefault(name, CellView(name))
-
-    for run in sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result)):
-        cell(printable(run.result.cell)).runs.append(run)
+    runs = sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result))
+    names = {row.cell for row in inputs.rows} | {printable(run.result.cell) for run in runs}
+    cells = {name: CellView(name) for name in sorted(names)}
+    for run in runs:
+        cells[printable(run.result.cell)].runs.append(run)
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
-        cell(printable(run.result.cell)).take(run)
+        cells[printable(run.result.cell)].take(run)
     for row in inputs.rows:
-        cell(row.cell).add(row)
-    return sorted((view for view in cells.values() if view.rows), key=lambda view: view.id)
+        cells[row.cell].add(row)
+    return [cell for cell in cells.values() if cell.rows]
 
 
 def nodes_of(cells: Iterable[CellView]) -> list[Node]:
@@ -131,8 +118,8 @@ def nodes_of(cells: Iterable[CellView]) -> list[Node]:
         for run in cell.runs:
             if (verdict := verdict_of(run.result)) is not Verdict.SKIPPED:
                 hosts[printable(run.result.used.host, 100) or "unknown"].append(verdict)
-    nodes = [Node(name, verdicts) for name, verdicts in hosts.items()]
-    return sorted(nodes, key=lambda node: (-node.share, -node.red, node.name))
+    nodes = [Node(name, len(own), sum(each.red for each in own), tally(own)) for name, own in hosts.items()]
+    return sorted(nodes, key=lambda node: (-node.red / node.runs, -node.red, node.name))
 
 
 def verdict_of(result: Result) -> Verdict:
@@ -149,8 +136,8 @@ def worst(verdicts: Sequence[Verdict]) -> Verdict:
     return next((verdict for verdict in order if verdict in verdicts), Verdict.SKIPPED)
 
 
-def glyph(verdict: Verdict) -> str:
-    return _GLYPHS.get(verdict, "✕")
+def with_glyph(verdict: Verdict) -> str:
+    return f"{_GLYPHS.get(verdict, '✕')} {verdict}"
 
 
 def began(result: Result) -> datetime:

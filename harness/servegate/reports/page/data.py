@@ -10,7 +10,7 @@ from servegate.record.result import Outcome
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports import phrases
 from servegate.reports.inputs import Run
-from servegate.reports.page.cells import CellView, began, glyph, verdict_of
+from servegate.reports.page.cells import CellView, began, verdict_of, with_glyph
 from servegate.reports.properties import figures, marks, tier, trusted
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
@@ -71,21 +71,19 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
     results, outcomes = cell.results, [outcome for _, outcome in cell.outcomes]
     known = [*(each.fault for each in outcomes), *(each.shutdown for each in results)]
     faults = {printable(each.cause, 1000): each for each in known if each}
+    red = [row for row in cell.rows if row.red]
     # Where a cell's tests ran apart, the place that matters is that of a failure.
-    first = next((row for row in cell.rows if row.red), cell.rows[0])
+    first = (red or cell.rows)[0]
     rates = [f"{test}: {rate}" for (_, test), rate in failure_rates(cell.rows).items()]
     data: dict[str, Any] = {
         "id": cell.id,
         "key": cell.key,
         "model": cell.model,
         "backend": cell.backend,
-        "verdict": _verdict(cell.verdict),
+        "verdict": with_glyph(cell.verdict),
         "image": first["image"],
         "place": phrases.place(first),
-        "failures": [
-            _failure(group, faults.get(group[0]["cause"]), detail)
-            for group in incidents(row for row in cell.rows if row.red)
-        ],
+        "failures": [_failure(group, faults.get(group[0]["cause"]), detail) for group in incidents(red)],
         "tests": [_test(row) for row in cell.rows if not row.red or any(_test(row)[2:])],
         "notes": [*rates, *phrases.cell_remarks(cell.rows)],
         "scores": [_score(row) for row in cell.rows if row.figure("score") is not None],
@@ -95,10 +93,9 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         gpus = results[-1].used.gpus
         data["gpus"] = printable(f"{len(gpus)} x {gpus[0].model}") if gpus else ""
         data["tier"] = printable(tier(results[-1]))
-        phases = {
-            name: sum(each.phases.get(name, 0) for each in results) for run in results for name in run.phases
-        }
-        data["phases"] = {printable(name): _short(seconds) for name, seconds in phases.items()}
+        phases = dict.fromkeys(name for each in results for name in each.phases)
+        totals = {name: sum(each.phases.get(name, 0) for each in results) for name in phases}
+        data["phases"] = {printable(name): _short(seconds) for name, seconds in totals.items()}
         data["points"] = [
             _point(each) | {"marks": marks(result, each)}
             for result, each in cell.outcomes
@@ -109,16 +106,12 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
     return {name: value for name, value in data.items() if value}
 
 
-def _verdict(verdict: Verdict) -> str:
-    return f"{glyph(verdict)} {verdict}"
-
-
 def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str, Any]:
     row = group[0]
     tail = excerpt(fault.log_tail, 240)[-detail.log_lines :] if fault else []
     return {
         "tests": names_of(group),
-        "verdict": _verdict(row.verdict),
+        "verdict": with_glyph(row.verdict),
         "whose": phrases.whose(row),
         **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro")},
         "log": "\n".join(tail),
@@ -131,7 +124,7 @@ def _test(row: Row) -> list[Any]:
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
     lines = [*cause, *measured, *phrases.own_remarks(row)]
-    return [row.test, _verdict(row.verdict), lines, row.items("marks")]
+    return [row.test, with_glyph(row.verdict), lines, row.items("marks")]
 
 
 def _score(row: Row) -> dict[str, Any]:
@@ -140,7 +133,7 @@ def _score(row: Row) -> dict[str, Any]:
     extent = phrases.filled("{questions} questions, {truncated} truncated, {empty} empty", row)
     return {
         "test": row.test,
-        "verdict": _verdict(row.verdict),
+        "verdict": with_glyph(row.verdict),
         "score": _short(score),
         "label": phrases.shown(row, "score"),
         "interval": list(map(_short, wilson(score, int(questions)))) if is_share else None,
@@ -163,7 +156,7 @@ def _point(outcome: Outcome) -> dict[str, Any]:
     return {
         "load": printable(outcome.name or outcome.test),
         "concurrency": found["concurrency"],
-        "verdict": _verdict(outcome.verdict),
+        "verdict": with_glyph(outcome.verdict),
         "metrics": metrics,
     }
 
@@ -191,15 +184,10 @@ def _flips(outcome: Outcome, detail: Detail) -> dict[str, Any] | None:
     if paired is None or not (paired.lost or paired.gained):
         return None
     most = detail.characters
-    questions = [
-        [
-            flip.index,
-            flip.lost,
-            printable(flip.question, most),
-            *(ending(text, most) for text in (flip.target, flip.before, flip.after)),
-        ]
-        for flip in paired.flips[: detail.flips]
-    ]
+    questions = []
+    for flip in paired.flips[: detail.flips]:
+        answers = [ending(text, most) for text in (flip.target, flip.before, flip.after)]
+        questions.append([flip.index, flip.lost, printable(flip.question, most), *answers])
     return {"test": printable(outcome.test), "lost": paired.lost, "gained": paired.gained, "shown": questions}
 
 
@@ -217,7 +205,7 @@ def _past(run: Run) -> list[Any]:
     image = printable(result.used.image_digest or result.used.image or "")
     label = f"{image.partition('@')[0][-40:]} {image.partition('sha256:')[2][:8]}".strip()
     when = f"{began(result):%Y-%m-%d %H:%M:%S}"
-    return [when, printable(result.used.host, 60), _verdict(verdict_of(result)), label, scores, rates]
+    return [when, printable(result.used.host, 60), with_glyph(verdict_of(result)), label, scores, rates]
 
 
 def _short(value: float | None, digits: int = 5) -> float | None:

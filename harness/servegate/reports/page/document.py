@@ -8,8 +8,7 @@ from jinja2 import Environment, StrictUndefined
 
 from servegate.reports.inputs import Inputs
 from servegate.reports.page import data
-from servegate.reports.page.cells import CellView, began, cells_of, glyph, nodes_of
-from servegate.reports.rows import Row
+from servegate.reports.page.cells import CellView, began, cells_of, nodes_of, with_glyph
 from servegate.reports.status import headline, tally, unjudged
 from servegate.text import counted, inert
 
@@ -17,6 +16,9 @@ from servegate.text import counted, inert
 def page(inputs: Inputs) -> str:
     cells = cells_of(inputs)
     rows = [row for cell in cells for row in cell.rows]
+    # A run that the summary counts as red is named, though the grid shows a later one.
+    mended = sum(not cell.verdict.red and any(row.red for row in cell.replaced) for cell in cells)
+    before = f" in the latest runs, {mended} red before" if mended else ""
     days = sorted(f"{began(run.result):%Y-%m-%d}" for cell in cells for run in cell.runs)
     plotly = (files("plotly") / "package_data" / "plotly.min.js").read_text(encoding="utf-8")
     scripts = [plotly, "\n".join(map(_own, ("charts.js", "page.js")))]
@@ -29,26 +31,20 @@ def page(inputs: Inputs) -> str:
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     return environment.from_string(_own("page.html.j2")).render(
-        headline=_headline(cells, rows) + unjudged(rows),
+        headline=headline(rows) + before + unjudged(rows),
         tally=tally(row.verdict for row in rows),
         days=" to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         backends=sorted({cell.backend for cell in cells}, key=lambda name: (name == "unknown", name)),
         grid=_grid(cells),
         nodes=nodes_of(cells),
         thinned=thinned,
-        glyph=glyph,
+        with_glyph=with_glyph,
         counted=counted,
         style=_own("page.css"),
         data=text,
         scripts=scripts,
         hashes=[base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
     )
-
-
-def _headline(cells: list[CellView], rows: list[Row]) -> str:
-    """A run that the summary counts as red is named, though the grid shows a later one."""
-    mended = sum(not cell.verdict.red and any(row.red for row in cell.replaced) for cell in cells)
-    return f"{headline(rows)} in the latest runs, {mended} red before" if mended else headline(rows)
 
 
 def _grid(cells: list[CellView]) -> dict[str, list[tuple[int, CellView]]]:
