@@ -8,8 +8,8 @@ from pydantic import JsonValue
 from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
+from servegate.backends.flags import integer, number
+from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
 from servegate.backends.tiers import lmcache_in_process
 from servegate.catalog.cell import Cell
@@ -18,8 +18,6 @@ from servegate.record.activity import Counters
 
 _LENGTH = "--spec-decode-acceptance-length"
 _RATE = "--spec-decode-acceptance-rate"
-_TRACE_SECONDS = "3600"
-"""As long as the harness waits for a trace. ATOM by itself gives up after 300 s."""
 
 
 class Atom(Engine):
@@ -28,6 +26,7 @@ class Atom(Engine):
     aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | engine.TENSOR_ALIASES
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache_in_process}
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
+    draft_flag = "--draft-model"
 
     def stops_at_parser(self, cell: Cell) -> bool:
         # That entry point passes unknown flags on, and builds the engine before it listens.
@@ -48,14 +47,6 @@ class Atom(Engine):
             "--port": engine.managed_port(placement.ports[1]),  # the engine's own, not HTTP
             "--tensor-parallel-size": engine.managed_size(cell),
         }
-
-    def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
-        repo = flags.text("--draft-model")
-        return (Checkpoint(repo),) if repo else ()
-
-    def place_drafts(self, flags: Flags, placement: Placement) -> None:
-        for draft in self.drafts(flags):
-            flags.set("--draft-model", placement.path(draft.repo))
 
     def force(self, command: Command, length: float) -> None:
         flags = command.flags
@@ -79,7 +70,8 @@ class Atom(Engine):
 
     def profile(self, command: Command, folder: str) -> None:
         command.flags.set("--torch-profiler-dir", folder)
-        command.default_env(ATOM_PROFILER_TIMEOUT=_TRACE_SECONDS)
+        # As long as the harness waits for a trace. ATOM by itself gives up after 300 s.
+        command.default_env(ATOM_PROFILER_TIMEOUT="3600")
 
     def overshoot(self, cell: Cell) -> int:
         flags = self.flags(cell)

@@ -3,21 +3,21 @@
 import re
 from functools import partial
 
-from pydantic import JsonValue
-
-from servegate.backends.base import Backend, Fetch
+from servegate.backends.base import Backend
 from servegate.backends.flags import Flags
-from servegate.backends.launch import HOST, Checkpoint, Command, ForcedAcceptance, Placement
+from servegate.backends.launch import HOST, Checkpoint, Command, Placement
 from servegate.backends.vllm import Vllm
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect
-from servegate.record.activity import Counters
 
 _VLLM = Vllm()
 
 
 class Custom(Backend):
     dialect = Dialect(stops_by_token=None)
+    forced = staticmethod(_VLLM.forced)
+    counters = staticmethod(_VLLM.counters)
+    effective = staticmethod(_VLLM.effective)
 
     def command(self, cell: Cell, placement: Placement) -> Command:
         values = {"port": str(placement.ports[0]), "host": HOST, "model": cell.model.repo}
@@ -37,12 +37,3 @@ class Custom(Backend):
 
     def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
         return ()
-
-    def forced(self, command: Command) -> ForcedAcceptance | None:
-        return _VLLM.forced(command)
-
-    def counters(self, cell: Cell, fetch: Fetch) -> Counters:
-        return _VLLM.counters(cell, fetch)
-
-    def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
-        return _VLLM.effective(fetch, log)

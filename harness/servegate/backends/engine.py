@@ -62,6 +62,8 @@ class Engine(Backend):
     tiers: ClassVar[Mapping[str, Tier]] = {}
     start_limits: ClassVar[tuple[str, ...]] = ()
     """Variables with which the engine gives up on a slow start by itself, in seconds."""
+    draft_flag = draft_revision_flag = ""
+    """Those that name a draft's repo and its revision, where the engine has them."""
 
     @abstractmethod
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
@@ -71,10 +73,13 @@ class Engine(Backend):
     def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]: ...
 
     def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
-        return ()
+        repo = flags.text(self.draft_flag)
+        return (Checkpoint(repo, flags.text(self.draft_revision_flag)),) if repo else ()
 
     def place_drafts(self, flags: Flags, placement: Placement) -> None:
         """Point the flags that name a draft's repo at its folder."""
+        if repo := flags.text(self.draft_flag):
+            flags.set(self.draft_flag, placement.path(repo))
 
     def force(self, command: Command, length: float) -> None:
         """Inject an acceptance length. Reached only where `requested` gives a draft length."""
@@ -94,7 +99,12 @@ class Engine(Backend):
         flags = Flags(cell.args, self.aliases, abbreviable=tuple(managed))
         command = Command(self.entry(cell, placement), flags, dict(cell.env))
         for name, flag in managed.items():
-            _manage(command, name, flag)
+            for key in flags.keys(name):
+                if flag.agrees is None or not same(flags.value(key), flag.agrees):
+                    command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
+            flags.remove(name)
+            if flag.value is not None:
+                command.head += (name, *words(flag.value))
         if cell.timeouts.start > _STOCK_START_LIMIT:
             command.default_env(**dict.fromkeys(self.start_limits, str(math.ceil(cell.timeouts.start))))
         self.place_drafts(flags, placement)
@@ -108,11 +118,9 @@ class Engine(Backend):
         return command
 
     def _offload(self, cell: Cell, placement: Placement, command: Command) -> None:
-        if not cell.offload:
-            return
-        if tier := self.tiers.get(cell.offload.tier):
-            tier(cell, placement, command)
-        elif cell.offload.tier != "none":
+        if cell.offload and cell.offload.tier in self.tiers:
+            self.tiers[cell.offload.tier](cell, placement, command)
+        elif cell.offload and cell.offloads:
             usable = ", ".join(dict.fromkeys(("none", *self.tiers)))
             message = f"{cell.backend} has no {cell.offload.tier} tier; use one of: {usable}"
             command.refuse("tier_backend", ("offload", "tier"), message)
@@ -130,15 +138,6 @@ class Engine(Backend):
             self.force(command, curve.lengths[drafted])
             return
         command.refuse("forced_curve", ("speculation", "forced"), problem)
-
-
-def _manage(command: Command, name: str, flag: ManagedFlag) -> None:
-    for key in command.flags.keys(name):
-        if flag.agrees is None or not same(command.flags.value(key), flag.agrees):
-            command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
-    command.flags.remove(name)
-    if flag.value is not None:
-        command.head += (name, *words(flag.value))
 
 
 def managed_model(cell: Cell, value: str | None) -> ManagedFlag:

@@ -128,13 +128,10 @@ def same(one: JsonValue, other: JsonValue) -> bool:
 
 def decoded(value: JsonValue) -> JsonValue:
     """The JSON that a string holds. Anything else is left as it is."""
-    if not isinstance(value, str):
-        return value
     try:
-        parsed: JsonValue = json.loads(value)
+        return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
-    return parsed
 
 
 def merged(base: Config, over: Config) -> Config:

@@ -100,10 +100,6 @@ def tier_tokens(
         host_bytes /= 2 if cell.model.hybrid else 1
     elif host.shared_memory:
         host_bytes *= _KEPT_BY_SIDECAR
-    gpu_bytes = _gpu_pool_bytes(cell, log) or vram_bytes
-    return int(pool * host_bytes / gpu_bytes) if gpu_bytes else 0
-
-
-def _gpu_pool_bytes(cell: Cell, log: str) -> float:
     sizes = _GPU_POOL[cell.backend].findall(log) if cell.backend in _GPU_POOL else []
-    return max(map(float, sizes), default=0) * GIB * ranks(cell)
+    gpu_bytes = max(map(float, sizes), default=0) * GIB * ranks(cell) or vram_bytes
+    return int(pool * host_bytes / gpu_bytes) if gpu_bytes else 0

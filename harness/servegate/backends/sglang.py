@@ -8,38 +8,36 @@ from pydantic import JsonValue
 from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
+from servegate.backends.flags import integer, number
+from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import hicache
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
-_DRAFT = "--speculative-draft-model-path"
 _SIMULATED = "SGLANG_SIMULATE_ACC_LEN"
 _RECORDED = ("attention_backend", "chunked_prefill_size", "dp_size", "dtype", "quantization", "tp_size")
 """What else is kept of `/server_info`. It echoes every argument, API keys included."""
 _HF_MODULES = ("sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
-_ADMIN_KEY = "SGLANG_ADMIN_API_KEY"
 _POOLS = ("sglang:full_token_usage", "sglang:swa_token_usage", "sglang:mamba_usage")
 
 
 class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
     dialect = Dialect(exact_length=show_every_token)
-    argparse = True
-    balances_vram = True
+    argparse = balances_vram = True
     loaders = Loaders(
         config=tuple(f"{module}.get_config" for module in _HF_MODULES),
         tokenizer=tuple(f"{module}.get_tokenizer" for module in _HF_MODULES),
     )
-    admin_key_env = _ADMIN_KEY
+    admin_key_env = "SGLANG_ADMIN_API_KEY"
+    draft_flag, draft_revision_flag = "--speculative-draft-model-path", "--speculative-draft-model-revision"
     aliases: ClassVar[Mapping[str, str]] = {
         **engine.PARALLEL_ALIASES,
         "--model": "--model-path",
         **dict.fromkeys(("-tp", "--tp", "--tensor-parallel", "--tensor-parallel-size"), "--tp-size"),
-        "--speculative-draft-model": _DRAFT,
+        "--speculative-draft-model": draft_flag,
     }
     tiers: ClassVar[Mapping[str, Tier]] = {"hicache": hicache}
     start_limits = ("SGLANG_WARMUP_TIMEOUT",)
@@ -58,14 +56,6 @@ class Sglang(Engine):
             "--enable-metrics": ManagedFlag(True, "its counters are always read, so remove it", True),
         }
 
-    def drafts(self, flags: Flags) -> tuple[Checkpoint, ...]:
-        repo = flags.text(_DRAFT)
-        return (Checkpoint(repo, flags.text("--speculative-draft-model-revision")),) if repo else ()
-
-    def place_drafts(self, flags: Flags, placement: Placement) -> None:
-        for draft in self.drafts(flags):
-            flags.set(_DRAFT, placement.path(draft.repo))
-
     def force(self, command: Command, length: float) -> None:
         command.fix_env("forced_curve", _SIMULATED, str(length))
         command.default_env(
@@ -80,7 +70,7 @@ class Sglang(Engine):
         command.env["SGLANG_TORCH_PROFILER_DIR"] = folder
 
     def admin_key(self, cell: Cell) -> str | None:
-        return self.flags(cell).text("--admin-api-key") or cell.env.get(_ADMIN_KEY)
+        return self.flags(cell).text("--admin-api-key") or cell.env.get(self.admin_key_env)
 
     def requested(self, cell: Cell) -> Requested:
         flags = self.flags(cell)

@@ -87,9 +87,8 @@ def vllm_simple(cell: Cell, placement: Placement, command: Command) -> None:
     if (_EXTRA, "cpu_bytes_to_use") in dict(leaves(command.flags.config(TRANSFER))):
         message = "the size follows from `offload`; remove cpu_bytes_to_use"
         command.refuse("tier_setting", command.flags.field(TRANSFER), message)
-    command.offload = _allocation(
-        "vllm-simple", budget, size * ranks(cell), f"cpu_bytes_to_use_per_rank={size}"
-    )
+    setting = f"cpu_bytes_to_use_per_rank={size}"
+    command.offload = _allocation("vllm-simple", budget, size * ranks(cell), setting)
 
 
 def vllm_native(cell: Cell, placement: Placement, command: Command) -> None:
@@ -122,22 +121,20 @@ def lmcache_sidecar(cell: Cell, placement: Placement, command: Command) -> None:
         _EXTRA: {"lmcache.mp.mq_timeout": 6000.0},
     }
     command.fix_config("tier_setting", TRANSFER, fixed, defaults)
-    flags = Flags(
-        {
-            "--host": HOST,
-            "--port": port,
-            "--http-host": HOST,
-            "--http-port": http_port,
-            "--l1-size-gb": size,
-            "--l1-init-size-gb": min(_SIDECAR_FIRST_GB, max(int(size), 1)),
-            "--l1-read-ttl-seconds": 7200,
-            "--chunk-size": command.env.get(CHUNK, DEFAULT_CHUNK),
-            "--max-workers": ranks(cell),
-            "--eviction-policy": "LRU",
-            "--supported-transfer-mode": "lmcache_driven",
-        }
-    )
-    argv = ("lmcache", "server", *flags.argv())
+    args: Config = {
+        "--host": HOST,
+        "--port": port,
+        "--http-host": HOST,
+        "--http-port": http_port,
+        "--l1-size-gb": size,
+        "--l1-init-size-gb": min(_SIDECAR_FIRST_GB, max(int(size), 1)),
+        "--l1-read-ttl-seconds": 7200,
+        "--chunk-size": command.env.get(CHUNK, DEFAULT_CHUNK),
+        "--max-workers": ranks(cell),
+        "--eviction-policy": "LRU",
+        "--supported-transfer-mode": "lmcache_driven",
+    }
+    argv = ("lmcache", "server", *Flags(args).argv())
     ready_url = f"http://{HOST}:{http_port}/healthcheck"
     timeout = _SIDECAR_START_SECONDS + _SIDECAR_SECONDS_PER_GB * size
     command.sidecars = (ProcessSpec("lmcache", argv, dict(command.env), ready_url, timeout),)
@@ -162,9 +159,8 @@ def hicache(cell: Cell, placement: Placement, command: Command) -> None:
     flags.default(HICACHE)
     if "--hicache-ratio" in flags:
         if flags.number("--hicache-size"):
-            message = (
-                "it would override --hicache-ratio; remove it, and size the pool by the ratio or the budget"
-            )
+            fix = "remove it, and size the pool by the ratio or the budget"
+            message = f"it would override --hicache-ratio; {fix}"
             command.refuse("tier_setting", flags.field("--hicache-size"), message)
         # The real size follows the GPU's pool, unknown before the start. The budget stands in for it.
         allocated: float = budget

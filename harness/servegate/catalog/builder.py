@@ -1,6 +1,7 @@
 """Gives a tree its types, and says what does not fit and where."""
 
 import re
+from collections.abc import Callable
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -10,19 +11,17 @@ from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, get_args,
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from servegate.catalog.cell import Cell, registered_keys
+from servegate.catalog.cell import DIRECTIVES, Cell, registered_keys
 from servegate.catalog.command_line import as_written, number
-from servegate.catalog.problem import FieldPath, Place, Problem
-from servegate.catalog.spec import Spec
+from servegate.catalog.spec import FieldPath, Place, Problem, Spec
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, children, is_null, place_of
 from servegate.text import hint, nearest, quoted
 
 Shape = Any
 """A type annotation."""
 S = TypeVar("S", bound=Spec)
-
-DIRECTIVES = ("extends", "abstract", "for_each")
-"""Keys of a cell that the loader acts on, and that the finished cell no longer has."""
+_origin: Callable[[Shape], object] = get_origin
+"""mypy takes what `get_origin` gives for a `ParamSpec`."""
 
 _BOOLEANS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
@@ -34,25 +33,20 @@ _FORMS = {
 }
 
 
-def origin(shape: Shape) -> object:
-    """mypy takes what `get_origin` gives for a `ParamSpec`."""
-    return get_origin(shape)
-
-
 def is_spec(shape: Shape) -> TypeGuard[type[Spec]]:
     return isinstance(shape, type) and issubclass(shape, Spec)
 
 
 def is_dict(shape: Shape) -> bool:
-    return origin(shape) is dict
+    return _origin(shape) is dict
 
 
 def is_tuple(shape: Shape) -> bool:
-    return origin(shape) is tuple
+    return _origin(shape) is tuple
 
 
 def bare(shape: Shape) -> Shape:
-    return get_args(shape)[0] if origin(shape) is Annotated else shape
+    return get_args(shape)[0] if _origin(shape) is Annotated else shape
 
 
 @cache
@@ -68,7 +62,7 @@ def fields(spec: type[Spec]) -> dict[str, Shape]:
 
 
 def alternatives(shape: Shape) -> list[Shape]:
-    members = get_args(shape) if origin(shape) in (Union, UnionType) else (shape,)
+    members = get_args(shape) if _origin(shape) in (Union, UnionType) else (shape,)
     return [member for member in members if member is not NoneType]
 
 
@@ -113,7 +107,7 @@ class _Builder:
         """Those written in maps of free names. They join the `source` of the thing around them."""
 
     def refuse(self, place: Place, path: FieldPath, message: str) -> None:
-        self.problems.append(Problem.at(place, path, message))
+        self.problems.append(Problem(place, path, message))
 
     def value(self, node: Node, shape: Shape, path: FieldPath) -> Any:
         shape = choose(shape, node)
@@ -191,7 +185,7 @@ class _Builder:
             return None
         if shape is str:
             return text
-        if origin(shape) is Literal:
+        if _origin(shape) is Literal:
             if text.lower() not in get_args(shape):
                 self.refuse(node.place, path, f"unknown value {quoted(text)}{hint(text, get_args(shape))}")
             return text.lower()
@@ -244,7 +238,7 @@ def _plain(detail: ErrorDetails) -> str:
 def _explain(path: FieldPath, key: str, detail: ErrorDetails) -> str:
     given = detail["input"]
     if detail["type"] == "missing" and detail["loc"] == (key,):
-        return f"is required{', unless the workload has traces' * (path[:1] == ('perf',) and len(path) == 2)}"
+        return "is required, unless the workload has traces" if path[:-1] == ("perf",) else "is required"
     if detail["type"] == "less_than_equal" and given <= 100:
         return f"is a fraction from 0 to 1, not a percentage; write {given / 100:g}"
     if detail["type"] in ("missing", "too_long"):

@@ -5,15 +5,7 @@ from pathlib import Path
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args, get_origin
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PositiveFloat,
-    create_model,
-    model_validator,
-)
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, create_model, model_validator
 
 from servegate import registry
 from servegate.catalog.spec import Spec
@@ -26,6 +18,8 @@ if TYPE_CHECKING:
 
 ATTACHED = "attached"
 """The runtime that `--cell-url` chooses, and that nothing else can."""
+DIRECTIVES = ("extends", "abstract", "for_each")
+"""Keys of a cell that the loader acts on, and that the finished cell no longer has."""
 
 Tier = Literal["none", "vllm-simple", "vllm-native", "lmcache", "hicache"]
 
@@ -125,10 +119,8 @@ class KnownFailure(Spec):
     reason: str | None = None
 
 
-class Cell(Spec):
+class Cell(Spec, extra="allow"):
     """One server and its tests. Each installed gate adds its own key, such as `accuracy` or `perf`."""
-
-    model_config = ConfigDict(extra="allow")
 
     id: str
     model: Model

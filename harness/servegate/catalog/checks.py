@@ -8,8 +8,7 @@ from pydantic import JsonValue
 
 from servegate.catalog.cell import Cell, Gpus
 from servegate.catalog.names import folder_problem, marker_problem
-from servegate.catalog.problem import FieldPath
-from servegate.catalog.spec import Problems, Spec
+from servegate.catalog.spec import FieldPath, Problems, Spec
 from servegate.secrets import looks_secret
 from servegate.text import quoted
 

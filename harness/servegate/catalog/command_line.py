@@ -5,6 +5,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator
+from itertools import pairwise
 
 from pydantic import JsonValue
 
@@ -45,10 +46,8 @@ def as_written(text: str) -> JsonValue:
 
 def _plain(piece: re.Match[str]) -> str:
     if piece["shell"] or _VARIABLE.search(piece["double"] or ""):
-        sign = piece["shell"] or "$"
-        raise InputError(
-            f"'{sign[0]}' needs a shell, and none is run; write the value, or put it in single quotes"
-        )
+        message = "needs a shell, and none is run; write the value, or put it in single quotes"
+        raise InputError(f"'{(piece['shell'] or '$')[0]}' {message}")
     if piece["typeset"]:
         raise InputError(f"{piece[0]} is a typographic dash or quote; write a plain one")
     return " " if piece["gap"] else piece[0]
@@ -96,7 +95,7 @@ def _groups(words: list[str]) -> Iterator[tuple[str, list[str]]]:
         advice = "; variables go in env" if equals else ""
         raise InputError(f"expected a flag such as --max-num-seqs, not {quoted(name)}{advice}")
     starts = [n for n, word in enumerate(words) if _FLAG.match(word)]
-    for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
+    for start, end in pairwise([*starts, len(words)]):
         flag, equals, value = words[start].partition("=")
         if equals and end > start + 1:
             raise InputError(f"the word after {flag}=... belongs to no flag; remove it, or the =")

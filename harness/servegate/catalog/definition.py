@@ -9,19 +9,9 @@ from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
 from servegate.catalog.names import marker_problem, name_problem, tidy
 from servegate.catalog.parser import read_documents
-from servegate.catalog.problem import Problem
 from servegate.catalog.shorthand import expand_shorthand
-from servegate.catalog.tree import (
-    ErrorNode,
-    Map,
-    Node,
-    Scalar,
-    children,
-    is_null,
-    message_of,
-    text_of,
-    without,
-)
+from servegate.catalog.spec import Problem
+from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, message_of, text_of
 from servegate.registry import registered
 from servegate.text import hint, quoted
 
@@ -78,7 +68,7 @@ def read_definitions(file: Path, *, bundled: bool) -> list[Definition]:
                 continue
             if document.cells and _is_stray_field(key, node):
                 message = f"stands among the cells; indent it under {definitions[-1].key}"
-                definitions[-1].problems.append(Problem.at(node.place, (key,), message))
+                definitions[-1].problems.append(Problem(node.place, (key,), message))
                 continue
             definitions.append(_definition(document, key, node))
             document.cells.setdefault(key.lower(), definitions[-1])
@@ -102,12 +92,10 @@ def _document(root: Node, file: Path, bundled: bool) -> Document:
     safe = name if name and not marker_problem(name) else tidy(name or file.stem)
     problems = _problems(root)[:_SHOWN]
     if name and (problem := marker_problem(name)):
-        problems.append(Problem.at(children(model)["name"].place, ("model", "name"), problem))
+        problems.append(Problem(children(model)["name"].place, ("model", "name"), problem))
     # A stray map may be a cell that lost its indentation, or a second `cells`.
-    stray = any(
-        isinstance(node, ErrorNode) or (key not in _TOP_LEVEL and isinstance(node, Map))
-        for key, node in top.items()
-    )
+    stray = any(isinstance(node, Map) for key, node in top.items() if key not in _TOP_LEVEL)
+    stray |= any(isinstance(node, ErrorNode) for node in top.values())
     known = isinstance(root, Map) and name == safe and bool(children(top.get("cells"))) and not stray
     newer = "schema" in top and text_of(top["schema"]) != str(SCHEMA)
     return Document(file, bundled, safe, model, problems, newer or not known, _is_foreign(root))
@@ -129,24 +117,22 @@ def _is_foreign(root: Node) -> bool:
 
 def _problems(root: Node) -> list[Problem]:
     if not isinstance(root, Map):
-        return [Problem.at(root.place, (), message_of(root, "expected a map with model and cells"))]
+        return [Problem(root.place, (), message_of(root, "expected a map with model and cells"))]
     schema = root.items.get("schema")
     if schema and not isinstance(schema, ErrorNode) and text_of(schema) != str(SCHEMA):
         message = f"this servegate reads schema {SCHEMA}, not {quoted(text_of(schema))}; upgrade servegate"
-        return [Problem.at(schema.place, ("schema",), message)]
+        return [Problem(schema.place, ("schema",), message)]
     found = []
     for key, node in root.items.items():
         if key not in _TOP_LEVEL:
-            found.append(Problem.at(node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
+            found.append(Problem(node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
         elif isinstance(node, ErrorNode):
             advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
-            found.append(Problem.at(node.place, (key,), node.message + advice))
+            found.append(Problem(node.place, (key,), node.message + advice))
     if not found and is_null(root.items.get("model")):
-        return [Problem.at(root.place, ("model",), "is required, with a name and a repo")]
+        return [Problem(root.place, ("model",), "is required, with a name and a repo")]
     if not found and not children(cells := root.items.get("cells")):
-        return [
-            Problem.at((cells or root).place, ("cells",), "needs at least one cell, as a map of key: cell")
-        ]
+        return [Problem((cells or root).place, ("cells",), "needs at least one cell, as a map of key: cell")]
     return found
 
 
@@ -157,18 +143,16 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     problems = []
 
     def refuse(name: str, message: str) -> None:
-        problems.append(Problem.at(body.items[name].place, (name,), message))
+        problems.append(Problem(body.items[name].place, (name,), message))
 
     own = text_of(children(document.model).get("repo"))
     # By the last part, as the cell's may be a local copy.
     if repo and own and Path(repo).name.lower() not in own.lower().replace("--", "/").split("/"):
         refuse("args", f"the command serves {repo}, but model.repo is {own}; change one of them")
     if bad_key := name_problem(key.lower()):
-        problems.append(Problem.at(node.place, ("cells",), bad_key))
+        problems.append(Problem(node.place, ("cells",), bad_key))
     if not isinstance(node, Map):
-        problems.append(
-            Problem.at(node.place, ("cells", key), message_of(node, "expected a map of key: value"))
-        )
+        problems.append(Problem(node.place, ("cells", key), message_of(node, "expected a map of key: value")))
     if "id" in body.items:
         refuse("id", "is not a cell's key; it is made of the model's name and the cell's key")
     if "model" in body.items:
@@ -177,5 +161,5 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     if abstract and boolean(abstract) is None:
         refuse("abstract", message_of(abstract, "expected true or false"))
     key = tidy(key) if bad_key else key.lower()
-    rest = without(body, "extends", "abstract", "id", "model")
+    rest = body.without("extends", "abstract", "id", "model")
     return Definition(document, key, rest, extends, bool(boolean(abstract)), problems, backend)

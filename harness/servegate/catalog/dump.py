@@ -30,10 +30,8 @@ def from_definition(data: Mapping[str, Any]) -> Cell:
         if len(first["loc"]) > 1 and (kind := str(first["loc"][0])) in named_keys():
             rest = {name: each for name, each in data[kind].items() if name != first["loc"][1]}
             return from_definition({**data, kind: rest})
-        where = ".".join(map(str, first["loc"]))
-        raise InputError(
-            f"the stored cell cannot be read by this servegate: {where}: {first['msg']}"
-        ) from None
+        why = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise InputError(f"the stored cell cannot be read by this servegate: {why}") from None
 
 
 def to_yaml(cells: Sequence[Cell]) -> str:
@@ -48,7 +46,7 @@ def to_yaml(cells: Sequence[Cell]) -> str:
     yaml = YAML()
     yaml.width = 1 << 20
     stream = io.StringIO()
-    yaml.dump_all([_compact(document) for document in documents], stream)
+    yaml.dump_all(map(_compact, documents), stream)
     return stream.getvalue()
 
 

@@ -4,13 +4,13 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from servegate.catalog.parser import Parser, UnreadableError, read_text
-from servegate.catalog.problem import Place
+from servegate.catalog.spec import Place
 from servegate.catalog.tree import Map, Scalar, children, text_of
 from servegate.errors import InputError
 
@@ -74,29 +74,27 @@ def _sites(file: Path, text: str) -> list[PinSite]:
     for root in Parser(file).documents(text):
         model = children(root).get("model")
         name = text_of(children(model).get("name")).lower()
-        for site in _revision(text, name, model) if isinstance(model, Map) else ():
+        if isinstance(model, Map) and (site := _revision(text, name, model)):
             found.setdefault((site.scalar.span, site.repo), site)
         for key, cell in children(children(root).get("cells")).items():
             image = children(cell).get("image")
             # One with braces is a for_each pattern, which stands for several images.
             if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
-                found.setdefault(
-                    image.span, PinSite("image", f"{name}-{key.lower()}", image.text, None, image)
-                )
+                site = PinSite("image", f"{name}-{key.lower()}", image.text, None, image)
+                found.setdefault(image.span, site)
     return list(found.values())
 
 
-def _revision(text: str, name: str, model: Map) -> Iterator[PinSite]:
+def _revision(text: str, name: str, model: Map) -> PinSite | None:
     repo, revision = model.items.get("repo"), model.items.get("revision")
-    if not isinstance(repo, Scalar) or not text_of(repo):
-        return
-    if isinstance(revision, Scalar):
-        yield PinSite("revision", name, text_of(revision) or None, repo.text, revision)
-    elif revision is None:
-        written = re.split(r"\r\n|\r|\n", text)[(repo.place.line or 1) - 1]
-        newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
-        lead = ", " if model.flow else newline + " " * (len(written) - len(written.lstrip()))
-        yield PinSite("revision", name, None, repo.text, repo, lead)
+    if not isinstance(repo, Scalar) or not text_of(repo) or not isinstance(revision, Scalar | None):
+        return None
+    if revision:
+        return PinSite("revision", name, text_of(revision) or None, repo.text, revision)
+    written = re.split(r"\r\n|\r|\n", text)[(repo.place.line or 1) - 1]
+    newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
+    lead = ", " if model.flow else newline + " " * (len(written) - len(written.lstrip()))
+    return PinSite("revision", name, None, repo.text, repo, lead)
 
 
 def _edit(text: str, site: PinSite, value: str) -> tuple[int, int, str]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from servegate.catalog.command_line import number
 from servegate.catalog.names import tidy
-from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, message_of, without
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, message_of
 from servegate.errors import InputError
 from servegate.text import hint, quoted
 
@@ -40,7 +40,7 @@ def variants(cell: Map) -> Iterator[tuple[str, Values]]:
 
 
 def fill(cell: Map, values: Values) -> Map:
-    cell = without(cell, "for_each")
+    cell = cell.without("for_each")
     return _fill_map(cell, values) if values else cell
 
 

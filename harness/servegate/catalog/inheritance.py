@@ -11,7 +11,7 @@ from servegate.catalog import for_each
 from servegate.catalog.cell import named_keys
 from servegate.catalog.definition import Definition
 from servegate.catalog.names import MAX_NAME_LENGTH
-from servegate.catalog.problem import FieldPath, Problem
+from servegate.catalog.spec import FieldPath, Problem
 from servegate.catalog.tree import Map, Node, Scalar, children, is_null, merge, message_of, same_key, text_of
 from servegate.errors import InputError
 from servegate.registry import registered
@@ -61,7 +61,7 @@ class Inheritance:
         try:
             base = self._base(cell, chain)
         except InputError as error:
-            problem = Problem.at(cell.extends.place, ("extends",), str(error))
+            problem = Problem(cell.extends.place, ("extends",), str(error))
             return Merged(cell.body, model, (*cell.problems, problem))
         body = _extended(base.body, cell.body)
         found = (*_other_engine(cell, body), *_missed_removals(cell.body, base.body))
@@ -98,9 +98,8 @@ class Inheritance:
         """A bundled cell sees only bundled ones. A cell that names its own id means the one it replaces."""
         if name in cell.document.cells:
             return cell.document.cells[name]
-        visible = [
-            one for one in self._by_id.get(name, ()) if one.document.bundled or not cell.document.bundled
-        ]
+        named = self._by_id.get(name, ())
+        visible = [one for one in named if one.document.bundled or not cell.document.bundled]
         return next((one for one in reversed(visible) if one is not cell), cell if visible else None)
 
 
@@ -116,7 +115,7 @@ def _other_engine(cell: Definition, body: Map) -> Iterator[Problem]:
     backend = text_of(body.items.get("backend")).lower()
     if cell.launches and backend in registered("backends") and backend not in ("custom", cell.launches):
         message = f"the command starts {cell.launches}, but backend is {backend}; change one of them"
-        yield Problem.at(cell.body.items["args"].place, ("args",), message)
+        yield Problem(cell.body.items["args"].place, ("args",), message)
 
 
 def _missed_removals(own: Map, base: Map) -> Iterator[Problem]:
@@ -129,7 +128,7 @@ def _missed_removals(own: Map, base: Map) -> Iterator[Problem]:
         for key in missed[:_HINTS]:
             for close in get_close_matches(key[:MAX_NAME_LENGTH], kept, n=1, cutoff=0.9):
                 message = f"null removes nothing here; did you mean '{inherited[close]}'?"
-                yield Problem.at(given[key].place, (section, key), message)
+                yield Problem(given[key].place, (section, key), message)
 
 
 def _extended(base: Map, own: Map) -> Map:

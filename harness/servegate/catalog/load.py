@@ -14,7 +14,7 @@ from servegate.catalog.inheritance import Inheritance, Merged, keep_threshold_li
 from servegate.catalog.names import MAX_NAME_LENGTH, marker_problem, name_problem, tidy
 from servegate.catalog.overrides import OPTION, Override
 from servegate.catalog.parser import MAX_VALUES
-from servegate.catalog.problem import FieldPath, Place, Problem
+from servegate.catalog.spec import FieldPath, Place, Problem
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
 from servegate.registry import registered
@@ -50,7 +50,7 @@ class Entry:
 
     def problem(self, field_path: FieldPath, message: str) -> Problem:
         """A problem at the line that set the field, which may be in a cell that this one extends."""
-        return Problem.at(place_of(self.tree, field_path), field_path, message)
+        return Problem(place_of(self.tree, field_path), field_path, message)
 
 
 @dataclass(frozen=True)
@@ -71,25 +71,23 @@ class Catalog:
 def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundled: bool = True) -> Catalog:
     overrides = [Override.parse(text) for text in sets]
     ours = catalog_files([shipped.CELLS]) if bundled and shipped.CELLS.is_dir() else []
-    files = dict.fromkeys(ours, True)
-    for file in catalog_files(paths):
-        files.setdefault(file, False)
+    files = {file: file in ours for file in (*ours, *catalog_files(paths))}
     definitions: list[Definition] = []
     held = [(path, catalog_files([path])) for path in paths]
-    problems = [Problem(path, "holds no .yaml or .yml file") for path, found in held if not found]
+    problems = [Problem(Place(path), (), "holds no .yaml or .yml file") for path, found in held if not found]
     given = {file for path, found in held if not Path(path).expanduser().is_dir() for file in found}
     ignored: dict[Path, Problem] = {}
     for file, is_bundled in files.items():
         read = read_definitions(file, bundled=is_bundled)
         if read and file not in given and all(each.document.foreign for each in read):
-            ignored[file] = Problem(file, "is left out: a catalog has model and cells")
+            ignored[file] = Problem(Place(file), (), "is left out: a catalog has model and cells")
             continue
         definitions += read
         if not read:
-            problems.append(Problem(file, "is empty; a catalog needs model and cells"))
+            problems.append(Problem(Place(file), (), "is empty; a catalog needs model and cells"))
     for path, found in held:
         if found and all(file in ignored for file in found):
-            problems.append(Problem(path, "holds no catalog: no file has model and cells"))
+            problems.append(Problem(Place(path), (), "holds no catalog: no file has model and cells"))
 
     entries: dict[str, Entry] = {}
     guessed: dict[Document, list[Entry]] = {}
@@ -99,7 +97,7 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
             guessed.setdefault(document, []).append(entry)
         elif first and files[first.file] == files[entry.file]:
             message = f"cell {entry.id} is also defined at {Place(first.file, first.line)}; rename one"
-            clash = Problem(entry.file, message, entry.line, "cells")
+            clash = Problem(Place(entry.file, entry.line), ("cells",), message)
             tags = tuple(dict.fromkeys(first.tags + entry.tags))
             entries[entry.id] = replace(first, cell=None, tags=tags, problems=[*first.problems, clash])
         else:
@@ -116,7 +114,7 @@ def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundle
 
 def _blank(problem: Problem) -> Entry:
     """For a file or folder that holds nothing."""
-    file = Path(problem.file)
+    file = Path(problem.place.file)
     name = tidy(file.stem)
     return Entry(f"{name}-unreadable", name, "", (), False, file, 1, None, [problem], (), Map(Place(file)))
 
@@ -128,8 +126,7 @@ def catalog_files(paths: Sequence[Path]) -> list[Path]:
         try:
             path = Path(given).expanduser()
             if not path.exists():
-                beside = (other.name for other in path.parent.glob("*"))
-                close = nearest(path.name, beside)
+                close = nearest(path.name, (other.name for other in path.parent.glob("*")))
                 advice = f"; did you mean {path.with_name(close)}?" if close else ""
                 raise InputError(f"catalog {given}: no such file or folder{advice}")
             files += _within(path) if path.is_dir() else [path]
@@ -148,9 +145,9 @@ def require_applied(sets: Sequence[str], entries: Sequence[Entry]) -> None:
             continue
         section, *rest = override.path
         names = [name for entry in entries for name in children(entry.tree.items.get(section))]
-        missing = f"{section}.{rest[0]}" if rest and rest[0] not in names else override.key
-        advice = hint(rest[0], names) if rest and rest[0] not in names else ""
-        raise InputError(escaped(f"{OPTION} {override.key}: no selected cell has {missing}{advice}"))
+        unknown = rest and rest[0] not in names
+        missing = f"{section}.{rest[0]}{hint(rest[0], names)}" if unknown else override.key
+        raise InputError(escaped(f"{OPTION} {override.key}: no selected cell has {missing}"))
 
 
 def _within(folder: Path) -> list[Path]:
@@ -176,12 +173,12 @@ def _entries(
             try:
                 variants = list(for_each.variants(merged.body))
             except InputError as error:
-                problem = Problem.at(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
+                problem = Problem(place_of(merged.body, ("for_each",)), ("for_each",), str(error))
                 merged = replace(merged, problems=(*merged.problems, problem))
             spent[file] += max(len(variants), 1) * (_CELL_VALUES + size(_whole(definition, merged)))
         if spent[file] > MAX_VALUES:
             message = f"the file's cells expand past the limit of {MAX_VALUES:,} values; split it"
-            merged, variants = replace(merged, problems=(Problem.at(definition.body.place, (), message),)), []
+            merged, variants = replace(merged, problems=(Problem(definition.body.place, (), message),)), []
         for suffix, values in variants or [("", {})]:
             body = rebased(for_each.fill(merged.body, values), file.parent)
             yield definition.document, _entry(definition, suffix, replace(merged, body=body), overrides)
@@ -195,7 +192,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     document, place = definition.document, definition.body.place
     problems = [*document.problems, *merged.problems]
     if problem := name_problem(definition.key + suffix):
-        problems.append(Problem.at(place, ("for_each",), f"the cell's key, with its values, {problem}"))
+        problems.append(Problem(place, ("for_each",), f"the cell's key, with its values, {problem}"))
     cell_id = f"{document.name}-{(definition.key + suffix)[:MAX_NAME_LENGTH]}"
     tree = _whole(definition, merged)
     overridden: list[str] = []
@@ -211,7 +208,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
         for path, text in checks.problems(cell):
             where = place_of(tree, path)
             cause = f" (with {OPTION} {', '.join(overridden)})" if overridden and where != OPTION else ""
-            problems.append(Problem.at(where, path, text + cause))
+            problems.append(Problem(where, path, text + cause))
         cell = None if problems else cell.model_copy(update={"file": document.file, "line": place.line})
 
     backend = text_of(tree.items.get("backend")).lower()

@@ -6,21 +6,12 @@ from typing import get_args
 
 from pydantic import JsonValue
 
-from servegate.catalog.builder import (
-    DIRECTIVES,
-    Shape,
-    alternatives,
-    boolean,
-    choose,
-    fields,
-    is_dict,
-    is_spec,
-)
-from servegate.catalog.cell import Cell, named_keys
+from servegate.catalog.builder import Shape, alternatives, boolean, choose, fields, is_dict, is_spec
+from servegate.catalog.cell import DIRECTIVES, Cell, named_keys
 from servegate.catalog.checks import SECRET_ADVICE
 from servegate.catalog.parser import MAX_NESTING, Parser, UnreadableError
-from servegate.catalog.problem import FieldPath, Place
 from servegate.catalog.shorthand import expand_shorthand
+from servegate.catalog.spec import FieldPath, Place
 from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
 from servegate.secrets import looks_secret
@@ -45,18 +36,11 @@ class Override:
             raise InputError(f"{OPTION} takes KEY=VALUE, as in accuracy.gsm8k.limit=50")
         try:
             path, shapes = _resolve(key.split("."))
-            override = cls(key, path, _value(value, shapes, path))
-            override._refuse_secrets()
+            node = _value(value, shapes, path)
+            _refuse_secrets(_nested(path, node))
         except InputError as error:
             raise InputError(escaped(f"{OPTION} {key}: {error}")) from None
-        return override
-
-    def _refuse_secrets(self) -> None:
-        """At once, since the option itself goes into the commands that a result keeps."""
-        change = children(_nested(self.path, self.value))
-        for name, node in (children(change.get("env")) | children(change.get("args"))).items():
-            if not is_null(node) and looks_secret(name, boolean(node) or text_of(node) or None):
-                raise InputError(f"{name} {SECRET_ADVICE}")
+        return cls(key, path, node)
 
     def apply(self, cell: Map) -> tuple[Map, tuple[str, ...]]:
         """The changed cell, and the dotted keys that were set: none where it does not apply."""
@@ -86,7 +70,8 @@ class Override:
                 if depth == 2 and path[0] in named_keys():
                     return False
                 node = Map(OPTION)
-                if is_spec(spec := choose(shape, node)) and _required(spec) - {key}:
+                known = spec.model_fields if is_spec(spec := choose(shape, node)) else {}
+                if any(field.is_required() for name, field in known.items() if name != key):
                     return False
             shape = choose(shape, node if isinstance(node, Map) else Map(OPTION))
             if is_spec(shape) and key not in fields(shape):
@@ -98,14 +83,17 @@ class Override:
         return not (named and node is None and is_null(self.value))
 
 
+def _refuse_secrets(change: Map) -> None:
+    """At once, since the option itself goes into the commands that a result keeps."""
+    for name, node in (children(change.items.get("env")) | children(change.items.get("args"))).items():
+        if not is_null(node) and looks_secret(name, boolean(node) or text_of(node) or None):
+            raise InputError(f"{name} {SECRET_ADVICE}")
+
+
 def _nested(path: FieldPath, value: Node) -> Map:
     for key in reversed(path):
         value = Map(OPTION, {key: value})
     return Map(OPTION, children(expand_shorthand(value)))
-
-
-def _required(spec: Shape) -> set[str]:
-    return {name for name, field in spec.model_fields.items() if field.is_required()}
 
 
 def _child(node: Node | None, key: str) -> Node | None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -12,7 +13,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.reader import ReaderError
 
-from servegate.catalog.problem import Place, Problem
+from servegate.catalog.spec import Place, Problem
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, children, is_null, same_key
 from servegate.errors import InputError
 from servegate.text import quoted
@@ -35,7 +36,7 @@ class UnreadableError(InputError):
     """A file, or a piece of one, that gives no tree."""
 
     def __init__(self, place: Place, message: str) -> None:
-        super().__init__(str(Problem.at(place, (), message)))
+        super().__init__(str(Problem(place, (), message)))
         self.place, self.message = place, message
 
     def node(self, remains: Node | None = None) -> ErrorNode:
@@ -138,8 +139,7 @@ class Parser:
         return node
 
     def _until_end(self) -> Iterator[Any]:
-        while not isinstance(event := next(self._events), events.CollectionEndEvent):
-            yield event
+        return takewhile(lambda event: not isinstance(event, events.CollectionEndEvent), self._events)
 
     def _alias(self, name: str, depth: int, place: Place) -> Node:
         if name not in self._anchors:
@@ -232,8 +232,7 @@ def _cell_by_cell(parser: Parser, lines: list[str], first: int, cause: BadSyntax
     for start, stop in pairwise([*starts, end]):
         here = Place(cause.place.file, first + start)
         try:
-            roots = parser.documents("\n".join(lines[start:stop]), first + start)
-            read = children(roots[0])
+            read = children(parser.documents("\n".join(lines[start:stop]), first + start)[0])
         except BadSyntaxError as error:
             read = {keys[start][2]: error.node(_markers(parser, lines[start + 1 : stop], here))}
             found = True
@@ -253,10 +252,8 @@ def _markers(parser: Parser, lines: list[str], place: Place) -> Map:
     """The fields by which a broken cell is selected."""
     items: dict[str, Node] = {}
     for line in filter(_SELECTS.match, lines):
-        try:
+        with suppress(BadSyntaxError):
             items = children(parser.documents(line.strip(), place.line or 1)[0]) | items
-        except BadSyntaxError:
-            continue
     if any(re.search(r"\btraces:", line.partition("#")[0]) for line in lines):
         items["perf"] = Map(place, {"unread": Map(place, {"traces": Scalar(place, "unread")})})
     return Map(place, items)

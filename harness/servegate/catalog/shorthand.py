@@ -9,7 +9,7 @@ from pydantic import JsonValue
 from servegate.catalog.builder import Shape, choose, fields, is_dict, is_spec, is_tuple
 from servegate.catalog.cell import Cell, gate_keys
 from servegate.catalog.command_line import parse_flags, split_words
-from servegate.catalog.problem import Place
+from servegate.catalog.spec import Place
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
 

@@ -1,14 +1,40 @@
-"""The base of every catalog type."""
+"""The base of every catalog type, and how to say what is wrong in a user's file."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel, ConfigDict
 
-from servegate.catalog.problem import FieldPath
+from servegate.text import escaped, shown
 
+FieldPath = tuple[str, ...]
 Problems = Iterator[tuple[FieldPath, str]]
 """For each thing that is wrong, the path to its field and what to do about it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    file: Path | str
+    """A file, or the option that gave the value."""
+    line: int | None = None
+
+    def __str__(self) -> str:
+        file = shown(self.file) if isinstance(self.file, Path) else self.file
+        return f"{file}:{self.line}" if self.line else file
+
+
+@dataclass(frozen=True)
+class Problem:
+    place: Place
+    path: FieldPath = field(repr=False)
+    message: str
+
+    def __str__(self) -> str:
+        # NAME=value, written as a key, could hold a secret.
+        dotted = ".".join(key.partition("=")[0] for key in self.path)
+        return escaped(": ".join(filter(None, (str(self.place), dotted, self.message))))
 
 
 class Spec(BaseModel):

@@ -6,7 +6,7 @@ Only the field that a value lands in decides what it means, so `on`, `0123` and 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from servegate.catalog.problem import Place
+from servegate.catalog.spec import Place
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 
@@ -33,6 +33,9 @@ class Map:
     items: dict[str, "Node"] = field(default_factory=dict)
     flow: bool = False
     """Written in braces."""
+
+    def without(self, *keys: str) -> "Map":
+        return Map(self.place, {key: value for key, value in self.items.items() if key not in keys})
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +70,6 @@ def text_of(node: Node | None) -> str:
 def message_of(node: Node | None, otherwise: str) -> str:
     """Why a node is not what was expected."""
     return node.message if isinstance(node, ErrorNode) else otherwise
-
-
-def without(node: Map, *keys: str) -> Map:
-    return Map(node.place, {key: value for key, value in node.items.items() if key not in keys})
 
 
 def place_of(node: Node, path: Iterable[str]) -> Place:

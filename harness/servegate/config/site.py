@@ -3,7 +3,6 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,8 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from servegate.catalog.builder import build
 from servegate.catalog.checks import VARIABLE
 from servegate.catalog.parser import MAX_NESTING, read_text
-from servegate.catalog.problem import FieldPath, Place, Problem
 from servegate.catalog.shorthand import expand_shorthand
-from servegate.catalog.spec import Problems, Spec
+from servegate.catalog.spec import FieldPath, Place, Problem, Problems, Spec
 from servegate.catalog.tree import List, Map, Node, Scalar, place_of
 from servegate.errors import InputError
 
@@ -96,15 +94,12 @@ def load_site(start: Path | None = None) -> Site:
         if not os.path.lexists(file):
             raise InputError(f"SERVEGATE_SITE names {named}, which does not exist")
         return _read(file)
-    # Unlike Path.is_file, this passes over folders that we may not enter.
-    found = next(filter(os.path.isfile, _candidates((start or Path.cwd()).resolve())), None)
-    return _read(found) if found else Site()
-
-
-def _candidates(start: Path) -> Iterator[Path]:
+    here = (start or Path.cwd()).resolve()
     config = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-    for folder in (start, *start.parents, config / "servegate", config, _SYSTEM / "servegate", _SYSTEM):
-        yield folder / NAME
+    folders = (here, *here.parents, config / "servegate", config, _SYSTEM / "servegate", _SYSTEM)
+    # Unlike Path.is_file, this passes over folders that we may not enter.
+    found = next(filter(os.path.isfile, (folder / NAME for folder in folders)), None)
+    return _read(found) if found else Site()
 
 
 def _read(file: Path) -> Site:
@@ -117,7 +112,7 @@ def _read(file: Path) -> Site:
         raise InputError(f"{Place(file)}: nested deeper than {MAX_NESTING} levels") from None
     site, problems = build(Site, tree)
     if site:
-        problems = [Problem.at(place_of(tree, path), path, message) for path, message in _problems(site)]
+        problems = [Problem(place_of(tree, path), path, message) for path, message in _problems(site)]
     if problems or not site:
         raise InputError("\n".join(map(str, problems)))
     return _anchored(site, file)

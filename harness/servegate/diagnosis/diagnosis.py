@@ -24,8 +24,8 @@ class Diagnosis:
     def __init__(self, instance: Instance, signatures: Signatures) -> None:
         self.instance = instance
         self.scanner = Scanner(instance.log, signatures)
-        self._signatures = signatures
         self._who = "the server" if instance.name == "server" else f"the {instance.name} sidecar"
+        self._read_the_end = f"Read the end of {instance.log.name}."
         self._ready_at: int | None = None
 
     def mark_ready(self, offset: int) -> None:
@@ -70,18 +70,16 @@ class Diagnosis:
         """For a fatal line from a process that has not exited."""
         self.scanner.scan(1, final=True)
         # One that has refused to start is merely slow to exit.
-        state = (
-            "never became ready" if self._ready_at is None else "stopped working, though its process lives"
-        )
-        return self.explain(f"{self._who} {state}", "")
+        if self._ready_at is None:
+            return self.explain(f"{self._who} never became ready", "")
+        return self.explain(f"{self._who} stopped working, though its process lives", "")
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
         analysis = self._analyse(max(after, self._ready_at or 0))
         reason = analysis.refused_flag(None) or analysis.first_failure(None)
-        if reason and (
-            reason.sure or (reason.raised and reason.signature and not analysis.went_on(reason.offset))
-        ):
+        unrecovered = reason and reason.raised and reason.signature and not analysis.went_on(reason.offset)
+        if reason and (reason.sure or unrecovered):
             return self._blame(reason, analysis.wrapper(), cause, self._read_the_end)
         lines, hint = analysis.hang_evidence()
         if reason and reason.raised:
@@ -91,20 +89,13 @@ class Diagnosis:
         evidence = "; ".join((evidence, *cited, *(f"last log line: {line}" for line in last)))
         return self._fault(Verdict.HUNG, cause, evidence, f"{hint} {advice}".strip())
 
-    @property
-    def _read_the_end(self) -> str:
-        return f"Read the end of {self.instance.log.name}."
-
     def _killed_itself(self) -> bool:
         """Whether a SIGKILL was the engine's own, after a failure that it had reported."""
         said = any(_SELF_KILL in line for line in log.last_lines(self.instance.log, 5))
         return said or any(hit.signature.name == "scheduler_died" for hit in self.scanner.hits)
 
     def _analyse(self, after: int) -> LogAnalysis:
-        starting = self._ready_at is None
-        return LogAnalysis(
-            self.instance.log, self._signatures, self.scanner.hits, after=after, starting=starting
-        )
+        return LogAnalysis(self.scanner, after=after, starting=self._ready_at is None)
 
     def _blame(self, reason: Reason | None, wrapper: Reason | None, event: str, advice: str) -> Fault:
         signature = (reason and reason.signature) or (wrapper and wrapper.signature)

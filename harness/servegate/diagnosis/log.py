@@ -13,8 +13,6 @@ CHUNK = 1 << 20
 
 _TAIL_BYTES = CHUNK // 2
 _POLLED = re.compile(rb'"GET /(?:metrics|debug/mtp_stats|v1/loads\S*) HTTP/')
-
-
 _MOST = 10_000
 _RAW = re.compile(rb"[^\r\n]+")
 _TIME = r"\d\d:\d\d:\d\d(?:[.,]\d+)?"
@@ -40,10 +38,8 @@ _GROUP_MARGIN = re.compile(r"^ +\| ")
 def clip(line: str, around: str = "") -> str:
     """One printable line of bounded width, which keeps `around` in view."""
     line = sanitize(line.replace("\n", " ")).strip()
-    if len(line) <= WIDTH:
-        return line
     position = line.find(around)
-    if position + len(around) > WIDTH - 100:
+    if len(line) > WIDTH and position + len(around) > WIDTH - 100:
         line = "..." + line[max(0, position - 80) :]
     return line if len(line) <= WIDTH else line[: WIDTH - 3] + "..."
 
@@ -110,10 +106,6 @@ class Line:
     """Its first letter. SGLang and ATOM give none."""
     stamp: str
     """What its logger put before it."""
-
-    @property
-    def stamped(self) -> bool:
-        return bool(self.stamp)
 
     @property
     def below_error(self) -> bool:

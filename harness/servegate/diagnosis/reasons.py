@@ -2,14 +2,13 @@
 
 import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from servegate.diagnosis import blame, log
 from servegate.diagnosis.log import Line, read_lines
-from servegate.diagnosis.scanner import Hit
-from servegate.diagnosis.signatures import Signature, Signatures
+from servegate.diagnosis.scanner import Hit, Scanner
+from servegate.diagnosis.signatures import Signature
 from servegate.diagnosis.tracebacks import Raised, Traceback, tracebacks
 from servegate.runtimes.base import Exit
 
@@ -90,12 +89,11 @@ def _may_follow(fault: Reason) -> bool:
 class LogAnalysis:
     """Finds the reasons in what a log holds after the offset up to which its server worked."""
 
-    def __init__(
-        self, path: Path, signatures: Signatures, hits: Sequence[Hit], *, after: int, starting: bool
-    ) -> None:
-        self._signatures = signatures
+    def __init__(self, scanner: Scanner, *, after: int, starting: bool) -> None:
+        self._signatures = scanner.signatures
         self._starting = starting
-        self._hits = sorted(hits, key=lambda hit: (hit.offset, signatures.entries.index(hit.signature)))
+        path, entries = scanner.path, scanner.signatures.entries
+        self._hits = sorted(scanner.hits, key=lambda hit: (hit.offset, entries.index(hit.signature)))
         size = log.size(path)
         start = max(after, size - 2 * _WINDOW)
         lines = []
@@ -119,7 +117,7 @@ class LogAnalysis:
 
     def went_on(self, offset: int) -> bool:
         """Whether any process logged a step of work after this offset."""
-        return any(line.stamped and line.offset > offset for line in self._steps)
+        return any(line.stamp and line.offset > offset for line in self._steps)
 
     def survived(self, hit: Hit) -> bool:
         """Whether a fatal line was a false match, since its process went on working."""
@@ -129,7 +127,7 @@ class LogAnalysis:
             return False
         if any(map(self._is_announced, self._tracebacks)):
             return False
-        later = [step.process for step in self._steps if step.stamped and step.offset > hit.offset]
+        later = [step.process for step in self._steps if step.stamp and step.offset > hit.offset]
         if entry.wrapper:
             # A process that has lost a child says a thing or two before it goes.
             return later.count(line.process) >= 3
@@ -149,7 +147,7 @@ class LogAnalysis:
                 if self._hits or any("exit status 2" not in raised.message for raised in later):
                     return None
                 return Reason(line.offset, log.clip(line.whole), entry)
-            if code != 2 and line.stamped and not _SHUTDOWN.search(line.text):
+            if code != 2 and line.stamp and not _SHUTDOWN.search(line.text):
                 break
         return None
 
@@ -157,11 +155,7 @@ class LogAnalysis:
         code = ended.code if ended else None
         # The last line of a server that a signal ended does not say why it ended.
         sudden = code in (128 + signal.SIGKILL, 128 + signal.SIGSEGV)
-        standing = [
-            each
-            for each in self._tracebacks
-            if self._is_announced(each) or not self._survived_traceback(each)
-        ]
+        standing = [each for each in self._tracebacks if not self._survived_traceback(each)]
         if ended and not (sudden or standing or self._hits):
             standing = [each for each in self._tracebacks[-1:] if self._is_final(each)]
         segfault = code == 128 + signal.SIGSEGV or any(_SEGFAULT.search(hit.line) for hit in self._hits)
@@ -172,19 +166,15 @@ class LogAnalysis:
             and (reason.sure or not segfault or self._is_uncaught(each))
         ]
         # A hit within a traceback is that traceback, which has more to say.
-        faults = [
-            Reason(hit.offset, hit.line, hit.signature) for hit in self._hits if not hit.signature.wrapper
-        ]
+        specific = (hit for hit in self._hits if not hit.signature.wrapper)
+        faults = [Reason(hit.offset, hit.line, hit.signature) for hit in specific]
         sure = [reason for reason in raised if reason.sure]
         sure += [reason for reason in faults if not _may_follow(reason)]
         candidates = (sure or raised) + faults
         # Those who wait for a dead worker time out.
-        if died := [
-            hit.offset
-            for hit in self._hits
-            if hit.signature.name == "worker_died" or _SUDDEN.search(hit.line)
-        ]:
-            candidates = [each for each in candidates if each.offset < died[0] or not _is_timeout(each)]
+        died = (hit for hit in self._hits if hit.signature.name == "worker_died" or _SUDDEN.search(hit.line))
+        if death := next(died, None):
+            candidates = [each for each in candidates if each.offset < death.offset or not _is_timeout(each)]
         first = min(candidates, key=lambda reason: reason.offset, default=None)
         if first is None or first.detail:
             first = next(self._sites_own(faults), first)
@@ -244,11 +234,11 @@ class LogAnalysis:
         """Whether it shows its process going about its work."""
         if line.level not in ("", "D", "I") or line.text.startswith(" ") or ' HTTP/1.1" 5' in line.text:
             return False
-        return not any(
-            pattern.search(line.text) for pattern in (_SHUTDOWN, _ERROR_WORD, _ERROR_LINE, _WAITING)
-        )
+        return not any(each.search(line.text) for each in (_SHUTDOWN, _ERROR_WORD, _ERROR_LINE, _WAITING))
 
     def _survived_traceback(self, traceback: Traceback) -> bool:
+        if self._is_announced(traceback):
+            return False
         last = traceback.last_line
         if traceback.opening.below_error or last.below_error or _TOLERATED.search(traceback.heading):
             return True
@@ -258,7 +248,7 @@ class LogAnalysis:
             return self._last_step.get(process, -1) > last.offset
         # Without prefixes, a few lines may be other ranks' that have not yet heard of it.
         later = [line for line in self._steps if last.offset < line.offset < self._end]
-        return len(later) >= 8 or len({_shape(line) for line in later if line.stamped}) >= 2
+        return len(later) >= 8 or len({_shape(line) for line in later if line.stamp}) >= 2
 
     def _is_announced(self, traceback: Traceback) -> bool:
         """As the end of its process."""
@@ -268,7 +258,7 @@ class LogAnalysis:
     def _is_uncaught(self, traceback: Traceback) -> bool:
         """The interpreter printed it as it went, and a segfault in its teardown is no news."""
         last = traceback.last_line
-        return not (traceback.opening.stamped or traceback.ends_thread or self.went_on(last.offset))
+        return not (traceback.opening.stamp or traceback.ends_thread or self.went_on(last.offset))
 
     def _is_final(self, traceback: Traceback) -> bool:
         last = traceback.last_line
@@ -277,11 +267,8 @@ class LogAnalysis:
         return not any(line.offset > last.offset for line in self._steps)
 
     def _of_traceback(self, traceback: Traceback) -> Reason | None:
-        chain = [
-            raised
-            for raised in traceback.chain
-            if not self._is_wrapper(raised) and not self._signatures.is_harmless(raised.line.whole)
-        ]
+        specific = (raised for raised in traceback.chain if not self._is_wrapper(raised))
+        chain = [raised for raised in specific if not self._signatures.is_harmless(raised.line.whole)]
         if not chain:
             return None
         last = chain[-1]
@@ -291,10 +278,8 @@ class LogAnalysis:
             signature = blame.narrowed(signature, known, chain[0])
         if signature is None:
             kinds = ((each, blame.of_exception(each, starting=self._starting)) for each in reversed(chain))
-            known, signature = next(
-                ((each, kind) for each, kind in kinds if kind and self._counts(each, kind, last)),
-                (last, None),
-            )
+            counted = ((each, kind) for each, kind in kinds if kind and self._counts(each, kind, last))
+            known, signature = next(counted, (last, None))
         cited = {each.line.text: each for each in (known, last, chain[0])}.values()
         evidence = "; ".join(f"{log.clip(each.line.whole)} {each.details}".strip() for each in cited)
         sure = self._is_announced(traceback) or bool(signature and not detail and signature.fatal)
@@ -321,15 +306,14 @@ class LogAnalysis:
     def _lead_up(self, offset: int, *, steps: int = 3) -> list[Line]:
         """The lines before an offset, back through the server's last few steps of work."""
         lines = [line for line in self._others if line.offset < offset][-_LEAD_UP:]
-        taken = [line.offset for line in self._steps if line.offset < offset and line.stamped]
+        taken = [line.offset for line in self._steps if line.offset < offset and line.stamp]
         since = taken[-steps] if len(taken) >= steps else -1
         return [
             line
             for line in lines
             if line.offset > since
-            and not (
-                line.below_error or _TOLERATED.search(line.text) or self._signatures.is_harmless(line.whole)
-            )
+            and not (line.below_error or _TOLERATED.search(line.text))
+            and not self._signatures.is_harmless(line.whole)
             and not self._signatures.signature_of(line.whole, wrapper=True)
         ]
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, StringConstraints, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -29,13 +29,14 @@ _RECOVERING = re.compile(
 )
 _EXCEPTION = re.compile(r"\w(?:Error|Exception): |^Exception: ")
 _ASSIGNED = re.compile(r"[A-Z_]*=")
+_Text = Annotated[str, Field(pattern=r"^[^\r\n]*\S[^\r\n]*$", max_length=200)]
 
 
 class Signature(Spec):
     """Text that a log may hold, and what it means."""
 
     name: str = Field(min_length=1)
-    match: tuple[Annotated[str, StringConstraints(pattern=r"^[^\r\n]*\S[^\r\n]*$", max_length=200)], ...]
+    match: Annotated[tuple[_Text, ...], BeforeValidator(lambda one: [one] if isinstance(one, str) else one)]
     """Plain text. Any one of them in a line will do."""
     verdict: Literal["crashed", "hung", "node", "config"] = "crashed"
     cause: str = ""
@@ -47,11 +48,6 @@ class Signature(Spec):
     """A line that holds it is never a cause, whatever else it holds."""
     fatal: bool = True
     """False where it may explain an exit, but does not show that a running server is lost."""
-
-    @field_validator("match", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _is_whole(self) -> Self:
@@ -95,9 +91,8 @@ class Signatures:
     def signature_of(self, line: str, *, wrapper: bool = False) -> Signature | None:
         """The first specific entry, or the first wrapper, that this line reports."""
         entries = (entry for entry in self if entry.wrapper == wrapper and not entry.harmless)
-        return next(
-            (entry for entry in entries for text in entry.match if self.is_failure_line(line, text)), None
-        )
+        reported = (entry for entry in entries for text in entry.match if self.is_failure_line(line, text))
+        return next(reported, None)
 
 
 def load_signatures(site: Site) -> Signatures:

@@ -1,6 +1,7 @@
 """Puts Python's tracebacks together again from lines that several processes have interleaved."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -46,10 +47,8 @@ class Raised:
     def details(self) -> str:
         """What the later lines add, errors first: a compiler's come after pages of commands."""
         # Triton quotes the kernel, points at a place in it, and only then says what is wrong.
-        carets = [number for number, text in enumerate(self.more[:-1]) if text.strip() == "^"]
-        lines = [
-            text.strip() for text in self.more[max(carets, default=0) :] if not _BOILERPLATE.search(text)
-        ]
+        caret = max((number for number, text in enumerate(self.more[:-1]) if text.strip() == "^"), default=0)
+        lines = [text.strip() for text in self.more[caret:] if not _BOILERPLATE.search(text)]
         if not self.message and self.source:
             return log.clip(f"at `{self.source}`")
         errors = [text for text in lines if re.search(r"(?i)error\b[:,(]", text)]
@@ -128,7 +127,7 @@ class _TracebackParser:
             return True
         if self._frames is not None:
             indented = self._previous is not None and self._previous.text.startswith(" ")
-            foreign = line.stamped and not line.level
+            foreign = line.stamp and not line.level
             named = _ANY_NAME.match(text) if indented and not foreign else _USUAL_NAME.match(text)
             is_source = text.startswith("    ") and text.strip(" ^~")
             if self._frames and is_source and len(self._source) < log.WIDTH:
@@ -144,26 +143,23 @@ class _TracebackParser:
         return False
 
     def _open(self, line: Line) -> None:
-        awaited = self._frames is not None and not line.stamped
+        awaited = self._frames is not None and not line.stamp
         # An exception may end in a colon, and quote the traceback of a subprocess.
-        raised = self._raised
-        quoted = (
-            raised and _OPENING in line.text and re.search(r"subprocess:$|[Tt]raceback:$", raised.message)
-        )
-        if not (self._chained or awaited or quoted):
+        quoting = self._raised and re.search(r"subprocess:$|[Tt]raceback:$", self._raised.message)
+        if not (self._chained or awaited or (quoting and _OPENING in line.text)):
             before = line.text.partition(_OPENING)[0].strip() if _OPENING in line.text else ""
             previous = self._previous
             opening, heading = line, before
             if not before and previous and self._introduces(previous, line):
                 heading = previous.text
-                opening = line if line.stamped else previous
+                opening = line if line.stamp else previous
             self._current = Traceback(opening, heading)
             self._found.append(self._current)
         self._frames, self._raised, self._chained = [], None, False
 
     @staticmethod
     def _introduces(previous: Line, line: Line) -> bool:
-        if line.stamped:
+        if line.stamp:
             return previous.level == line.level
         # vLLM stamps every line of a record, and other loggers only the first.
         return _HEADING.search(previous.text) is not None and not re.search(r"\.py:\d+\] ", previous.whole)
@@ -178,12 +174,12 @@ class _TracebackParser:
     @staticmethod
     def _continues(raised: Raised, line: Line) -> bool:
         first = raised.line
-        if line.text.startswith("Fatal Python error:") and not first.stamped:
+        if line.text.startswith("Fatal Python error:") and not first.stamp:
             return False
         if len(raised.more) >= _MESSAGE_LINES or _PROCESS.match(line.text) or line.text == first.text:
             return False
         # Unless it is plainly unfinished, a message has few lines, and the rest are other writers'.
-        if not first.stamped and len(raised.more) >= 6 and not re.search(r":$|[Ee]rror ", raised.message):
+        if not first.stamp and len(raised.more) >= 6 and not re.search(r":$|[Ee]rror ", raised.message):
             return False
         # All lines of one record have the same stamp, or none.
         return line.stamp == first.stamp
@@ -192,11 +188,6 @@ class _TracebackParser:
 def tracebacks(lines: Iterable[Line]) -> tuple[list[Traceback], list[Line]]:
     """The tracebacks in the order in which they began, and all the other lines."""
     found: list[Traceback] = []
-    streams: dict[str, _TracebackParser] = {}
-    others = []
-    for line in lines:
-        if line.stream not in streams:
-            streams[line.stream] = _TracebackParser(found)
-        if not streams[line.stream].take(line) and line.text:
-            others.append(line)
+    streams: dict[str, _TracebackParser] = defaultdict(lambda: _TracebackParser(found))
+    others = [line for line in lines if not streams[line.stream].take(line) and line.text]
     return [each for each in found if each.chain], others

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from servegate.catalog.command_line import number
 from servegate.catalog.parser import Parser, UnreadableError, read_text
-from servegate.catalog.problem import Place
+from servegate.catalog.spec import Place
 from servegate.catalog.tree import ErrorNode, List, Map, Node, is_null
 from servegate.errors import InputError
 from servegate.text import escaped

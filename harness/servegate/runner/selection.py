@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import Catalog, Entry, load_catalog, require_applied
-from servegate.catalog.problem import Problem
 from servegate.catalog.selection import named, suggestions
+from servegate.catalog.spec import Problem
 from servegate.errors import InputError
 from servegate.gates.base import Case, cases_of
 from servegate.record.result import OWN

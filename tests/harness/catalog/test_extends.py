@@ -52,7 +52,7 @@ def test_an_unknown_base_gets_a_suggestion(cells):
 @pytest.mark.parametrize("fields", ["args: [--a]", "args: {--a: 1}, args: {--b: 1}", "args: oops"])
 def test_a_mistake_in_a_base_is_not_hidden_by_merging_over_it(cells, fields):
     loaded = cells(f"a: {{abstract: true, backend: vllm, {fields}}}\nb: {{extends: a, args: {{--c: 1}}}}")
-    assert [(problem.line, problem.field) for problem in loaded["b"].problems] == [(3, "args")]
+    assert [(problem.place.line, problem.path) for problem in loaded["b"].problems] == [(3, ("args",))]
 
 
 def test_for_each_makes_a_cell_for_each_value(cells):

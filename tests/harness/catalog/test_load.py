@@ -31,7 +31,7 @@ def test_an_entry_knows_its_markers_and_its_place(entry, tmp_path):
     assert (loaded.id, loaded.markers) == ("m-a", ("m", "vllm", "nightly"))
     assert (loaded.cell.file, loaded.cell.line) == (tmp_path / "c.yaml", 3)
     assert str(loaded.problem(("args", "--a"), "no")) == "c.yaml:7: args.--a: no"
-    assert loaded.problem(("args", "--absent"), "no").line == 6
+    assert loaded.problem(("args", "--absent"), "no").place.line == 6
 
 
 def test_shorthands_mean_their_long_forms(cell):

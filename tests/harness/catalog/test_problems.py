@@ -75,7 +75,7 @@ def test_a_mistake_is_one_line_with_file_line_and_field(problem, fields, expecte
 
 
 def test_the_custom_backend_needs_a_command(cells):
-    assert [problem.field for problem in cells("a: {backend: custom}")["a"].problems] == ["command"]
+    assert [problem.path for problem in cells("a: {backend: custom}")["a"].problems] == [("command",)]
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ cells: {{a: {{extends: m-after}}}}
     entries = load(text.encode()).entries
     assert [one.id for one in entries.values() if one.cell] == ["m-before", "m-after", "other-a"]
     assert entries["m-broken"].markers == ("m", "vllm", "nightly")
-    assert [problem.line for problem in entries["m-broken"].problems] == [9]
+    assert [problem.place.line for problem in entries["m-broken"].problems] == [9]
     assert entries["m-after"].line == 10
 
 

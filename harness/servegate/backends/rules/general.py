@@ -11,8 +11,7 @@ from servegate.backends.flags import decoded, leaves
 from servegate.backends.rules.rule import RuleContext, RuleSet
 from servegate.backends.tiers import tensor_parallel
 from servegate.catalog.checks import VISIBILITY
-from servegate.catalog.problem import FieldPath
-from servegate.catalog.spec import Problems
+from servegate.catalog.spec import FieldPath, Problems
 
 _SWITCH = re.compile(r"-*(enable|disable|no|trust|enforce|skip|use|lazy)[-_]")
 _TRUTH = {"true": "true", "yes": "true", "on": "true", "false": "false", "no": "false", "off": "false"}

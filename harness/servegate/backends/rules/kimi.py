@@ -1,5 +1,7 @@
 """Rules from the bring-up of Kimi-K3 and K3.1 (InferenceX PRs 2403 and 4808)."""
 
+from functools import partial
+
 from servegate.backends.flags import number
 from servegate.backends.rules.rule import RuleContext, RuleSet, is_model
 from servegate.catalog.spec import Problems
@@ -13,9 +15,9 @@ KIMI_K3_IMAGES = (
 
 _SAFE_FRACTION = 0.88
 _RPC_SECONDS = 1200
-_ON_ITS_IMAGE = {"backends": ("vllm",), "models": KIMI_K3, "images": KIMI_K3_IMAGES}
 
 RULES = RuleSet()
+_on_image = partial(RULES.rule, backends=("vllm",), models=KIMI_K3, images=KIMI_K3_IMAGES)
 
 
 def block_size(context: RuleContext) -> int | None:
@@ -34,7 +36,8 @@ def _fp8(context: RuleContext) -> bool:
 )
 def _lmcache(context: RuleContext) -> Problems:
     if "lmcache" in context.tiers:
-        yield context.tier_field, "use vllm-simple, or LMCache on the atom backend"
+        field = ("offload", "tier") if context.cell.offload else ("args",)
+        yield field, "use vllm-simple, or LMCache on the atom backend"
 
 
 @RULES.rule("kimi_k3_mooncake", "Neither Mooncake store supports Kimi-K3", models=KIMI_K3)
@@ -43,10 +46,9 @@ def _mooncake(context: RuleContext) -> Problems:
         yield ("args",), "remove the Mooncake store, and use a tier of `offload`"
 
 
-@RULES.rule(
+@_on_image(
     "kimi_k3_memory",
     "On agent traces 0.90 ran out of memory in a long prefill, and 0.95 started on 2 of 9 nodes",
-    **_ON_ITS_IMAGE,
 )
 def _memory(context: RuleContext) -> Problems:
     flag, fraction = "--gpu-memory-utilization", context.requested.memory_fraction
@@ -54,33 +56,21 @@ def _memory(context: RuleContext) -> Problems:
         yield context.flags.field(flag), f"set {flag} to {_SAFE_FRACTION} or less"
 
 
-@RULES.rule(
-    "kimi_k3_fp8_kernel",
-    "With fp8 KV this image's mla_gluon kernel takes only a batch of one",
-    **_ON_ITS_IMAGE,
-)
+@_on_image("kimi_k3_fp8_kernel", "With fp8 KV this image's mla_gluon kernel takes only a batch of one")
 def _fp8_kernel(context: RuleContext) -> Problems:
     cell = context.cell
     if cell.agentic and _fp8(context) and not cell.overlay and context.requested.max_running != 1:
         yield context.flags.field("--kv-cache-dtype"), "use `auto`, or an `overlay` with the patched kernel"
 
 
-@RULES.rule(
-    "kimi_k3_fp8_timeout",
-    "With fp8 KV a forward pass over a long context outlasts vLLM's own limit",
-    **_ON_ITS_IMAGE,
-)
+@_on_image("kimi_k3_fp8_timeout", "With fp8 KV a forward pass over a long context outlasts vLLM's own limit")
 def _fp8_timeout(context: RuleContext) -> Problems:
     name = "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
     if context.cell.agentic and _fp8(context) and (number(context.env.get(name)) or 0) < _RPC_SECONDS:
         yield ("env", name), f"set it to {_RPC_SECONDS} or more"
 
 
-@RULES.rule(
-    "kimi_k3_fp8_simple",
-    "With fp8 KV, vllm-simple hung or faulted in every run on this image",
-    **_ON_ITS_IMAGE,
-)
+@_on_image("kimi_k3_fp8_simple", "With fp8 KV, vllm-simple hung or faulted in every run on this image")
 def _fp8_simple(context: RuleContext) -> Problems:
     if _fp8(context) and "vllm-simple" in context.tiers and not context.cell.known_failure:
         yield context.flags.field("--kv-cache-dtype"), "use `auto`, or declare a `known_failure`"

@@ -26,8 +26,6 @@ _CONNECTORS = {
 
 @dataclass(frozen=True)
 class RuleContext:
-    """A cell as a rule sees it."""
-
     cell: Cell
     backend: Backend
     command: Command
@@ -63,10 +61,6 @@ class RuleContext:
     @property
     def context_flag(self) -> str:
         return "--context-length" if "--context-length" in self.flags else "--max-model-len"
-
-    @property
-    def tier_field(self) -> tuple[str, ...]:
-        return ("offload", "tier") if self.cell.offload else ("args",)
 
 
 Check = Callable[[RuleContext], Problems]
