@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import Catalog, Entry, load_catalog, require_applied
 from servegate.catalog.names import filter_markers, names_in, positive_names
-from servegate.catalog.problem import Problem
+from servegate.catalog.spec import Problem
 from servegate.errors import InputError
 from servegate.gates.base import Case, cases_of
 from servegate.record.result import OWN
