@@ -17,7 +17,7 @@ from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.baseline import Baseline
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.measurement import Perf, PointBaseline, perf_conditions
+from servegate.gates.workloads.measurement import Perf, PointBaseline
 from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
 from servegate.record.verdict import Verdict
@@ -112,11 +112,8 @@ class PerfCase:
         values = times ** (-1, 1, 1)
         *earlier, now = ([dict(zip(METRICS, point, strict=True)) for point in run] for run in values.tolist())
 
-        protocol = perf_conditions({}, "", 0, None)
         stored = {
-            str(point): PointBaseline(
-                protocol=protocol, runs={str(n): run[point] for n, run in enumerate(earlier)}
-            )
+            str(point): PointBaseline(protocol={}, runs={str(n): run[point] for n, run in enumerate(earlier)})
             for point in range(POINTS)
         }
         baseline = Baseline(cell="simulated", perf=stored)
@@ -126,7 +123,7 @@ class PerfCase:
                 Perf(protocol={}, concurrency=1, requests=1, failed_requests=0, metrics=metrics),
                 test=str(point),
                 points=POINTS,
-                gpu_model="",
+                conditions={},
                 baseline=baseline,
                 counters=COUNTERS,
             ).verdict

@@ -9,10 +9,15 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 from children import child
 
-from servegate.client.endpoint import Dialect, Endpoint
+from servegate.catalog.cell import Cell, Model
+from servegate.client.endpoint import Endpoint
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.gates.base import Case
 from servegate.gates.perf.point import Point
 from servegate.gates.perf.spec import FixedLength
 from servegate.gates.workloads.measurement import Perf
@@ -58,7 +63,9 @@ class Unwatched:
 def measure(load: Load, watch: Unwatched) -> Perf:
     spec = FixedLength(input=load.input, output=load.output, requests=load.requests, warmup=0)
     with tempfile.TemporaryDirectory() as folder:
-        point = Point(spec, load.streams, seed=0, dialect=Dialect(), folder=Path(folder), name="b", gpus=0)
+        cell = Cell(id="m-c", model=Model(name="m", repo="m"), backend="custom")
+        context = SimpleNamespace(options=Options(Site(), seed=0), folder=Path(folder))
+        point = Point(spec, Case("perf", "b", load.streams), cell, context)
         return point.run(Endpoint(load.url, load.model), watch)
 
 

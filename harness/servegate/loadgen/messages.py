@@ -73,12 +73,16 @@ class ClientLoadStats:
 
 
 @dataclass
-class Report:
-    """Sent several times a second, whatever happens."""
-
+class BatchResult:
     rows: list[RequestRow] = field(default_factory=list)
     gaps_ms: "array[float]" = field(default_factory=lambda: array("f"))
+    load_stats: list[ClientLoadStats] = field(default_factory=list)
+
+
+@dataclass
+class Report(BatchResult):
+    """What is new since a worker's last one. Sent several times a second, whatever happens."""
+
     tokens_arrived: bool = False
     done: bool = False
     """The last command has been carried out."""
-    load_stats: ClientLoadStats | None = None

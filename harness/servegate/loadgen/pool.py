@@ -3,15 +3,13 @@
 import math
 import os
 import resource
-from array import array
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
 from servegate.client.endpoint import Watch
-from servegate.loadgen.messages import CONNECT, GO, Batch, ClientLoadStats, Report, RequestRow
+from servegate.loadgen.messages import CONNECT, GO, Batch, BatchResult, Report
 from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.worker import generate_load
 from servegate.record.verdict import Verdict, fault_error
@@ -36,15 +34,6 @@ def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
 def processes_for(concurrency: int, cores: int) -> int:
     """Half of the cores stay with the engine."""
     return max(1, min(math.ceil(concurrency / _STREAMS_PER_PROCESS), cores // 2, _MOST_PROCESSES))
-
-
-@dataclass
-class BatchResult:
-    """What came of one batch."""
-
-    rows: list[RequestRow] = field(default_factory=list)
-    gaps_ms: "array[float]" = field(default_factory=lambda: array("f"))
-    load_stats: list[ClientLoadStats] = field(default_factory=list)
 
 
 class WorkerPool:
@@ -96,7 +85,7 @@ class WorkerPool:
                     heard[worker] = monotonic()
                     result.rows += report.rows
                     result.gaps_ms += report.gaps_ms
-                    result.load_stats += [report.load_stats] if report.load_stats else []
+                    result.load_stats += report.load_stats
                     alive |= report.tokens_arrived
                     if report.done:
                         busy.discard(worker)

@@ -50,8 +50,6 @@ class Scale:
 
 @dataclass(frozen=True)
 class RequestSpec:
-    """One request to make."""
-
     index: int
     input: int
     output: int

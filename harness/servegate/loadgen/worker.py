@@ -101,7 +101,7 @@ class LoadGenerator:
     async def _go(self, server: ConnectionPool) -> None:
         self._lag = LoopLag()
         await asyncio.gather(*(self._run_slot(server, connection) for connection in self._connections))
-        self._report.load_stats = self._lag.load_stats()
+        self._report.load_stats.append(self._lag.load_stats())
         while self._backlog.pieces:
             await asyncio.sleep(TICK)
         await server.close_idle()

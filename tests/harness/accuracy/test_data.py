@@ -4,6 +4,7 @@ import json
 import pytest
 from huggingface_hub import constants
 
+from servegate.config.options import Options
 from servegate.config.site import Site
 from servegate.gates.accuracy.data import (
     GSM8K_HASHES,
@@ -45,7 +46,7 @@ def hub(monkeypatch):
 
 def prepare(tmp_path, data_dir=None, progress=lambda _: None, **settings):
     spec = AccuracyTask(**{"task": "gsm8k", **settings})
-    return prepare_data(spec, data_dir=data_dir, site=Site(cache=tmp_path / "cache"), progress=progress)
+    return prepare_data(spec, Options(Site(cache=tmp_path / "cache"), data=data_dir), progress)
 
 
 def local(tmp_path, test=PLAIN):

@@ -7,10 +7,10 @@ from servegate.gates.perf.spec import FixedLength
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.band import Noise
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.measurement import PointBaseline, perf_conditions
+from servegate.gates.workloads.measurement import PointBaseline
 from servegate.record.activity import Counters
 
-from support.measured import METRICS, WORKLOAD, perf
+from support.measured import METRICS, perf
 
 STEADY = (0.998, 0.999, 1, 1.001, 1.002)
 NOISY = (0.8, 0.9, 1, 1.1, 1.2)
@@ -18,7 +18,7 @@ NOISY = (0.8, 0.9, 1, 1.1, 1.2)
 
 def baseline(*factors):
     runs = {str(n): {name: value * f for name, value in METRICS.items()} for n, f in enumerate(factors)}
-    point = PointBaseline(protocol=perf_conditions(WORKLOAD, "MI355X", 1, None), runs=runs)
+    point = PointBaseline(protocol=perf().conditions_on(["MI355X"], None), runs=runs)
     return Baseline(cell="demo-a", perf={"short-c4": point})
 
 
@@ -30,7 +30,7 @@ def judge(measured, stored=None, counters=None, conditions=None, **spec):
         points=1,
         baseline=stored,
         counters=counters or Counters(),
-        **{"gpu_model": "MI355X", "gpu_count": 1} | (conditions or {}),
+        conditions=measured.conditions_on(**{"gpu_models": ["MI355X"], "forced": None} | (conditions or {})),
     )
 
 
@@ -65,7 +65,7 @@ def test_a_trace_replay_tolerates_the_errors_and_hits_that_its_driver_does():
         perf(failed_requests=1, agentic=True),
         test="agent-c4",
         points=1,
-        gpu_model="",
+        conditions={},
         baseline=None,
         counters=Counters(prefix_hits=5000),
     )
@@ -135,11 +135,18 @@ def test_a_clear_gain_is_reported():
     assert "clear gain: output_tok_s 1200 is 20.0% above" in judgement.notes[0]
 
 
-@pytest.mark.parametrize("other", [{"gpu_model": "MI350X"}, {"gpu_count": 8}, {"forced_acceptance": 2.5}])
-def test_other_conditions_are_named_and_never_compared(other):
+@pytest.mark.parametrize(
+    ("other", "named"),
+    [
+        ({"gpu_models": ["MI350X"]}, "gpu_model"),
+        ({"gpu_models": ["MI355X"] * 8}, "gpu_count"),
+        ({"forced": 2.5}, "forced_acceptance"),
+    ],
+)
+def test_other_conditions_are_named_and_never_compared(other, named):
     judgement = judge(perf({"output_tok_s": 1}), baseline(1), conditions=other)
     assert outcome(judgement) == ("passed", "inconclusive")
-    assert f"{next(iter(other))}: " in judgement.notes[0]
+    assert f"{named}: " in judgement.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,19 @@
 
 import time
 from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 
+from servegate.catalog.cell import Cell, Model
 from servegate.client.endpoint import Dialect, Endpoint
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.gates.base import Case
 from servegate.gates.perf.point import Point
 from servegate.gates.perf.spec import FixedLength
+from servegate.registry import backend_for
 
 
 class RecordingWatch:
@@ -37,7 +44,10 @@ class RecordingWatch:
 def run_point(url, folder, *, streams=2, watch=None, dialect=None, api_key=None, context=None, **spec):
     spec = FixedLength(**{"input": 64, "output": 4, "requests": 6, "warmup": 0} | spec)
     dialect = dialect or Dialect()
-    point = Point(spec, streams, seed=7, dialect=dialect, folder=folder, name="short", gpus=0)
+    cell = Cell(id="m-c", model=Model(name="m", repo="m"), backend="vllm")
+    run = SimpleNamespace(options=Options(Site(), seed=7), folder=folder)
+    with mock.patch.object(type(backend_for(cell)), "dialect", dialect):
+        point = Point(spec, Case("perf", "short", streams), cell, run)
     try:
         point.prepare()
         return point.run(Endpoint(url, "stand-in", dialect, api_key, context), watch or RecordingWatch())

@@ -34,14 +34,14 @@ def test_real_traces_give_their_published_vectors():
     expected = [Figures(name, *map(int, numbers)) for name, *numbers in sorted(rows)]
     found = look(shared_data("traces", "weka"))
     assert list(found.traces) == expected
-    assert (found.requests, found.peak_context) == (110, 101125)
-    assert found.hit_blocks == sum(trace.hit_blocks for trace in expected)
+    hits = sum(trace.hit_blocks for trace in expected)
+    assert f", 110 requests, peak context 101125, possible hits {hits} / " in str(found)
 
 
 def test_generated_traces_have_subagents_and_fit_a_small_context(tmp_path):
     found = look(write_traces(tmp_path))
-    assert found.requests == 4 * 18
-    assert found.peak_context < 2500
+    assert sum(trace.requests for trace in found.traces) == 4 * 18
+    assert max(trace.peak_context for trace in found.traces) < 2500
 
 
 def test_a_late_request_of_an_early_subagent_keeps_its_place():

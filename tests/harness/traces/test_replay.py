@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import psutil
@@ -9,7 +10,9 @@ import pytest
 
 from servegate.catalog.cell import Cell, Model
 from servegate.client.endpoint import Endpoint
+from servegate.config.options import Options
 from servegate.config.site import Site
+from servegate.gates.base import Case
 from servegate.gates.traces import corpus, tap
 from servegate.gates.traces.replay import Replay
 from servegate.gates.traces.spec import Traces
@@ -33,7 +36,8 @@ def cell_of(**fields):
 
 def replay_of(folder, traces, cell, *, duration=15, tokenizer=TOKENIZER):
     spec = Traces(traces=str(traces), duration=duration)
-    return Replay(spec, 2, cell=cell, site=Site(), seed=42, folder=folder, name="t", tokenizer=tokenizer)
+    context = SimpleNamespace(options=Options(Site(), seed=42), folder=folder)
+    return Replay(spec, Case("traces", "t", 2), cell, context, tokenizer)
 
 
 @contextmanager

@@ -116,8 +116,7 @@ def test_the_server_owes_a_reply_only_while_a_request_is_out(tmp_path):
 def test_only_a_short_or_local_run_overrides_the_scenario():
     def argv(traces, duration):
         endpoint = Endpoint("http://127.0.0.1:1", "m", api_key="sk-hush", context_length=4096)
-        options = {"entries": 393, "tokenizer": "t", "concurrency": 8, "seed": 42, "artifacts": Path("out")}
-        return agentx.arguments(endpoint, traces, duration=duration, **options)
+        return agentx.arguments(endpoint, traces, benchmark_duration=duration, concurrency=8, random_seed=42)
 
     official = argv("corpus", 3600)
     assert {"--public-dataset=corpus", "--max-context-length=4096"} <= set(official)

@@ -38,6 +38,26 @@ FINEST_STEP = 60
 _z = NormalDist().inv_cdf
 
 
+class Pair(NamedTuple):
+    """One question: in how many of the baseline's runs it went well, and whether it did now."""
+
+    good: int
+    runs: int
+    now: bool
+
+    @property
+    def loss(self) -> float:
+        return self.good / self.runs - self.now
+
+
+class Truncation(NamedTuple):
+    """Truncated answers among the shared questions. `before` is the mean of the baseline's runs."""
+
+    before: float
+    after: int
+    p_value: float
+
+
 class TaskBaseline(BaselineEntry):
     """What a baseline keeps of a task: one character for each question of each run."""
 
@@ -68,6 +88,74 @@ class TaskBaseline(BaselineEntry):
         columns = zip(*(run.ljust(longest, NOT_ASKED) for run in runs), strict=True)
         return list(map("".join, columns))
 
+    def compare(self, answers: Sequence[Answer]) -> Paired | None:
+        """None where the two have no question in common."""
+        outcomes = list(zip(self._marks(answers), [answer.correct for answer in answers], strict=True))
+        tally = _tally(outcomes, CORRECT)
+        if not (count := tally.total()):
+            return None
+        net = math.fsum(pair.loss * times for pair, times in tally.items())
+        squares = math.fsum(pair.loss**2 * times for pair, times in tally.items())
+        # Agresti and Min's added count keeps the interval from closing when nothing flipped.
+        margin = _z((1 + CONFIDENCE) / 2) * math.sqrt(squares + 1 - net**2 / count)
+        flipped = {
+            outcome: pair.loss
+            for outcome in set(outcomes)
+            if (pair := _pair(*outcome, CORRECT)).runs and abs(pair.loss) >= 0.5
+        }
+        moved = [(flipped[each], now) for each, now in zip(outcomes, answers, strict=True) if each in flipped]
+        moved.sort(key=lambda flip: (-abs(flip[0]), flip[1].index))
+        lost = [now for loss, now in moved if loss > 0]
+        gained = [now for loss, now in moved if loss < 0]
+        after = sum(times for pair, times in tally.items() if pair.now)
+        return Paired(
+            questions=count,
+            before=(after + net) / count,
+            after=after / count,
+            drop=net / count,
+            interval=(max(-1, (net - margin) / count), min(1, (net + margin) / count)),
+            confidence=CONFIDENCE,
+            p_value=p_value(tally),
+            detectable=min(1, _detectable(max(0, squares - abs(net))) / count),
+            lost=len(lost),
+            gained=len(gained),
+            flips=[self._flip(now) for now in (*lost[:FLIPS_EACH_WAY], *gained[:FLIPS_EACH_WAY])],
+        )
+
+    def compare_truncation(self, answers: Sequence[Answer]) -> Truncation:
+        whole = [not answer.truncated for answer in answers]
+        tally = _tally(zip(self._marks(answers), whole, strict=True), WHOLE)
+        before = math.fsum((1 - pair.good / pair.runs) * times for pair, times in tally.items())
+        return Truncation(before, sum(times for pair, times in tally.items() if not pair.now), p_value(tally))
+
+    def rests_on_truncated(self, answers: Sequence[Answer]) -> bool:
+        """Whether the score falls against the baseline once truncated answers get no credit."""
+        earned = [answer.correct and not answer.truncated for answer in answers]
+        if not (credited := sum(answer.correct for answer in answers) - sum(earned)):
+            return False
+        # The baseline loses its own such credit, or a rerun would fail. Not where that is most of the score.
+        good = CORRECT if credited > sum(earned) else MARKS[True, False]
+        return p_value(_tally(zip(self._marks(answers), earned, strict=True), good)) <= ALPHA
+
+    def usual_score(self, answers: Sequence[Answer]) -> float | None:
+        """The baseline's score on these questions, with any that it lacks taken as right."""
+        pairs = [_pair(marks, False, CORRECT) for marks in self._marks(answers)]
+        return fmean(pair.good / pair.runs if pair.runs else 1 for pair in pairs) if pairs else None
+
+    def _marks(self, answers: Sequence[Answer]) -> list[str]:
+        history = dict(enumerate(self.history()))
+        return [history.get(answer.index, "") for answer in answers]
+
+    def _flip(self, now: Answer) -> Flip:
+        return Flip(
+            index=now.index,
+            question=_start(now.question, 2 * ENDING),
+            target=now.target if len(now.target) <= ENDING else f"...{now.target[-ENDING:]}",
+            before=_start((self.wrong if now.correct else self.right).get(now.index, ""), 2 * ENDING),
+            after=ending(now),
+            lost=not now.correct,
+        )
+
 
 def ending(answer: Answer, length: int = ENDING) -> str:
     """The end of an answer, which is the part that is graded."""
@@ -76,87 +164,6 @@ def ending(answer: Answer, length: int = ENDING) -> str:
     if answer.truncated:
         shown += " [truncated]"
     return shown if answer.correct or not text else f"{shown} [read as {answer.extracted[:24]}]"
-
-
-class Pair(NamedTuple):
-    """One question: in how many of the baseline's runs it went well, and whether it did now."""
-
-    good: int
-    runs: int
-    now: bool
-
-    @property
-    def loss(self) -> float:
-        return self.good / self.runs - self.now
-
-
-class Truncation(NamedTuple):
-    """Truncated answers among the shared questions. `before` is the mean of the baseline's runs."""
-
-    before: float
-    after: int
-    p_value: float
-
-
-def compare_answers(task: TaskBaseline, answers: Sequence[Answer]) -> Paired | None:
-    """None where the two have no question in common."""
-    marks = _marks(task, answers)
-    outcomes = list(zip(marks, [answer.correct for answer in answers], strict=True))
-    tally = _tally(outcomes, CORRECT)
-    if not (count := tally.total()):
-        return None
-    net = math.fsum(pair.loss * times for pair, times in tally.items())
-    squares = math.fsum(pair.loss**2 * times for pair, times in tally.items())
-    # Agresti and Min's added count keeps the interval from closing when nothing flipped.
-    margin = _z((1 + CONFIDENCE) / 2) * math.sqrt(squares + 1 - net**2 / count)
-    flipped = {
-        outcome: pair.loss
-        for outcome in set(outcomes)
-        if (pair := _pair(*outcome, CORRECT)).runs and abs(pair.loss) >= 0.5
-    }
-    moved = [
-        (flipped[outcome], now) for outcome, now in zip(outcomes, answers, strict=True) if outcome in flipped
-    ]
-    moved.sort(key=lambda flip: (-abs(flip[0]), flip[1].index))
-    lost = [now for loss, now in moved if loss > 0]
-    gained = [now for loss, now in moved if loss < 0]
-    after = sum(times for pair, times in tally.items() if pair.now)
-    return Paired(
-        questions=count,
-        before=(after + net) / count,
-        after=after / count,
-        drop=net / count,
-        interval=(max(-1, (net - margin) / count), min(1, (net + margin) / count)),
-        confidence=CONFIDENCE,
-        p_value=p_value(tally),
-        detectable=min(1, _detectable(max(0, squares - abs(net))) / count),
-        lost=len(lost),
-        gained=len(gained),
-        flips=[_flip(task, now) for now in (*lost[:FLIPS_EACH_WAY], *gained[:FLIPS_EACH_WAY])],
-    )
-
-
-def compare_truncation(task: TaskBaseline, answers: Sequence[Answer]) -> Truncation:
-    whole = [not answer.truncated for answer in answers]
-    tally = _tally(zip(_marks(task, answers), whole, strict=True), WHOLE)
-    before = math.fsum((1 - pair.good / pair.runs) * times for pair, times in tally.items())
-    return Truncation(before, sum(times for pair, times in tally.items() if not pair.now), p_value(tally))
-
-
-def rests_on_truncated(task: TaskBaseline, answers: Sequence[Answer]) -> bool:
-    """Whether the score falls against the baseline once truncated answers get no credit."""
-    earned = [answer.correct and not answer.truncated for answer in answers]
-    if not (credited := sum(answer.correct for answer in answers) - sum(earned)):
-        return False
-    # The baseline loses its own such credit, or a rerun would fail. Not so where that is most of the score.
-    good = CORRECT if credited > sum(earned) else MARKS[True, False]
-    return p_value(_tally(zip(_marks(task, answers), earned, strict=True), good)) <= ALPHA
-
-
-def usual_score(task: TaskBaseline, answers: Sequence[Answer]) -> float | None:
-    """The baseline's score on these questions, with any that it lacks taken as right."""
-    pairs = [_pair(marks, False, CORRECT) for marks in _marks(task, answers)]
-    return fmean(pair.good / pair.runs if pair.runs else 1 for pair in pairs) if pairs else None
 
 
 def p_value(tally: Counter[Pair]) -> float:
@@ -204,11 +211,6 @@ def _detectable(noise: float) -> float:
     return max(FEWEST_LOSSES, root**2 - noise + 1)
 
 
-def _marks(task: TaskBaseline, answers: Sequence[Answer]) -> list[str]:
-    history = dict(enumerate(task.history()))
-    return [history.get(answer.index, "") for answer in answers]
-
-
 def _pair(marks: str, now: bool, good: str) -> Pair:
     return Pair(sum(map(marks.count, good)), len(marks) - marks.count(NOT_ASKED), now)
 
@@ -220,17 +222,6 @@ def _tally(outcomes: Iterable[tuple[str, bool]], good: str) -> Counter[Pair]:
         if (pair := _pair(*outcome, good)).runs:
             tally[pair] += times
     return tally
-
-
-def _flip(task: TaskBaseline, now: Answer) -> Flip:
-    return Flip(
-        index=now.index,
-        question=_start(now.question, 2 * ENDING),
-        target=now.target if len(now.target) <= ENDING else f"...{now.target[-ENDING:]}",
-        before=_start((task.wrong if now.correct else task.right).get(now.index, ""), 2 * ENDING),
-        after=ending(now),
-        lost=not now.correct,
-    )
 
 
 def _start(text: str, length: int) -> str:
@@ -266,13 +257,13 @@ def compare_tasks(test: str, before: Runs[Accuracy], after: Runs[Accuracy]) -> I
         task.add("A", earlier)
     # A baseline keeps less of each answer than a result does.
     task.right = task.wrong = {answer.index: ending(answer) for answer in earlier}
-    if (paired := compare_answers(task, answers)) is None:
+    if (paired := task.compare(answers)) is None:
         yield f"{test}: not compared: no question is shared"
         return
     worse, better = paired.p_value <= ALPHA, paired.interval[1] < 0
     yield f"{test}: {'B is worse' if worse else 'B is better' if better else 'no clear change'}"
     yield f"  {describe(paired)}"
-    if (cut := compare_truncation(task, answers)).before or cut.after:
+    if (cut := task.compare_truncation(answers)).before or cut.after:
         yield f"  truncated: {cut.before:.0f} -> {cut.after}{', a significant rise' * (cut.p_value <= ALPHA)}"
     for word, count in (("lost", paired.lost), ("gained", paired.gained)):
         flips = [flip for flip in paired.flips if flip.lost == (word == "lost")][:_FLIPS_COMPARED]

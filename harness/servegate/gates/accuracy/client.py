@@ -8,6 +8,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import aiohttp
 
@@ -28,23 +29,15 @@ _KIMI_ANSWER_START = "<|open|>response<|sep|>"
 _KIMI_ANSWER_END = re.compile(r"<\|close\|>(?:response|message)<\|sep\|>|<\|end_of_msg\|>")
 
 
+@dataclass
 class EvalClient:
     """Keeps the task's `concurrency` of requests in flight."""
 
-    def __init__(
-        self,
-        job: LmEvalJob,
-        endpoint: Endpoint,
-        *,
-        beat: Callable[[], None],
-        answered: Callable[[int, Reply], None],
-    ) -> None:
-        self._job = job
-        self._endpoint = endpoint
-        self._beat = beat
-        self._answered = answered
-        self._timeout = job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * job.spec.max_tokens
-        self._last_beat = 0.0
+    job: LmEvalJob
+    endpoint: Endpoint
+    beat: Callable[[], None]
+    answered: Callable[[int, Reply], None]
+    _last_beat: float = 0
 
     def run(self, bodies: Sequence[Body]) -> None:
         try:
@@ -53,57 +46,55 @@ class EvalClient:
             raise group.exceptions[0] from None
 
     async def _send_all(self, bodies: Sequence[Body]) -> None:
-        tls = tls_context() if self._endpoint.url.lower().startswith("https:") else True
+        tls = tls_context() if self.endpoint.url.lower().startswith("https:") else True
         session = aiohttp.ClientSession(
             # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
             connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
-            headers=self._endpoint.headers,
+            headers=self.endpoint.headers,
             timeout=aiohttp.ClientTimeout(),
         )
         waiting = enumerate(bodies)
         async with session, asyncio.TaskGroup() as group:
-            for _ in range(min(self._job.spec.concurrency, len(bodies))):
+            for _ in range(min(self.job.spec.concurrency, len(bodies))):
                 group.create_task(self._run_slot(session, waiting))
 
     async def _run_slot(self, session: aiohttp.ClientSession, waiting: Iterator[tuple[int, Body]]) -> None:
+        timeout = self.job.spec.timeout or _QUEUE_SECONDS + _SECONDS_PER_TOKEN * self.job.spec.max_tokens
         for index, body in waiting:
             try:
-                async with asyncio.timeout(self._timeout):
+                async with asyncio.timeout(timeout):
                     reply = await self._complete(session, body)
             except RequestError as error:
                 raise self._failed(index, error) from None
             except aiohttp.ClientError as error:
                 raise self._failed(index, RequestError.broken(error)) from None
             except TimeoutError:
-                raise fault_error(
-                    Verdict.INVALID,
-                    f"question {index} got no whole answer within {self._timeout:g} s",
-                    advice=f"Raise accuracy.{self._job.name}.timeout, or lower its concurrency.",
-                ) from None
+                cause = f"question {index} got no whole answer within {timeout:g} s"
+                advice = f"Raise accuracy.{self.job.name}.timeout, or lower its concurrency."
+                raise fault_error(Verdict.INVALID, cause, advice=advice) from None
             _split_thought(reply, body)
             _cut_at_stop(reply, body)
-            self._answered(index, reply)
+            self.answered(index, reply)
 
     async def _complete(self, session: aiohttp.ClientSession, body: Body) -> Reply:
-        url = self._endpoint.url + route(body)
-        async with session.post(url, json=streamed(body, self._endpoint), allow_redirects=False) as response:
+        url = self.endpoint.url + route(body)
+        async with session.post(url, json=streamed(body, self.endpoint), allow_redirects=False) as response:
             reader = ReplyReader(response.status)
             async for data in response.content.iter_any():
                 if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
                     self._last_beat = time.monotonic()
-                    self._beat()
+                    self.beat()
                 if reader.done:
                     break
             return reader.finish()
 
     def _failed(self, index: int, error: RequestError) -> FaultError:
-        evidence = self._endpoint.excerpt(error.evidence)
+        evidence = self.endpoint.excerpt(error.evidence)
         if not error.refused:
             advice = "A failed request says nothing of accuracy, so there is no score. See the server's log."
-            return fault_error(
-                Verdict.INVALID, f"question {index} failed: {error}", evidence=evidence, advice=advice
-            )
-        setting = f"accuracy.{self._job.name}"
+            cause = f"question {index} failed: {error}"
+            return fault_error(Verdict.INVALID, cause, evidence=evidence, advice=advice)
+        setting = f"accuracy.{self.job.name}"
         if error.unauthorized:
             advice = KEY_ADVICE
         elif any(word in evidence.lower() for word in ("context", "too long", "too large", "max_model_len")):

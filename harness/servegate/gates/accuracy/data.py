@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from servegate.assets.outage import is_outage_status
-from servegate.config.site import Site
+from servegate.config.options import Options
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
@@ -52,15 +52,13 @@ class DataUnavailable(FaultError):
         return cls(Fault(verdict=Verdict.NODE if outage else Verdict.CONFIG, cause=cause, advice=advice))
 
 
-def prepare_data(
-    spec: AccuracyTask, *, data_dir: Path | None, site: Site, progress: Callable[[str], None]
-) -> Path | None:
+def prepare_data(spec: AccuracyTask, options: Options, progress: Callable[[str], None]) -> Path | None:
     """The folder of gsm8k's test.jsonl and train.jsonl, checked. None for a task that needs none."""
     # lm-eval's gsm8k_cot and its kin ask the same questions.
-    if data_dir is not None and spec.task.startswith(GSM8K):
-        return _given(data_dir.expanduser().absolute(), progress)
+    if options.data is not None and spec.task.startswith(GSM8K):
+        return _given(options.data.expanduser().absolute(), progress)
     if spec.task in GSM8K_TASKS:
-        return _official(site.cache.absolute() / "data" / GSM8K, progress)
+        return _official(options.site.cache.absolute() / "data" / GSM8K, progress)
     return None
 
 
@@ -90,10 +88,9 @@ def _official(folder: Path, progress: Callable[[str], None]) -> Path:
         try:
             write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows))
         except OSError as error:
+            cause = f"{path} cannot be written: {error.strerror}"
             advice = "Make room there, or set `cache` in servegate.toml."
-            raise fault_error(
-                Verdict.NODE, f"{path} cannot be written: {error.strerror}", advice=advice
-            ) from None
+            raise fault_error(Verdict.NODE, cause, advice=advice) from None
     return folder
 
 
@@ -184,6 +181,5 @@ def _row(line: bytes, where: str) -> Question:
 
 
 def _bad_file(cause: str) -> FaultError:
-    return fault_error(
-        Verdict.CONFIG, cause, advice='Each line must be an object like {"question": "...", "answer": "..."}.'
-    )
+    advice = 'Each line must be an object like {"question": "...", "answer": "..."}.'
+    return fault_error(Verdict.CONFIG, cause, advice=advice)

@@ -100,7 +100,7 @@ class Evaluation:
             unsaved = self._save(Masker(endpoint.secrets))
         if unsaved:
             raise unsaved
-        return self._accuracy(plan)
+        return self._accuracy(plan, count)
 
     def close(self) -> None:
         self._finished = True
@@ -115,11 +115,9 @@ class Evaluation:
                 advice=f"Lower accuracy.{self._name}.max_tokens, or raise the server's context length.",
             )
 
-    def _await(
-        self, reached: Callable[[], bool], seconds: float, what: str, tick: Callable[[], None]
-    ) -> None:
+    def _await(self, done: Callable[[], bool], seconds: float, what: str, tick: Callable[[], None]) -> None:
         deadline = time.monotonic() + seconds
-        while not reached():
+        while not done():
             if time.monotonic() > deadline:
                 cause = f"lm-eval did not {what} within {seconds} s"
                 raise fault_error(Verdict.INTERNAL, cause, advice=f"See {self._log}.")
@@ -133,8 +131,7 @@ class Evaluation:
         watch.progress(f"0/{planned} questions")
         while len(unbroken) < planned:
             watch.check()
-            report = self._receive(_POLL_SECONDS)
-            if report is None:
+            if (report := self._receive(_POLL_SECONDS)) is None:
                 continue
             watch.beat()
             if report.graded is None:
@@ -143,11 +140,8 @@ class Evaluation:
             before = len(unbroken)
             while len(unbroken) in self._graded:
                 unbroken.append(self._graded[len(unbroken)].answer)
-            if (
-                should_stop_early
-                and before < len(unbroken) < planned
-                and should_stop_early(tuple(unbroken), planned)
-            ):
+            grew = before < len(unbroken) < planned
+            if should_stop_early and grew and should_stop_early(tuple(unbroken), planned):
                 break
         return len(unbroken)
 
@@ -176,23 +170,20 @@ class Evaluation:
         """Returns its failure instead of raising it, so as not to hide an earlier one."""
         path = self._output / self._answers_file.name
         answers = masker.record([self._graded[index].answer for index in sorted(self._graded)])
-        rows = (answer.model_dump_json() + "\n" for answer in answers)
         masker.files([self._log])
         try:
-            write_atomically(path, "".join(rows))
+            write_atomically(path, "".join(answer.model_dump_json() + "\n" for answer in answers))
         except OSError as error:
             return fault_error(Verdict.NODE, f"{path} cannot be written: {error.strerror}")
         return None
 
-    def _accuracy(self, plan: PromptsBuilt) -> Accuracy:
+    def _accuracy(self, plan: PromptsBuilt, count: int) -> Accuracy:
         graded = list(self._graded.values())
         return Accuracy(
             protocol=plan.protocol,
-            score=sum(one.answer.correct for one in graded) / len(graded),
-            scores={
-                name: sum(one.correct[name] for one in graded) / len(graded) for name in graded[0].correct
-            },
-            questions=len(graded),
+            score=sum(one.answer.correct for one in graded) / count,
+            scores={name: sum(one.correct[name] for one in graded) / count for name in graded[0].correct},
+            questions=count,
             planned=plan.planned,
             total=plan.total,
             truncated=sum(one.answer.truncated for one in graded),

@@ -23,7 +23,7 @@ from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import overruns
 from servegate.gates.accuracy.task_files import keep_task, restore_task
 from servegate.gates.accuracy.threshold import should_stop_early
-from servegate.gates.base import Case, Gate, Runs, Summary
+from servegate.gates.base import Case, Gate, Summary
 from servegate.record.judgement import Judgement
 from servegate.record.verdict import FaultError, Verdict
 
@@ -82,6 +82,7 @@ class AccuracyGate(Gate[Accuracy]):
     fixture = "accuracy_task"
     test = "tests/accuracy/test_accuracy.py::test_accuracy"
     order = 20
+    compare = staticmethod(compare_tasks)
 
     settings: AccuracyTask
     _data: Path | None
@@ -98,14 +99,12 @@ class AccuracyGate(Gate[Accuracy]):
         return f"`accuracy.{self.case.name}.threshold`" if self.settings.threshold is None else None
 
     def preflight(self) -> None:
-        context, options, progress = self.context, self.context.options, self.context.status.progress
+        context, progress = self.context, self.context.status.progress
         if (file := self.cell.locate(self.settings.task)).is_file():
             for left in keep_task(file, context.folder, self.case.name, context.masker):
                 context.note(f"Not kept with the results, so `servegate repro` needs it here: {left}.")
         try:
-            self._data = prepare_data(
-                self.settings, data_dir=options.data, site=options.site, progress=progress
-            )
+            self._data = prepare_data(self.settings, context.options, progress)
             if (evaluation := self._started()).needs_wait:
                 evaluation.await_prepared(progress)
         except DataUnavailable as error:
@@ -123,19 +122,17 @@ class AccuracyGate(Gate[Accuracy]):
     def measure(self, service: Service) -> Accuracy:
         from servegate.client.stop_strings import stops_work
 
-        spec, endpoint = self.settings, service.endpoint
+        spec, endpoint, watch = self.settings, service.endpoint, service.watch
         stop_early = partial(should_stop_early, spec, shortened=self._shortened, baseline=self.stored)
-        accuracy = self._started().run(
-            endpoint, service.watch, stop_early if "threshold" in self.expected else None
-        )
-        self._counters = service.watch.activity().counters
+        accuracy = self._started().run(endpoint, watch, stop_early if "threshold" in self.expected else None)
+        self._counters = watch.activity().counters
         self._answers = answers = read_answers(self.context.folder, accuracy)
         # Answers may have run past a stop string only because it was spelt in other tokens, as on ATOM.
         self._stops_by_token = False
         if (by_token := endpoint.dialect.stops_by_token) is not False and overruns(answers, spec):
             # ATOM's word for a stop string that it did match.
             matched = any(answer.finish_reason == "stop_sequence" for answer in answers)
-            works = matched or stops_work(endpoint, service.watch, chat=spec.api == "chat")
+            works = matched or stops_work(endpoint, watch, chat=spec.api == "chat")
             self._stops_by_token = bool(by_token if works is None else works)
         return accuracy
 
@@ -190,7 +187,7 @@ class AccuracyGate(Gate[Accuracy]):
             return None
         task = cell.accuracy[case.name]
         try:
-            folder = prepare_data(task, data_dir=options.data, site=options.site, progress=lambda _: None)
+            folder = prepare_data(task, options, lambda _: None)
         except DataUnavailable as error:
             if not task.optional:
                 raise
@@ -209,7 +206,3 @@ class AccuracyGate(Gate[Accuracy]):
                 raise InputError(f"{task.task}: {lack}; run this where that file is")
             tasks[name] = task
         return cell.model_copy(update={"accuracy": tasks})
-
-    @classmethod
-    def compare(cls, test: str, before: Runs[Accuracy], after: Runs[Accuracy]) -> Iterator[str]:
-        return compare_tasks(test, before, after)

@@ -3,29 +3,10 @@
 from collections.abc import Sequence
 
 from servegate.catalog.cell import Speculation
-from servegate.gates.accuracy.baseline import (
-    ALPHA,
-    FEWEST_LOSSES,
-    TaskBaseline,
-    compare_answers,
-    compare_truncation,
-    describe,
-    passing_edge,
-    rests_on_truncated,
-    usual_score,
-)
+from servegate.gates.accuracy.baseline import ALPHA, FEWEST_LOSSES, TaskBaseline, describe, passing_edge
 from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
-from servegate.gates.accuracy.symptoms import (
-    BROKEN,
-    DEGENERATE,
-    NOT_THE_ENGINES,
-    SAMPLES,
-    AnswerReview,
-    Symptom,
-    overruns,
-    sample,
-)
+from servegate.gates.accuracy.symptoms import BROKEN, DEGENERATE, NOT_THE_ENGINES, AnswerReview, Symptom
 from servegate.gates.accuracy.threshold import Threshold, at_most
 from servegate.gates.baseline import Baseline, differences
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
@@ -63,15 +44,14 @@ def judge_accuracy(
     reason = f"score {_score(figure(accuracy.score))} on {_extent(accuracy)}, ungated"
     below = False
 
-    overran = _check_stops(builder, spec, answers, stops_by_token) if output else []
+    ignores_stops = output and _check_stops(builder, review, stops_by_token)
     if accuracy.empty >= accuracy.questions:
         gate = "none" if spec.threshold is None else "threshold"
         _all_empty(builder, review, gate)
     if spec.threshold is not None:
         comparable = shortened and task and not differences(task.protocol, accuracy.protocol)
-        usual = usual_score(task, answers) if task and comparable else None
-        threshold = Threshold(spec.threshold, shortened, usual)
-        check = _check_threshold(builder, threshold, accuracy, review, name)
+        usual = task.usual_score(answers) if task and comparable else None
+        check = _check_threshold(builder, review, Threshold(spec.threshold, shortened, usual))
         gate, reason = check.gate, check.text
         below = accuracy.score < spec.threshold - EPSILON
         if shortened:
@@ -86,14 +66,13 @@ def judge_accuracy(
         )
         if all(check.verdict is Verdict.PASSED for check in builder.checks):
             text = f"only {accuracy.questions} of {accuracy.planned} questions were answered"
-            builder.add(
-                Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text), "Run it again."
-            )
+            check = Check(metric="questions", gate=gate, verdict=Verdict.INVALID, text=text)
+            builder.add(check, "Run it again.")
 
     if baseline and not task:
         builder.notes.append(f"The baseline has no task `{name}`; add one with `servegate baseline add`.")
     elif task:
-        check = _check_baseline(builder, task, accuracy, review)
+        check = _check_baseline(builder, review, task)
         reason = f"{reason.removesuffix(', ungated')}; {check.text}"
         if (check.gate == "baseline" and not below) or gate == "none":
             gate = check.gate
@@ -103,41 +82,33 @@ def judge_accuracy(
         )
     held = gate == "baseline" or (bool(spec.threshold) and not below)
     _check_degeneracy(builder, review, held or not output)
-    _check_speculation(builder, speculation, counters)
+    _check_acceptance(builder, speculation, counters)
 
     judgement = builder.close(gate, reason)
     judgement.shortened = shortened
-    if overran:
-        judgement.samples = [sample(answer, past_stop=True) for answer in overran[:SAMPLES]]
+    if ignores_stops:
+        judgement.samples = review.overrun_samples()
     elif judgement.verdict.red:
-        judgement.samples = review.samples(
-            NOT_THE_ENGINES if judgement.verdict is Verdict.INVALID else DEGENERATE
-        )
+        first = NOT_THE_ENGINES if judgement.verdict is Verdict.INVALID else DEGENERATE
+        judgement.samples = review.samples(first)
     return judgement
 
 
-def _check_stops(
-    builder: JudgementBuilder, spec: AccuracyTask, answers: Sequence[Answer], stops_by_token: bool
-) -> list[Answer]:
-    """Gives the answers that prove the engine to ignore stop strings."""
-    if not (overran := overruns(answers, spec)):
-        return []
-    text = f"{len(overran)} of {len(answers)} answers went on past a stop string"
-    if stops_by_token or len(overran) < min(FEWEST_OVERRUNS, len(answers)):
+def _check_stops(builder: JudgementBuilder, review: AnswerReview, stops_by_token: bool) -> bool:
+    """Whether the answers prove the engine to ignore stop strings."""
+    if not (overran := len(review.overran)):
+        return False
+    text = f"{overran} of {len(review.answers)} answers went on past a stop string"
+    if stops_by_token or overran < min(FEWEST_OVERRUNS, len(review.answers)):
         why = ", as they may where stop strings are matched by token" * stops_by_token
         builder.notes.append(f"{text}{why}. They were cut there before grading.")
-        return []
+        return False
+    text = f"the engine ignored the stop strings: {text}"
     builder.add(
-        Check(
-            metric="past_stop",
-            gate="none",
-            verdict=Verdict.REGRESSED,
-            text=f"the engine ignored the stop strings: {text}",
-            value=len(overran),
-        ),
+        Check(metric="past_stop", gate="none", verdict=Verdict.REGRESSED, text=text, value=overran),
         "They were cut there before grading, but other clients get all of it. `past_stop` holds the rest.",
     )
-    return overran
+    return True
 
 
 def _all_empty(builder: JudgementBuilder, review: AnswerReview, gate: GateBasis) -> None:
@@ -164,21 +135,15 @@ def _check_degeneracy(builder: JudgementBuilder, review: AnswerReview, held: boo
         builder.notes.append(f"{text}.")
 
 
-def _check_threshold(
-    builder: JudgementBuilder, threshold: Threshold, accuracy: Accuracy, review: AnswerReview, name: str
-) -> Check:
+def _check_threshold(builder: JudgementBuilder, review: AnswerReview, threshold: Threshold) -> Check:
+    accuracy = review.accuracy
     score, limit = figures(accuracy.score, threshold.score)
     count, right = accuracy.questions, round(accuracy.score * accuracy.questions)
     met = threshold.met(right, count)
-    check = Check(
-        metric="score",
-        gate="threshold",
-        verdict=Verdict.PASSED,
-        text=f"score {_score(score)} {'meets' if met else 'is below'} the threshold of {limit} "
-        f"on {_extent(accuracy)}",
-        value=accuracy.score,
-        limit=threshold.score,
-    )
+    side = "meets" if met else "is below"
+    text = f"score {_score(score)} {side} the threshold of {limit} on {_extent(accuracy)}"
+    check = Check(metric="score", gate="threshold", verdict=Verdict.PASSED, text=text)
+    check.value, check.limit = accuracy.score, threshold.score
     cut = len(review.having([Symptom.CUT], correct=True))
     looped = len(review.having(DEGENERATE, correct=True))
     excused = len(review.having(NOT_THE_ENGINES, correct=False))
@@ -202,7 +167,7 @@ def _check_threshold(
         check.verdict, advice = Verdict.INVALID, review.remedy(NOT_THE_ENGINES, correct=False)
         check.text += f"; {review.describe(NOT_THE_ENGINES, correct=False)}, which could explain it"
         if review.having([Symptom.CUT], correct=False):
-            check.text += f": raise accuracy.{name}.max_tokens"
+            check.text += f": raise {review.setting}.max_tokens"
     else:
         check.verdict, advice = Verdict.INVALID, review.remedy(NOT_THE_ENGINES)
         check.text += (
@@ -213,14 +178,12 @@ def _check_threshold(
     return check
 
 
-def _check_baseline(
-    builder: JudgementBuilder, task: TaskBaseline, accuracy: Accuracy, review: AnswerReview
-) -> Check:
+def _check_baseline(builder: JudgementBuilder, review: AnswerReview, task: TaskBaseline) -> Check:
     """Adds the baseline's checks, and gives the one on the score."""
-    answers = review.answers
+    accuracy, answers = review.accuracy, review.answers
     check = Check(metric="score", gate="inconclusive", verdict=Verdict.PASSED, text="", value=accuracy.score)
     differing = differences(task.protocol, accuracy.protocol)
-    paired = None if differing else compare_answers(task, answers)
+    paired = None if differing else task.compare(answers)
     if paired is None:
         why = f"its protocol differs ({'; '.join(differing)})" if differing else "no question is shared"
         check.text = f"not compared with the baseline: {why}"
@@ -229,7 +192,7 @@ def _check_baseline(
         return check
 
     broken = review.describe(DEGENERATE)
-    if accuracy.truncated and (cut := compare_truncation(task, answers)).p_value <= ALPHA:
+    if accuracy.truncated and (cut := task.compare_truncation(answers)).p_value <= ALPHA:
         rise = Check(
             metric="truncated",
             gate="baseline",
@@ -243,8 +206,7 @@ def _check_baseline(
 
     builder.paired = paired
     check.gate, check.text = "baseline", f"against the baseline, {describe(paired)}"
-    check.value, check.reference = paired.after, paired.before
-    check.limit = passing_edge(paired)
+    check.value, check.reference, check.limit = paired.after, paired.before, passing_edge(paired)
     advice = ""
     if paired.p_value <= ALPHA:
         check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"
@@ -256,7 +218,7 @@ def _check_baseline(
             check.text += f"; {review.describe(excuses)}, which could explain it"
         elif broken:
             check.text += f"; {broken}"
-    elif accuracy.truncated and rests_on_truncated(task, answers):
+    elif accuracy.truncated and task.rests_on_truncated(answers):
         check.verdict, advice = Verdict.INVALID, review.remedy([Symptom.CUT])
         check.text = f"the score rests on answers that were cut off, and falls without them; {check.text}"
         if len(review.having(DEGENERATE, correct=True)) > len(review.having([Symptom.CUT], correct=True)):
@@ -277,7 +239,7 @@ def _check_baseline(
 def _explain_drop(task: TaskBaseline, answers: Sequence[Answer], excused: Sequence[Answer]) -> bool:
     if not (left_out := {answer.index for answer in excused}):
         return False
-    rest = compare_answers(task, [answer for answer in answers if answer.index not in left_out])
+    rest = task.compare([answer for answer in answers if answer.index not in left_out])
     return rest is None or rest.p_value > ALPHA
 
 
@@ -295,9 +257,7 @@ def _extent(accuracy: Accuracy) -> str:
     return text
 
 
-def _check_speculation(
-    builder: JudgementBuilder, speculation: Speculation | None, counters: Counters
-) -> None:
+def _check_acceptance(builder: JudgementBuilder, speculation: Speculation | None, counters: Counters) -> None:
     floors = speculation or Speculation()
     for metric, setting, value, floor in (
         ("acceptance_length", "min_length", counters.acceptance_length, floors.min_length),

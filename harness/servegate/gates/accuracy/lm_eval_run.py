@@ -68,16 +68,13 @@ class LmEvalRun:
     def _generate(self, instances: list[Any]) -> list[str]:
         """Called by lm-eval once every prompt is built."""
         if [instance.doc_id for instance in instances] != list(range(len(instances))):
-            raise fault_error(
-                Verdict.CONFIG, f"task: {self._job.spec.task} needs several requests a question"
-            )
+            cause = f"task: {self._job.spec.task} needs several requests a question"
+            raise fault_error(Verdict.CONFIG, cause)
         bodies = [self._body(instance) for instance in instances]
         # A task that cannot grade shows it now, and not after the server's start.
         self._grader.grade(instances[0], Reply(text="0"))
-        plan = PromptsBuilt(
-            protocol=self._protocol(bodies[0]), planned=len(bodies), total=len(self._task.eval_docs)
-        )
-        self._report(LmEvalReport(plan=plan))
+        protocol, total = self._protocol(bodies[0]), len(self._task.eval_docs)
+        self._report(LmEvalReport(plan=PromptsBuilt(protocol=protocol, planned=len(bodies), total=total)))
 
         endpoint = self._await_endpoint()
         self._model.model = endpoint.model

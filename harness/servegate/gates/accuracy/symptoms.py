@@ -29,7 +29,7 @@ BROKEN = (
     "More room would not help. Such output points to bad numerics, as in a kernel, the quantisation or "
     "an all-reduce: try another image or other flags, or `servegate bisect`."
 )
-SAMPLES = 3
+_SAMPLES = 3
 
 
 class Symptom(StrEnum):
@@ -112,8 +112,8 @@ class AnswerReview:
     """What a run's answers show when they are read, in words for a verdict."""
 
     def __init__(self, spec: AccuracyTask, accuracy: Accuracy, answers: Sequence[Answer], name: str) -> None:
-        self.answers = answers
-        self._spec, self._setting = spec, f"accuracy.{name}"
+        self.accuracy, self.answers, self.overran = accuracy, answers, overruns(answers, spec)
+        self._spec, self.setting = spec, f"accuracy.{name}"
         stops = accuracy.protocol.get("stop")
         self._stops = stops if isinstance(stops, list) else []
         self._suspects = [
@@ -137,13 +137,13 @@ class AnswerReview:
     def remedy(self, symptoms: Collection[Symptom], *, correct: bool | None = None) -> str:
         """For the excuses among `symptoms` that the answers have."""
         remedies = {
-            Symptom.CUT: f"Raise `{self._setting}.max_tokens` (now {self._spec.max_tokens}).",
+            Symptom.CUT: f"Raise `{self.setting}.max_tokens` (now {self._spec.max_tokens}).",
             Symptom.EMPTY: "The empty answers ended by themselves, with room to spare. "
-            f"A stop string may fire inside the reasoning, so try `{self._setting}.stop: []`. "
+            f"A stop string may fire inside the reasoning, so try `{self.setting}.stop: []`. "
             "Otherwise look at the chat template and the reasoning parser.",
             Symptom.STOPPED: self._blank_line(),
             Symptom.MISREAD: "The grading is lm-eval's, which compares text. "
-            f"Use a task or `{self._setting}.filter` that reads this form, or a threshold measured with it.",
+            f"Use a task or `{self.setting}.filter` that reads this form, or a threshold measured with it.",
         }
         return " ".join(
             remedies[symptom] for symptom, _ in self._counts(symptoms, correct) if symptom in NOT_THE_ENGINES
@@ -158,7 +158,10 @@ class AnswerReview:
     def samples(self, first: Collection[Symptom]) -> list[Sample]:
         """A few answers that went wrong, beginning with those that have these symptoms."""
         ranked = sorted(self._suspects, key=lambda each: (each[1] not in first, each[0].correct))
-        return [sample(answer) for answer, _ in ranked[:SAMPLES]]
+        return [_sample(answer) for answer, _ in ranked[:_SAMPLES]]
+
+    def overrun_samples(self) -> list[Sample]:
+        return [_sample(answer, past_stop=True) for answer in self.overran[:_SAMPLES]]
 
     def _counts(self, symptoms: Collection[Symptom], correct: bool | None) -> list[tuple[Symptom, int]]:
         return Counter(
@@ -170,11 +173,11 @@ class AnswerReview:
     def _blank_line(self) -> str:
         return (
             'The stop string "\\n\\n", lm-eval\'s default for a task without `until`, ends an answer at its '
-            f"first blank line: set `{self._setting}.stop`, or `until` in the task."
+            f"first blank line: set `{self.setting}.stop`, or `until` in the task."
         )
 
 
-def sample(answer: Answer, *, past_stop: bool = False) -> Sample:
+def _sample(answer: Answer, *, past_stop: bool = False) -> Sample:
     text = ending(answer)
     if past_stop:
         text = f"[after the stop string] {answer.past_stop.strip()[:50]}"

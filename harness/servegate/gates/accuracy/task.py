@@ -37,6 +37,7 @@ _KNOWN_FILES = {
 }
 
 _PREFERRED_FILTER = "flexible-extract"
+_refusal = functools.partial(fault_error, Verdict.CONFIG)
 
 
 def load_task(spec: AccuracyTask, data: Path | None) -> Any:
@@ -76,9 +77,8 @@ def _build(name: str, data: Path | None) -> Any:
     if splits:
 
         def checked_rows(**_metadata: object) -> Any:
-            return datasets.DatasetDict(
-                {key: datasets.Dataset.from_list(rows) for key, rows in splits.items()}
-            )
+            tables = {key: datasets.Dataset.from_list(rows) for key, rows in splits.items()}
+            return datasets.DatasetDict(tables)
 
         config["custom_dataset"] = checked_rows
     (task,) = lm_eval.tasks.TaskManager(include_defaults=False).load(config)["tasks"].values()
@@ -91,7 +91,7 @@ def _find(name: str) -> Path:
     if name.endswith((".yaml", ".yml")):
         path = Path(name).expanduser().absolute()
         if not path.is_file():
-            raise fault_error(Verdict.CONFIG, f"task: there is no file {path}")
+            raise _refusal(f"task: there is no file {path}")
         return path
     manager = lm_eval.tasks.TaskManager()
     if name in manager.all_subtasks:
@@ -100,10 +100,8 @@ def _find(name: str) -> Path:
     nearest = " or ".join(difflib.get_close_matches(name.lower(), names, n=3))
     advice = f"Did you mean {nearest}?" if nearest else "`lm_eval ls subtasks` lists the tasks."
     if name in manager.all_tasks:
-        raise fault_error(
-            Verdict.CONFIG, f"task: {name} is a group of tasks; name one of them", advice=advice
-        )
-    raise fault_error(Verdict.CONFIG, f"task: lm-eval has no task {name}", advice=advice)
+        raise _refusal(f"task: {name} is a group of tasks; name one of them", advice=advice)
+    raise _refusal(f"task: lm-eval has no task {name}", advice=advice)
 
 
 def _check_gateable(name: str, config: dict[str, Any]) -> None:
@@ -120,7 +118,7 @@ def _check_gateable(name: str, config: dict[str, Any]) -> None:
         reason = "votes over several answers to each question; only single answers can be gated"
     else:
         return
-    raise fault_error(Verdict.CONFIG, f"task: {name} {reason}")
+    raise _refusal(f"task: {name} {reason}")
 
 
 def _unloadable(name: str, error: Exception) -> FaultError:
@@ -128,18 +126,16 @@ def _unloadable(name: str, error: Exception) -> FaultError:
     if (outage := is_outage(error)) or isinstance(error, datasets.exceptions.DatasetNotFoundError):
         advice = "Run it once where the hub can be reached; lm-eval keeps data sets in HF_HOME."
         return DataUnavailable.of(name, reason, advice, outage=outage)
-    return fault_error(Verdict.CONFIG, f"task: lm-eval cannot load {name}", evidence=reason)
+    return _refusal(f"task: lm-eval cannot load {name}", evidence=reason)
 
 
 def _shots(spec: AccuracyTask, task: Any) -> int:
     own: int | None = task.get_config("num_fewshot")
     if own == 0 and spec.shots:
-        raise fault_error(Verdict.CONFIG, f"shots: {spec.task} is defined with no examples; remove `shots`")
+        raise _refusal(f"shots: {spec.task} is defined with no examples; remove `shots`")
     shots = (own or 0) if spec.shots is None else spec.shots
     if shots and shots > (available := len(examples(task))):
-        raise fault_error(
-            Verdict.CONFIG, f"shots: {shots} asked for, but {spec.task} has {available} examples"
-        )
+        raise _refusal(f"shots: {shots} asked for, but {spec.task} has {available} examples")
     return shots
 
 
@@ -190,7 +186,7 @@ class Grader:
         value = self._task.process_results(doc, [extracted]).get(self.metric)
         if value not in (0, 1):
             cause = f"task: {self._spec.task} does not mark answers right or wrong, so it cannot be gated"
-            raise fault_error(Verdict.CONFIG, cause, evidence=f"{self.metric} gave {value!r}")
+            raise _refusal(cause, evidence=f"{self.metric} gave {value!r}")
         return bool(value)
 
     def _gated_filter(self) -> str:
@@ -201,7 +197,7 @@ class Grader:
         if wanted not in names:
             (nearest,) = difflib.get_close_matches(wanted, names, n=1, cutoff=0)
             cause = f"filter: {self._spec.task} has no filter {wanted}, only {', '.join(names)}"
-            raise fault_error(Verdict.CONFIG, cause, advice=f"Did you mean {nearest}?")
+            raise _refusal(cause, advice=f"Did you mean {nearest}?")
         return wanted
 
     def _gated_metric(self) -> str:
@@ -210,4 +206,4 @@ class Grader:
             if getattr(aggregation, "__name__", None) in ("mean", "nanmean") and higher.get(metric):
                 return str(metric)
         cause = f"task: {self._spec.task} is not scored by its share of right answers, so it cannot be gated"
-        raise fault_error(Verdict.CONFIG, cause, evidence=f"its metrics: {', '.join(aggregations)}")
+        raise _refusal(cause, evidence=f"its metrics: {', '.join(aggregations)}")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from servegate.gates.accuracy.baseline import ALPHA, TaskBaseline, usual_score
+from servegate.gates.accuracy.baseline import ALPHA, TaskBaseline
 from servegate.gates.accuracy.data import ARITHMETIC, GSM8K
 from servegate.gates.accuracy.measurement import Answer
 from servegate.gates.accuracy.spec import AccuracyTask
@@ -76,7 +76,7 @@ def should_stop_early(
         return False
     if shortened and baseline:
         # These questions may be hard ones, which the baseline missed too.
-        usual = Threshold(spec.threshold, shortened, usual_score(baseline, answers))
+        usual = Threshold(spec.threshold, shortened, baseline.usual_score(answers))
         if not usual.missed(right, count):
             return False
     symptoms = [symptom_of(answer, spec) for answer in answers]

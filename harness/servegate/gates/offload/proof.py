@@ -33,8 +33,6 @@ _WORDS = (
 
 
 class OffloadProof(Measurement):
-    """What the proof found."""
-
     prompts: int
     pushed_tokens: int
     """Tokens sent to push the prompts out of the GPU's cache."""
@@ -85,8 +83,6 @@ def prove_offload(service: Service, seed: int) -> OffloadProof:
 
 
 class _ProofRun:
-    """One run of the proof against one server."""
-
     def __init__(self, service: Service, seed: int) -> None:
         # Under a forced acceptance length, only an answer's first token is the model's.
         forced = bool(service.forced_acceptance)
@@ -102,18 +98,14 @@ class _ProofRun:
 
     def run(self) -> OffloadProof:
         if self._service.counters() == Counters():
-            return self._impossible("the engine has no metrics, so nothing can show a hit in the host tier")
+            return _impossible("the engine has no metrics, so nothing can show a hit in the host tier")
         if self._pool is None and self._endpoint.dialect.flush is None:
-            return self._impossible(
-                "the size of the GPU's KV pool is unknown, and the engine cannot flush it"
-            )
-        self._tokens_per_word = (
-            self._prompt_tokens(self._complete(self._words(_SAMPLE_WORDS), 1)) / _SAMPLE_WORDS
-        )
+            return _impossible("the size of the GPU's KV pool is unknown, and the engine cannot flush it")
+        self._tokens_per_word = _prompt_tokens(self._complete(self._words(_SAMPLE_WORDS), 1)) / _SAMPLE_WORDS
         self._watch.progress("offload proof: filling the cache")
         prompts = [self._fill() for _ in range(_PROMPTS)]
 
-        proof = self._impossible("the GPU's cache was not flushed, and the size of its KV pool is unknown")
+        proof = _impossible("the GPU's cache was not flushed, and the size of its KV pool is unknown")
         if self._flush():
             # vLLM answers 200 even when it reset nothing, so a miss here settles nothing.
             proof = self._resend(prompts)
@@ -128,16 +120,13 @@ class _ProofRun:
                 break
         return proof
 
-    def _impossible(self, problem: str) -> OffloadProof:
-        return OffloadProof(prompts=0, pushed_tokens=0, host_hits=None, answers_held=0, problems=[problem])
-
     def _fill(self) -> _Prompt:
         code = str(self._random.randrange(100, 1000))
         note = f"The door code is {code}. "
         text = f"{self._words(4)}. {note * 2}\n{self._filler(_PROMPT_TOKENS)}.\n{self._question}"
         # Twice: some tiers store only what was used again, and a cache hit may word its answer differently.
         replies = [self._complete(text, self._answer_tokens) for _ in range(2)]
-        return _Prompt(text, code, self._prompt_tokens(replies[0]), replies)
+        return _Prompt(text, code, _prompt_tokens(replies[0]), replies)
 
     def _flush(self) -> bool:
         from servegate.client.client import Client
@@ -154,7 +143,7 @@ class _ProofRun:
         goal = self._pushed + tokens
         while self._pushed < goal:
             self._watch.progress(f"offload proof: {self._pushed}/{goal} tokens pushed")
-            self._pushed += self._prompt_tokens(self._complete(self._filler(_FILLER_TOKENS), 1))
+            self._pushed += _prompt_tokens(self._complete(self._filler(_FILLER_TOKENS), 1))
 
     def _resend(self, prompts: list[_Prompt]) -> OffloadProof:
         self._watch.progress("offload proof: asking again")
@@ -194,7 +183,12 @@ class _ProofRun:
         self._watch.beat()
         return reply
 
-    def _prompt_tokens(self, reply: Reply) -> int:
-        if not reply.prompt_tokens:
-            raise RequestError("the reply has no usage, so the tokens sent cannot be counted")
-        return reply.prompt_tokens
+
+def _impossible(problem: str) -> OffloadProof:
+    return OffloadProof(prompts=0, pushed_tokens=0, host_hits=None, answers_held=0, problems=[problem])
+
+
+def _prompt_tokens(reply: Reply) -> int:
+    if not reply.prompt_tokens:
+        raise RequestError("the reply has no usage, so the tokens sent cannot be counted")
+    return reply.prompt_tokens

@@ -10,11 +10,11 @@ from servegate.backends.rules.general import CONTEXT_LENGTH
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Problems
+from servegate.gates.base import Case
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.gate import WorkloadGate
 from servegate.gates.workloads.measurement import Perf
 from servegate.record.verdict import FaultError
-from servegate.registry import backend_for
 
 if TYPE_CHECKING:
     from servegate.gates.perf.point import Point
@@ -66,11 +66,11 @@ class PerfGate(WorkloadGate):
         return "{} in, {} out".format(*(f"{n.min}-{n.max}" if isinstance(n, Range) else n for n in lengths))
 
     def warm_up(self) -> None:
-        self._point = self._point or self._new_point(self.settings, self.case.name)
+        self._point = self._point or self._new_point(self.settings, self.case)
         self._point.prepare()
 
     def run(self, service: Service) -> Perf:
-        self._point = self._point or self._new_point(self.settings, self.case.name)
+        self._point = self._point or self._new_point(self.settings, self.case)
         return self._point.run(service.endpoint, service.watch)
 
     def profile(self, service: Service) -> bool:
@@ -78,7 +78,8 @@ class PerfGate(WorkloadGate):
         from servegate.gates.perf.point import profiling
 
         short = {"requests": self.case.concurrency, "warmup": 0, "output": _PROFILED_TOKENS}
-        self._point = self._new_point(self.settings.model_copy(update=short), f"{self.case.name}-profiled")
+        case = replace(self.case, name=f"{self.case.name}-profiled")
+        self._point = self._new_point(self.settings.model_copy(update=short), case)
         try:
             with profiling(service.endpoint, service.watch):
                 self._point.run(service.endpoint, service.watch)
@@ -93,18 +94,7 @@ class PerfGate(WorkloadGate):
         if point:
             point.close()
 
-    def _new_point(self, spec: FixedLength, name: str) -> Point:
+    def _new_point(self, spec: FixedLength, case: Case) -> Point:
         from servegate.gates.perf.point import Point
 
-        assert self.case.concurrency
-        backend = backend_for(self.cell)
-        return Point(
-            spec,
-            self.case.concurrency,
-            seed=self.context.options.seed,
-            dialect=backend.dialect,
-            folder=self.context.folder,
-            name=name,
-            gpus=self.cell.gpus.count,
-            overshoot=backend.overshoot(self.cell),
-        )
+        return Point(spec, case, self.cell, self.context)

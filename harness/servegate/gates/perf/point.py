@@ -3,23 +3,27 @@
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
+from functools import cache, partial
 from random import Random
 from typing import Any
 
 from pydantic import JsonValue
 
+from servegate.catalog.cell import Cell
 from servegate.client.client import Client
-from servegate.client.endpoint import Dialect, Endpoint, Watch
+from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import RequestError
+from servegate.context import Context
+from servegate.gates.base import Case
 from servegate.gates.perf import validity
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, record_requests
-from servegate.loadgen.messages import RequestRow
-from servegate.loadgen.pool import BatchResult, WorkerPool, processes_for, usable_cores
+from servegate.loadgen.messages import BatchResult, RequestRow
+from servegate.loadgen.pool import WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale, Target
 from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.registry import backend_for
 
 CLIENT = "servegate-1"
 """To be raised by any change to prompts or timing after which old figures no longer compare."""
@@ -29,9 +33,8 @@ _ERROR_LENGTH = 300
 _SHORT, _LONGER = 16, 48
 _REFINEMENTS = 3
 
-_PROFILE_START_SECONDS = 600
-# The engine writes every rank's trace before it answers.
-_PROFILE_STOP_SECONDS = 3600
+# The engine writes every rank's trace before it answers a stop.
+_PROFILE_SECONDS = {"start": 600, "stop": 3600}
 
 
 class _ProbeError(Exception):
@@ -41,35 +44,21 @@ class _ProbeError(Exception):
 class Point:
     """Measures a workload: calibrates the prompts, warms up, and times the requests."""
 
-    def __init__(
-        self,
-        spec: FixedLength,
-        concurrency: int,
-        *,
-        seed: int,
-        dialect: Dialect,
-        folder: Path,
-        name: str,
-        gpus: int,
-        overshoot: int = 0,
-    ) -> None:
-        self._spec, self._concurrency, self._seed = spec, concurrency, seed
-        self._dialect, self._gpus, self._overshoot = dialect, gpus, overshoot
-        self._folder, self._subfolder = folder, f"perf/{name}-c{concurrency}"
-        self._requests = spec.requests or 10 * concurrency
-        self._warmup = concurrency if spec.warmup is None else spec.warmup
-        self._token_ids = dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
+    def __init__(self, spec: FixedLength, case: Case, cell: Cell, context: Context) -> None:
+        assert case.concurrency
+        self._spec, self._case, self._cell, self._context = spec, case, cell, context
+        self._concurrency, self._dialect = case.concurrency, backend_for(cell).dialect
+        self._requests = spec.requests or 10 * case.concurrency
+        self._warmup = case.concurrency if spec.warmup is None else spec.warmup
+        self._token_ids = self._dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
         self._pool: WorkerPool | None = None
 
     def prepare(self) -> WorkerPool:
         """Refuse a workload that the engine cannot take, and start the client's processes, once."""
         if self._spec.prompts == "token_ids" and not self._token_ids:
             who = "the chat API" if self._spec.api == "chat" else "this engine"
-            raise fault_error(
-                Verdict.CONFIG,
-                f"`prompts: token_ids` was asked for, but {who} takes only text",
-                advice="Use `prompts: auto` or `prompts: text`.",
-            )
+            cause = f"`prompts: token_ids` was asked for, but {who} takes only text"
+            raise fault_error(Verdict.CONFIG, cause, advice="Use `prompts: auto` or `prompts: text`.")
         if self._pool is None:
             self._pool = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
         return self._pool
@@ -103,7 +92,7 @@ class Point:
             headers=endpoint.headers,
             chat=self._spec.api == "chat",
             token_ids=self._token_ids,
-            seed=self._seed,
+            seed=self._context.options.seed,
             nonce=secrets.randbits(128),
         )
         probes: list[RequestRow] = []
@@ -130,18 +119,19 @@ class Point:
         with watch.measuring():
             result = pool.run(watch, "requests")
         rows = _redacted(result, endpoint).rows
+        overshoot = backend_for(self._cell).overshoot(self._cell)
         client_problems, notes = validity.bottleneck(rows, result.load_stats)
         problems = [
             *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
             *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
-            *validity.wrong_lengths(rows, None if self._token_ids else scale, self._overshoot),
+            *validity.wrong_lengths(rows, None if self._token_ids else scale, overshoot),
             *validity.too_few(self._requests, self._concurrency),
             *client_problems,
         ]
         return self._perf(
             rows,
             problems=problems,
-            metrics=metrics(rows, gpus=self._gpus, gaps_ms=result.gaps_ms),
+            metrics=metrics(rows, gpus=self._cell.gpus.count, gaps_ms=result.gaps_ms),
             notes=notes + validity.unstreamed(rows) + validity.bundled(rows),
             client=validity.client_stats(rows, result.load_stats),
         )
@@ -152,20 +142,16 @@ class Point:
         return " (the prompts were token ids; if the server takes only text, set `prompts: text`)" * refused
 
     def _request_specs(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[RequestSpec]:
-        random = Random(f"{self._seed} {phase}")
-        fields: dict[int, dict[str, JsonValue]] = {}
+        random = Random(f"{self._context.options.seed} {phase}")
+        fields = cache(partial(self._fields, endpoint))
         shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
         specs = []
         for index in range(count):
             input_ = random.randint(*bounds(self._spec.input))
             output = random.randint(*bounds(self._spec.output))
-            if output not in fields:
-                fields[output] = self._fields(endpoint, output)
             units = scale.units(input_)
-            place = random.random()
-            specs.append(
-                RequestSpec(index, input_, output, units, min(shared, units - 1), place, fields[output])
-            )
+            common = min(shared, units - 1)
+            specs.append(RequestSpec(index, input_, output, units, common, random.random(), fields(output)))
         return specs
 
     def _fields(self, endpoint: Endpoint, output: int) -> dict[str, JsonValue]:
@@ -182,8 +168,8 @@ class Point:
     def _perf(self, rows: Sequence[RequestRow], **fields: Any) -> Perf:
         return record_requests(
             rows,
-            self._folder,
-            self._subfolder,
+            self._context.folder,
+            f"perf/{self._case.test}",
             protocol={
                 "client": CLIENT,
                 "api": self._spec.api,
@@ -248,22 +234,22 @@ def calibrate(count: Callable[[int], int], shortest: int, longest: int) -> Scale
 @contextmanager
 def profiling(endpoint: Endpoint, watch: Watch) -> Iterator[None]:
     """Traces the block's kernels, by the routes that vLLM, SGLang and ATOM share. Raises `FaultError`."""
-    _call_profiler(endpoint, watch, "start", _PROFILE_START_SECONDS)
+    _call_profiler(endpoint, watch, "start")
     try:
         yield
     except Exception:
         # A profiler left running would slow whatever is measured next. Ctrl-C does not wait for it.
         with suppress(FaultError):
-            _call_profiler(endpoint, watch, "stop", _PROFILE_STOP_SECONDS)
+            _call_profiler(endpoint, watch, "stop")
         raise
     watch.progress("writing the kernel trace")
-    _call_profiler(endpoint, watch, "stop", _PROFILE_STOP_SECONDS)
+    _call_profiler(endpoint, watch, "stop")
 
 
-def _call_profiler(endpoint: Endpoint, watch: Watch, action: str, timeout: float) -> None:
+def _call_profiler(endpoint: Endpoint, watch: Watch, action: str) -> None:
     path = f"/{action}_profile"
     try:
-        Client(endpoint).command(path, watch, timeout=timeout)
+        Client(endpoint).command(path, watch, timeout=_PROFILE_SECONDS[action])
     except RequestError as error:
         watch.check()
         raise fault_error(

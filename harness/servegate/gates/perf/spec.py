@@ -39,10 +39,8 @@ class FixedLength(Workload):
         yield from too_large("requests", self.requests or 0, _MOST_REQUESTS)
         yield from too_large("warmup", self.warmup or 0, _MOST_REQUESTS)
         shortest, longest = lengths["input"]
-        if (
-            longest <= _MOST_TOKENS
-            and (tokens := max(self.concurrency, default=0) * longest) > _MOST_IN_FLIGHT
-        ):
+        tokens = max(self.concurrency, default=0) * longest
+        if longest <= _MOST_TOKENS and tokens > _MOST_IN_FLIGHT:
             fix = f"the limit is {_MOST_IN_FLIGHT:,}, so lower it or input"
             yield ("concurrency",), f"puts {tokens:,} prompt tokens in flight; {fix}"
         if self.shared_prefix >= shortest:

@@ -104,9 +104,8 @@ class _QuickCheck:
         body = self._chat(f"What is the weather in Paris? Use the {_TOOL_NAME} tool.")
         reply = self._complete("tool call", body | {"tools": [_TOOL], "tool_choice": "auto"})
         if not reply.tool_calls:
-            raise self._failed(
-                "tool call", "a parser is set, but no call came", reply.text or reply.reasoning
-            )
+            said = reply.text or reply.reasoning
+            raise self._failed("tool call", "a parser is set, but no call came", said)
         call = next(iter(reply.tool_calls.values()))
         try:
             city = json.loads(call.arguments)["city"]

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from servegate.assets.environments import environment
 from servegate.client.endpoint import Endpoint
@@ -51,37 +52,17 @@ _FLAGS = (
 )
 
 
-def arguments(
-    endpoint: Endpoint,
-    traces: Path | str,
-    *,
-    entries: int,
-    tokenizer: str,
-    concurrency: int,
-    duration: float,
-    seed: int,
-    artifacts: Path,
-) -> list[str]:
-    """InferenceX's command. `traces` is a folder, or the name of a corpus."""
-    values: dict[str, object] = {
-        "--url": endpoint.url,
-        "--model": endpoint.model,
-        "--tokenizer": tokenizer,
-        "--concurrency": concurrency,
-        "--benchmark-duration": duration,
-        "--random-seed": seed,
-        "--num-dataset-entries": entries,
-        "--output-artifact-dir": artifacts,
-        "--max-context-length": endpoint.context_length,
-    }
-    local = isinstance(traces, Path)
-    values |= (
-        {"--custom-dataset-type": "weka_trace", "--input-file": traces}
-        if local
-        else {"--public-dataset": traces}
-    )
-    override = ["--unsafe-override"] if local or duration < _SHORTEST_SAFE else []
-    return ["profile", *_FLAGS, *(f"{flag}={v}" for flag, v in values.items() if v is not None), *override]
+def arguments(endpoint: Endpoint, traces: Path | str, **options: Any) -> list[str]:
+    """InferenceX's command. `traces` is a folder, or the name of a corpus. Each option names a flag."""
+    values = {"url": endpoint.url, "model": endpoint.model, **options}
+    values["max_context_length"] = endpoint.context_length
+    if local := isinstance(traces, Path):
+        values |= {"custom_dataset_type": "weka_trace", "input_file": traces}
+    else:
+        values["public_dataset"] = traces
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+    override = ["--unsafe-override"] if local or options["benchmark_duration"] < _SHORTEST_SAFE else []
+    return ["profile", *_FLAGS, *flags, *override]
 
 
 class AgentX:
@@ -105,9 +86,8 @@ class AgentX:
                 time.sleep(0.1)
             cause = "".join(log.tail(process.log, 1)) or f"AgentX exited with code {ended.code}"
             if ended.code == tap.OUTAGE:
-                raise fault_error(
-                    Verdict.NODE, cause, advice="Check this node's link to the hub, and run again."
-                )
+                advice = "Check this node's link to the hub, and run again."
+                raise fault_error(Verdict.NODE, cause, advice=advice)
             if ended.code != 0:
                 advice = "Check the workload's `tokenizer` and `traces`, and the access to the hub."
                 raise fault_error(Verdict.CONFIG, cause, advice=advice)

@@ -46,29 +46,14 @@ class TraceFigures:
     sha256: str
     """Of their content, whatever the files' names and layout."""
 
-    @property
-    def requests(self) -> int:
-        return sum(trace.requests for trace in self.traces)
-
-    @property
-    def peak_context(self) -> int:
-        return max(trace.peak_context for trace in self.traces)
-
-    @property
-    def hit_blocks(self) -> int:
-        return sum(trace.hit_blocks for trace in self.traces)
-
-    @property
-    def total_blocks(self) -> int:
-        return sum(trace.total_blocks for trace in self.traces)
-
     def __str__(self) -> str:
-        share = f" ({self.hit_blocks / self.total_blocks:.1%})" if self.total_blocks else ""
-        return (
-            f"{counted(len(self.traces), 'trace')}, {self.requests} requests, "
-            f"peak context {self.peak_context}, "
-            f"possible hits {self.hit_blocks} / {self.total_blocks} blocks{share}"
-        )
+        requests = sum(trace.requests for trace in self.traces)
+        peak = max(trace.peak_context for trace in self.traces)
+        hits = sum(trace.hit_blocks for trace in self.traces)
+        blocks = sum(trace.total_blocks for trace in self.traces)
+        share = f" ({hits / blocks:.1%})" if blocks else ""
+        size = f"{counted(len(self.traces), 'trace')}, {requests} requests, peak context {peak}"
+        return f"{size}, possible hits {hits} / {blocks} blocks{share}"
 
 
 def locate(spec: Traces, cell: Cell) -> Path | None:

@@ -84,17 +84,8 @@ class TracesGate(WorkloadGate):
     def _replay(self) -> Replay:
         from servegate.gates.traces.replay import Replay
 
-        assert self.case.concurrency
-        return Replay(
-            self.settings,
-            self.case.concurrency,
-            cell=self.cell,
-            site=self.context.options.site,
-            seed=self.context.options.seed,
-            folder=self.context.folder,
-            name=self.case.name,
-            tokenizer=self.settings.tokenizer or str(self.weights or self.cell.model.repo),
-        )
+        tokenizer = self.settings.tokenizer or str(self.weights or self.cell.model.repo)
+        return Replay(self.settings, self.case, self.cell, self.context, tokenizer)
 
 
 def _inspect(workload: Traces, cell: Cell) -> str:

@@ -116,9 +116,9 @@ class _Record(BaseModel):
         return None if isinstance(value, list) else value
 
     @property
-    def gaps_ms(self) -> list[float] | None:
+    def gaps_ms(self) -> list[float]:
         value = self.metrics.get("inter_chunk_latency", _Value()).value
-        return value if isinstance(value, list) else None
+        return value if isinstance(value, list) else []
 
 
 @dataclass
@@ -166,12 +166,9 @@ def _add(record: _Record, records: Records) -> None:
         records.plays.setdefault(trace, set()).add(metadata.x_correlation_id)
     if metadata.benchmark_phase != "profiling" or metadata.was_cancelled:
         return
-    row = RequestRow(
-        index=len(records.rows),
-        started=metadata.request_start_ns / 1e9,
-        e2e_ms=record.number("request_latency")
-        or (metadata.request_end_ns - metadata.request_start_ns) / 1e6,
-    )
+    start, end = metadata.request_start_ns, metadata.request_end_ns
+    e2e_ms = record.number("request_latency") or (end - start) / 1e6
+    row = RequestRow(index=len(records.rows), started=start / 1e9, e2e_ms=e2e_ms)
     records.rows.append(row)
     inputs, outputs = record.number("input_sequence_length"), record.number("output_sequence_length")
     if record.error:
@@ -181,6 +178,6 @@ def _add(record: _Record, records: Records) -> None:
     else:
         row.ttft_ms = record.number("time_to_first_token")
         row.input_tokens, row.output_tokens = int(inputs), int(outputs)
-        row.chunks = len(record.gaps_ms or ()) + 1
-        records.gaps_ms.extend(record.gaps_ms or ())
+        row.chunks = len(record.gaps_ms) + 1
+        records.gaps_ms.extend(record.gaps_ms)
         records.short += (record.number("osl_mismatch_diff_pct") or 0) < _SHORT_PERCENT

@@ -12,8 +12,9 @@ from servegate.backends.launch import Checkpoint
 from servegate.catalog.cell import Cell
 from servegate.client.client import Client, run_watched
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.config.site import Site
+from servegate.context import Context
 from servegate.diagnosis import log
+from servegate.gates.base import Case
 from servegate.gates.traces import agentx, corpus, tap, validity
 from servegate.gates.traces.agentx import AgentX
 from servegate.gates.traces.records import Traffic, read_records
@@ -22,7 +23,7 @@ from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
-from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
 from servegate.runtimes.base import Exit, Instance
 
@@ -38,21 +39,10 @@ _fetched: set[tuple[Path, str, str | None]] = set()
 class Replay:
     """Runs AgentX against a server, and reads its records into a `Perf`."""
 
-    def __init__(
-        self,
-        spec: Traces,
-        concurrency: int,
-        *,
-        cell: Cell,
-        site: Site,
-        seed: int,
-        folder: Path,
-        name: str,
-        tokenizer: str,
-    ) -> None:
-        self._spec, self._concurrency, self._cell, self._site = spec, concurrency, cell, site
-        self._seed = seed
-        self._cell_folder, self._subfolder = folder.absolute(), f"perf/{name}-c{concurrency}"
+    def __init__(self, spec: Traces, case: Case, cell: Cell, context: Context, tokenizer: str) -> None:
+        self._spec, self._case, self._cell = spec, case, cell
+        self._site, self._seed = context.options.site, context.options.seed
+        self._cell_folder, self._subfolder = context.folder.absolute(), f"perf/{case.test}"
         self._folder = self._cell_folder / self._subfolder
         self._log = self._folder / "agentx.log"
         self._tokenizer = str(local) if (local := cell.locate(tokenizer)).is_dir() else tokenizer
@@ -68,9 +58,8 @@ class Replay:
         backend = backend_for(self._cell)
         if "ignore_eos" in backend.dialect.unsupported:
             cause = f"a trace replay needs `ignore_eos`, which the {self._cell.backend} backend refuses"
-            raise fault_error(
-                Verdict.CONFIG, cause, advice="Use a fixed-length workload, or another backend."
-            )
+            advice = "Use a fixed-length workload, or another backend."
+            raise fault_error(Verdict.CONFIG, cause, advice=advice)
         self._figures = corpus.inspect(self._spec, self._cell)
         self._check_fit(backend.requested(self._cell).context_length)
         local = [Checkpoint(self._tokenizer)] if Path(self._tokenizer).is_dir() else []
@@ -81,13 +70,12 @@ class Replay:
         self._agentx = AgentX(self._site, progress)
 
     def _fetch(self, progress: Callable[[str], None]) -> None:
-        tool = self._agentx
-        assert tool
+        assert self._agentx
         named = None if self._figures else self._spec.traces
-        if (tool.cache, self._tokenizer, named) not in _fetched:
+        if (key := (self._agentx.cache, self._tokenizer, named)) not in _fetched:
             progress(f"loading the tokenizer{f' and {named}' if named else ''}")
-            tool.fetch(self._tokenizer, named)
-            _fetched.add((tool.cache, self._tokenizer, named))
+            self._agentx.fetch(self._tokenizer, named)
+            _fetched.add(key)
 
     def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
         try:
@@ -113,12 +101,12 @@ class Replay:
             argv = agentx.arguments(
                 endpoint,
                 scratch / "traces" if source else self._spec.traces,
-                entries=len(self._figures.traces) if self._figures else agentx.ENTRIES,
                 tokenizer=self._tokenizer,
-                concurrency=self._concurrency,
-                duration=self._spec.duration,
-                seed=self._seed,
-                artifacts=self._folder,
+                concurrency=self._case.concurrency,
+                benchmark_duration=self._spec.duration,
+                random_seed=self._seed,
+                num_dataset_entries=len(self._figures.traces) if self._figures else agentx.ENTRIES,
+                output_artifact_dir=self._folder,
             )
             try:
                 with self._agentx.running(
@@ -136,13 +124,11 @@ class Replay:
         return self._perf(traffic, ended, dropped)
 
     def _check_fit(self, context_length: int | None) -> None:
-        if self._figures and context_length:
-            smallest = min(trace.peak_context for trace in self._figures.traces)
-            if smallest > context_length:
-                cause = f"no trace fits a context of {context_length} tokens: the smallest needs {smallest}"
-                raise fault_error(
-                    Verdict.CONFIG, cause, advice="Raise the context length, or use shorter traces."
-                )
+        smallest = min(trace.peak_context for trace in self._figures.traces) if self._figures else 0
+        if context_length and smallest > context_length:
+            cause = f"no trace fits a context of {context_length} tokens: the smallest needs {smallest}"
+            advice = "Raise the context length, or use shorter traces."
+            raise fault_error(Verdict.CONFIG, cause, advice=advice)
 
     def _follow(
         self, process: Instance, scratch: Path, traffic: Traffic, endpoint: Endpoint, watch: Watch
@@ -209,9 +195,8 @@ class Replay:
         rows = records.rows
         problems = validity.problems(records, traffic, self._spec.duration)
         if ended.code != 0 or not records.summarized:
-            problems.append(
-                f"AgentX did not finish (exit code {ended.code}): see {self._subfolder}/agentx.log"
-            )
+            unfinished = f"AgentX did not finish (exit code {ended.code})"
+            problems.append(f"{unfinished}: see {self._subfolder}/agentx.log")
         figures = metrics(rows, gpus=self._cell.gpus.count, gaps_ms=records.gaps_ms)
         if any(row.error is None for row in rows) and records.theoretical_hit_rate is not None:
             figures["theoretical_hit_rate"] = records.theoretical_hit_rate
@@ -237,7 +222,7 @@ class Replay:
                 "warmup_per_lane": agentx.WARMUP_PER_LANE,
                 "tokenizer": self._spec.tokenizer,
             },
-            concurrency=self._concurrency,
+            concurrency=self._case.concurrency,
             agentic=True,
             metrics=figures,
             problems=problems,
@@ -254,18 +239,13 @@ class Replay:
             found.append(f"seed {self._seed} instead of {agentx.SEED}")
         if dropped != 0:
             among = f" of {len(self._figures.traces)}" if self._figures else ""
-            found.append(
-                f"{dropped or 'an unknown number of'}{among} traces dropped as too long for the context"
-            )
+            count = dropped or "an unknown number of"
+            found.append(f"{count}{among} traces dropped as too long for the context")
         return found
 
     def _failure(self, verdict: Verdict, cause: str) -> FaultError:
         errors = [line for line in log.last_lines(self._log, 200) if re.search(r"\bERROR\b|Error\b", line)]
-        fault = Fault(
-            verdict=verdict,
-            cause=cause,
-            evidence=log.clip(errors[0]) if errors else "",
-            advice=f"Read {self._subfolder}/agentx.log.",
-            log_tail=log.tail(self._log),
-        )
-        return FaultError(fault)
+        evidence = log.clip(errors[0]) if errors else ""
+        error = fault_error(verdict, cause, evidence=evidence, advice=f"Read {self._subfolder}/agentx.log.")
+        error.fault.log_tail = log.tail(self._log)
+        return error

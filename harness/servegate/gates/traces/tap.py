@@ -133,15 +133,13 @@ class _Tap:
                 request.endpoint_headers["Authorization"] = f"Bearer {self._key}"
             self._emit("sent")
             record = await send(instance, request, *args, **kwargs)
-            if record.error is None:
+            if (error := record.error) is None:
                 self._emit("done")
             else:
                 if self._key:
-                    record.error.message = record.error.message.replace(self._key, "***")
-                event = "overflow" if overflows(body=record.error.message) else "failed"
-                self._emit(
-                    event, error=f"{record.error.code or record.error.type}: {record.error.message[:300]}"
-                )
+                    error.message = error.message.replace(self._key, "***")
+                event = "overflow" if overflows(body=error.message) else "failed"
+                self._emit(event, error=f"{error.code or error.type}: {error.message[:300]}")
             return record
 
         transport.send_request = tapped

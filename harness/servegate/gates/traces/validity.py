@@ -12,14 +12,12 @@ _COVERAGE = 0.95
 def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
     warmup, rows = traffic.warmup, records.rows
     if warmup.failed:
-        return [
-            f"{warmup.failed} of {warmup.sent} warm-up requests failed; the first: {clip(warmup.first_error)}"
-        ]
+        first = clip(warmup.first_error)
+        return [f"{warmup.failed} of {warmup.sent} warm-up requests failed; the first: {first}"]
     if traffic.began is None:
+        answered = f"{warmup.done} of {warmup.sent} requests were answered"
         overflows = f", and {warmup.overflows} overflowed the context" if warmup.overflows else ""
-        return [
-            f"the warm-up never finished: {warmup.done} of {warmup.sent} requests were answered{overflows}"
-        ]
+        return [f"the warm-up never finished: {answered}{overflows}"]
     found = []
     failed = [row for row in rows if row.error is not None]
     if len(failed) > _ERROR_SHARE * len(rows):
@@ -49,12 +47,10 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
 
 
 def notes(records: Records, traffic: Traffic) -> list[str]:
+    overflows = traffic.warmup.overflows + traffic.profiled.overflows
     counts = (
         (traffic.profiled.waiting, "were still running when the window closed, and are not counted"),
-        (
-            traffic.warmup.overflows + traffic.profiled.overflows,
-            "overflowed the context, which ended their sessions",
-        ),
+        (overflows, "overflowed the context, which ended their sessions"),
     )
     found = [f"{count} of the requests {text}" for count, text in counts if count]
     # AgentX's marker against such hits stands in the first user message, after the system prompt.

@@ -102,10 +102,9 @@ def read_traces(path: Path) -> Iterator[Trace]:
     """The traces of a file or a folder, one at a time, since a corpus runs to gigabytes."""
     seen: dict[str, str] = {}
     try:
-        inside = sorted(path.iterdir()) if path.is_dir() else None
-        files = (
-            [path] if inside is None else [f for f in inside if f.suffix in _SUFFIXES and f.name[0] != "."]
-        )
+        files = [path]
+        if path.is_dir():
+            files = sorted(f for f in path.iterdir() if f.suffix in _SUFFIXES and f.name[0] != ".")
         for file in files:
             before = len(seen)
             for where, record in _records(file):

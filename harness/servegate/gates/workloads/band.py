@@ -92,14 +92,8 @@ def band(metric: str, values: Collection[float], noise: Noise, points: int) -> B
     reference = math.exp(fmean(map(math.log, values)))
     # An absurd spread must not overflow.
     factor = math.exp(sign * min(reach, 20))
-    return Band(
-        reference,
-        reference * factor,
-        reference / factor,
-        basis,
-        too_noisy=reach > fixed,
-        fixed=reach == fixed,
-    )
+    worse, better = reference * factor, reference / factor
+    return Band(reference, worse, better, basis, too_noisy=reach > fixed, fixed=reach == fixed)
 
 
 def t_quantile(degrees: float, probability: float) -> float:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean, stdev
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,20 +29,6 @@ FEWEST_ROWS_FOR_P99 = 300
 Rows = dict[str, NDArray[np.float64]]
 
 
-class MetricDelta(NamedTuple):
-    """One metric on both sides."""
-
-    metric: str
-    before: float
-    after: float
-    interval: tuple[float, float] | None
-    """Of the relative change."""
-
-    @property
-    def change(self) -> float:
-        return self.after / self.before - 1
-
-
 def compare_points(test: str, before: Runs[Perf], after: Runs[Perf]) -> Iterator[str]:
     old, new = before.measurements, after.measurements
     differing = differences(old[0].protocol, new[0].protocol)
@@ -52,57 +37,51 @@ def compare_points(test: str, before: Runs[Perf], after: Runs[Perf]) -> Iterator
         yield f"{test}: not compared: the workloads differ ({'; '.join(differing)})"
         return
     if len(old) == len(new) == 1:
-        deltas = between_requests(
-            old[0], new[0], (read_rows(before.folder, old[0]), read_rows(after.folder, new[0]))
-        )
-        yield from (f"{test}:", *[ONE_RUN] * bool(deltas))
+        lines = list(_between_requests(before, after))
+        yield from (f"{test}:", *[ONE_RUN] * bool(lines))
     else:
-        deltas = between_runs(old, new)
+        lines = list(_between_runs(old, new))
         yield f"{test} ({len(old)} against {len(new)} runs):"
     yield f"  {'':<16}{'A':>10}{'B':>10}{'change':>9}  {CONFIDENCE:.0%} interval"
-    yield from map(_line, deltas)
+    yield from lines
     yield from (f"  note: the same lengths were sent in another form ({each})" for each in differing)
 
 
-def _line(delta: MetricDelta) -> str:
-    row = f"  {delta.metric:<16}{figure(delta.before):>10}{figure(delta.after):>10} {delta.change:>+8.1%}  "
-    if delta.interval is None:
+def _line(metric: str, old: float, new: float, error: float, degrees: float) -> str:
+    """`error` is the standard error of the change's logarithm."""
+    change = new / old - 1
+    row = f"  {metric:<16}{figure(old):>10}{figure(new):>10} {change:>+8.1%}  "
+    if not degrees:
         return f"{row}none: too few per-request rows"
-    low, high = delta.interval
+    factor = math.exp(error * t_quantile(degrees, (1 + CONFIDENCE) / 2))
+    low, high = new / old / factor - 1, new / old * factor - 1
     row += f"{low:+.1%} to {high:+.1%}"
-    if low <= 0 <= high or abs(delta.change) < SMALLEST_DROP:
+    if low <= 0 <= high or abs(change) < SMALLEST_DROP:
         return row
-    return f"{row}  {'better' if (low > 0) == higher_is_better(delta.metric) else 'worse'}"
+    return f"{row}  {'better' if (low > 0) == higher_is_better(metric) else 'worse'}"
 
 
-def between_runs(before: Sequence[Perf], after: Sequence[Perf]) -> list[MetricDelta]:
+def _between_runs(*sides: Sequence[Perf]) -> Iterator[str]:
     """Student's t over whole runs. One side at least must have several."""
-    deltas = []
     for metric in METRICS:
-        sides = [
-            [value for run in side if (value := run.metrics.get(metric, 0)) > 0] for side in (before, after)
-        ]
-        if all(sides):
+        old, new = ([value for run in side if (value := run.metrics.get(metric, 0)) > 0] for side in sides)
+        if old and new:
             noise = Noise.pooled(
-                {f"{side} {run}": value for run, value in enumerate(sides[side])} for side in (0, 1)
+                {f"{side} {run}": value for run, value in enumerate(values)}
+                for side, values in enumerate((old, new))
             )
-            error = noise.sd * math.sqrt(sum(1 / len(side) for side in sides))
-            old, new = map(geometric_mean, sides)
-            deltas.append(_delta(metric, old, new, error, noise.degrees))
-    return deltas
+            error = noise.sd * math.sqrt(1 / len(old) + 1 / len(new))
+            yield _line(metric, geometric_mean(old), geometric_mean(new), error, noise.degrees)
 
 
-def between_requests(before: Perf, after: Perf, rows: tuple[Rows, Rows]) -> list[MetricDelta]:
+def _between_requests(*sides: Runs[Perf]) -> Iterator[str]:
     """A bootstrap over each side's requests, which knows nothing of how one run differs from the next."""
-    deltas = []
+    rows = [read_rows(side.folder, side.measurements[0]) for side in sides]
     for metric in METRICS:
-        old, new = before.metrics.get(metric, 0), after.metrics.get(metric, 0)
+        old, new = (side.measurements[0].metrics.get(metric, 0) for side in sides)
         if old > 0 and new > 0:
-            (first, first_degrees), (second, second_degrees) = (_error(metric, side) for side in rows)
-            deltas.append(
-                _delta(metric, old, new, math.hypot(first, second), min(first_degrees, second_degrees))
-            )
-    return deltas
+            errors, degrees = zip(*(_error(metric, side) for side in rows), strict=True)
+            yield _line(metric, old, new, math.hypot(*errors), min(degrees))
 
 
 def read_rows(folder: Path, perf: Perf) -> Rows:
@@ -138,10 +117,3 @@ def _error(metric: str, rows: Rows) -> tuple[float, int]:
         else:
             logs.append(math.log(np.percentile(drawn, 99 if statistic == "p99" else 50)))
     return stdev(logs), count - 1
-
-
-def _delta(metric: str, old: float, new: float, error: float, degrees: float) -> MetricDelta:
-    if not degrees:
-        return MetricDelta(metric, old, new, None)
-    factor = math.exp(error * t_quantile(degrees, (1 + CONFIDENCE) / 2))
-    return MetricDelta(metric, old, new, (new / old / factor - 1, new / old * factor - 1))

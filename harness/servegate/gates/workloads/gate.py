@@ -72,9 +72,8 @@ class WorkloadGate(Gate[Perf]):
 
     @classmethod
     def workloads(cls, cell: Cell) -> dict[str, Any]:
-        return {
-            name: load for name, load in cell.perf.items() if type(load) is get_args(cls.settings_type)[1]
-        }
+        own = get_args(cls.settings_type)[1]
+        return {name: load for name, load in cell.perf.items() if type(load) is own}
 
     @classmethod
     def cases(cls, cell: Cell) -> Iterator[Case]:
@@ -94,7 +93,8 @@ class WorkloadGate(Gate[Perf]):
             perf.metrics["hit_rate"] = activity.counters.hit_rate
         if activity.energy and activity.energy.joules is not None and perf.output_tokens:
             perf.metrics["joules_per_token"] = activity.energy.joules / perf.output_tokens
-        self._counters, self._gpus, self._forced = activity.counters, service.gpus, service.forced_acceptance
+        self._counters = activity.counters
+        self._conditions = perf.conditions_on([gpu.model for gpu in service.gpus], service.forced_acceptance)
         return perf
 
     def judge(self, measured: Perf, checks: Collection[str]) -> Judgement:
@@ -103,9 +103,7 @@ class WorkloadGate(Gate[Perf]):
             measured,
             test=self.case.test,
             points=sum(len(workload.concurrency) for workload in self.cell.perf.values()),
-            gpu_model=self._gpus[0].model if self._gpus else "",
-            gpu_count=len(self._gpus),
-            forced_acceptance=self._forced,
+            conditions=self._conditions,
             baseline=self.baseline if "baseline" in checks else None,
             counters=self._counters,
         )

@@ -2,10 +2,12 @@
 
 import math
 
+from pydantic import JsonValue
+
 from servegate.gates.baseline import Baseline, differences
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
 from servegate.gates.workloads.band import FIXED_BANDS, Band, Noise, band, higher_is_better
-from servegate.gates.workloads.measurement import Perf, perf_conditions
+from servegate.gates.workloads.measurement import Perf, PointBaseline
 from servegate.gates.workloads.spec import Workload
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
@@ -22,11 +24,9 @@ def judge_perf(
     *,
     test: str,
     points: int,
-    gpu_model: str,
+    conditions: dict[str, JsonValue],
     baseline: Baseline | None,
     counters: Counters,
-    gpu_count: int = 0,
-    forced_acceptance: float | None = None,
 ) -> Judgement:
     """`points` is how many the cell has: they share one allowance of false alarms."""
     builder = JudgementBuilder()
@@ -37,26 +37,24 @@ def judge_perf(
     _check_limits(builder, spec, perf)
     gate: GateBasis = "threshold" if builder.checks else "none"
     reasons = [check.text for check in builder.checks]
-    if baseline and test not in baseline.entries("perf"):
+    stored = baseline.entries("perf") if baseline else {}
+    if baseline and test not in stored:
         builder.notes.append(f"The baseline has no point `{test}`; add one with `servegate baseline add`.")
+    elif baseline and (differing := differences(stored[test].protocol, conditions)):
+        why = f"its protocol differs ({'; '.join(differing)})"
+        builder.notes.append(f"Not compared with the baseline: {why}.")
+        reasons.append(f"not compared with the baseline: {why}")
+        gate = "inconclusive" if gate == "none" else gate
     elif baseline:
-        conditions = perf_conditions(perf.protocol, gpu_model, gpu_count, forced_acceptance)
-        if differing := differences(baseline.entries("perf")[test].protocol, conditions):
-            why = f"its protocol differs ({'; '.join(differing)})"
-            builder.notes.append(f"Not compared with the baseline: {why}.")
-            reasons.append(f"not compared with the baseline: {why}")
-            gate = "inconclusive" if gate == "none" else gate
-        else:
-            gate, reason = _check_baseline(builder, baseline, test, perf, points)
-            reasons.append(reason)
+        gate, reason = _check_baseline(builder, stored, test, perf, points)
+        reasons.append(reason)
     return builder.close(gate, "; ".join(reasons) or "measured, ungated")
 
 
 def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, counters: Counters) -> None:
     def refuse(metric: str, text: str, advice: str, value: float | None = None) -> None:
-        builder.add(
-            Check(metric=metric, gate="none", verdict=Verdict.INVALID, text=text, value=value), advice
-        )
+        check = Check(metric=metric, gate="none", verdict=Verdict.INVALID, text=text, value=value)
+        builder.add(check, advice)
 
     for problem in perf.problems:
         refuse("validity", problem, READ_ROWS if perf.failed_requests else "")
@@ -102,19 +100,19 @@ def _check_limits(builder: JudgementBuilder, spec: Workload, perf: Perf) -> None
 
 
 def _check_baseline(
-    builder: JudgementBuilder, baseline: Baseline, test: str, perf: Perf, points: int
+    builder: JudgementBuilder, stored: dict[str, PointBaseline], test: str, perf: Perf, points: int
 ) -> tuple[GateBasis, str]:
     """Adds a check for each gated metric, and gives the gate and the reason of a pass."""
     changes, noisy, suspect = [], [], False
     for metric, fixed in FIXED_BANDS.items():
-        values, value = baseline.entries("perf")[test].values(metric), perf.metrics.get(metric)
+        values, value = stored[test].values(metric), perf.metrics.get(metric)
         if not values:
             continue
         if value is None or not math.isfinite(value):
             text = f"{metric} is in the baseline, but could not be measured now"
             builder.add(Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), LOCATE)
             continue
-        noise = Noise.pooled(point.values(metric) for point in baseline.entries("perf").values())
+        noise = Noise.pooled(point.values(metric) for point in stored.values())
         edges = band(metric, values.values(), noise, points)
         check = _check_band(builder, metric, value, edges)
         change = value / edges.reference - 1
@@ -137,20 +135,11 @@ def _check_baseline(
 def _check_band(builder: JudgementBuilder, metric: str, value: float, edges: Band) -> Check:
     sign = 1 if higher_is_better(metric) else -1
     change = value / edges.reference - 1
-    moved = (
-        f"{metric} {figure(value)} is {abs(change):.1%} {'below' if change < 0 else 'above'} the baseline's "
-        f"{figure(edges.reference)}"
-    )
+    side = "below" if change < 0 else "above"
+    moved = f"{metric} {figure(value)} is {abs(change):.1%} {side} the baseline's {figure(edges.reference)}"
     allowed = f"{edges.width:.1%} ({edges.basis})"
-    check = Check(
-        metric=metric,
-        gate="baseline",
-        verdict=Verdict.PASSED,
-        text=f"{moved}, within {allowed}",
-        value=value,
-        limit=edges.worse,
-        reference=edges.reference,
-    )
+    check = Check(metric=metric, gate="baseline", verdict=Verdict.PASSED, text=f"{moved}, within {allowed}")
+    check.value, check.limit, check.reference = value, edges.worse, edges.reference
     if sign * (value - edges.worse) < -EPSILON * edges.worse:
         check.verdict, check.text = Verdict.REGRESSED, f"{moved}, worse than the allowed {allowed}"
     elif sign * (value - edges.better) > 0:

@@ -1,6 +1,6 @@
 """What a perf point measured, and what a baseline keeps of it."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import Field, FiniteFloat, JsonValue
@@ -42,8 +42,12 @@ class Perf(Measurement):
         return [] if self.comparable else ["not comparable"]
 
     def conditions(self, used: Provenance) -> dict[str, JsonValue]:
-        model = used.gpus[0].model if used.gpus else ""
-        return perf_conditions(self.protocol, model, len(used.gpus), used.forced_acceptance)
+        return self.conditions_on([gpu.model for gpu in used.gpus], used.forced_acceptance)
+
+    def conditions_on(self, gpu_models: Sequence[str], forced: float | None) -> dict[str, JsonValue]:
+        """All that must be equal before two perf points are compared."""
+        model, count = gpu_models[0] if gpu_models else "", len(gpu_models)
+        return {**self.protocol, "gpu_model": model, "gpu_count": count, "forced_acceptance": forced}
 
 
 class PointBaseline(BaselineEntry):
@@ -56,15 +60,3 @@ class PointBaseline(BaselineEntry):
     def values(self, name: str) -> dict[str, float]:
         """Those that have a logarithm."""
         return {run: value for run, value in super().values(name).items() if value > 0}
-
-
-def perf_conditions(
-    protocol: Mapping[str, JsonValue], gpu_model: str, gpu_count: int, forced_acceptance: float | None
-) -> dict[str, JsonValue]:
-    """All that must be equal before two perf points are compared."""
-    return {
-        **protocol,
-        "gpu_model": gpu_model,
-        "gpu_count": gpu_count,
-        "forced_acceptance": forced_acceptance,
-    }

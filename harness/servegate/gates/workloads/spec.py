@@ -41,10 +41,8 @@ class Workload(Spec):
                     yield (side, metric, str(point)), fix
                 highest = max(limit.values(), default=0) if isinstance(limit, dict) else limit
                 if metric in _FRACTIONS and highest > 1:
-                    yield (
-                        (side, metric),
-                        f"is a fraction from 0 to 1, not a percentage; write {highest / 100:g}",
-                    )
+                    fix = f"write {highest / 100:g}"
+                    yield (side, metric), f"is a fraction from 0 to 1, not a percentage; {fix}"
         yield from too_large("concurrency", max(points, default=0), _MOST_STREAMS)
 
     def shared_tokens(self) -> int | None:
