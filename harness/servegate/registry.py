@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Literal
 
 from servegate.errors import InputError
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 
 Group = Literal["gates", "backends", "runtimes"]
 
+_BASES = {
+    "gates": "servegate.gates.base:Gate",
+    "backends": "servegate.backends.base:Backend",
+    "runtimes": "servegate.runtimes.base:Runtime",
+}
 _installed = cache(entry_points)
 
 
@@ -39,7 +45,15 @@ def registered(group: Group) -> dict[str, EntryPoint]:
 def _load(group: Group, name: str) -> Any:
     point = registered(group)[name]
     try:
-        return point.load()
+        loaded, base = point.load(), resolve_name(_BASES[group])
+        if not (isinstance(loaded, type) and issubclass(loaded, base)):
+            raise TypeError(f"it is not a subclass of servegate.ext.{base.__name__}")
+        if lacking := getattr(loaded, "__abstractmethods__", ()):
+            raise TypeError(f"it lacks {', '.join(sorted(lacking))}")
+        # A copy that kept another's name would take that one's place.
+        if group != "backends" and name not in ("auto", getattr(loaded, "name", None)):
+            raise TypeError(f'it must say name = "{name}", as its entry point does')
+        return loaded
     except Exception as error:  # noqa: BLE001 - another package's code may raise anything
         raise InputError(
             f"servegate.{group}: {name} cannot be loaded from {point.value} "

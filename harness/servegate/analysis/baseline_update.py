@@ -95,8 +95,12 @@ def _candidates(
     result = masker.record(result)
     if not result.outcomes:
         update.left_out.append(f"{result.cell} ({folder}): no test ended")
+    # Tests that share a measurement may each require other checks.
+    red = {each.name: each for each in result.outcomes if each.kind == OWN and each.verdict.red}
     for outcome in result.outcomes:
         gate, measured = gate_of_kind(outcome.kind), outcome.measurement
+        if (other := red.get(outcome.test)) and outcome.verdict is Verdict.PASSED:
+            outcome.verdict, outcome.judgement = other.verdict, other.judgement
         if not (why := _unfit(outcome, allow_regressed)) and gate and gate.baseline_type and measured:
             yield _Candidate(folder, result, outcome, measured, gate.baseline_type, masker)
         else:

@@ -13,7 +13,7 @@ from servegate.text import quoted
 MAX_NAME_LENGTH = 100
 
 _PYTEST = ("and", "or", "not", "skip", "skipif", "xfail", "parametrize", "usefixtures", "filterwarnings")
-_PYTEST_MARKS = (*_PYTEST, "xdist_group", "tryfirst", "trylast")
+PYTEST_MARKS = (*_PYTEST, "xdist_group", "tryfirst", "trylast")
 _ARGUMENTS = re.compile(r"""\(\s*\w+\s*=(?:'[^']*'|"[^"]*"|[^)'"])*\)""")
 
 
@@ -39,7 +39,7 @@ def name_problem(name: str) -> str | None:
 
 
 def marker_problem(name: str) -> str | None:
-    if name in filter_markers() or name in _PYTEST_MARKS:
+    if name in filter_markers() or name in PYTEST_MARKS:
         return f"'{name}' already means something in -m; choose another name"
     if name.startswith("_"):
         return f"pytest takes no marker that starts with _; write '{tidy(name)}'"

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 from pydantic import JsonValue
 
 from servegate import registry
 from servegate.backends.rules.rule import Rule
+from servegate.catalog.builder import is_dict, is_spec
 from servegate.catalog.cell import Cell
+from servegate.catalog.names import PYTEST_MARKS, name_problem
 from servegate.client.endpoint import Endpoint
 from servegate.client.reply import Reply
 from servegate.config.options import Options
@@ -64,7 +67,10 @@ class Case:
 
     @property
     def test(self) -> str:
-        return self.name if self.concurrency is None else f"{self.name}-c{self.concurrency}"
+        # Gates that know nothing of each other may be given the same names.
+        added = self.gate and self.gate.fixture == ANY_GATE and self.name != self.gate_name
+        name = f"{self.gate_name}-{self.name}" if added else self.name
+        return name if self.concurrency is None else f"{name}-c{self.concurrency}"
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -136,8 +142,8 @@ class Gate(ABC, Generic[M]):
     """Its key in a cell, in an outcome and in a baseline. Defaults to `name`."""
     marker: ClassVar[str]
     """Defaults to `kind`."""
-    settings_type: ClassVar[Any] = None
-    """The type of that key in a cell: a `Spec`, a `dict[str, Spec]` of named tests, or `bool`."""
+    settings_type: ClassVar[Any] = bool
+    """The type of that key in a cell: a `Spec`, a `dict[str, Spec]` of named tests, `bool`, or None."""
     measurement_type: ClassVar[type[Measurement] | None] = None
     """None stores no measurement."""
     baseline_type: ClassVar[type[BaselineEntry] | None] = None
@@ -155,9 +161,17 @@ class Gate(ABC, Generic[M]):
     """It is part of each start, which its failure ends. It is a test only in a cell that has no other."""
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            cls.kind = getattr(cls, "kind", cls.name)
-            cls.marker = getattr(cls, "marker", cls.kind)
+        if "name" not in vars(cls):
+            return
+        # A nameless base class shares its key with its subclasses. Another gate does not.
+        given = ChainMap(*(dict(vars(it)) for it in cls.__mro__ if it is cls or "name" not in vars(it)))
+        cls.kind = given.get("kind", cls.name)
+        cls.marker = given.get("marker", cls.kind)
+        if name_problem(cls.name) or cls.kind in (*PYTEST_MARKS, *Outcome.model_fields, *dir(Outcome)):
+            raise ValueError(f"a gate cannot be named {cls.name!r}; choose another name, of a-z, 0-9 and _")
+        shape = cls.settings_type
+        if not (shape in (None, bool) or is_spec(get_args(shape)[-1] if is_dict(shape) else shape)):
+            raise TypeError("settings_type must be bool, a subclass of Spec, or a dict[str, ...] of one")
 
     def __init__(
         self, cell: Cell, case: Case, context: Context, baseline: Baseline | None, expected: Collection[str]

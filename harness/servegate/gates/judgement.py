@@ -1,11 +1,13 @@
 """Turns a measurement's checks into its one judgement."""
 
 from dataclasses import dataclass, field
+from typing import get_args
 
 from servegate.record.judgement import Check, GateBasis, Judgement, Paired
 from servegate.record.verdict import Verdict
 
 _STRONGEST_FIRST: tuple[GateBasis, ...] = ("baseline", "threshold", "inconclusive")
+_VERDICTS = (Verdict.PASSED, Verdict.REGRESSED, Verdict.INVALID)
 EPSILON = 1e-9
 """Limits are inclusive, and rounding in a sum or a quotient must not decide one."""
 
@@ -21,6 +23,10 @@ class JudgementBuilder:
 
     def add(self, check: Check, advice: str = "") -> None:
         """`advice` is shown if this is the check that fails the test."""
+        # Any other would count as a pass.
+        if check.verdict not in _VERDICTS or check.gate not in get_args(GateBasis):
+            allowed = f"its verdict may be {'/'.join(_VERDICTS)}, its gate {'/'.join(get_args(GateBasis))}"
+            raise ValueError(f"the check of {check.metric} says {check.verdict} by {check.gate}; {allowed}")
         self.checks.append(check)
         self._advice.append(advice)
 

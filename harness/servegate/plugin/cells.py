@@ -184,11 +184,13 @@ class CellsPlugin:
         item.stash[_OUTCOME] = outcome = _outcome(
             item, report, run, call.excinfo.value if call.excinfo else None
         )
-        if outcome.verdict.junit == "skipped" and not report.skipped:
+        # A subtest's own skip has no fault, and must not skip the test that goes on after it.
+        ours = outcome.fault or outcome.verdict is Verdict.KNOWN_FAILURE
+        if outcome.verdict.junit == "skipped" and ours and not report.skipped:
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, _reason(run, outcome))
         elif outcome.verdict.red:
             report.outcome = "failed"
-            if not (outcome.fault and outcome.fault.signature == OWN_TEST):
+            if report.longrepr is None or not (outcome.fault and outcome.fault.signature == OWN_TEST):
                 report.longrepr = explain(run.recorder.result, outcome, run.recorder.folder)
             # `xfail` must not swallow a dirty GPU.
             vars(report).pop("wasxfail", None)
@@ -263,7 +265,8 @@ def _outcome(
     """What the fixtures gave, by the checks that the test required, unless the test itself went wrong."""
     given, case = item.stash.get(_OUTCOME, None), case_of(item)
     measured = given is not None and given.kind != OWN and _REQUIRED in item.stash
-    if given and not measured:
+    # Each subtest reports too, and one that passed does not speak for the rest.
+    if given and not measured and (given.fault or not report.failed):
         return given
     own = (own_case(item) if measured else case).outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
     own.seconds = round(report.duration, 3)

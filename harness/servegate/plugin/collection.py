@@ -79,7 +79,8 @@ def _required_in(function: Callable[..., object], fixture: str) -> frozenset[str
     with suppress(OSError, SyntaxError, TypeError):
         for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
             match node:
-                case ast.Call(ast.Attribute(ast.Name(name), "require"), [argument]) if name == fixture:
+                case ast.Call(ast.Attribute(ast.Name(name), "require"), words, keywords) if name == fixture:
+                    argument = next(iter([*words, *(keyword.value for keyword in keywords)]), None)
                     # One that is worked out as the test runs could be any.
                     if not (isinstance(argument, ast.Constant) and isinstance(argument.value, str)):
                         return frozenset()

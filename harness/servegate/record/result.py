@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import BaseModel, Field, JsonValue, create_model, model_validator
 
 from servegate import registry
-from servegate.errors import InputError
 from servegate.record import Record
 from servegate.record.activity import Activity
 from servegate.record.judgement import GateBasis, Judgement
@@ -139,7 +138,7 @@ class Outcome(Record):
     kind: str
     """A later release may have more kinds, as it may have more verdicts and gates."""
     name: str = ""
-    """Its name under the gate's key."""
+    """Its name under the gate's key. For a user's test that judged a measurement again, that one's `test`."""
     concurrency: int | None = None
     verdict: StoredVerdict
     fault: Fault | None = None
@@ -149,9 +148,11 @@ class Outcome(Record):
     """The kernel trace's folder, relative to the cell's."""
     seconds: float = 0
     repro: str = ""
-    _require: Callable[[str], None] | None = None
+    # Not one of pydantic's private attributes, which are pickled and compared.
+    __slots__ = ("_require",)
 
     if TYPE_CHECKING:
+        _require: Callable[[str], None]
         accuracy: Accuracy | None = None
         perf: Perf | None = None
         offload: OffloadProof | None = None
@@ -167,7 +168,7 @@ class Outcome(Record):
         They are judged together when the test ends, so that one miss hides no other.
         """
         __tracebackhide__ = True
-        if self._require is None:
+        if not hasattr(self, "_require"):
             raise TypeError("only an outcome that a fixture gave to a test can require a check")
         self._require(check)
 
@@ -196,12 +197,8 @@ class Outcome(Record):
 
 @cache
 def _measurements() -> type[BaseModel]:
-    types: dict[str, Any] = {}
-    for gate in registry.gates().values():
-        if gate.measurement_type:
-            if gate.kind in Outcome.model_fields or hasattr(Outcome, gate.kind):
-                raise InputError(f"the gate {gate.name} is named like a field of every outcome; rename it")
-            types[gate.kind] = (gate.measurement_type | None, None)
+    stored = ((gate.kind, gate.measurement_type) for gate in registry.gates().values())
+    types: dict[str, Any] = {kind: (shape | None, None) for kind, shape in stored if shape}
     return create_model("Outcome", **types)
 
 

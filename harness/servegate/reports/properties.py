@@ -78,7 +78,7 @@ def figures(outcome: Outcome) -> dict[str, float]:
         found |= {"hit_rate": counters.hit_rate, "acceptance_rate": counters.acceptance_rate}
         found["acceptance_length"] = counters.acceptance_length
     if outcome.measurement:
-        found |= outcome.measurement.figures()
+        found |= {name: value for name, value in outcome.measurement.figures().items() if name != "seconds"}
     if outcome.judgement:
         found |= _expectations(outcome.judgement)
     return finite(found)
@@ -90,7 +90,7 @@ def marks(result: Result, outcome: Outcome) -> list[str]:
     ran = outcome.verdict in (Verdict.PASSED, Verdict.REGRESSED) or other_culprit(outcome)
     if not (measured or ran or outcome.lacks_gate):
         return []
-    unopposed = outcome.lacks_gate or (measured and outcome.verdict is Verdict.PASSED)
+    unopposed = outcome.lacks_gate or ((measured or outcome.judgement) and outcome.verdict is Verdict.PASSED)
     applies = {
         "forced acceptance": used.forced_acceptance is not None,
         "ungated": unopposed and outcome.gate == "none",

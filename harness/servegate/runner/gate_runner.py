@@ -3,7 +3,9 @@
 import shutil
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
 
 from servegate.catalog.cell import Cell
 from servegate.client.reply import RequestError
@@ -16,6 +18,8 @@ from servegate.record.store import BASELINE
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.runner import faults
 from servegate.runner.deployment import PROFILES, Deployment
+
+R = TypeVar("R", bound=BaseModel)
 
 
 class GateRunner:
@@ -82,8 +86,8 @@ class GateRunner:
                 outcome.activity = None if gate.at_start else service.watch.activity()
                 gate.close()
         if gate.measurement_type:
-            setattr(outcome, gate.kind, measured)
-        outcome.judgement = gate.judge(measured, gate.checks)
+            setattr(outcome, gate.kind, _returned(gate, "measure", measured, gate.measurement_type))
+        outcome.judgement = _returned(gate, "judge", gate.judge(measured, gate.checks), Judgement)
         outcome.verdict = outcome.judgement.verdict
 
     def measure_at_start(self, case: Case, deployment: Deployment) -> Outcome | None:
@@ -101,7 +105,7 @@ class GateRunner:
     def judge(self, case: Case, checks: Collection[str]) -> Judgement:
         """Once more, by only some of the gate's checks."""
         gate = self._gates[case]
-        judgement = gate.judge(self._measured[case], checks)
+        judgement = _returned(gate, "judge", gate.judge(self._measured[case], checks), Judgement)
         dropped = ", ".join(check for check in gate.checks if check not in checks)
         judgement.notes = [*judgement.notes, f"The test does not require these checks: {dropped}."]
         return judgement
@@ -151,3 +155,17 @@ class GateRunner:
         if options.no_baseline and any(case.gate and case.gate.baseline_type for case in cases):
             self._context.note(options.no_baseline)
         return None
+
+
+def _returned(gate: Gate[Any], method: str, value: object, expected: type[R]) -> R:
+    """Anything that cannot be read back, such as a NaN, would cost the cell its whole result."""
+    why = f"it is a {type(value).__name__}"
+    if isinstance(value, expected):
+        try:
+            expected.model_validate_json(value.model_dump_json())
+            return value
+        except ValidationError as error:
+            why = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
+    cause = f"{gate.name}: `{method}` gave no {expected.__name__} that can be stored ({why})"
+    package = gate.__module__.partition(".")[0]
+    raise fault_error(Verdict.INTERNAL, cause, advice=f"This is a bug in {package}.")

@@ -128,6 +128,7 @@ class CellRun:
             measured.recorded = self.recorder.add(self._classified(outcome, None), replacing=recorded)
             return measured.recorded
         own.verdict, own.fault, own.judgement = outcome.verdict, fault, None if fault else outcome.judgement
+        own.name = case.test if own.judgement else own.name
         own = self.record(own)
         return outcome.model_copy(update={"verdict": own.verdict, "fault": own.fault, "repro": own.repro})
 

@@ -1,7 +1,7 @@
 """Removes the servers whose owner has died."""
 
+import logging
 from collections.abc import Callable
-from contextlib import suppress
 
 import psutil
 
@@ -26,9 +26,12 @@ def keepalives() -> dict[str, psutil.Process]:
 def find_servers(*, containers: bool = True) -> list[Found]:
     """A machine with no daemon has no containers; a cell that needs one says so itself."""
     found = []
-    for runtime in map(registry.runtime, registry.registered("runtimes")):
-        with suppress(FaultError):
+    for name in registry.registered("runtimes"):
+        try:
+            runtime = registry.runtime(name)
             found += runtime.servers() if containers or not runtime.isolated else []
+        except Exception as error:  # noqa: BLE001 - a cell on another runtime is not to blame for it
+            logging.getLogger(__name__).debug("the servers of %s cannot be listed: %r", name, error)
     return found
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from servegate import registry
 from servegate.assets.environments import environment, find_environment
 from servegate.backends.launch import Launch, ProcessSpec
 from servegate.catalog.cell import Cell
@@ -79,6 +80,11 @@ class ProcessRuntime(Runtime):
         others = (process_env(process) for process in psutil.process_iter() if process.pid != os.getpid())
         tags = {Tag.from_env(env) for env in others if "SERVEGATE_OWNER" in env}
         return [Found(tag, "processes", partial(_stop_server, tag.server)) for tag in tags if tag.server]
+
+    def check_files(self) -> None:
+        # For the day that it runs with --cell-runtime=docker.
+        if self.cell.image:
+            registry.runtime("docker")(self.cell).check_files()
 
     def _path(self) -> dict[str, str]:
         return {"PATH": f"{self._programs}{os.pathsep}{os.environ.get('PATH', '')}"} if self._programs else {}

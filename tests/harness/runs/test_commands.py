@@ -105,3 +105,9 @@ def test_pin_turns_a_branch_into_its_commit_and_leaves_an_inherited_one(project)
         run = project.servegate("pin", project.catalog, env={"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": "0"})
     pinned = f"model:\n  name: mine\n  repo: acme/new  # ours\n  revision: {commit}\n{cell}{heir}"
     assert (run.status, project.catalog.read_text()) == (0, pinned)
+
+
+def test_check_finds_a_missing_dockerfile_whatever_the_runtime(project):
+    project.write(a=project.process(image="x/y:1", overlay="nope.Dockerfile"))
+    done = project.servegate("check", project.catalog)
+    assert (done.status, "there is no nope.Dockerfile" in done.output) == (1, True)

@@ -173,3 +173,25 @@ def test_only_an_assertion_or_an_error_of_the_server_is_the_engines_fault(pytest
         assert ("whose" in case.properties) == (verdict == "config")
     stored = project.servegate("report", project.results).output
     assert ("the test itself" in stored, "7 regressed, 7 config\n" in stored) == (True, True), stored
+
+
+def test_a_subtest_does_not_speak_for_its_test(pytester, own, project):
+    project.write(a=project.process(perf={}))
+    pytester.makepyfile("""
+        import pytest
+
+        @pytest.mark.parametrize("first", [lambda: None, pytest.skip], ids=["passes", "skips"])
+        def test_after(server, subtests, first):
+            with subtests.test():
+                first()
+            assert 1 == 2
+
+        def test_within(server, subtests):
+            for number in (1, 2):
+                with subtests.test():
+                    assert number == 1
+    """)
+    run = own(*project.selection())
+    assert (run.status, run.verdicts("a")) == (1, ["regressed"] * 3)
+    red = {each["test"] for each in project.result("a")["outcomes"] if each["verdict"] == "regressed"}
+    assert len(red) == 3

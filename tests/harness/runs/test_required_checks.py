@@ -59,6 +59,22 @@ CASES = {
         "def test_it(perf_point): getattr(perf_point, 'require')('limits')",
         ["known_failure"],
     ),
+    "split": (
+        {"perf": SLOW},
+        "def test_a(perf_point): perf_point.require('baseline')\n"
+        "def test_b(perf_point): perf_point.require('limits')",
+        ["passed", "regressed"],
+    ),
+    "by_keyword": (
+        {"perf": SLOW},
+        "def test_it(perf_point): perf_point.require(check='baseline'); assert not perf_point.verdict.red",
+        ["passed"],
+    ),
+    "pickled": (
+        {},
+        "import pickle\ndef test_it(perf_point): assert pickle.loads(pickle.dumps(perf_point)) == perf_point",
+        ["passed"],
+    ),
     "mistyped": ({}, "def test_it(perf_point): perf_point.require('limit')", ["config"]),
 }  # fmt: skip
 
@@ -84,6 +100,11 @@ def test_the_lines_decide_in_junit_and_in_the_result_alike(ran, cell):
         (v, status.get(v, "error")) for v in verdicts
     ]
     assert [outcome["verdict"] for outcome in project.result(cell)["outcomes"]] == verdicts
+
+
+def test_a_measurement_that_any_of_its_tests_failed_makes_no_baseline(ran):
+    done = ran[0].finish(ran[0].start("baseline", "add", ran[0].results / ran[0].id("split")))
+    assert (done.status, "it regressed" in done.output) == (1, True)
 
 
 def test_the_manual_quotes_the_shipped_test():

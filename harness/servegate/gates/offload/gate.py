@@ -24,6 +24,7 @@ class OffloadGate(Gate[OffloadProof]):
 
     name = "offload"
     marker = "perf"
+    settings_type = None
     measurement_type = OffloadProof
     checks = CHECKS
     summary = Summary(

@@ -99,7 +99,7 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         data["points"] = [
             _point(each) | {"marks": marks(result, each)}
             for result, each in cell.outcomes
-            if each.measurement and "concurrency" in each.measurement.figures() and trusted(each)
+            if each.measurement and each.concurrency is not None and trusted(each)
         ]
         data["timelines"] = [line for each in outcomes if (line := _timeline(each, detail.samples))]
         data["flips"] = [flips for each in outcomes if (flips := _flips(each, detail))]
