@@ -105,7 +105,7 @@ def _shape(shape: Shape, known: dict[str, Schema], name: str = "") -> Schema:
         return _any_of({"type": "array", "items": item}, item)
     if is_dict(shape):
         return _dict(shape, known, name)
-    if get_origin(shape) is Literal:
+    if get_origin(shape) is Literal:  # type: ignore[comparison-overlap]
         caseless = "|".join(
             "".join(f"[{char}{char.upper()}]" if char.isalpha() else char for char in value)
             for value in get_args(shape)
