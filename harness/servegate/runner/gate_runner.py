@@ -165,7 +165,8 @@ def _returned(gate: Gate[Any], method: str, value: object, expected: type[R]) ->
             expected.model_validate_json(value.model_dump_json())
             return value
         except ValidationError as error:
-            why = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
+            first = error.errors()[0]
+            why = ": ".join(map(str, [*first["loc"][:1], first["msg"]]))
     cause = f"{gate.name}: `{method}` gave no {expected.__name__} that can be stored ({why})"
     package = gate.__module__.partition(".")[0]
     raise fault_error(Verdict.INTERNAL, cause, advice=f"This is a bug in {package}.")
