@@ -16,7 +16,7 @@ from servegate.catalog.load import Catalog, load_catalog
 from servegate.catalog.spec import Spec
 from servegate.errors import InputError
 from servegate.record.verdict import FaultError
-from servegate.runner.selection import Chosen, problems_of
+from servegate.runner.selection import Chosen, overrides, problems_of
 from servegate.runtimes.docker.overlay import dockerfile_of
 
 _FLAG = "--changed-since"
@@ -32,8 +32,7 @@ def changed(chosen: Chosen, args: Namespace, ref: str) -> Chosen:
         raise InputError(f"{_FLAG}: {root} has no commit {ref!r}; fetch it (in CI, with fetch-depth: 0)")
     # Where this branch left `ref`, so that what others have merged since then does not count.
     commit = (_git(root, "merge-base", tip.strip(), "HEAD") or tip).strip()
-    image = [f"image={json.dumps(args.cell_image)}"] if args.cell_image else []
-    before = _catalog_at(root, commit, catalogs, [*image, *args.cell_set]).entries
+    before = _catalog_at(root, commit, catalogs, overrides(args)).entries
     edited = _git(root, "diff", "--name-only", "--no-renames", "-z", commit, "--")
     added = _git(root, "ls-files", "--others", "--exclude-standard", "-z")
     if edited is None or added is None:

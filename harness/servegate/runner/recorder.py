@@ -74,10 +74,7 @@ class Recorder:
         )
         self.masker = Masker(self.secrets, self.result)
         if options.url:
-            if keys := ", ".join(
-                key for key in self.result.used.overridden if key.split(".")[0] in _OF_THE_LAUNCH
-            ):
-                self.note(f"Not applied, as the server at --cell-url was already running: {keys}.")
+            self._note_unapplied()
         elif entry.cell:
             self.result.notes += [f"{warning}." for warning in warnings(entry.cell)]
         self._lock = lock_for(self.folder, options.site)
@@ -205,6 +202,10 @@ class Recorder:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not is_blank(self.folder):
             set_aside(self.folder)
+
+    def _note_unapplied(self) -> None:
+        if keys := [key for key in self.result.used.overridden if key.partition(".")[0] in _OF_THE_LAUNCH]:
+            self.note(f"Not applied, as the server at --cell-url was already running: {', '.join(keys)}.")
 
     def _write(self, result: Result, folder: Path) -> None:
         try:

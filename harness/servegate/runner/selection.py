@@ -76,9 +76,14 @@ def _matches(catalog: Catalog, pattern: str, *, required: bool) -> list[str]:
     raise InputError(escaped(f"--cell {pattern} matches no cell; {advice}") + unread)
 
 
-def catalog_for(args: Namespace) -> Catalog:
+def overrides(args: Namespace) -> list[str]:
+    """Each as `--cell-set` takes it."""
     image = [f"image={json.dumps(args.cell_image)}"] if args.cell_image else []
-    return load_catalog(args.cell_catalog, sets=[*image, *args.cell_set])
+    return [*image, *args.cell_set]
+
+
+def catalog_for(args: Namespace) -> Catalog:
+    return load_catalog(args.cell_catalog, sets=overrides(args))
 
 
 def problems_of(entry: Entry, image_env: dict[str, str] | None = None) -> list[Problem]:
