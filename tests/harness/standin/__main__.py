@@ -8,8 +8,11 @@ the draft must exist on disk:
     vllm serve | sglang serve | python3 -m sglang.launch_server | transformers serve
     python -m atom.entrypoints.openai_server | lmcache server
 
-It answers recorded questions, sums and differences (`What is 17 + 25?`), and anything else with
-filler that depends on the prompt alone. Each setting is a variable, STANDIN_<NAME>:
+It answers recorded questions, sums and differences (`What is 17 + 25?`), and a closing question about
+the door code with the last `door code is DIGITS` of the prompt. Given tools, it calls one for each
+city that is named. Anything else gets filler, which depends on the prompt alone unless a temperature
+above 0 is sent. Under a forced acceptance length, all but the first token is filler.
+Each setting is a variable, STANDIN_<NAME>:
 
     TTFT_MS, ITL_MS  time to the first token (1) and between tokens (0.2)
     START_S          time to load (0); meanwhile only SGLang's port is open
@@ -19,6 +22,9 @@ filler that depends on the prompt alone. Each setting is a variable, STANDIN_<NA
     TRUNCATE         share of questions on which it rambles up to max_tokens
     EMPTY            share of questions answered with nothing
     SEED             picks which questions those are; 17 + 25 is one only at a share of 1
+    SLIP             share of door codes missed and of tool calls declined, drawn for each request
+    LOGPROB_NOISE    standard deviation of a change to each logprob, drawn for each request
+    LOGPROB_SHIFT    the same of a change that is alike on every request and start: other weights
     REASONING        1 or 0: a reasoning field in chat (default: with a parser; on ATOM, for Kimi)
     ACCEPT           acceptance length, under a speculative flag (1 + 0.7 x the draft length)
     BLOCK_SIZE       the effective block size, whatever the flags ask for

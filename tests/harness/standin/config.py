@@ -40,6 +40,7 @@ class Config:
         )
         self.cached_usage = self._first("enable_prompt_tokens_details") or flags.get("enable_cache_report")
         self.draft, self.draft_tokens, forced = self._speculation()
+        self.forced = bool(forced)
         natural = settings.accept or 1 + 0.7 * self.draft_tokens
         self.accept = min(float(forced or natural), self.draft_tokens + 1)
         self.profile_dir = {

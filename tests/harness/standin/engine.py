@@ -9,6 +9,7 @@ from collections import Counter
 from standin import atom, faults
 from standin.cache import PrefixCache
 from standin.journal import append, clock
+from standin.logprobs import Logprobs
 from standin.model import Model
 from standin.request import RefusalError, Request
 from standin.response import Response
@@ -20,7 +21,7 @@ ENGINE_ERROR = RefusalError(500, "EngineCore encountered an issue. See stack tra
 class Engine:
     def __init__(self, config, settings, journal):
         self.config, self.settings, self.journal = config, settings, journal
-        self.model = Model(settings)
+        self.model = Model(settings, forced=config.forced)
         host_tier = config.offload and settings.tier != "off"
         self.cache = PrefixCache(config.pool, config.block_size, host_tier=host_tier * settings.host_pool)
         self.slots = asyncio.Semaphore(config.slots)
@@ -66,12 +67,16 @@ class Engine:
     async def _run(self, exchange, request, fault, started):
         config, settings = self.config, self.settings
         on_gpu, on_host = self.cache.admit(request.tokens, request.salt) if config.prefix_caching else (0, 0)
+        if request.scores_prompt:  # Both engines compute every token whose logprob is asked for.
+            on_gpu = on_host = 0
         corrupt = bool(on_host) and settings.tier == "corrupt"
         reply = self.model.reply(request, reasoning=config.reasoning and request.chat, corrupt=corrupt)
         if fault == "short_output" and request.min_tokens > 1:
             reply.tokens, reply.reason = reply.tokens[: len(reply.tokens) // 2], "eos"
         shape = atom.AtomResponse if config.dialect == "atom" else Response
         response = shape(config, request, reply, on_gpu + on_host)
+        if request.logprobs is not None or request.echo or request.token_ids:
+            response.extended = Logprobs(config.dialect, settings, request, reply.tokens).added_to
         send = exchange.events if request.stream else lambda events: None
         if request.stream:
             exchange.open_stream()

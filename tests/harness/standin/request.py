@@ -28,9 +28,13 @@ class Request:
         self._check(body, config)
         self.model = body.get("model", config.name) if dialect == "sglang" else config.name
         self.text, self.tokens = self._prompt(body, dialect)
+        self.whole_text = "\n".join(map(text_of, body["messages"])) if chat else self.text
+        self._read_extras(body if dialect in ("vllm", "sglang") else {}, dialect)
         room = config.context - len(self.tokens)
         default = {"atom": atom.MAX_TOKENS, "transformers": 1024}.get(dialect, max(room, 1) if chat else 16)
         self.max_tokens = body.get("max_completion_tokens") or body.get("max_tokens") or default
+        if self.echo and body.get("max_tokens") == 0:
+            self.max_tokens = 0
         if self.max_tokens > room and dialect == "atom":
             raise RefusalError(400, atom.too_long(config, len(self.tokens), self.max_tokens))
         if self.max_tokens > room:
@@ -54,7 +58,25 @@ class Request:
         asked = (body.get("stream_options") or {}).get("include_usage")
         self.stream_usage = asked or dialect == "transformers"
         self.salt = None if dialect == "atom" else body.get("cache_salt")
-        self.tools = body.get("tools") if config.tools and body.get("tool_choice") != "none" else None
+        self.sampled = (body.get("temperature") or 0) > 0
+        choice = body.get("tool_choice")
+        offered = (body.get("tools") or []) if config.tools and choice != "none" else []
+        self.functions = [tool["function"] for tool in offered]
+        self.named_tool = choice["function"]["name"] if isinstance(choice, dict) else None
+        if self.named_tool and offered:
+            self.functions = [{each["name"]: each for each in self.functions}[self.named_tool]]
+
+    def _read_extras(self, body, dialect):
+        """The fields that ATOM drops without an error (c84f29756 protocol.py:98,146), and so never sees."""
+        self.echo = not self.chat and bool(body.get("echo"))
+        self.token_ids = not self.chat and bool(body.get("return_token_ids"))
+        self.logprobs = body.get("logprobs")
+        if self.chat:
+            self.logprobs = (body.get("top_logprobs") or 0) if self.logprobs else None
+        # With `logprobs: 0`, SGLang leaves the prompt's out.
+        self.scores_prompt = self.echo and (self.logprobs is not None if dialect == "vllm" else self.logprobs)
+        shape = body.get("response_format") or {}
+        self.schema = shape["json_schema"]["schema"] if shape.get("type") == "json_schema" else None
 
     def _check(self, body, config):
         dialect = config.dialect
@@ -66,7 +88,8 @@ class Request:
         if dialect not in ("sglang", "atom") and body.get("model", config.name) != config.name:
             status = 404 if dialect == "vllm" else 400
             raise RefusalError(status, f"The model `{body['model']}` does not exist.")
-        if dialect in ("vllm", "sglang") and body.get("max_tokens") == 0:
+        needs_a_token = dialect == "sglang" or (dialect == "vllm" and not body.get("echo"))
+        if needs_a_token and body.get("max_tokens") == 0:
             raise RefusalError(400, "max_tokens must be positive")
         if dialect == "vllm" and body.get("tools") and not config.tools:
             raise RefusalError(400, '"auto" tool choice requires --enable-auto-tool-choice and a parser')

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from itertools import pairwise
 
 
 class Response:
@@ -16,6 +17,7 @@ class Response:
             "model": request.model + "@main" * (self.dialect == "transformers"),
         }
         self.cut_off = False
+        self.extended = lambda choice, start, end: choice
         # vLLM gives the reason with the last tokens. So does SGLang, but not in a chat.
         merged = self.dialect == "vllm" or (self.dialect == "sglang" and not request.chat)
         self.reason_with_tokens = merged and reply.reason == "max_tokens" and bool(reply.tokens)
@@ -34,6 +36,7 @@ class Response:
             choice = {"message": {"role": "assistant", "content": None if parts else "", **parts}}
         else:
             choice = {"text": parts.get("content", "")}
+        choice = self.extended(choice, 0, len(self.reply.tokens))
         return self._event(choice, self._reason()) | {"usage": self.usage}
 
     def opening(self):
@@ -41,10 +44,12 @@ class Response:
 
     def tokens(self, start, end):
         last = self.reason_with_tokens and end == len(self.reply.tokens) and not self.cut_off
-        return [self._delta(self._parts(start, end), self._reason() if last else None)]
+        choice = self.extended(self._choice(self._parts(start, end)), start, end)
+        return [self._event(choice, self._reason() if last else None)]
 
     def closing(self):
-        events = [] if self.reason_with_tokens else [self._delta({}, self._reason())]
+        choice = self._choice({}) if self.reply.tokens else self.extended(self._choice({}), 0, 0)
+        events = [] if self.reason_with_tokens else [self._event(choice, self._reason())]
         if self.dialect == "transformers":
             return [events[0] | {"usage": self.usage}]
         if self.request.stream_usage:
@@ -57,25 +62,34 @@ class Response:
         thought, said = "".join(reply.tokens[start:split]), "".join(reply.tokens[split:end])
         parts = {self.reasoning_field: thought} if thought else {}
         if said and reply.tool:
-            call = {"index": 0, "function": {"arguments": said}}
-            if split == reply.thinking:
-                call |= {"id": "call_0", "type": "function"}
-                call["function"]["name"] = reply.tool
-            parts["tool_calls"] = [call]
+            parts["tool_calls"] = list(self._calls(split, end))
         elif said:
             parts["content"] = said
         return parts
 
+    def _calls(self, start, end):
+        for index, (first, last) in enumerate(pairwise(self.reply.call_bounds)):
+            if arguments := "".join(self.reply.tokens[max(first, start) : min(last, end)]):
+                call = {"index": index, "function": {"arguments": arguments}}
+                if start <= first:
+                    call |= {"id": f"call_{index}", "type": "function"}
+                    call["function"]["name"] = self.reply.tool
+                yield call
+
     def _reason(self):
         reason = self.reply.reason
+        # vLLM's chat serving.py keeps `tool_calls` for a call that the model chose to make.
+        if reason == "tool_calls" and self.request.named_tool and self.dialect == "vllm":
+            return "stop"
         if reason == "max_tokens":
             return "length"
         return reason if reason == "tool_calls" else "stop"
 
     def _delta(self, parts, reason=None):
-        return self._event(
-            {"delta": parts} if self.request.chat else {"text": parts.get("content", "")}, reason
-        )
+        return self._event(self._choice(parts), reason)
+
+    def _choice(self, parts):
+        return {"delta": parts} if self.request.chat else {"text": parts.get("content", "")}
 
     def _event(self, choice, reason):
         return self.envelope | {"choices": [{"index": 0, **choice, "finish_reason": reason}]}

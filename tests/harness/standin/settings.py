@@ -20,6 +20,9 @@ class Settings:
     truncate: float = 0
     empty: float = 0
     seed: int = 0
+    slip: float = 0
+    logprob_noise: float = 0
+    logprob_shift: float = 0
     reasoning: str = ""
     accept: float = 0
     block_size: int = 0

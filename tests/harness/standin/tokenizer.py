@@ -7,6 +7,7 @@ from functools import lru_cache
 BOS, TURN_START, TURN_END = 1, 2, 3
 VOCABULARY = 32000
 _PIECE = re.compile(r" ?[A-Za-z]{1,6}| ?[0-9]{1,3}| ?[^\sA-Za-z0-9]|\s")
+_SEEN = {}
 
 
 def pieces(text):
@@ -15,15 +16,15 @@ def pieces(text):
 
 
 def encode(text):
-    return [BOS, *map(_token, pieces(text))]
+    return [BOS, *map(token_of, pieces(text))]
 
 
 def encode_chat(messages):
     tokens = [BOS]
     for message in messages:
         turn = f"{message['role']}\n{text_of(message)}"
-        tokens += [TURN_START, *map(_token, pieces(turn)), TURN_END]
-    return [*tokens, TURN_START, *map(_token, pieces("assistant\n"))]
+        tokens += [TURN_START, *map(token_of, pieces(turn)), TURN_END]
+    return [*tokens, TURN_START, *map(token_of, pieces("assistant\n"))]
 
 
 def text_of(message):
@@ -32,5 +33,12 @@ def text_of(message):
 
 
 @lru_cache(maxsize=1 << 16)
-def _token(piece):
-    return 10 + zlib.crc32(piece.encode(errors="replace")) % (VOCABULARY - 10)
+def token_of(piece):
+    token = 10 + zlib.crc32(piece.encode(errors="replace")) % (VOCABULARY - 10)
+    _SEEN.setdefault(token, piece)
+    return token
+
+
+def piece_of(token):
+    """Ids are hashes, so this is the first piece that was given the id, if any was."""
+    return _SEEN.get(token, f"<{token}>")
