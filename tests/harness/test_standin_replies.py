@@ -6,8 +6,8 @@ from collections import defaultdict
 
 import jsonschema
 import pytest
-import requests
 
+from support.asking import choice, choices, post, user
 from support.data import shared_data
 from support.standin import serve
 
@@ -29,24 +29,6 @@ TRIP = {
     "required": ["city", "unit", "notes", "stops"],
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": TRIP}} for name in ("plan", "book")]
-
-
-def post(server, **body):
-    route = "chat/completions" if "messages" in body else "completions"
-    return requests.post(f"{server.url}/v1/{route}", json=body, timeout=60)
-
-
-def choice(server, **body):
-    return post(server, **body).json()["choices"][0]
-
-
-def choices(server, **body):
-    frames = post(server, stream=True, **body).text.split("\n\n")[:-2]
-    return [each for frame in frames for each in json.loads(frame[6:]).get("choices", [])]
-
-
-def user(*texts):
-    return [{"role": "user", "content": text} for text in texts]
 
 
 def test_a_door_code_is_given_only_when_the_prompt_ends_by_asking_for_it():

@@ -18,7 +18,7 @@ Each setting is a variable, STANDIN_<NAME>:
     START_S          time to load (0); meanwhile only SGLang's port is open
     ANSWERS          a jsonl file of `question` and `solution` (or `answer`) to replay;
                      only a max_tokens under 256 cuts them
-    WRONG            share of questions answered wrong
+    WRONG            share of recorded questions and sums answered wrong
     TRUNCATE         share of questions on which it rambles up to max_tokens
     EMPTY            share of questions answered with nothing
     SEED             picks which questions those are; 17 + 25 is one only at a share of 1

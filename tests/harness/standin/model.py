@@ -87,8 +87,7 @@ class Model:
         """The question and its answer, where the prompt ends by asking for a code that it holds."""
         if not CODE_QUESTION.search(request.text[-200:]) or not (codes := CODE.findall(request.whole_text)):
             return None
-        wrong = missed or self._among(codes[-1], "wrong")
-        return codes[-1], codes[-1].translate(OTHER_DIGITS) if wrong else codes[-1]
+        return codes[-1], codes[-1].translate(OTHER_DIGITS) if missed else codes[-1]
 
     def _answer(self, text, corrupt):
         """The prompt's last question and its answer, or two Nones."""
