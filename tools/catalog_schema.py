@@ -99,6 +99,8 @@ def _shape(shape: Shape, known: dict[str, Schema], name: str = "") -> Schema:
         if shape.__name__ not in known:
             known[shape.__name__] = _spec(shape, known)
         reference = {"$ref": f"#/$defs/{shape.__name__}"}
+        if shape.takes_all:
+            return _any_of(reference, {"const": "all"})
         return _any_of(reference, _field(shape, shape.lone_field, known)) if shape.lone_field else reference
     if is_tuple(shape):
         item = _shape(get_args(shape)[0], known)

@@ -113,7 +113,7 @@ def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
         return f"it is {outcome.verdict}, so it has no measurement to trust"
     if not (gate := gate_of_kind(outcome.kind)) and outcome.kind != OWN:
         return f"its kind, {outcome.kind}, is unknown to this servegate"
-    if not (gate and gate.baseline_type):
+    if not (gate and gate.baseline_type) or (outcome.measurement and not outcome.measurement.has_baseline):
         return _NO_BASELINE
     if outcome.measurement and outcome.measurement.partial:
         return "it stopped early"

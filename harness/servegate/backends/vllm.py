@@ -22,7 +22,7 @@ _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 
 
 class Vllm(Engine):
-    dialect = Dialect(exact_length=show_every_token, flush="/reset_prefix_cache")
+    dialect = Dialect(exact_length=show_every_token, flush="/reset_prefix_cache", enforces_schemas=True)
     argparse = True
     loaders = Loaders(
         config=("vllm.transformers_utils.config.get_config",),

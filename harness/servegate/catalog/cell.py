@@ -14,6 +14,7 @@ from servegate.errors import InputError
 if TYPE_CHECKING:
     from servegate.gates.accuracy.spec import AccuracyTask
     from servegate.gates.perf.spec import FixedLength
+    from servegate.gates.probes.spec import Probes
     from servegate.gates.traces.spec import Traces
 
 ATTACHED = "attached"
@@ -163,6 +164,7 @@ class Cell(Spec, extra="allow"):
     if TYPE_CHECKING:
         accuracy: dict[str, AccuracyTask] = Field(default_factory=dict)
         perf: dict[str, FixedLength | Traces] = Field(default_factory=dict)
+        probes: Probes | None = None
         quick_check: bool = False
         """Try the API for a few seconds before anything long."""
 

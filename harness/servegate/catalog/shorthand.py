@@ -18,6 +18,7 @@ _EXAMPLES = {
     "args": "{--max-num-seqs: 128}, or a command line",
     "env": "{NAME: value}",
     "accuracy": "{gsm8k: {threshold: 0.9}}",
+    "probes": "{length: {}, cache: {}}, or all",
     "model": "{name: mine, repo: org/model}",
 }
 
@@ -32,7 +33,8 @@ def expand_shorthand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
         return List(node.place, tuple(_folded(item, name) for item in node.items))
     if isinstance(node, Map) and is_spec(shape):
         known = fields(shape)
-        items = {k: expand_shorthand(v, known[k], k) if k in known else v for k, v in node.items.items()}
+        expand = _test if shape.takes_all else expand_shorthand
+        items = {k: expand(v, known[k], k) if k in known else v for k, v in node.items.items()}
         return Map(node.place, items)
     if isinstance(node, Map) and is_dict(shape):
         return Map(node.place, {k: _entry(k, v, get_args(shape)[1], name) for k, v in node.items.items()})
@@ -49,6 +51,13 @@ def _misfit(node: Node, shape: Shape, name: str) -> Node:
 
 def _is_blank(node: Node) -> bool:
     return isinstance(node, Scalar) and node.plain and not node.text
+
+
+def _test(node: Node, shape: Shape, name: str) -> Node:
+    """One that is named must not be dropped as null, nor taken for a switch."""
+    if isinstance(node, Scalar) and is_spec(choose(shape, node)) and (_is_blank(node) or not is_null(node)):
+        return ErrorNode(node.place, "write {} for the defaults, a map of settings, or null to remove it")
+    return expand_shorthand(node, shape, name)
 
 
 def _entry(key: str, node: Node, shape: Shape, parent: str) -> Node:
@@ -70,7 +79,8 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
     if _is_blank(node) and not (is_spec(shape) or is_dict(shape) or is_tuple(shape)):
         return ErrorNode(node.place, "has no value; write one, or null to remove it")
     if _is_blank(node) and is_spec(shape) and name in gate_keys():
-        return ErrorNode(node.place, "has no value; write {} for the defaults, or null to remove it")
+        wanted = "all" if shape.takes_all else "{} for the defaults"
+        return ErrorNode(node.place, f"has no value; write {wanted}, or null to remove it")
     if is_null(node):
         return node
     try:
@@ -82,6 +92,8 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
         return ErrorNode(node.place, str(error))
     if is_tuple(shape):
         return List(node.place, (_folded(node, name),))
+    if is_spec(shape) and shape.takes_all and node.text.lower() == "all":
+        return _node({key: {} for key in fields(shape) if key != "source"}, node.place)
     if is_spec(shape) and shape.lone_field:
         return Map(node.place, {shape.lone_field: node})
     return _misfit(_folded(node, name), shape, name)

@@ -44,6 +44,8 @@ class Spec(BaseModel):
 
     lone_field: ClassVar[str | None] = None
     """The field that a lone value stands for, as in `gpus: 8`."""
+    takes_all: ClassVar[bool] = False
+    """Its fields are tests, and `all` stands for each of them with its defaults."""
     name_field: ClassVar[str | None] = None
     """The field that defaults to the key under which this one is written."""
     told_by: ClassVar[str | None] = None

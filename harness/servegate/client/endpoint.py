@@ -23,7 +23,7 @@ def show_every_token(_tokens: int) -> dict[str, JsonValue]:
 
 @dataclass(frozen=True)
 class Dialect:
-    """How an engine's API departs from OpenAI's. The defaults are vLLM's."""
+    """How an engine's API departs from OpenAI's. The defaults suit vLLM."""
 
     token_ids: bool = True
     """A completion's prompt may be a list of token ids."""
@@ -41,6 +41,8 @@ class Dialect:
     """It may run past a stop string that it spelt in other tokens. None where the engine is unknown."""
     named_by_path: bool = False
     """The served name is the repo or the folder, whichever the engine was started with."""
+    enforces_schemas: bool = False
+    """It holds any model to the schema of a `response_format`, and of a tool that `tool_choice` names."""
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,8 @@ class Reply:
     """Places in `text` at which a chunk ended, and so a token."""
     past_stop: str | None = None
     """What came after the stop string, where `cut` found one."""
+    document: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The whole JSON of a reply that was not streamed."""
 
     def cut(self, stops: Iterable[str], *, keep: bool = False) -> None:
         """End the text at its first stop string, or with it, whether or not the server did."""
@@ -132,6 +134,8 @@ class ReplyReader:
             event = json.loads(_decode(payload))
             if is_error(event):
                 raise RequestError("an error under HTTP 200", status=_code(event), evidence=_decode(payload))
+            if not self._reply.streamed:
+                self._reply.document = event
             if usage := event.get("usage"):
                 self._reply.prompt_tokens = _count(usage.get("prompt_tokens"))
                 self._reply.completion_tokens = _count(usage.get("completion_tokens"))

@@ -16,7 +16,7 @@ from servegate.client.reply import TOKEN, Reply, RequestError, goes_on
 _WORD = re.compile(r" ?\w+")
 _WORDS = 3
 _OPENINGS = 8
-_COUNTING = "Go on counting: one, two, three, four,"
+COUNTING = "Go on counting: one, two, three, four,"
 _SHORT_TOKENS = 24
 _THINKING_TOKENS = 1024
 """Room to think first, and then to count."""
@@ -65,12 +65,12 @@ def try_stop_strings(client: PromptClient) -> StopResult:
     """One stop string that ends the reply is proof, since an engine may miss others by their tokens."""
     result = StopResult(None)
     room = _SHORT_TOKENS
-    reply = client.complete(_COUNTING)
-    if reply.reasoning and not _candidates(_COUNTING, reply):
+    reply = client.complete(COUNTING)
+    if reply.reasoning and not _candidates(COUNTING, reply):
         room = client.endpoint.reply_budget(_THINKING_TOKENS)
-        reply = client.complete(_COUNTING, max_tokens=room)
-    for stop, end in _candidates(_COUNTING, reply).items():
-        text = client.complete(_COUNTING, stop=[stop], max_tokens=room).text
+        reply = client.complete(COUNTING, max_tokens=room)
+    for stop, end in _candidates(COUNTING, reply).items():
+        text = client.complete(COUNTING, stop=[stop], max_tokens=room).text
         _, found, rest = text.partition(stop)
         if not goes_on(text[end:]) or (found and not goes_on(rest)):
             return StopResult(True)

@@ -207,6 +207,10 @@ class Gate(ABC, Generic[M]):
     def judge(self, measured: M, checks: Collection[str]) -> Judgement:
         """By these checks alone, and by whatever decides if the measurement can be trusted at all."""
 
+    def so_far(self) -> M | None:
+        """What `measure` had found when it ended, to keep where it raised."""
+        return None
+
     def lacking_limit(self) -> str | None:
         """The key to set, if nothing but a baseline could fail the case. For `--cell-require-gate`."""
         return None
@@ -231,6 +235,11 @@ class Gate(ABC, Generic[M]):
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterable[str]:
         """Lines for `servegate plan`."""
         return (f"{cls.kind:<8} {case.test}" for case in cases)
+
+    @classmethod
+    def properties(cls, outcome: Outcome) -> Mapping[str, str]:
+        """Junit properties that are text. `summary` may show them as it does figures."""
+        return {}
 
     @classmethod
     def check_inputs(cls, cell: Cell, case: Case, options: Options | None) -> str | None:

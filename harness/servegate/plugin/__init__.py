@@ -18,6 +18,7 @@ _CONFIGURED = pytest.StashKey[bool]()
 _MARKERS = {
     "accuracy": "an accuracy task of a cell",
     "perf": "a perf point of a cell",
+    "probes": "a probe of a cell",
     "agentic": "a replay of agent traces; its cell runs only when this marker is named too",
     **dict.fromkeys(("vllm", "sglang", "atom", "transformers", "custom"), "cells on this backend"),
 }

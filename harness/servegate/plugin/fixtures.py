@@ -56,5 +56,6 @@ def _outcome_fixture(name: str, doc: str) -> object:
 accuracy_task = _outcome_fixture("accuracy_task", "One of the cell's accuracy tasks, measured and judged.")
 perf_point = _outcome_fixture("perf_point", "One of the cell's perf points, measured and judged.")
 offload_proof = _outcome_fixture("offload_proof", "Whether the cell's host tier served evicted prompts.")
+probe_outcome = _outcome_fixture("probe_outcome", "One of the cell's probes, measured and judged.")
 quick_check_outcome = _outcome_fixture("quick_check_outcome", "For a cell that has only a quick check.")
 gate_outcome = _outcome_fixture("gate_outcome", "A case of a gate that another package adds.")

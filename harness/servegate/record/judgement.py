@@ -78,5 +78,7 @@ class Judgement(Record):
     paired: Paired | None = None
     notes: list[str] = []
     samples: list[Sample] = []
+    evidence: list[str] = []
+    """Lines that are shown with a failure."""
     shortened: bool = False
     """It asked fewer questions than its threshold was set for."""

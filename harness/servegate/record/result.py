@@ -21,6 +21,7 @@ OWN = "custom"
 if TYPE_CHECKING:
     from servegate.gates.accuracy.measurement import Accuracy
     from servegate.gates.offload.proof import OffloadProof
+    from servegate.gates.probes.measurement import Probe
     from servegate.gates.workloads.measurement import Perf
 
 
@@ -113,6 +114,11 @@ class Measurement(Record):
         """It ended early, and so makes no baseline."""
         return False
 
+    @property
+    def has_baseline(self) -> bool:
+        """False where only its gate's other tests have one."""
+        return True
+
     def figures(self) -> Mapping[str, float | None]:
         """For junit, the reports and the baseline. By default, each field that is a number."""
         return {name: value for name, value in self if type(value) in (int, float)}
@@ -156,6 +162,7 @@ class Outcome(Record):
         accuracy: Accuracy | None = None
         perf: Perf | None = None
         offload: OffloadProof | None = None
+        probes: Probe | None = None
 
     @model_validator(mode="after")
     def _with_measurements(self) -> Self:

@@ -9,6 +9,8 @@ from servegate.record import Record
 
 NO_GATE = "no_gate"
 """The signature of a test that `--cell-require-gate` turned down."""
+NOT_APPLICABLE = "not_applicable"
+"""The signature of a test that is skipped on any node, and so under `--cell-strict` too."""
 OWN_TEST = "own_test"
 """The signature of an exception in a user's own test, which keeps pytest's account of it."""
 

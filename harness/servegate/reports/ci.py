@@ -109,7 +109,7 @@ def _sections(rows: list[Row]) -> Iterator[_Section]:
 
 
 def _table_row(row: Row, templates: Iterable[str]) -> str:
-    figures = [phrases.filled(template, row) for template in templates]
+    figures = [phrases.filled(template, row, markdown) for template in templates]
     gate = "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.details(row)])
     verdict = f"❌ **{row.verdict}**" if row.red else row.verdict.value
     marks = "".join(f"<br>*{markdown(mark, 40)}*" for mark in row.items("marks"))

@@ -51,6 +51,7 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
     if judgement and not fault:
         others = [each.text for each in judgement.checks if each.verdict.red and each.text != outcome.cause]
         yield from (("also", text) for text in others[:CHECKS])
+        yield from (("" if at else "evidence", line) for at, line in enumerate(judgement.evidence))
     yield "advice", outcome.advice
     for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):
         yield "" if at else "log", f"| {line}"

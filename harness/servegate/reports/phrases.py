@@ -1,7 +1,7 @@
 """A row's figures in words, shared by the terminal and the summary."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from servegate import registry
 from servegate.gates.base import Summary
@@ -32,8 +32,13 @@ def _summaries(row: Row) -> list[Summary]:
     return [gate.summary for gate in registry.gates().values() if row["kind"] in (gate.kind, "")]
 
 
-def filled(template: str, row: Row) -> str:
-    return _FIELD.sub(lambda field: shown(row, field[1]), template)
+def filled(template: str, row: Row, escape: Callable[[str], str] = str) -> str:
+    """`escape` is for the fields that are text, and no figures."""
+
+    def fill(name: str) -> str:
+        return escape(row[name]) if row[name] and row.figure(name) is None else shown(row, name)
+
+    return _FIELD.sub(lambda field: fill(field[1]), template)
 
 
 def measurements(row: Row) -> Iterator[str]:

@@ -12,7 +12,7 @@ from servegate.gates.baseline import finite
 from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Verdict
-from servegate.registry import gates
+from servegate.registry import gate_of_kind, gates
 from servegate.reports.failure import other_culprit
 from servegate.text import printable, shown
 
@@ -34,7 +34,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "model": result.model,
         "backend": result.backend,
         "cause": outcome.cause,
-        "evidence": fault.evidence if fault else "",
+        "evidence": fault.evidence if fault else "; ".join(judgement.evidence if judgement else ()),
         "advice": outcome.advice,
         "whose": other_culprit(outcome),
         "quick_check": "passed" if result.quick_check_passed else "",
@@ -43,6 +43,8 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "started": result.started.isoformat(),
         "artifacts": shown(folder) if folder else "",
     }
+    if gate := gate_of_kind(outcome.kind):
+        texts |= {name: text for name, text in gate.properties(outcome).items() if name not in texts}
     if stop := result.shutdown:
         texts |= {"shutdown": stop.verdict.value, "shutdown_cause": stop.cause}
         texts |= {"shutdown_evidence": stop.evidence, "shutdown_advice": stop.advice}

@@ -84,6 +84,8 @@ class GateRunner:
                 raise fault_error(Verdict.INVALID, f"a request failed: {error}", evidence=evidence) from None
             finally:
                 outcome.activity = None if gate.at_start else service.watch.activity()
+                if so_far := gate.so_far():
+                    setattr(outcome, gate.kind, so_far)
                 gate.close()
         if gate.measurement_type:
             setattr(outcome, gate.kind, _returned(gate, "measure", measured, gate.measurement_type))

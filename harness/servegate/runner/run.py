@@ -16,7 +16,7 @@ from servegate.node.preflight import detect, fit
 from servegate.progress import Display, Status
 from servegate.record.result import Outcome
 from servegate.record.store import KEPT_INPUTS
-from servegate.record.verdict import OWN_TEST, Fault, FaultError, Verdict
+from servegate.record.verdict import NOT_APPLICABLE, OWN_TEST, Fault, FaultError, Verdict
 from servegate.runner import faults
 from servegate.runner.deployment import Deployment
 from servegate.runner.gate_runner import GateRunner
@@ -167,8 +167,9 @@ class CellRun:
         elif faults.is_known(outcome, self._known):
             outcome.verdict = Verdict.KNOWN_FAILURE
         elif outcome.verdict is Verdict.SKIPPED and outcome.fault and self._options.strict:
-            outcome.verdict = Verdict.NODE
-            outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
+            if outcome.fault.signature != NOT_APPLICABLE:
+                outcome.verdict = Verdict.NODE
+                outcome.fault = outcome.fault.model_copy(update={"verdict": Verdict.NODE})
         elif self._options.require_gate and outcome.verdict is Verdict.PASSED and outcome.judgement:
             outcome.fault = faults.unjudged(outcome.judgement)
             outcome.verdict = outcome.fault.verdict if outcome.fault else outcome.verdict

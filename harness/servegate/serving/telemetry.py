@@ -114,6 +114,11 @@ class Observation:
         if fault := self._watchdog.fault:
             raise FaultError(fault)
 
+    def settle(self) -> None:
+        """After a request has failed: `check`, once it is known whether the server is dying."""
+        self._watchdog.settle()
+        self.check()
+
     def progress(self, text: str) -> None:
         self._progress(text)
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from servegate.gates.accuracy.loops import loop_in
+from servegate.gates.loops import loop_in
 
 from support.data import shared_data
 

@@ -1,8 +1,4 @@
-"""Streams an evaluation's requests. The first one that fails ends them all. Worker only.
-
-It shares `Client`'s request and reader, but not its transport: a thread for each request cannot keep up
-with a few hundred streams.
-"""
+"""Streams an evaluation's requests. The first one that fails ends them all. Worker only."""
 
 import asyncio
 import re
@@ -12,10 +8,10 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from servegate.client.client import Body, route, streamed
+from servegate.client.client import Body, streamed
 from servegate.client.endpoint import Endpoint
-from servegate.client.reply import KEY_ADVICE, Reply, ReplyReader, RequestError
-from servegate.client.tls import tls_context
+from servegate.client.reply import KEY_ADVICE, Reply, RequestError
+from servegate.client.streams import complete, open_session
 from servegate.gates.accuracy.measurement import LmEvalJob
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
@@ -46,15 +42,8 @@ class EvalClient:
             raise group.exceptions[0] from None
 
     async def _send_all(self, bodies: Sequence[Body]) -> None:
-        tls = tls_context() if self.endpoint.url.lower().startswith("https:") else True
-        session = aiohttp.ClientSession(
-            # A fresh connection for each request cannot be stale, so nothing ever needs a second try.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls),
-            headers=self.endpoint.headers,
-            timeout=aiohttp.ClientTimeout(),
-        )
         waiting = enumerate(bodies)
-        async with session, asyncio.TaskGroup() as group:
+        async with open_session(self.endpoint) as session, asyncio.TaskGroup() as group:
             for _ in range(min(self.job.spec.concurrency, len(bodies))):
                 group.create_task(self._run_slot(session, waiting))
 
@@ -63,11 +52,9 @@ class EvalClient:
         for index, body in waiting:
             try:
                 async with asyncio.timeout(timeout):
-                    reply = await self._complete(session, body)
+                    reply = await complete(session, self.endpoint, streamed(body, self.endpoint), self._beat)
             except RequestError as error:
                 raise self._failed(index, error) from None
-            except aiohttp.ClientError as error:
-                raise self._failed(index, RequestError.broken(error)) from None
             except TimeoutError:
                 cause = f"question {index} got no whole answer within {timeout:g} s"
                 advice = f"Raise accuracy.{self.job.name}.timeout, or lower its concurrency."
@@ -76,17 +63,10 @@ class EvalClient:
             _cut_at_stop(reply, body)
             self.answered(index, reply)
 
-    async def _complete(self, session: aiohttp.ClientSession, body: Body) -> Reply:
-        url = self.endpoint.url + route(body)
-        async with session.post(url, json=streamed(body, self.endpoint), allow_redirects=False) as response:
-            reader = ReplyReader(response.status)
-            async for data in response.content.iter_any():
-                if reader.feed(data) and time.monotonic() - self._last_beat > _BEAT_SECONDS:
-                    self._last_beat = time.monotonic()
-                    self.beat()
-                if reader.done:
-                    break
-            return reader.finish()
+    def _beat(self) -> None:
+        if time.monotonic() - self._last_beat > _BEAT_SECONDS:
+            self._last_beat = time.monotonic()
+            self.beat()
 
     def _failed(self, index: int, error: RequestError) -> FaultError:
         evidence = self.endpoint.excerpt(error.evidence)

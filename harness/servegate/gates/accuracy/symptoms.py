@@ -8,9 +8,9 @@ from enum import StrEnum
 
 from servegate.client.reply import goes_on
 from servegate.gates.accuracy.baseline import ENDING, ending
-from servegate.gates.accuracy.loops import loop_in
 from servegate.gates.accuracy.measurement import Accuracy, Answer
 from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.loops import loop_in
 from servegate.record.judgement import Sample
 
 _BLANK_TOKENS = 8

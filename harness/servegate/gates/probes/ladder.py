@@ -1,0 +1,191 @@
+"""Holds conditions against their controls, and asks more only where the answers so far leave a doubt."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from math import comb
+
+from servegate.client.client import Body
+from servegate.client.reply import RequestError
+from servegate.gates.probes.measurement import Step
+
+ALPHA = 0.0005
+"""For each comparison. benchmarks/probes.py shows what it adds up to over a run."""
+_CONTROL_HOLDS = 0.8
+_SUSPECT = 0.1
+"""A condition with no more than this share wrong is asked no further."""
+
+
+class Grade(Enum):
+    RIGHT = auto()
+    WRONG = auto()
+    WEAK = auto()
+    """Wrong in a way that a model may be on a sound server. It counts only beside the same question."""
+    VOID = auto()
+    """It shows nothing, as when a reasoning model ran out of tokens."""
+    LEAK = auto()
+    """It holds another request's text, which no chance explains."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One question, graded."""
+
+    grade: Grade
+    request: Body
+    said: str
+    remark: str = ""
+    """What was expected, or what is wrong."""
+    error: RequestError | None = None
+    earlier: Body | None = None
+    """What has to be sent first."""
+
+
+@dataclass(eq=False)
+class Condition:
+    """A way to ask. Each call of `ask` gives a batch of new trials, up to `batches` times."""
+
+    label: str
+    ask: Callable[[], Sequence[Trial]]
+    batches: int
+    lenient: bool = False
+    """Its control is an easier question, so `WEAK` does not count against it."""
+    trials: list[Trial] = field(default_factory=list)
+    asked: int = 0
+    """Batches so far."""
+    held: bool | None = None
+
+    def graded(self, *grades: Grade) -> list[Trial]:
+        return [trial for trial in self.trials if trial.grade in grades]
+
+    def counts(self, *, lenient: bool = False) -> tuple[int, int]:
+        """How many were wrong, and of how many."""
+        wrong = len(self.graded(Grade.WRONG, Grade.LEAK, *[Grade.WEAK] * (not lenient)))
+        return wrong, wrong + len(self.graded(Grade.RIGHT))
+
+    def step(self) -> Step:
+        state = "untold" if self.held is None else "held" if self.held else "failed"
+        wrong, asked = self.counts()
+        return Step(label=self.label, right=asked - wrong, asked=asked, state=state)
+
+
+@dataclass
+class Failure:
+    condition: Condition
+    control: Condition
+    trigger: str
+
+
+def chance(condition: tuple[int, int], control: tuple[int, int]) -> float:
+    """Fisher's exact test, one-sided: that the condition gets so many of the wrong answers by luck."""
+    (wrong, asked), (others, rest) = condition, control
+    ways = (comb(asked, n) * comb(rest, wrong + others - n) for n in range(wrong, wrong + others + 1))
+    return sum(ways) / comb(asked + rest, wrong + others)
+
+
+@dataclass
+class Ladder:
+    """One probe's conditions in the order in which they were asked, and what became of them."""
+
+    progress: Callable[[str], None] = lambda _: None
+    conditions: list[Condition] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    """The first is the one that is reported."""
+    notes: list[str] = field(default_factory=list)
+    untold: str | None = None
+    current: Condition | None = None
+
+    def holds(self, control: Condition) -> bool:
+        """Whether the model can do this at all. A near miss gets a second batch."""
+        if not control.asked:
+            self._take(control)
+        wrong, asked = control.counts()
+        if 1 - _CONTROL_HOLDS < wrong / max(asked, 1) <= 0.5 and control.asked < min(control.batches, 2):
+            self._take(control)
+            wrong, asked = control.counts()
+        if control.graded(Grade.LEAK):
+            self._fail(control, control, control.label)
+            return False
+        holds = 2 * asked >= len(control.trials) and asked - wrong >= _CONTROL_HOLDS * asked > 0
+        if control.held is not False:
+            control.held = holds or None
+        return holds
+
+    def require(self, control: Condition) -> bool:
+        """As `holds`, for a control without which the probe can tell nothing."""
+        if self.holds(control):
+            return True
+        if all(errors := [trial.error for trial in control.trials]) and errors[0]:
+            raise errors[0]
+        self.cannot_tell(control)
+        return False
+
+    def cannot_tell(self, control: Condition) -> None:
+        step, bad = control.step(), control.graded(Grade.WRONG, Grade.WEAK, Grade.VOID)
+        example = f", as with {bad[0].said[:60]!r} ({bad[0].remark})" if bad else ""
+        right = f"{step.right} of {len(control.trials)} right"
+        self.untold = self.untold or f"its control ({control.label}) does not hold: {right}{example}"
+
+    def fails(self, condition: Condition, control: Condition, trigger: str | None = None) -> bool:
+        """Whether the condition does worse than the control, by more than chance allows."""
+        if not condition.asked:
+            self._take(condition)
+        while not condition.graded(Grade.LEAK):
+            own = condition.counts(lenient=condition.lenient)
+            if own[0] and not control.asked:
+                self.holds(control)
+            wrong, asked = control.counts()
+            if chance(own, (wrong, asked)) < ALPHA:
+                break
+            at_best = asked + (control.batches - control.asked) * len(control.trials) // max(control.asked, 1)
+            if chance(own, (wrong, at_best)) < ALPHA:
+                if self._breaks(control):
+                    break
+            elif condition.asked < condition.batches and own[0] > _SUSPECT * own[1]:
+                self._take(condition)
+            else:
+                self._pass(condition, *own)
+                return False
+        self._fail(condition, control, trigger or condition.label)
+        return True
+
+    def narrow(
+        self, good: int, bad: int, rung: Callable[[int], Condition], control: Condition, rounds: int
+    ) -> None:
+        """Halve the gap between a size that holds and one that fails. The least that fails is reported."""
+        for _ in range(rounds):
+            if (middle := (good + bad) // 2) == good:
+                return
+            if self.fails(rung(middle), control):
+                bad, self.failures[:] = middle, self.failures[-1:]
+            else:
+                good = middle
+
+    def _take(self, condition: Condition) -> None:
+        if condition not in self.conditions:
+            self.conditions.append(condition)
+        self.current = condition
+        self.progress(condition.label)
+        condition.trials += condition.ask()
+        condition.asked += 1
+
+    def _breaks(self, control: Condition) -> bool:
+        """Ask the control again. A server that the condition has broken must not excuse that condition."""
+        size, (wrong, asked) = len(control.trials), control.counts()
+        self._take(control)
+        now_wrong, now_asked = control.counts()
+        if broken := chance((now_wrong - wrong, now_asked - asked), (wrong, asked)) < ALPHA:
+            del control.trials[size:]
+        return broken
+
+    def _pass(self, condition: Condition, wrong: int, asked: int) -> None:
+        condition.held = 2 * asked >= len(condition.trials) > 0 or None
+        if wrong > max(_SUSPECT * asked, 1):
+            condition.held = None
+            doubt = f"{wrong} of {asked} were wrong at {condition.label}, which chance may yet explain"
+            self.untold = self.untold or doubt
+
+    def _fail(self, condition: Condition, control: Condition, trigger: str) -> None:
+        if condition.held is not False:
+            self.failures.append(Failure(condition, control, trigger))
+        condition.held = False

@@ -1,0 +1,130 @@
+"""The probes that ask for a hidden code: by length, by concurrency, and from the prefix cache."""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+
+from servegate.gates.probes.codes import SHORT, Codes, Question
+from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
+from servegate.gates.probes.plan import CACHE_PROMPTS, CONTROL, DEPTHS, lengths, requests_at
+from servegate.text import percent
+
+_BATCHES = 8
+_LINGER = (4, 24)
+_LEAST_HITS = 0.1
+"""Of the cache probe's tokens, of which two thirds can hit."""
+_PREFILL = (SHORT, 3 * SHORT)
+
+
+def probe_length(ladder: Ladder, codes: Codes, longest: int) -> None:
+    def rung(tokens: int) -> Condition:
+        def ask() -> list[Trial]:
+            # Where only some depths fail, more questions at the others would hide that.
+            missed = [
+                depth for depth, trial in zip(DEPTHS, own.trials, strict=False) if trial.grade is Grade.WRONG
+            ]
+            return codes.ask(
+                [codes.question(tokens, at) for at in islice(cycle(missed or DEPTHS), len(DEPTHS))]
+            )
+
+        own = Condition(str(tokens), ask, _BATCHES)
+        return own
+
+    control = codes.short("short", CONTROL, _BATCHES)
+    if ladder.require(control):
+        again = codes.short("short again", CONTROL // 2, _BATCHES)
+        _climb(ladder, control, again, SHORT, lengths(longest), rung, "after {} tokens")
+
+
+def probe_concurrency(ladder: Ladder, codes: Codes, levels: Sequence[int]) -> None:
+    def rung(streams: int) -> Condition:
+        def question() -> Question:
+            # Replies of different lengths end apart, and long ones last until the batch is full.
+            return codes.question(random.randint(*_PREFILL), linger=random.randint(*_LINGER) + streams // 8)
+
+        return Condition(
+            str(streams),
+            lambda: codes.ask([question() for _ in range(requests_at(streams))], streams),
+            _BATCHES,
+        )
+
+    alone = rung(1)
+    if ladder.holds(alone):
+        again = codes.short("alone again", CONTROL // 2, _BATCHES)
+        _climb(ladder, alone, again, 1, levels, rung, "after concurrency {}")
+        return
+    # A model that answers in a batch is not too weak to answer alone.
+    batched = (each for each in map(rung, [n for n in levels if n <= CONTROL]) if ladder.holds(each))
+    if not ((control := next(batched, None)) and ladder.fails(alone, control)):
+        ladder.require(alone)
+
+
+def _climb(
+    ladder: Ladder,
+    control: Condition,
+    again: Condition,
+    good: int,
+    sizes: Sequence[int],
+    rung: Callable[[int], Condition],
+    lasting: str,
+) -> None:
+    """Up to the first size that fails. Then the control once more, as the damage may last."""
+    bad = None
+    for size in sizes:
+        if ladder.fails(condition := rung(size), control):
+            bad = size
+            break
+        if all(trial.error for trial in condition.trials):
+            refusal = f"the server turned down {size}: {condition.trials[0].said[:200]}"
+            ladder.notes.append(f"The ladder ends early, as {refusal}")
+            ladder.untold = ladder.untold or (refusal if size == sizes[0] else None)
+            break
+        if condition.held is None:
+            ladder.untold = ladder.untold or f"at {size}, too few replies came to an answer"
+        good = size
+    if ladder.fails(again, control, lasting.format(bad or good)):
+        ladder.notes.append("The server stayed broken: it now fails the questions that it answered at first.")
+    elif bad:
+        ladder.narrow(good, bad, rung, control, rounds=3)
+
+
+def probe_cache(ladder: Ladder, codes: Codes, tokens: int) -> None:
+    batches: list[list[list[Trial]]] = []
+
+    def fresh() -> list[Question]:
+        return [codes.question(tokens, at) for at in islice(cycle(DEPTHS), CACHE_PROMPTS)]
+
+    def turns(question: Question) -> list[Trial]:
+        """One right after the other, before a small pool can drop the prompt."""
+        ladder.current = cold
+        trials = codes.ask([question])
+        said = trials[0].said if trials[0].grade is Grade.RIGHT else None
+        for condition, later in ((hit, question), (extended, codes.extended(question, said))):
+            ladder.current = condition
+            trials += codes.ask([replace(later, earlier=question.body)])
+        return trials
+
+    def turn(label: str, index: int) -> Condition:
+        def ask() -> list[Trial]:
+            if own.asked == len(batches):
+                batches.append([turns(question) for question in fresh()])
+            return [trials[index] for trials in batches[own.asked]]
+
+        own = Condition(label, ask, _BATCHES // 2)
+        return own
+
+    cold, hit, extended = turn("cold", 0), turn("cache hit", 1), turn("extended turn", 2)
+    both_cold = Condition(
+        "both turns cold", lambda: codes.ask([*map(codes.extended, fresh())]), _BATCHES // 2
+    )
+    watch = codes.sender.service.watch
+    with watch.measuring():
+        if not ladder.require(cold):
+            return
+    ladder.fails(hit, cold)
+    ladder.fails(extended, both_cold)
+    if (rate := watch.activity().counters.hit_rate) is not None and rate < _LEAST_HITS:
+        ladder.untold = (
+            f"only {percent(rate)} of the tokens were cache hits; is the prompt longer than a block?"
+        )

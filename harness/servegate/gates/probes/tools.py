@@ -1,0 +1,262 @@
+"""Tool calls and JSON output fit their schemas, streamed and not, and no marker leaks into the text."""
+
+import json
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jsonschema import Draft202012Validator
+
+from servegate.backends.base import Requested
+from servegate.client.client import Body, chat_body
+from servegate.client.reply import Reply, RequestError
+from servegate.gates.loops import loop_in
+from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
+from servegate.gates.probes.sender import Sender
+
+Schema = dict[str, Any]
+Grading = tuple[Grade, str]
+
+LONG_TOKENS = 1500
+_LONG_CHARACTERS = 9000
+"""Past the 8 KB at which a parser has cut arguments off."""
+_SHORT_TOKENS = 128
+_BATCH, _BATCHES = 4, 6
+_CITIES = ("Paris", "Tokyo", "Lima", "Cairo", "Oslo", "Delhi", "Sydney", "Toronto", "Nairobi", "Madrid")
+_LONG_WORDS = (
+    *("international", "responsibility", "communication", "environmental", "administration", "understanding"),
+    *(
+        "infrastructure",
+        "transportation",
+        "recommendation",
+        "characteristics",
+        "implementation",
+        "relationship",
+    ),
+)
+_SPECIAL = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|\[TOOL_CALLS\]")  # noqa: RUF001
+_TAG = re.compile(
+    r"</?(?:[\w-]+:)?(?:tool_calls?|function(?:_calls)?|invoke|parameter|arg_key|arg_value)\b[^<>]*>"
+)
+_THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
+
+
+def _object(**properties: Schema) -> Schema:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+_UNIT: Schema = {"type": "string", "enum": ["celsius", "fahrenheit"]}
+_WEATHER = _object(city={"type": "string"}, unit=_UNIT)
+_NOTE = _object(text={"type": "string", "minLength": _LONG_CHARACTERS})
+_STOP = _object(city={"type": "string", "enum": [*_CITIES]}, overnight={"type": "boolean"})
+_ROUTE = _object(stops={"type": "array", "items": _STOP, "minItems": 10, "maxItems": 10})
+
+
+@dataclass(frozen=True)
+class _Task:
+    label: str
+    prompt: Callable[[], str]
+    schema: Schema
+    tool: str | None = None
+    """None asks for a `response_format` instead."""
+    tokens: int = _SHORT_TOKENS
+    calls: int = 1
+    named: bool = False
+    """`tool_choice` names the tool."""
+
+
+def _cities(count: int) -> str:
+    return " and in ".join(random.sample(_CITIES, count))
+
+
+def _note() -> str:
+    lines = (f"{n}. {' '.join(random.sample(_LONG_WORDS, 10))}" for n in range(1, _LONG_CHARACTERS // 130))
+    return "Save this text with the save_note tool, whole and unchanged:\n\n" + "\n".join(lines)
+
+
+def _route() -> str:
+    return f"Plan a route of ten stops from {_cities(1)}. Give each city, and whether we stay overnight."
+
+
+_CALL = _Task(
+    "tool call",
+    lambda: f"What is the weather in {_cities(1)}, in celsius? Use the tool.",
+    _WEATHER,
+    "get_weather",
+)
+_PARALLEL = replace(
+    _CALL,
+    label="parallel calls",
+    prompt=lambda: f"What is the weather in {_cities(3)}, in celsius? Call the tool for all three at once.",
+    tokens=3 * _SHORT_TOKENS,
+    calls=2,
+)
+_LONG = _Task("long arguments", _note, _NOTE, "save_note", LONG_TOKENS)
+_NAMED = replace(_CALL, label="named tool call", named=True)
+_NAMED_LONG = _Task("long arguments", _route, _ROUTE, "save_route", 4 * _SHORT_TOKENS, named=True)
+_JSON = _Task(
+    "JSON schema",
+    lambda: f"We are in {_cities(1)} and use celsius. Give the city and unit as JSON.",
+    _WEATHER,
+)
+_LONG_JSON = _Task("long JSON schema", lambda: f"{_route()} Reply in JSON.", _ROUTE, tokens=4 * _SHORT_TOKENS)
+
+
+def probe_tools(ladder: Ladder, sender: Sender, requested: Requested) -> None:
+    _Tools(ladder, sender, requested).run()
+
+
+class _Tools:
+    def __init__(self, ladder: Ladder, sender: Sender, requested: Requested) -> None:
+        self._ladder, self._sender, self._requested = ladder, sender, requested
+        self._enforced = sender.endpoint.dialect.enforces_schemas
+        self._plain = Condition("plain", self._ask_plainly, _BATCHES)
+
+    def run(self) -> None:
+        ladder = self._ladder
+        if not ladder.require(self._plain):
+            return
+        called = False
+        if not self._sender.chat or (self._enforced and not self._requested.tool_parser):
+            why = "the cell sets no tool parser" if self._sender.chat else "completions have none"
+            ladder.notes.append(f"Tool calls were not tried: {why}.")
+        elif not (called := self._try(_CALL, _PARALLEL, _LONG)) and not ladder.failures:
+            # An engine that enforces the schema gets a call out of any model.
+            called = self._try(_NAMED, _NAMED_LONG)
+            if not called and self._requested.tool_parser:
+                ladder.untold = "the model made too few sound tool calls to go by"
+        if not self._try(_JSON, _LONG_JSON) and not called:
+            ladder.untold = ladder.untold or "neither a tool call nor JSON could be had of the model"
+
+    def _try(self, easiest: _Task, *harder: _Task) -> bool:
+        if can := self._both_ways(easiest):
+            for task in harder:
+                self._both_ways(task)
+        return can
+
+    def _both_ways(self, task: _Task) -> bool:
+        """Whether the model can do it. Where it can one way, that is the other way's control."""
+        ladder, strict = self._ladder, self._enforced and (task.named or not task.tool)
+        whole = Condition(task.label, lambda: self._ask(task, stream=False), _BATCHES, lenient=not strict)
+        streamed = Condition(
+            f"streamed {task.label}", lambda: self._ask(task, stream=True), _BATCHES, not strict
+        )
+        if ladder.fails(whole, self._plain):
+            return False
+        if all(trial.error for trial in whole.trials):
+            ladder.notes.append(f"The server turns down {task.label}: {whole.trials[0].said[:200]}")
+            return False
+        for control, other in ((whole, streamed), (streamed, whole)):
+            if ladder.holds(control):
+                other.lenient = False
+                return not ladder.fails(other, control)
+        if not ladder.fails(streamed, self._plain):
+            whole.held = streamed.held = None
+            example = next((each for each in whole.trials if each.grade is not Grade.RIGHT), whole.trials[0])
+            ladder.notes.append(f"Nothing is known of {task.label}: {example.remark}.")
+        return False
+
+    def _ask_plainly(self) -> list[Trial]:
+        budget = _SHORT_TOKENS // 8 + self._sender.thinking
+        bodies = [
+            self._sender.prompt(f"Name a sight in {city}, in three words.", max_tokens=budget)
+            for city in _CITIES
+        ]
+        trials = []
+        for body, reply in zip(bodies, self._sender.all(bodies, _BATCH), strict=True):
+            if isinstance(reply, RequestError):
+                trials.append(self._sender.failed(body, reply))
+            else:
+                said = reply.text or reply.reasoning
+                grade = Grade.RIGHT if said.strip() and not _runs_on(reply) else Grade.WRONG
+                trials.append(Trial(grade, body, said, "expected some text"))
+        return trials
+
+    def _ask(self, task: _Task, *, stream: bool) -> list[Trial]:
+        bodies = [self._body(task, stream) for _ in range(_BATCH)]
+        trials = []
+        for body, reply in zip(bodies, self._sender.all(bodies, _BATCH), strict=True):
+            if isinstance(reply, RequestError):
+                trials.append(self._sender.failed(body, reply))
+                continue
+            grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
+            calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls.values()]
+            trials.append(
+                Trial(grade, body, " ".join([reply.text, *calls]).strip() or reply.reasoning, remark)
+            )
+        return trials
+
+    def _body(self, task: _Task, stream: bool) -> Body:
+        sender = self._sender
+        budget = sender.endpoint.reply_budget(task.tokens + sender.thinking)
+        if not task.tool:
+            shape: Any = {"type": "json_schema", "json_schema": {"name": "reply", "schema": task.schema}}
+            return sender.prompt(task.prompt(), stream=stream, max_tokens=budget, response_format=shape)
+        function = {"name": task.tool, "description": task.tool.replace("_", " "), "parameters": task.schema}
+        fields: Any = {
+            "max_tokens": budget,
+            "tools": [{"type": "function", "function": function}],
+            "tool_choice": {"type": "function", "function": {"name": task.tool}} if task.named else "auto",
+        }
+        return sender.body(chat_body(task.prompt()) | fields, stream=stream)
+
+    def _grade(self, task: _Task, reply: Reply, budget: int) -> Grading:
+        if _runs_on(reply):
+            return Grade.WRONG, "it ends in a run of one token"
+        if reply.truncated(budget):
+            return Grade.VOID, f"the reply ran into its {budget} tokens"
+        marker = _SPECIAL.search(reply.text) or (
+            self._requested.reasoning_parser and _THINK_TAG.search(reply.text)
+        )
+        # With no call beside it, a tag may be a model's own bad try at one. With no parser, any marker stays.
+        if marker and (reply.tool_calls or self._requested.tool_parser):
+            return Grade.WRONG, f"the marker {marker[0]} is in the text"
+        if reply.tool_calls and (tag := _TAG.search(reply.text)):
+            return Grade.WRONG, f"the marker {tag[0]} is in the text"
+        if task.tool:
+            return _grade_calls(task, reply)
+        try:
+            return _fit(json.loads(reply.text), task.schema)
+        except ValueError:
+            return Grade.WEAK, "the reply is not JSON"
+
+
+def _grade_calls(task: _Task, reply: Reply) -> Grading:
+    calls = list(reply.tool_calls.values())
+    if not calls:
+        swallowed = not (reply.text.strip() or reply.reasoning) and (reply.completion_tokens or 0) > 8
+        if swallowed or reply.finish_reason == "tool_calls":
+            return Grade.WRONG, "the model's call was lost"
+        return Grade.WEAK, "no call came"
+    if not all(call.name and call.arguments.strip() for call in calls):
+        return Grade.WRONG, "a call has no name or no arguments"
+    try:
+        arguments = [json.loads(call.arguments) for call in calls]
+    except ValueError:
+        return Grade.WRONG, "the arguments are not whole JSON"
+    if wrong := next((call.name for call in calls if call.name != task.tool), None):
+        return Grade.WEAK, f"{wrong} is not the tool's name"
+    if len(calls) < task.calls:
+        return Grade.WEAK, "only one call came"
+    fits = [_fit(each, task.schema) for each in arguments]
+    return next((fit for fit in fits if fit[0] is not Grade.RIGHT), fits[0])
+
+
+def _fit(value: Any, schema: Schema) -> Grading:
+    error = next(Draft202012Validator(schema).iter_errors(value), None)
+    if error is None:
+        return Grade.RIGHT, "it fits the schema"
+    return Grade.WEAK, f"{error.json_path} does not fit the schema: {error.message[-80:]}"
+
+
+def _runs_on(reply: Reply) -> bool:
+    """As NaN logits make it. Under a grammar, a small model may well run on in blanks or in one word."""
+    said = reply.reasoning + reply.text + "".join(call.arguments for call in reply.tool_calls.values())
+    return bool(re.search(r"([^\w\s])\1{7}$", said)) and loop_in(said, reply.completion_tokens) == "run"
