@@ -42,7 +42,7 @@ class Dialect:
     named_by_path: bool = False
     """The served name is the repo or the folder, whichever the engine was started with."""
     enforces_schemas: bool = False
-    """It holds any model to the schema of a `response_format`, and of a tool that `tool_choice` names."""
+    """It holds any model to the schema of a `response_format`."""
 
 
 @dataclass(frozen=True)

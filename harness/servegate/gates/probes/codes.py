@@ -22,7 +22,7 @@ _SEPARATOR = re.compile(r"(?<=\d)[ ,.\-](?=\d)")
 _ANSWER_TOKENS = {False: 12, True: 48}
 """On completions, and on chat."""
 _LEAK_BY_CHANCE = 1e-4
-_SAMPLE_SENTENCES = (4, 16)
+_SAMPLE_SENTENCES, _SPARE = (2, 16), 2
 
 _SUBJECTS = ("farmer", "child", "teacher", "dog", "horse", "doctor", "king", "bird", "woman", "driver", "cat")
 _VERBS = ("walked", "ran", "looked", "moved", "went", "came", "turned")
@@ -35,6 +35,8 @@ _QUESTION = "What is the door code?"
 class Question:
     code: str
     body: Body
+    sentences: int = 0
+    """Of filler, in a prompt of one turn."""
     earlier: Body | None = None
 
 
@@ -43,13 +45,21 @@ class Codes:
 
     def __init__(self, sender: Sender) -> None:
         self.sender = sender
+        # Not the shared generator, which a test may seed: the server may have cached those prompts.
         self._random = random.Random()
         # Under a forced acceptance length, only an answer's first token is the model's.
         self._forced = bool(sender.service.forced_acceptance)
         self.budget = _ANSWER_TOKENS[sender.chat] + sender.thinking
         self._issued: set[str] = set()
         self._strays = self._leaks = 0
-        self._fixed, self._per_sentence = self._count_tokens()
+        self._counted: dict[int, int] = {}
+        # A guess, which stays where the server gives no usage.
+        self._fixed, self._per_sentence = 2.0 * SHORT, 10.0
+        samples = [self._question(sentences, 0.5) for sentences in _SAMPLE_SENTENCES]
+        for sample, answer in zip(
+            samples, sender.all([it.body | {"max_tokens": 1} for it in samples]), strict=True
+        ):
+            self._count(sample, answer)
 
     def question(self, tokens: int = SHORT, depth: float = 0.5, *, linger: int = 0) -> Question:
         """Its prompt has at most that many tokens. With `linger`, the reply goes on past the answer."""
@@ -71,7 +81,7 @@ class Codes:
         return Question(question.code, body)
 
     def filler(self, sentences: int) -> str:
-        """Each sentence has as many tokens as any other, in every tokenizer that has these words."""
+        """Of common words, so that the sentences hardly differ in their tokens."""
         words = (self._random.choices(each, k=sentences) for each in (_SUBJECTS, _VERBS, _QUALITIES, _PLACES))
         return " ".join(map("The {} {} past the {} {}.".format, *words))
 
@@ -86,6 +96,7 @@ class Codes:
         return Condition(label, lambda: self.ask([self.question() for _ in range(size)], streams), batches)
 
     def grade(self, question: Question, answer: Answer) -> Trial:
+        self._count(question, answer)
         if isinstance(answer, RequestError):
             return replace(self.sender.failed(question.body, answer), earlier=question.earlier)
         grade, remark = self._grade(question, answer), f"expected {question.code}"
@@ -125,7 +136,7 @@ class Codes:
         fact = f"The door code is {code}. Remember it: the door code is {code}."
         text = f"{self.filler(before)}\n{fact}\n{self.filler(sentences - before)}\n{self._ending()}"
         fields: dict[str, JsonValue] = {"max_tokens": self.budget}
-        return Question(code, self.sender.prompt(text, stream=True, **fields))
+        return Question(code, self.sender.prompt(text, stream=True, **fields), sentences)
 
     def _ending(self) -> str:
         if self.sender.chat:
@@ -133,13 +144,12 @@ class Codes:
         # Kimi's and DeepSeek's tokenizers keep a space apart from digits, so a lone token would be the space.
         return f"Question: {_QUESTION}\nAnswer: The door code is" + " " * self._forced
 
-    def _count_tokens(self) -> tuple[float, float]:
-        """Of a prompt's fixed part, and of a sentence. A guess that errs high, where there is no usage."""
-        few, many = _SAMPLE_SENTENCES
-        answers = self.sender.all([self._question(n, 0.5).body | {"max_tokens": 1} for n in (few, many)])
-        low, high = ((answer.prompt_tokens or 0) if isinstance(answer, Reply) else 0 for answer in answers)
-        if not 0 < low < high:
-            return 2 * SHORT, 10
-        each = (high - low) / (many - few)
-        # Where sentences do differ in their tokens, the samples may have been short ones.
-        return low - few * each + 2, each * (1 if each == 8 else 1.05)
+    def _count(self, question: Question, answer: Answer) -> None:
+        """A sentence's tokens, from the shortest and the longest prompt so far. It errs on the high side."""
+        if not (question.sentences and isinstance(answer, Reply) and answer.prompt_tokens):
+            return
+        self._counted[question.sentences] = answer.prompt_tokens
+        (few, low), (many, high) = min(self._counted.items()), max(self._counted.items())
+        if low < high:
+            each = (high - low) / (many - few)
+            self._fixed, self._per_sentence = low - few * each + _SPARE, each + 2 / math.sqrt(many - few)

@@ -3,17 +3,20 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cache
 from math import comb
 
 from servegate.client.client import Body
 from servegate.client.reply import RequestError
 from servegate.gates.probes.measurement import Step
 
-ALPHA = 0.0005
+ALPHA = 0.0002
 """For each comparison. benchmarks/probes.py shows what it adds up to over a run."""
 _CONTROL_HOLDS = 0.8
 _SUSPECT = 0.1
 """A condition with no more than this share wrong is asked no further."""
+_DOUBTFUL = 0.15
+"""One that ends with more than this share wrong, and is not proven worse, is no pass either."""
 
 
 class Grade(Enum):
@@ -76,6 +79,7 @@ class Failure:
     trigger: str
 
 
+@cache
 def chance(condition: tuple[int, int], control: tuple[int, int]) -> float:
     """Fisher's exact test, one-sided: that the condition gets so many of the wrong answers by luck."""
     (wrong, asked), (others, rest) = condition, control
@@ -180,7 +184,7 @@ class Ladder:
 
     def _pass(self, condition: Condition, wrong: int, asked: int) -> None:
         condition.held = 2 * asked >= len(condition.trials) > 0 or None
-        if wrong > max(_SUSPECT * asked, 1):
+        if wrong > max(_DOUBTFUL * asked, 2):
             condition.held = None
             doubt = f"{wrong} of {asked} were wrong at {condition.label}, which chance may yet explain"
             self.untold = self.untold or doubt

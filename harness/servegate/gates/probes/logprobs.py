@@ -151,7 +151,8 @@ def _read(body: Body, answer: Answer) -> _Scored:
     except (LookupError, TypeError):
         raise UnsupportedError("the server's replies hold no logprobs") from None
     prompt_ids = choice.get("prompt_token_ids") or answer.document.get("prompt_token_ids")
-    return _Scored(body, tokens, numbers, prompt_ids, choice.get("token_ids"), answer.text)
+    ids = choice.get("token_ids") or choice.get("response_token_ids")  # SGLang's name on chat
+    return _Scored(body, tokens, numbers, prompt_ids, ids, answer.text)
 
 
 def _gaps(one: Sequence[float], other: Sequence[float]) -> list[float]:

@@ -19,7 +19,6 @@ from servegate.gates.probes.sender import Sender
 Schema = dict[str, Any]
 Grading = tuple[Grade, str]
 
-LONG_TOKENS = 1500
 _LONG_CHARACTERS = 9000
 """Past the 8 KB at which a parser has cut arguments off."""
 _SHORT_TOKENS = 128
@@ -78,7 +77,7 @@ def _cities(count: int) -> str:
 
 def _note() -> str:
     lines = (f"{n}. {' '.join(random.sample(_LONG_WORDS, 10))}" for n in range(1, _LONG_CHARACTERS // 130))
-    return "Save this text with the save_note tool, whole and unchanged:\n\n" + "\n".join(lines)
+    return "Save this text with the save_note tool, whole and unchanged:\n\n" + " ".join(lines)
 
 
 def _route() -> str:
@@ -98,7 +97,7 @@ _PARALLEL = replace(
     tokens=3 * _SHORT_TOKENS,
     calls=2,
 )
-_LONG = _Task("long arguments", _note, _NOTE, "save_note", LONG_TOKENS)
+_LONG = _Task("long arguments", _note, _NOTE, "save_note", _LONG_CHARACTERS // 2)
 _NAMED = replace(_CALL, label="named tool call", named=True)
 _NAMED_LONG = _Task("long arguments", _route, _ROUTE, "save_route", 4 * _SHORT_TOKENS, named=True)
 _JSON = _Task(
@@ -128,7 +127,7 @@ class _Tools:
             why = "the cell sets no tool parser" if self._sender.chat else "completions have none"
             ladder.notes.append(f"Tool calls were not tried: {why}.")
         elif not (called := self._try(_CALL, _PARALLEL, _LONG)) and not ladder.failures:
-            # An engine that enforces the schema gets a call out of any model.
+            # Named, a tool gets a call even out of a small model.
             called = self._try(_NAMED, _NAMED_LONG)
             if not called and self._requested.tool_parser:
                 ladder.untold = "the model made too few sound tool calls to go by"
@@ -143,7 +142,7 @@ class _Tools:
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
-        ladder, strict = self._ladder, self._enforced and (task.named or not task.tool)
+        ladder, strict = self._ladder, self._enforced and not task.tool
         whole = Condition(task.label, lambda: self._ask(task, stream=False), _BATCHES, lenient=not strict)
         streamed = Condition(
             f"streamed {task.label}", lambda: self._ask(task, stream=True), _BATCHES, not strict
@@ -157,10 +156,9 @@ class _Tools:
             if ladder.holds(control):
                 other.lenient = False
                 return not ladder.fails(other, control)
-        if not ladder.fails(streamed, self._plain):
-            whole.held = streamed.held = None
-            example = next((each for each in whole.trials if each.grade is not Grade.RIGHT), whole.trials[0])
-            ladder.notes.append(f"Nothing is known of {task.label}: {example.remark}.")
+        whole.held = None
+        example = next((each for each in whole.trials if each.grade is not Grade.RIGHT), whole.trials[0])
+        ladder.notes.append(f"Nothing is known of {task.label}: {example.remark}.")
         return False
 
     def _ask_plainly(self) -> list[Trial]:
@@ -187,6 +185,9 @@ class _Tools:
                 trials.append(self._sender.failed(body, reply))
                 continue
             grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
+            if task.named and grade is Grade.WRONG:
+                # A model that is made to call may write anything, and not every parser holds it to the schema.
+                grade = Grade.WEAK
             calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls.values()]
             trials.append(
                 Trial(grade, body, " ".join([reply.text, *calls]).strip() or reply.reasoning, remark)
@@ -200,11 +201,12 @@ class _Tools:
             shape: Any = {"type": "json_schema", "json_schema": {"name": "reply", "schema": task.schema}}
             return sender.prompt(task.prompt(), stream=stream, max_tokens=budget, response_format=shape)
         function = {"name": task.tool, "description": task.tool.replace("_", " "), "parameters": task.schema}
-        fields: Any = {
-            "max_tokens": budget,
-            "tools": [{"type": "function", "function": function}],
-            "tool_choice": {"type": "function", "function": {"name": task.tool}} if task.named else "auto",
-        }
+        tool: Any = {"type": "function", "function": function}
+        fields: Any = {"max_tokens": budget, "tools": [tool], "tool_choice": "auto"}
+        if task.named:
+            # Without `strict`, SGLang forces a call but not its schema.
+            tool["function"]["strict"], fields["parallel_tool_calls"] = True, False
+            fields["tool_choice"] = {"type": "function", "function": {"name": task.tool}}
         return sender.body(chat_body(task.prompt()) | fields, stream=stream)
 
     def _grade(self, task: _Task, reply: Reply, budget: int) -> Grading:

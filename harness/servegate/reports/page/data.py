@@ -87,6 +87,7 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         "tests": [_test(row) for row in cell.rows if not row.red or any(_test(row)[2:])],
         "notes": [*rates, *phrases.cell_remarks(cell.rows)],
         "scores": [_score(row) for row in cell.rows if row.figure("score") is not None],
+        "ladders": [[row.test, with_glyph(row.verdict), row["ladder"]] for row in cell.rows if row["ladder"]],
         "history": [_past(run) for run in cell.runs[-detail.runs :]] if len(cell.runs) > 1 else [],
     }
     if results:

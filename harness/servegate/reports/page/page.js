@@ -168,6 +168,13 @@ function flips(cell) {
     element("h3", `${task.test}: ${task.lost} lost, ${task.gained} gained`), paged(task.shown, 3, flip)));
 }
 
+function ladders(cell) {
+  const step = (text) => element(`span.step.${{ "✕": "red", "?": "untold" }[text.at(-1)] ?? "held"}`, text);
+  const line = ([test, state, ladder]) => element("tr",
+    element("th", test), element("td", verdict(state)), element("td", ladder.split(", ").map(step)));
+  return [element("div.card", element("table.tests", element("tbody", cell.ladders.map(line))))];
+}
+
 function trends(cell) {
   const runs = cell.history.map(([when, node, state, image, scores, rates]) => ({ when, node, verdict: state, image, scores, rates }));
   const charts = Object.entries({ scores: "Score", rates: "Output tok/s" })
@@ -189,6 +196,7 @@ perCell("latency", "points", gates);
 perCell("timelines", "timelines", timelines);
 rows("scores", redFirst(cells.flatMap((cell) => (cell.scores ?? []).map((score) => ({ ...score, cell })))), scoreChart, innerWidth < 600 ? 66 : 48);
 perCell("flips", "flips", flips);
+perCell("probes", "ladders", ladders);
 rows("time", cells.filter((cell) => cell.phases).sort((a, b) => phaseSeconds(b) - phaseSeconds(a)), timeChart, 30);
 perCell("trends", "history", trends);
 
