@@ -21,11 +21,18 @@ def with_tools(call):
 MORE = [
     Planted("concurrency", "1", lambda call: call.in_flight == 1 and call.number > 3, damages.garbage),
     Planted("concurrency", "6", lambda call: call.in_flight >= 6, damages.http_500),
-    Planted("tools", "streamed tool call", lambda call: with_tools(call) and call.streamed, damages.dropped_calls),
+    Planted(
+        "tools", "streamed tool call", lambda call: with_tools(call) and call.streamed, damages.dropped_calls
+    ),
     Planted("tools", "tool call", with_tools, damages.leaked("<|tool_calls_section_end|>")),
     Planted("tools", "long arguments", with_tools, damages.cut_arguments(8192)),
-    Planted("tools", "JSON schema", lambda call: "response_format" in call.body, damages.changed(response_format=None)),
-]  # fmt: skip
+    Planted(
+        "tools",
+        "JSON schema",
+        lambda call: "response_format" in call.body,
+        damages.changed(response_format=None),
+    ),
+]
 
 
 @pytest.fixture(scope="module")

@@ -29,16 +29,23 @@ def _was_loaded(call):
 PLANTED = [
     Planted("sampling", "temperature", _always, damages.changed(temperature=0)),
     Planted("sampling", "stop string", _always, damages.changed(stop=[])),
-    Planted("sampling", "max_tokens", lambda call: call.body["max_tokens"] < 6, damages.changed(max_tokens=16)),
+    Planted(
+        "sampling", "max_tokens", lambda call: call.body["max_tokens"] < 6, damages.changed(max_tokens=16)
+    ),
     Planted("logprobs", "decode", _always, damages.shifted_logprobs(0.3)),
-    Planted("tools", "streamed JSON schema", lambda call: call.streamed and "response_format" in call.body, damages.bangs),
+    Planted(
+        "tools",
+        "streamed JSON schema",
+        lambda call: call.streamed and "response_format" in call.body,
+        damages.bangs,
+    ),
     Planted("cache", "cache hit", lambda call: call.repeats, damages.empty),
     Planted("cache", "extended turn", lambda call: call.extends, damages.garbage),
     Planted("concurrency", "4", lambda call: call.in_flight == 4, damages.garbage),
     Planted("length", "288", lambda call: call.prompt_tokens > 240, damages.garbage),
     Planted("after_load", "during load", lambda call: call.in_flight > 12, damages.loop),
     Planted("after_load", "after load", _was_loaded, damages.bangs),
-]  # fmt: skip
+]
 
 
 def run_behind(project, url, planted, *selection, settings=None):

@@ -186,7 +186,7 @@ class _Tools:
                 continue
             grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
             if task.named and grade is Grade.WRONG:
-                # A model that is made to call may write anything, and not every parser holds it to the schema.
+                # A model that is made to call may write anything: not every parser holds it to the schema.
                 grade = Grade.WEAK
             calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls.values()]
             trials.append(
