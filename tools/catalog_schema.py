@@ -135,7 +135,7 @@ def _dict(shape: Shape, known: dict[str, Schema], name: str) -> Schema:
     if name in ("at_least", "at_most"):
         known["Limits"] = schema | {"propertyNames": {"enum": [*METRICS, "source"]}}
         return {"$ref": "#/$defs/Limits"}
-    return schema
+    return _any_of(schema, {"type": "string"}) if name == "env" else schema
 
 
 def _field(spec: type[Spec], name: str, known: dict[str, Schema]) -> Schema:

@@ -13,6 +13,7 @@ from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
 from servegate.backends.tiers import lmcache_in_process
 from servegate.catalog.cell import Cell
+from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
 from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
 
@@ -23,7 +24,7 @@ _RATE = "--spec-decode-acceptance-rate"
 class Atom(Engine):
     # The engine sends its metrics every five seconds, and the server picks them up every five.
     dialect = Dialect(token_ids=False, counter_lag=11, stops_by_token=True, named_by_path=True)
-    aliases: ClassVar[Mapping[str, str]] = engine.PARALLEL_ALIASES | engine.TENSOR_ALIASES
+    aliases: ClassVar[Mapping[str, str]] = PARALLEL_ALIASES | TENSOR_ALIASES
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache_in_process}
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
     draft_flag = "--draft-model"

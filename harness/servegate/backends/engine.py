@@ -32,12 +32,6 @@ def curves() -> dict[str, Curve]:
 Tier = Callable[[Cell, Placement, Command], None]
 """Adds an offload tier to a command."""
 
-DATA_PARALLEL, PIPELINE_PARALLEL = "--data-parallel-size", "--pipeline-parallel-size"
-TENSOR_ALIASES = dict.fromkeys(("-tp", "--tp", "--tp-size"), "--tensor-parallel-size")
-PARALLEL_ALIASES = {
-    **dict.fromkeys(("-dp", "--dp", "--dp-size"), DATA_PARALLEL),
-    **dict.fromkeys(("-pp", "--pp", "--pp-size"), PIPELINE_PARALLEL),
-}
 _STOCK_START_LIMIT = 600
 
 

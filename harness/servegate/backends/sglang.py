@@ -13,6 +13,7 @@ from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import hicache
 from servegate.catalog.cell import Cell
+from servegate.catalog.parallel import PARALLEL_ALIASES
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
@@ -34,7 +35,7 @@ class Sglang(Engine):
     admin_key_env = "SGLANG_ADMIN_API_KEY"
     draft_flag, draft_revision_flag = "--speculative-draft-model-path", "--speculative-draft-model-revision"
     aliases: ClassVar[Mapping[str, str]] = {
-        **engine.PARALLEL_ALIASES,
+        **PARALLEL_ALIASES,
         "--model": "--model-path",
         **dict.fromkeys(("-tp", "--tp", "--tensor-parallel", "--tensor-parallel-size"), "--tp-size"),
         "--speculative-draft-model": draft_flag,

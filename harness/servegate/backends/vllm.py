@@ -13,6 +13,7 @@ from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Pla
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import lmcache_sidecar, vllm_gpu_only, vllm_native, vllm_simple
 from servegate.catalog.cell import Cell
+from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
@@ -29,8 +30,8 @@ class Vllm(Engine):
         tokenizer=("vllm.tokenizers.get_tokenizer", "vllm.transformers_utils.tokenizer.get_tokenizer"),
     )
     aliases: ClassVar[Mapping[str, str]] = {
-        **engine.PARALLEL_ALIASES,
-        **engine.TENSOR_ALIASES,
+        **PARALLEL_ALIASES,
+        **TENSOR_ALIASES,
         "-sc": SPECULATIVE,
         "-cc": "--compilation-config",
         "-q": "--quantization",

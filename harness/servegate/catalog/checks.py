@@ -21,6 +21,7 @@ SECRET_ADVICE = (
     "looks like a secret, and a cell is stored with its results; "
     "export it, and list the variable's name under `secrets` in servegate.toml"
 )
+_GPU_IMAGE = re.compile(r"rocm|cuda|gfx9|mi3\d+x|vllm/vllm-openai|lmsysorg/sglang")
 _ARCHS = {"mi35": "gfx950", "mi30": "gfx942", "mi32": "gfx942"}
 
 
@@ -53,12 +54,22 @@ def problems(cell: Cell) -> Problems:
 
 def warnings(cell: Cell) -> list[str]:
     """What is allowed, but seldom meant."""
-    return [
+    found = [
         f"env.{name}: `$` is not expanded, so the server gets this text as written, in place of any value "
         "that its image sets; write the whole value out"
         for name, value in cell.env.items()
         if _UNEXPANDED.search(value)
     ]
+    if is_gpu_image(cell) and not cell.gpus.count and "count" not in cell.gpus.model_fields_set:
+        fix = "write how many it needs, as in gpus: 8, or gpus: 0 if none is meant"
+        found.append(f"gpus: is not set, so this GPU image would start with no GPU; {fix}")
+    return found
+
+
+def is_gpu_image(cell: Cell) -> bool:
+    """Going by the name of the image that it runs in."""
+    image = "" if cell.runtime == "process" else (cell.image or "").lower()
+    return bool(_GPU_IMAGE.search(image)) and not re.search("cpu|xeon", image)
 
 
 def arch_of(text: str) -> str | None:

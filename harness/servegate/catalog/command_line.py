@@ -21,6 +21,12 @@ _REPO = re.compile(r"[\w.-]+/[\w.-]+")
 """Unlike `$MODEL` or a folder on the recipe's machine, a hub's repo says for sure which model is meant."""
 _FIRST_FLAG = re.compile(r"(?<!\S)--?[A-Za-z]|\Z")
 _VARIABLE = re.compile(r"(?<!\\)\$[\w({]")
+_GAP = r"(?:\s|\\(?=\s)|#[^\n]*)*+"
+_ASSIGNMENT = re.compile(
+    rf"{_GAP}(?:(?:export|env)\s{_GAP})?(?P<name>[A-Za-z_][A-Za-z0-9_]*)="
+    r"""(?P<value>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\\S|[^\s;&\\])*+)(?:\s*(?:;|&&))?""",
+    re.DOTALL,
+)
 _PIECE = re.compile(
     r"""'[^']*'|(?P<double>"(?:[^"\\]|\\.)*")"""
     # YAML folds the lines of an unquoted value, which turns a backslash-newline into a backslash-space.
@@ -60,6 +66,22 @@ def split_words(text: str) -> list[str]:
         raise InputError("the command line has a quote that is never closed") from None
 
 
+def split_variables(text: str) -> tuple[dict[str, str], str]:
+    """The variables that a recipe sets before its command, with or without `export`, and what follows."""
+    variables, end = {}, 0
+    while found := _ASSIGNMENT.match(text, end):
+        try:
+            variables[found["name"]] = split_words(f"={found['value']}")[0][1:]
+        except InputError as error:
+            raise InputError(f"{found['name']}: {error}") from None
+        end = found.end()
+    return variables, _without_gap(text[end:])
+
+
+def _without_gap(text: str) -> str:
+    return re.sub(f"^{_GAP}", "", text)
+
+
 def parse_flags(text: str) -> dict[str, JsonValue]:
     """Flags as `args` holds them. A leading `vllm serve MODEL` or `python -m MODULE` is dropped."""
     flags: dict[str, JsonValue] = {}
@@ -75,6 +97,10 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
 
 def launched(text: str) -> tuple[str | None, str | None]:
     """The backend and the model that the words before the first flag name, where they do."""
+    try:
+        text = split_variables(text)[1]
+    except InputError:
+        return None, None
     head = text.removesuffix(_without_launcher(text))
     words = [word.strip("'\"") for word in head.split() if word != "\\"]
     named = (re.match(r"(?:\S*/)?(vllm|sglang|atom|transformers)(\.|$)", word) for word in words[:4])
@@ -84,6 +110,7 @@ def launched(text: str) -> tuple[str | None, str | None]:
 
 
 def _without_launcher(text: str) -> str:
+    text = _without_gap(text)
     launcher = _LAUNCHER.match(text)
     flags = launcher and _FIRST_FLAG.search(text, launcher.end())
     return text[flags.start() :] if flags else text

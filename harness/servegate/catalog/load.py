@@ -14,6 +14,7 @@ from servegate.catalog.inheritance import Inheritance, Merged, keep_threshold_li
 from servegate.catalog.names import MAX_NAME_LENGTH, marker_problem, name_problem, tidy
 from servegate.catalog.overrides import OPTION, Override
 from servegate.catalog.parser import MAX_VALUES
+from servegate.catalog.pasted import settled
 from servegate.catalog.spec import FieldPath, Place, Problem
 from servegate.catalog.tree import List, Map, Scalar, children, is_null, place_of, size, text_of
 from servegate.errors import InputError
@@ -205,6 +206,7 @@ def _entry(definition: Definition, suffix: str, merged: Merged, overrides: Seque
     if not problems:
         cell, problems = build(Cell, Map(place, tree.items | {"id": Scalar(place, cell_id, plain=False)}))
     if cell:
+        cell = settled(cell, tree)
         for path, text in checks.problems(cell):
             where = place_of(tree, path)
             cause = f" (with {OPTION} {', '.join(overridden)})" if overridden and where != OPTION else ""

@@ -9,6 +9,7 @@ from pydantic import JsonValue
 from servegate.catalog.builder import Shape, choose, fields, is_dict, is_spec, is_tuple
 from servegate.catalog.cell import Cell, gate_keys
 from servegate.catalog.command_line import parse_flags, split_words
+from servegate.catalog.pasted import Pasted, with_variables
 from servegate.catalog.spec import Place
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
@@ -31,6 +32,7 @@ def expand_shorthand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
     if isinstance(node, List) and is_tuple(shape):
         return List(node.place, tuple(_folded(item, name) for item in node.items))
     if isinstance(node, Map) and is_spec(shape):
+        node = with_variables(node) if shape is Cell else node
         known = fields(shape)
         items = {k: expand_shorthand(v, known[k], k) if k in known else v for k, v in node.items.items()}
         return Map(node.place, items)
@@ -92,4 +94,4 @@ def _node(value: JsonValue, place: Place) -> Node:
         return Map(place, {key: _node(item, place) for key, item in value.items()})
     if isinstance(value, list):
         return List(place, tuple(_node(item, place) for item in value))
-    return Scalar(place, value, plain=False) if isinstance(value, str) else Scalar(place, json.dumps(value))
+    return Pasted(place, value, plain=False) if isinstance(value, str) else Pasted(place, json.dumps(value))

@@ -40,6 +40,7 @@ def test_the_bundled_cells_and_the_manuals_examples_fit_it():
     [
         ("backend: vLLM, gpus: 8, offload: none, overlay: d, args: --a 1, tags: t, env: {A: 1}", True),
         ('for_each: {c: [1]}, perf: {p: {concurrency: "{c}", at_least: null}}, args: {--a: null}', True),
+        ("env: export A=1", True),
         ("imgae: x", False),
         ("backend: vlm", False),
         ("args: {--a: false}", False),

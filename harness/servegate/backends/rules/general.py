@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from pydantic import JsonValue
 
-from servegate.backends.engine import DATA_PARALLEL, PIPELINE_PARALLEL
 from servegate.backends.flags import decoded, leaves
 from servegate.backends.rules.rule import RuleContext, RuleSet
 from servegate.backends.tiers import tensor_parallel
 from servegate.catalog.checks import VISIBILITY
+from servegate.catalog.parallel import DATA_PARALLEL, PIPELINE_PARALLEL
 from servegate.catalog.spec import FieldPath, Problems
 
 _SWITCH = re.compile(r"-*(enable|disable|no|trust|enforce|skip|use|lazy)[-_]")
