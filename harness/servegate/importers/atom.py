@@ -1,65 +1,20 @@
-"""ROCm/ATOM's accuracy catalogs and workflow matrices, with what its CI scripts add to them."""
+"""ROCm/ATOM's accuracy catalogs and workflow matrices."""
 
-import re
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 
-from servegate.catalog.cell import Speculation, Timeouts
-from servegate.catalog.checks import arch_of
+from servegate.catalog.cell import Speculation
 from servegate.catalog.names import tidy
 from servegate.errors import InputError
-from servegate.importers import lm_eval_command
-from servegate.importers.cells import Archs, EngineName, ImportedCells, Note, ServerFlags
-from servegate.importers.document import read_document, reading
+from servegate.importers import atom_perf, lm_eval_command
+from servegate.importers.atom_ci import CiJob, resolved
+from servegate.importers.cells import ImportedCells, Note, Target, note_unknown
+from servegate.importers.document import read_document, reading, sound
 from servegate.importers.lm_eval_command import Task
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-
-_PLUGIN = {"SGLANG_EXTERNAL_MODEL_PACKAGE": "atom.plugin.sglang.models"}
-_DEFAULTS_SWITCH = "SGLANG_DEFAULT_SERVER_ARGS"
-
-
-class _CiScript(NamedTuple):
-    """What the script that runs an engine adds to each entry."""
-
-    env: dict[str, str]
-    before: str = ""
-    after: str = ""
-    timeouts: Timeouts = Timeouts()
-
-
-_CI_SCRIPTS: dict[EngineName, _CiScript] = {
-    # .github/scripts/atom_test.sh
-    "atom": _CiScript(env={}, timeouts=Timeouts(start=2700)),
-    # .github/scripts/atom_sglang_test.sh
-    "sglang": _CiScript(
-        before="--trust-remote-code --kv-cache-dtype fp8_e4m3 --mem-fraction-static 0.8 --page-size 1"
-        " --disable-radix-cache",
-        env={
-            "AITER_QUICK_REDUCE_QUANTIZATION": "INT4",
-            "SGLANG_AITER_FP8_PREFILL_ATTN": "0",
-            "SGLANG_USE_AITER": "1",
-            "ATOM_ENABLE_DS_QKNORM_QUANT_FUSION": "1",
-            **_PLUGIN,
-            "TORCHINDUCTOR_COMPILE_THREADS": "128",
-        },
-        timeouts=Timeouts(start=3600),
-    ),
-    # .github/scripts/atom_oot_test.sh
-    "vllm": _CiScript(
-        before="--async-scheduling --load-format fastsafetensors --trust-remote-code --kv-cache-dtype fp8"
-        """ --compilation-config '{"cudagraph_mode": "FULL_AND_PIECEWISE"}'""",
-        after="--no-enable-prefix-caching",
-        env={
-            "SAFETENSORS_FAST_GPU": "1",
-            "VLLM_RPC_TIMEOUT": "1800000",
-            "VLLM_CACHE_ROOT": "/root/.cache/vllm",
-            "TORCHINDUCTOR_CACHE_DIR": "/root/.cache/inductor",
-        },
-    ),
-}
 
 
 class AtomEntry(BaseModel, extra="allow", protected_namespaces=(), coerce_numbers_to_str=True):
@@ -85,9 +40,15 @@ class AtomEntry(BaseModel, extra="allow", protected_namespaces=(), coerce_number
     lm_eval_extra_model_args: str = ""
 
 
-def import_atom(file: Path, imported: ImportedCells) -> None:
-    if not (rows := _rows(read_document(file))):
-        expected = "a list, or a matrix, of maps with model_path"
+def import_atom(file: Path, imported: ImportedCells, target: Target) -> None:
+    data = read_document(file)
+    if atom_perf.engine_of(data):
+        atom_perf.import_catalog(file, data, imported, target)
+        return
+    if not (rows := _rows(data)):
+        with reading(str(file)):
+            sound(data)
+        expected = "a perf catalog, or a list or a matrix of maps with model_path"
         raise InputError(f"{file}: holds no ATOM entries; expected {expected}")
     for number, given in enumerate(rows, 1):
         name = ""
@@ -95,8 +56,8 @@ def import_atom(file: Path, imported: ImportedCells) -> None:
             name = given.get("model_name", "")
             # A matrix leaves a value blank to get the script's default.
             given = {key: value for key, value in given.items() if value not in (None, "")}
-        with reading(f"{file}: entry {number}" + (f" ({name})" if name else "")):
-            _add(AtomEntry.model_validate(given), file, imported)
+        with imported.entry(f"{file}: entry {number}" + (f" ({name})" if name else "")):
+            _add(AtomEntry.model_validate(sound(given)), file, imported, target)
 
 
 def _rows(data: Any) -> list[Any]:
@@ -112,56 +73,32 @@ def _rows(data: Any) -> list[Any]:
     return next((_rows(data[key]) for key in ("strategy", "matrix", "include") if key in data), [])
 
 
-def _add(row: AtomEntry, file: Path, imported: ImportedCells) -> None:
-    name = row.model_name or row.model_path
-    note, source = imported.note_for(name), f"ROCm/ATOM, {file.name}: {name}"
-    for key in row.model_extra or ():
-        note(f"{key} is not known, and is left out")
+def _add(row: AtomEntry, file: Path, imported: ImportedCells, target: Target) -> None:
+    job = CiJob(row.model_name or row.model_path, row.model_path, row.extra_args, row.env_vars, row.runner)
+    note, source = imported.note_for(job.name), f"ROCm/ATOM, {file.name}: {job.name}"
+    note_unknown(row, note)
     if row.accuracy_baseline is not None:
         note("accuracy_baseline is left out; a baseline here is a stored run (servegate baseline add)")
-    server = _server(row, imported.engine, note)
-    rate = row.mtp_accept_threshold
-    imported.add(
-        row.model_path,
-        ["ci", imported.engine, *_distinctive(name, row.model_path)],
+    server, rate = job.server(target, note), row.mtp_accept_threshold
+    job.add_to(
+        imported,
+        "ci",
         server,
-        _arch(row, note),
         source=source,
         note=row.baseline_note,
         tags=("atom_ci", tidy(f"atom_{tidy(row.test_level)}")) if row.test_level else ("atom_ci",),
-        timeouts=_CI_SCRIPTS[imported.engine].timeouts,
-        accuracy=_accuracy(row, source, note),
+        accuracy=_accuracy(row, server.env, source, note),
         speculation=None if rate is None else Speculation(min_rate=rate, source=source),
-        expect_log=("ATOM model class for",) if _PLUGIN.items() <= server.env.items() else (),
     )
 
 
-def _distinctive(name: str, repo: str) -> list[str]:
-    """The words of an entry's name, less those that only repeat its model's."""
-    known = tidy(repo).split("_")
-    words = [re.findall("[a-z0-9]+", word) for word in name.lower().split()]
-    return [part for parts in words for part in parts if len(parts) == 1 or part not in known]
-
-
-def _server(row: AtomEntry, engine: EngineName, note: Note) -> ServerFlags:
-    script, server = _CI_SCRIPTS[engine], ServerFlags(engine, note)
-    # The scripts also take a backslash and an n as the end of a line.
-    lines = (line.strip() for line in re.split(r"\n|\\n", row.env_vars))
-    pairs = [line.partition("=") for line in lines if line and not line.startswith("#")]
-    if not all(equals for _, equals, _ in pairs):
-        raise InputError("env_vars: each line must be NAME=value")
-    env = {name: value for name, _, value in pairs}
-    if _DEFAULTS_SWITCH in env and engine != "sglang":
-        raise InputError(f"{_DEFAULTS_SWITCH} is for SGLang; try --backend sglang")
-    for text in (env.pop(_DEFAULTS_SWITCH, script.before), row.extra_args, script.after):
-        server.add_command_line(text)
-    server.add_env(script.env | env)
-    return server
-
-
-def _accuracy(row: AtomEntry, source: str, note: Note) -> dict[str, Task]:
+def _accuracy(row: AtomEntry, env: dict[str, str], source: str, note: Note) -> dict[str, Task]:
+    exported = {
+        "LM_EVAL_NUM_FEWSHOT": str(row.lm_eval_num_fewshot),
+        "LM_EVAL_NUM_CONCURRENT": str(row.lm_eval_num_concurrent),
+    }
     with reading("client_command"):
-        tasks = lm_eval_command.read_command(row.client_command, note)
+        tasks = lm_eval_command.read_command(resolved(row.client_command, exported | env), note)
     if row.client_command and not tasks:
         note("client_command is not lm_eval on a local server, so it and its threshold are left out")
         return {"gsm8k": _default_task(row, note)}
@@ -182,11 +119,3 @@ def _default_task(row: AtomEntry, note: Note) -> Task:
         "concurrency": row.lm_eval_num_concurrent,
         **lm_eval_command.model_args(row.lm_eval_extra_model_args, note),
     }
-
-
-def _arch(row: AtomEntry, note: Note) -> Archs:
-    if arch := arch_of(f"{row.runner} {row.model_name}"):
-        return (arch,)
-    if row.runner:
-        note(f"runner {row.runner} names no GPU, so any architecture is allowed; set gpus.arch")
-    return ()

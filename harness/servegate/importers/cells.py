@@ -2,54 +2,61 @@
 
 import re
 import shlex
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
-from typing import Any, Literal
+from typing import Any, NamedTuple
 
-from pydantic import JsonValue
+from pydantic import BaseModel, JsonValue
 
 from servegate.catalog import checks
-from servegate.catalog.cell import Cell, Gpus, Model
+from servegate.catalog.cell import Cell, Gpus, Model, registered_keys
 from servegate.catalog.checks import VARIABLE, VISIBILITY
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.catalog.names import MAX_NAME_LENGTH, marker_problem, tidy
-from servegate.catalog.tree import same_key
+from servegate.catalog.parallel import TENSOR_PARALLEL, EngineName, gpus_for, long_name
+from servegate.catalog.pasted import ADDRESS_FLAGS
 from servegate.errors import InputError
+from servegate.importers.document import reading
 from servegate.secrets import looks_secret
 from servegate.text import escaped
 
-EngineName = Literal["vllm", "sglang", "atom"]
 Archs = tuple[str, ...]
 Note = Callable[[str], None]
 """Records something that could not be carried over."""
 
-_TENSOR, _DATA, _PIPELINE = "--tensor-parallel-size", "--data-parallel-size", "--pipeline-parallel-size"
-_ALIASES = {
-    **dict.fromkeys(("-tp", "--tp", "--tp-size"), _TENSOR),
-    **dict.fromkeys(("-dp", "--dp", "--dp-size"), _DATA),
-    **dict.fromkeys(("-pp", "--pp-size"), _PIPELINE),
-}
-_MANAGED_FLAGS = ("--model", "--model-path", "--served-model-name", "--host", "--port", "--server-port")
+_MANAGED_FLAGS = ("--model", "--model-path", "--served-model-name", *ADDRESS_FLAGS)
 _ENGINES_OF = {
     **dict.fromkeys(("--mem-fraction-static", "--disable-radix-cache", "--context-length"), ("sglang",)),
     **dict.fromkeys(("--gpu-memory-utilization", "--max-model-len", "--block-size"), ("vllm", "atom")),
     **dict.fromkeys(("--method", "--online-quant-config"), ("atom",)),
     **dict.fromkeys(("--speculative-config", "--additional-config"), ("vllm",)),
 }
+_FILE = re.compile(r"[\w./~-]+\.(jinja2?|json|ya?ml|py|csv)")
 _MAX_ENTRIES_NAMED = 3
+
+
+class Target(NamedTuple):
+    """What an entry runs on."""
+
+    engine: EngineName
+    image: str
 
 
 class ServerFlags:
     """One server's flags and variables. As on a command line, a later one replaces an earlier."""
 
-    def __init__(self, engine: EngineName, note: Note) -> None:
-        self.engine = engine
+    def __init__(self, target: Target, note: Note) -> None:
+        self.engine, self.image = target
         self.env: dict[str, str] = {}
+        self.revision: str | None = None
         self._note = note
         self._flags: dict[str, tuple[str, JsonValue]] = {}
 
     def add_command_line(self, text: str) -> None:
-        words = split_words(text)
+        self.add_words(split_words(text))
+
+    def add_words(self, words: Sequence[str]) -> None:
         starts = [n for n, word in enumerate(words) if n == 0 or re.match(r"--?[A-Za-z]", word)]
         # One flag at a time, because `parse_flags` refuses a flag that is given twice.
         for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
@@ -57,16 +64,21 @@ class ServerFlags:
                 self.add_flag(flag, value)
 
     def add_flag(self, flag: str, value: JsonValue) -> None:
-        name = _ALIASES.get(same_key(flag), same_key(flag))
+        name = long_name(flag)
         engines = _ENGINES_OF.get(name, (self.engine,))
         if self.engine not in engines:
             raise InputError(f"{flag} is not a flag of {self.engine}; try --backend {' or '.join(engines)}")
         if name in _MANAGED_FLAGS:
             self._note(f"{flag} is left out; servegate sets it")
+        elif name == "--revision":
+            self.revision = str(value)
         elif looks_secret(flag) and value is not True:
             self._note(f"{flag} is left out, as it looks like a secret")
         else:
-            self._flags[re.sub("^--no-", "--", name)] = (flag, value)
+            self._note_file(flag, value)
+            name = re.sub("^--no-", "--", name)
+            self._flags.pop(name, None)
+            self._flags[name] = (flag, value)
 
     def add_env(self, variables: Mapping[str, str]) -> None:
         for name, value in variables.items():
@@ -74,52 +86,59 @@ class ServerFlags:
                 raise InputError("a variable's name may hold only letters, digits and _; write NAME=value")
             if name in VISIBILITY:
                 self._note(f"{name} is left out; servegate leases the GPUs")
-            elif looks_secret(name):
+            elif looks_secret(name, value):
                 self._note(f"{name} is left out; export it, and list it under `secrets` in servegate.toml")
             elif re.search(r"\$[\w({]", value):
                 self._note(f"{name} is left out, as its value is filled in at run time; set it in `env`")
             else:
+                self._note_file(name, value)
                 self.env[name] = value
 
     def args(self) -> dict[str, JsonValue]:
-        return dict(flag for name, flag in self._flags.items() if name != _TENSOR)
+        return dict(flag for name, flag in self._flags.items() if name != TENSOR_PARALLEL)
 
     def gpus(self, arch: Archs) -> Gpus:
-        tensor = self._size(_TENSOR)
-        # SGLang's attention ranks are carved out of its tensor-parallel group.
-        shared = self.engine == "sglang" and "--enable-dp-attention" in self._flags
-        count = tensor * self._size(_PIPELINE) * (1 if shared else self._size(_DATA))
-        return Gpus(count=count, arch=arch, tensor_parallel=None if count == tensor else tensor)
+        gpus = gpus_for(self.engine, dict(self._flags.values())) or Gpus(count=1)
+        return gpus.model_copy(update={"arch": arch})
 
-    def _size(self, name: str) -> int:
-        flag, size = self._flags.get(name, (name, 1))
-        if isinstance(size, bool) or not isinstance(size, int) or size < 1:
-            raise InputError(f"{flag} needs a whole number of 1 or more")
-        return size
+    def _note_file(self, name: str, value: JsonValue) -> None:
+        if isinstance(value, str) and _FILE.fullmatch(value):
+            self._note(f"{name} names the file {value}; see that the container has it")
 
 
 class ImportedCells:
-    """Collects cells under unique names, and a note for each thing that was left out."""
+    """Collects cells under unique names, and says what was left out."""
 
-    def __init__(self, engine: EngineName, image: str) -> None:
-        self.engine = engine
-        self._image = image
-        self._models: dict[str, Model] = {}
+    def __init__(self) -> None:
+        registered_keys()  # A gate that cannot be loaded is no entry's fault.
+        self.refused: list[str] = []
+        """One line for each entry that gave no cell, with the reason."""
+        self._names: dict[str, str] = {}
         self._cells: dict[str, dict[str, Cell]] = {}
         self._notes: dict[str, dict[str, None]] = {}
+
+    @contextmanager
+    def entry(self, place: str) -> Iterator[None]:
+        """Whatever is wrong inside leaves out this entry, and no other."""
+        try:
+            with reading(place):
+                yield
+        except InputError as error:
+            self.refused.append(str(error))
 
     def note_for(self, entry: str) -> Note:
         return lambda message: self._notes.setdefault(message, {}).setdefault(entry)
 
     def add(self, repo: str, key: Sequence[str], server: ServerFlags, arch: Archs, **fields: Any) -> None:
         """`key` is the words of the cell's key, and `fields` are the cell's other fields."""
-        model, cells = self._model(repo), self._cells.setdefault(repo, {})
+        model = Model(name=self._name(repo), repo=repo, revision=server.revision)
+        cells = self._cells.setdefault(repo, {})
         name = _unique("_".join(filter(None, key)), cells)
         cell = Cell(
             id=f"{model.name}-{name}",
             model=model,
-            backend=self.engine,
-            image=self._image,
+            backend=server.engine,
+            image=server.image,
             gpus=server.gpus(arch),
             args=server.args(),
             env=server.env,
@@ -142,14 +161,20 @@ class ImportedCells:
             lines.append(escaped(f"{message} [{names}]"))
         return lines
 
-    def _model(self, repo: str) -> Model:
-        if repo not in self._models:
-            taken = {model.name for model in self._models.values()}
+    def _name(self, repo: str) -> str:
+        if repo not in self._names:
+            taken = set(self._names.values())
             name = tidy(repo.rstrip("/").rpartition("/")[2])
             if name in taken or marker_problem(name):
                 name = tidy(repo if "/" in repo else f"model_{repo}")
-            self._models[repo] = Model(name=_unique(name, taken), repo=repo)
-        return self._models[repo]
+            self._names[repo] = _unique(name, taken)
+        return self._names[repo]
+
+
+def note_unknown(entry: BaseModel, note: Note, harmless: Container[str] = ()) -> None:
+    for key in entry.model_extra or ():
+        if key not in harmless:
+            note(f"{key} is not known, and is left out")
 
 
 def _unique(wanted: str, taken: Container[str]) -> str:

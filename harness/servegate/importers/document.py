@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NoReturn
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ValidationError
 
 from servegate.catalog.command_line import number
 from servegate.catalog.parser import Parser, UnreadableError, read_text
@@ -16,19 +16,41 @@ from servegate.catalog.tree import ErrorNode, List, Map, Node, is_null
 from servegate.errors import InputError
 from servegate.text import escaped
 
-# MAD reads YAML 1.1, in which these are booleans.
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# The booleans of each version. Python projects read 1.1, and JavaScript ones 1.2.
+YAML_1_2 = {"true": True, "false": False}
+YAML_1_1 = YAML_1_2 | {"yes": True, "on": True, "no": False, "off": False}
+_NO_MAP = "expected a map of key: value"
 
 
-def read_document(file: Path, *, optional: bool = False) -> Any:
-    """An `optional` file may be empty, which gives None."""
-    data = _parse(file, optional)
-    if re.search(r"\\u0000|[\ud800-\udfff]", json.dumps(data, ensure_ascii=False)):
-        raise UnreadableError(Place(file), "holds a NUL or half a Unicode character")
+def _word(value: Any) -> Any:
+    return json.dumps(value) if isinstance(value, bool | int | float) else value
+
+
+Word = Annotated[str, BeforeValidator(_word)]
+"""Text that a file may also give as a number or a boolean."""
+
+
+def read_document(file: Path, *, optional: bool = False, booleans: Mapping[str, bool] = YAML_1_1) -> Any:
+    """Pass each entry through `sound` before using it. An `optional` file may be empty, which gives None."""
+    data = _parse(file, optional, booleans)
+    if isinstance(data, UnreadableError):
+        raise data
     return data
 
 
-def _parse(file: Path, optional: bool) -> Any:
+def sound(data: Any) -> Any:
+    """A part of a document, unless some of it could not be read."""
+    text = json.dumps(data, ensure_ascii=False, default=_raise)
+    if re.search(r"\\u0000|[\ud800-\udfff]", text):
+        raise InputError("holds a NUL or half a Unicode character")
+    return data
+
+
+def _raise(error: UnreadableError) -> NoReturn:
+    raise error
+
+
+def _parse(file: Path, optional: bool, booleans: Mapping[str, bool]) -> Any:
     text = read_text(file)
     try:
         return json.loads(text)
@@ -42,19 +64,19 @@ def _parse(file: Path, optional: bool) -> Any:
     if len(documents) != 1:
         message = "holds several YAML documents; expected one" if documents else "is empty"
         raise UnreadableError(Place(file), message)
-    return _to_python(documents[0])
+    return _to_python(documents[0], booleans)
 
 
-def _to_python(node: Node) -> Any:
+def _to_python(node: Node, booleans: Mapping[str, bool]) -> Any:
     if isinstance(node, ErrorNode):
-        raise UnreadableError(node.place, node.message)
+        return UnreadableError(node.place, node.message)
     if isinstance(node, Map):
-        return {key: _to_python(item) for key, item in node.items.items()}
+        return {key: _to_python(item, booleans) for key, item in node.items.items()}
     if isinstance(node, List):
-        return [_to_python(item) for item in node.items]
+        return [_to_python(item, booleans) for item in node.items]
     if is_null(node):
         return None
-    return literal(node.text, _BOOLEANS) if node.plain else node.text
+    return literal(node.text, booleans) if node.plain else node.text
 
 
 def literal(text: str, words: Mapping[str, Any]) -> Any:
@@ -70,7 +92,7 @@ def reading(place: str) -> Iterator[None]:
         yield
     except ValidationError as error:
         first = error.errors()[0]
-        reasons = {"missing": "is required", "model_type": "expected a map of key: value"}
+        reasons = {"missing": "is required"} | dict.fromkeys(("model_type", "dict_type"), _NO_MAP)
         reason = reasons.get(first["type"], first["msg"].removeprefix("Value error, "))
         parts = (place, ".".join(map(str, first["loc"])), reason)
         raise InputError(escaped(": ".join(filter(None, parts)))) from None

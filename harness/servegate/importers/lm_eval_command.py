@@ -52,6 +52,8 @@ def read_command(command: str, note: Note) -> dict[str, Task] | None:
     elif options.limit:
         note(f"--limit {options.limit} is left out; set `limit` to a number of questions")
     task |= model_args(options.model_args or "", note) | _gen_kwargs(options.gen_kwargs or "")
+    if undefined := re.search(r"\$\{?(\w+)", f"{task} {options.tasks}"):
+        raise InputError(f"the entry does not define ${undefined[1]}; write its value")
     return {name: task | {"task": name} for name in options.tasks.split(",")}
 
 

@@ -5,16 +5,18 @@ import shlex
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, get_args
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, JsonValue, NonNegativeInt, PositiveInt
 
 from servegate.catalog.cell import Timeouts
 from servegate.catalog.command_line import parse_flags, split_words
+from servegate.catalog.parallel import ENGINES, EngineName
 from servegate.errors import InputError
-from servegate.gates.perf.spec import FixedLength, Range
-from servegate.importers.cells import Archs, EngineName, ImportedCells, Note, ServerFlags
-from servegate.importers.document import read_document, reading
+from servegate.gates.perf.spec import FixedLength
+from servegate.importers.cells import Archs, ImportedCells, Note, ServerFlags, Target, note_unknown
+from servegate.importers.document import read_document, reading, sound
+from servegate.importers.lengths import USUAL_RATIO, workload, workload_name
 from servegate.importers.lm_eval_command import TEMPLATE_NOTE, Task
 
 _KNOWN_ARGS = ("--config", "--model_repo", "--variant", "--benchmark")
@@ -28,7 +30,6 @@ _RUNNER_FLAGS = {
     "atom": "",
 }
 _START_TIMEOUT = 5400
-_ATOM_RANGE_RATIO = 0.8
 
 
 def _words(value: Any) -> Any:
@@ -107,23 +108,23 @@ class MadModel(BaseModel):
     skip_gpu_arch: str = ""
 
 
-def import_mad(file: Path, imported: ImportedCells) -> None:
+def import_mad(file: Path, imported: ImportedCells, target: Target) -> None:
     data = read_document(file)
-    first = data[0] if isinstance(data, list) and data else None
-    if not (isinstance(first, dict) and "name" in first and "model" not in first):
-        _import_config(file, data, imported, Selection())
+    maps = [entry for entry in data if isinstance(entry, dict)] if isinstance(data, list) else []
+    if any("model" in entry for entry in maps) or not any("name" in entry for entry in maps):
+        _import_config(file, data, imported, target, Selection())
         return
     for number, given in enumerate(data, 1):
-        with reading(f"{file}: entry {number}"):
-            model = MadModel.model_validate(given)
-            if reason := _import_model(model, file, imported):
+        with imported.entry(f"{file}: entry {number}"):
+            model = MadModel.model_validate(sound(given))
+            if reason := _import_model(model, file, imported, target):
                 imported.note_for(model.name)(f"not imported: {reason}")
 
 
-def _import_model(model: MadModel, file: Path, imported: ImportedCells) -> str | None:
+def _import_model(model: MadModel, file: Path, imported: ImportedCells, target: Target) -> str | None:
     """None once it is imported, else why it is not."""
-    named = [engine for engine in get_args(EngineName) if engine in f"{model.dockerfile} {model.scripts}"]
-    if named and imported.engine not in named:
+    named = [engine for engine in ENGINES if engine in f"{model.dockerfile} {model.scripts}"]
+    if named and target.engine not in named:
         return f"it runs on {named[0]}, so it needs --backend {named[0]}"
     try:
         options = {flag: str(value) for flag, value in parse_flags(model.args).items()}
@@ -139,7 +140,7 @@ def _import_model(model: MadModel, file: Path, imported: ImportedCells) -> str |
             imported.note_for(model.name)(f"args {flag} is left out")
     skipped = tuple(arch.strip() for arch in model.skip_gpu_arch.split(","))
     selection = Selection(repo, options.get("--variant", ""), options.get("--benchmark", ""), skipped)
-    chosen = _import_config(config, read_document(config), imported, selection)
+    chosen = _import_config(config, read_document(config), imported, target, selection)
     return None if chosen else f"{config.name} has no entry for {repo or 'it'}"
 
 
@@ -151,20 +152,22 @@ def _find_config(config: str, model: MadModel, file: Path) -> Path | None:
     return next((path for place in places if (path := file.parent / place).is_file()), None)
 
 
-def _import_config(file: Path, entries: Any, imported: ImportedCells, selection: Selection) -> bool:
+def _import_config(
+    file: Path, entries: Any, imported: ImportedCells, target: Target, selection: Selection
+) -> bool:
     """Whether any of its entries was chosen."""
     if not isinstance(entries, list) or not entries:
         raise InputError(f"{file}: holds no MAD entries; expected a list of maps with model and tp")
-    tunings = [] if imported.engine == "sglang" else _tunings(file.with_name("perf.yaml"))
+    tunings = [] if target.engine == "sglang" else _tunings(file.with_name("perf.yaml"))
     chosen = False
     for number, given in enumerate(entries, 1):
-        with reading(f"{file}: entry {number}"):
-            base = MadEntry.model_validate(given).filled_from(tunings)
-            for suffix, arch, entry in _by_arch(base, selection.skipped_archs):
+        with imported.entry(f"{file}: entry {number}"):
+            base = MadEntry.model_validate(sound(given)).filled_from(tunings)
+            for suffix, arch, entry in list(_by_arch(base, selection.skipped_archs)):
                 for repo, tp in product(entry.model, entry.tp):
                     if selection.includes(repo, entry):
                         chosen = True
-                        _add(imported, entry, repo, tp, arch, suffix, f"{file.name} entry {number}")
+                        _add(imported, target, entry, repo, tp, arch, suffix, f"{file.name} entry {number}")
     return chosen
 
 
@@ -174,7 +177,7 @@ def _tunings(file: Path) -> list[Tuning]:
     if not isinstance(entries, list | None):
         raise InputError(f"{file}: expected a list of maps with model, and env or extra_args")
     with reading(str(file)):
-        return [Tuning.model_validate(entry) for entry in entries or ()]
+        return [Tuning.model_validate(entry) for entry in sound(entries) or ()]
 
 
 def _by_arch(entry: MadEntry, skipped: Archs) -> Iterator[tuple[str, Archs, MadEntry]]:
@@ -190,33 +193,39 @@ def _by_arch(entry: MadEntry, skipped: Archs) -> Iterator[tuple[str, Archs, MadE
 
 
 def _add(
-    imported: ImportedCells, entry: MadEntry, repo: str, tp: int, arch: Archs, suffix: str, label: str
+    imported: ImportedCells,
+    target: Target,
+    entry: MadEntry,
+    repo: str,
+    tp: int,
+    arch: Archs,
+    suffix: str,
+    label: str,
 ) -> None:
     note = imported.note_for(label)
     if entry.benchmark not in ("serving", "accuracy", "all"):
         note(f"the {entry.benchmark} benchmark is not imported; only serving and accuracy are")
         return
-    for key in entry.model_extra or ():
-        note(f"{key} is not known, and is left out")
+    note_unknown(entry, note)
     for key in entry.bench_args:
         note(f"bench_args {key} is left out; it is an option of MAD's own client")
     note("MAD has no thresholds, so results are measured and not gated; add some, or a baseline")
     kind = "accuracy" if entry.benchmark == "accuracy" else ""
     imported.add(
         repo,
-        ["mad", imported.engine, entry.variant, kind, f"tp{tp}", suffix],
-        _server(entry, tp, imported.engine, note),
+        ["mad", target.engine, entry.variant, kind, f"tp{tp}", suffix],
+        _server(entry, tp, target, note),
         arch,
         source=f"ROCm/MAD, {label}",
         tags=("mad",),
         timeouts=Timeouts(start=_START_TIMEOUT),
-        accuracy={} if entry.benchmark == "serving" else {"gsm8k": _gsm8k(entry, imported.engine, note)},
-        perf={} if entry.benchmark == "accuracy" else _workloads(entry, imported.engine, note),
+        accuracy={} if entry.benchmark == "serving" else {"gsm8k": _gsm8k(entry, target.engine, note)},
+        perf={} if entry.benchmark == "accuracy" else _workloads(entry, target.engine, note),
     )
 
 
-def _server(entry: MadEntry, tp: int, engine: EngineName, note: Note) -> ServerFlags:
-    server = ServerFlags(engine, note)
+def _server(entry: MadEntry, tp: int, target: Target, note: Note) -> ServerFlags:
+    engine, server = target.engine, ServerFlags(target, note)
     server.add_flag("-tp", tp)
     read = "kv_cache_dtype" if engine == "atom" else "dtype"
     for key in ("dtype", "kv_cache_dtype"):
@@ -272,13 +281,11 @@ def _workloads(entry: MadEntry, engine: EngineName, note: Note) -> dict[str, Fix
         if not getattr(entry, key):
             raise InputError(f"{key}: is required for a serving benchmark")
     note("a cell's points share one server and are warmed up; MAD starts a cold server for each point")
-    workloads = {}
-    for inp, out, (suffix, points, requests) in product(entry.inp, entry.out, _sizes(entry, engine)):
-        shape = f"{inp}_{out}" if inp % 1024 or out % 1024 else f"{inp // 1024}k{out // 1024}k"
-        workloads[shape + suffix] = FixedLength(
-            input=_length(inp, engine), output=_length(out, engine), concurrency=points, requests=requests
-        )
-    return workloads
+    ratio = USUAL_RATIO if engine == "atom" else 1
+    return {
+        workload_name(inp, out) + suffix: workload(inp, out, ratio, concurrency=points, requests=requests)
+        for inp, out, (suffix, points, requests) in product(entry.inp, entry.out, _sizes(entry, engine))
+    }
 
 
 def _sizes(entry: MadEntry, engine: EngineName) -> list[tuple[str, tuple[int, ...], int | None]]:
@@ -292,7 +299,3 @@ def _sizes(entry: MadEntry, engine: EngineName) -> list[tuple[str, tuple[int, ..
     if not isinstance(multiplier, int):
         raise InputError("bench_serving.num_prompts_multiplier: needs a whole number")
     return [(f"_c{point}", (point,), multiplier * point) for point in points]
-
-
-def _length(tokens: int, engine: EngineName) -> int | Range:
-    return Range(min=max(1, int(tokens * _ATOM_RANGE_RATIO)), max=tokens) if engine == "atom" else tokens

@@ -7,7 +7,7 @@ import pytest
 
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
-from servegate.cli import import_
+from servegate.cli import import_, main
 
 
 @dataclass
@@ -21,14 +21,15 @@ class Imported:
 def imported(tmp_path, capsys):
     """Runs the command on a file, or on data saved as one, and loads what it prints."""
 
-    def run(project, source, backend):
+    def run(project, source, backend=None, *, options=()):
         if not isinstance(source, Path):
             file = tmp_path / "source.yaml"
             file.write_text(source if isinstance(source, str) else json.dumps(source))
             source = file
         parser = argparse.ArgumentParser()
         import_.configure(parser)
-        args = parser.parse_args([project, str(source), "--backend", backend, "--image", "engine:1"])
+        target = ["--backend", backend, "--image", "engine:1"] if backend else []
+        args = parser.parse_args([project, str(source), *target, *options])
         assert import_.run(args) == 0
         printed = capsys.readouterr()
         output = tmp_path / "imported" / f"{source.stem}.yaml"
@@ -42,3 +43,15 @@ def imported(tmp_path, capsys):
         return Imported(cells, printed.err, output)
 
     return run
+
+
+@pytest.fixture
+def planned(capsys):
+    """What `servegate plan` says of each imported cell, by id."""
+
+    def plan(result):
+        selection = [f"--cell={cell.id}" for cell in result.cells]
+        assert main(["plan", f"--cell-catalog={result.file}", *selection, "--format=json"]) == 0
+        return {entry["id"]: entry for entry in json.loads(capsys.readouterr().out)}
+
+    return plan

@@ -24,6 +24,7 @@ jobs:
             accuracy_test_threshold: 0.90
             runner: linux-mi308-8
 """
+LM_EVAL = "lm_eval --model local-completions --tasks gsm8k --output_path ${OUTPUT_PATH}"
 
 
 def row(**fields):
@@ -86,6 +87,35 @@ def test_a_client_command_gives_its_settings_and_names_those_it_cannot(imported)
     assert "--system_instruction" in result.notes
 
 
+def test_variables_that_the_entry_or_its_script_defines_are_filled_in(imported):
+    command = f"{LM_EVAL} --num_fewshot ${{LM_EVAL_NUM_FEWSHOT}} --limit ${{N:-50}}"
+    rows = [
+        row(client_command=command),
+        row(client_command=command, lm_eval_num_fewshot=20, env_vars="N=7", extraArgs="--max-num-seqs $N"),
+    ]
+    cells = imported("atom", rows, "vllm").cells
+    assert [(cell.accuracy["gsm8k"].shots, cell.accuracy["gsm8k"].limit) for cell in cells] == [
+        (3, 50),
+        (20, 7),
+    ]
+    assert cells[1].args["--max-num-seqs"] == 7
+
+
+def test_an_odd_entry_is_named_and_the_rest_are_imported(imported):
+    result = imported(
+        "atom",
+        "- {model_path: org/A, accuracy_threshold: 94}\n"
+        "- {model_path: org/B, env_vars: A=1, env_vars: A=2}\n"
+        "- 3\n"
+        "- {model_path: org/C}\n",
+        "atom",
+    )
+    assert [cell.model.repo for cell in result.cells] == ["org/C"]
+    for reason in ("entry 1: accuracy_threshold: ", "source.yaml:2: repeated", "entry 3: expected a map"):
+        assert reason in result.notes.partition("Left out:")[2]
+    assert result.notes.endswith("Imported 1 cell; 3 left out.\n")
+
+
 def test_a_threshold_for_another_client_is_not_applied_to_ours(imported):
     result = imported("atom", [row(client_command="python3 my_eval.py")], "atom")
     assert result.cells[0].accuracy["gsm8k"].threshold is None
@@ -116,7 +146,7 @@ def test_a_cell_that_breaks_a_rule_is_printed_and_said_to(imported):
         ({"jobs": {"lint": None}}, "holds no ATOM entries"),
         ([3], "entry 1: expected a map"),
         ([{"model_name": "a\nb"}], r"entry 1 (a\nb): model_path: is required"),
-        ([row(), row(accuracy_threshold=94)], "entry 2 (M): accuracy_threshold: "),
+        ([row(accuracy_threshold=94)], "entry 1 (M): accuracy_threshold: "),
         ([row(extraArgs="--x '{")], "quote that is never closed"),
         ([row(extraArgs="-tp many")], "-tp needs a whole number"),
         ([row(extraArgs="--mem-fraction-static 0.8")], "try --backend sglang"),
@@ -124,6 +154,7 @@ def test_a_cell_that_breaks_a_rule_is_printed_and_said_to(imported):
         ([row(env_vars="A=\0")], "holds a NUL"),
         ([row(model_name="\ud800")], "half a Unicode character"),
         ([row(client_command="lm_eval --tasks")], "client_command: argument --tasks"),
+        ([row(client_command=f"{LM_EVAL} --limit 9 --num_fewshot $SHOTS")], "does not define $SHOTS"),
         ([row(lm_eval_extra_model_args="max_gen_toks=lots")], "max_tokens: "),
     ],
 )

@@ -110,5 +110,11 @@ def test_bad_input_gives_one_line(imported, source, message):
     assert "\n" not in str(raised.value)
 
 
+def test_an_odd_entry_is_named_and_the_rest_are_imported(imported):
+    result = imported("mad", [entry(tp="many"), entry()], "vllm")
+    assert [cell.source for cell in result.cells] == ["ROCm/MAD, source.yaml entry 2"]
+    assert "source.yaml: entry 1: tp.0: " in result.notes.partition("Left out:")[2]
+
+
 def test_a_benchmarks_name_may_be_in_any_letter_case(imported):
     assert list(imported("mad", [entry(benchmark="Serving")], "vllm").cells[0].perf) == ["128_64"]

@@ -1,0 +1,249 @@
+"""InferenceX's master file, whose rows each name an srt-slurm recipe and the points to measure on it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from servegate.catalog.checks import arch_of
+from servegate.catalog.parallel import ENGINES, EngineName
+from servegate.errors import InputError
+from servegate.gates.perf.spec import FixedLength
+from servegate.gates.traces.spec import Traces
+from servegate.importers.cells import ImportedCells, Note, Target, note_unknown
+from servegate.importers.document import read_document, reading, sound
+from servegate.importers.lengths import USUAL_RATIO, workload, workload_name
+from servegate.importers.srt_recipe import Variant, read_variants
+
+_RECIPES = PurePosixPath("benchmarks/single_node/srt-slurm-recipes")
+_FIXED, _AGENTIC = "fixed-seq-len", "agentic-coding"
+# From infx/bench/agentic/traces.py: the other families replay the corpus that is cut to 256k tokens.
+_CORPUS = "semianalysis_cc_traces_weka_062126"
+_LONG_CONTEXT = ("dsv4", "glm5.2", "glm5.3", "minimaxm3", "kimik3")
+_CLIENT_SETTINGS = (
+    *("CONC", "ISL", "OSL", "MODEL", "KV_OFFLOADING", "TOTAL_CPU_DRAM_GB", "SPEC_DECODING"),
+    *("RANDOM_RANGE_RATIO", "USE_CHAT_TEMPLATE", "WEKA_LOADER_OVERRIDE"),
+)
+"""Those that a cell holds in another form."""
+
+
+class Dashed(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=lambda name: name.replace("_", "-"), extra="allow", protected_namespaces=()
+    )
+
+
+class Row(Dashed):
+    tp: PositiveInt
+    ep: PositiveInt = 1
+    dcp_size: PositiveInt = 1
+    dp_attn: bool = False
+    spec_decoding: str = "none"
+    kv_offloading: str = "none"
+    conc_list: list[PositiveInt] = Field(default_factory=list)
+    conc_start: PositiveInt | None = None
+    conc_end: PositiveInt | None = None
+    srt_recipe: str = ""
+
+    def points(self) -> list[int]:
+        if self.conc_list:
+            return list(dict.fromkeys(self.conc_list))
+        if not self.conc_start or not self.conc_end or self.conc_start > self.conc_end:
+            raise InputError("needs conc-list, or conc-start and a conc-end that is no lower")
+        points = [self.conc_start]
+        while points[-1] < self.conc_end:
+            points.append(min(2 * points[-1], self.conc_end))
+        return points
+
+    def words(self) -> list[str]:
+        """What sets it apart, for a cell's key."""
+        said = {
+            f"ep{self.ep}": self.ep > 1,
+            f"dcp{self.dcp_size}": self.dcp_size > 1,
+            "dpa": self.dp_attn,
+            "spec": self.spec_decoding != "none",
+            self.kv_offloading: self.kv_offloading != "none",
+        }
+        return [f"tp{self.tp}", *(word for word, holds in said.items() if holds)]
+
+
+class Scenario(Dashed):
+    isl: PositiveInt | None = None
+    osl: PositiveInt | None = None
+    duration: PositiveFloat = 3600
+    search_space: list[Any]
+
+
+class Entry(Dashed):
+    image: str
+    model: str = Field(min_length=1)
+    model_prefix: str = ""
+    runner: str
+    framework: str
+    multinode: bool = False
+    disagg: bool = False
+    srt_recipe_dir: str = ""
+    scenarios: dict[str, list[Scenario]]
+
+
+class FixedClient(BaseModel):
+    """What a recipe's benchmark.env says to the client of fixed lengths."""
+
+    chat: bool = Field(alias="USE_CHAT_TEMPLATE")
+    ratio: float = Field(USUAL_RATIO, alias="RANDOM_RANGE_RATIO", ge=0, le=1)
+
+
+class Sweep(NamedTuple):
+    """One row of the master file, with all that stands around it."""
+
+    name: str
+    entry: Entry
+    engine: EngineName
+    kind: str
+    scenario: Scenario
+    row: Row
+
+
+def import_master(file: Path, imported: ImportedCells, recipes: Path | None) -> None:
+    data = read_document(file)
+    if not isinstance(data, dict) or not any(isinstance(e, dict) and "scenarios" in e for e in data.values()):
+        expected = "a master file such as configs/amd-master.yaml, whose entries have `scenarios`"
+        raise InputError(f"{file}: holds no InferenceX entries; expected {expected}")
+    if recipes and not recipes.is_dir():
+        raise InputError(f"--recipes: {recipes} is not a folder")
+    roots = [recipes] if recipes else [file.parent, file.absolute().parent.parent]
+    for name, given in data.items():
+        with imported.entry(f"{file}: {name}"):
+            entry = Entry.model_validate(sound(given))
+            engine = _engine(entry)
+            rows = [
+                (kind, scenario, row)
+                for kind, scenarios in entry.scenarios.items()
+                for scenario in scenarios
+                for row in scenario.search_space
+            ]
+            if not rows:
+                raise InputError("scenarios: there is no row in any search-space")
+            for number, (kind, scenario, row) in enumerate(rows, 1):
+                with imported.entry(place := f"{file}: {name}, row {number}"):
+                    sweep = Sweep(name, entry, engine, kind, scenario, Row.model_validate(row))
+                    _add_row(sweep, roots, imported, place)
+
+
+def _engine(entry: Entry) -> EngineName:
+    if entry.disagg:
+        raise InputError("it runs prefill and decode apart, and a cell has one server")
+    if entry.multinode:
+        raise InputError("it runs on several nodes, and a cell has one")
+    if not arch_of(entry.runner):
+        raise InputError(f"runner {entry.runner} names no AMD GPU")
+    for engine in ENGINES:
+        if engine == entry.framework.lower():
+            return engine
+    raise InputError(f"framework {entry.framework} is none of {', '.join(ENGINES)}")
+
+
+def _add_row(sweep: Sweep, roots: Sequence[Path], imported: ImportedCells, place: str) -> None:
+    """One cell for each server that the row's points need."""
+    entry, row, note = sweep.entry, sweep.row, imported.note_for(sweep.name)
+    if sweep.kind not in (_FIXED, _AGENTIC):
+        raise InputError(f"the scenario {sweep.kind} is neither {_FIXED} nor {_AGENTIC}")
+    if not row.srt_recipe:
+        raise InputError("it names no srt-recipe, and flags are not read from shell scripts")
+    path, _, selector = row.srt_recipe.partition(":")
+    variants = read_variants(_find(entry.srt_recipe_dir, path, roots), selector)
+    servers: dict[str, tuple[Variant, list[int]]] = {}
+    for point in row.points():
+        with imported.entry(f"{place}, concurrency {point}"):
+            variant = _variant_for(sweep, point, variants)
+            servers.setdefault(_identity(variant), (variant, []))[1].append(point)
+    note_unknown(row, note, ("router", "kv-offload-backend"))
+    note("InferenceX has no limits, so results are measured and not gated; add some, or a baseline")
+    for variant, points in servers.values():
+        with imported.entry(f"{place}, concurrency {', '.join(map(str, points))}"):
+            name, load = _workload(sweep, variant, points, note)
+            gpu = next(word for word in entry.runner.replace(":", "-").split("-") if arch_of(word))
+            imported.add(
+                entry.model,
+                ["ix", sweep.engine, gpu, name, *row.words(), f"c{points[0]}" if len(servers) > 1 else ""],
+                # Pyxis puts # after a registry's name.
+                variant.server(Target(sweep.engine, entry.image.replace("#", "/", 1)), row.tp, note),
+                (arch_of(gpu) or "",),
+                source=f"InferenceX, {sweep.name}: {row.srt_recipe}",
+                tags=("inferencex",),
+                timeouts=variant.timeouts(),
+                perf={name: load},
+            )
+
+
+def _find(folder: str, name: str, roots: Sequence[Path]) -> Path:
+    """Below any folder on its path in InferenceX's tree, or in a flat copy with - for each /."""
+    path = _RECIPES / folder / name if folder else PurePosixPath(name)
+    parts = ("inferencex-e2e", *path.parts)
+    tails = ["/".join(parts[start:]) for start in range(len(_RECIPES.parts) + 2) if parts[start:]]
+    for root in roots:
+        for tail in (*tails, "-".join(path.parts[1:])):
+            with suppress(OSError):
+                if (root / tail).is_file():
+                    return root / tail
+    raise InputError(f"{path} is not under {roots[-1]}; give --recipes the folder of InferenceX's checkout")
+
+
+def _identity(variant: Variant) -> str:
+    """The same for variants that differ only in name and concurrency."""
+    return variant.model_dump_json(exclude={"name": True, "benchmark": {"env": {"CONC"}}})
+
+
+def _variant_for(sweep: Sweep, point: int, variants: dict[str, Variant]) -> Variant:
+    fitting = {name: variant for name, variant in variants.items() if _fits(sweep, point, variant)}
+    if not fitting:
+        raise InputError(f"no variant of {sweep.row.srt_recipe} has this concurrency and the row's sizes")
+    if len(set(map(_identity, fitting.values()))) > 1:
+        raise InputError(f"{' and '.join(fitting)} all fit; name one, as in srt-recipe: FILE:override_NAME")
+    return next(iter(fitting.values()))
+
+
+def _fits(sweep: Sweep, point: int, variant: Variant) -> bool:
+    """As InferenceX's launcher, infx/srt_slurm/single_node.py, tells a point's variant from the others."""
+    row, client, flag = sweep.row, variant.benchmark.env, variant.flag
+    ranks = flag("data-parallel-size", default=1) if sweep.engine == "vllm" else 1
+    tensor = flag("tensor-parallel-size", "tp-size", default=row.tp if ranks == 1 else 1)
+    if not isinstance(ranks, int) or not isinstance(tensor, int):
+        raise InputError(f"{row.srt_recipe}: a parallel size is not a whole number")
+    experts = flag("expert-parallel-size", "ep-size", default=row.tp if flag("enable-expert-parallel") else 1)
+    speculates = variant.speculates() or client.get("SPEC_DECODING", "none") != "none"
+    return (
+        client.get("CONC", str(point)) == str(point)
+        and client.get("KV_OFFLOADING", row.kv_offloading) == row.kv_offloading
+        and tensor * ranks == (variant.roles.agg.gpus or row.tp) == row.tp
+        and (experts == row.ep if sweep.engine == "sglang" else (experts != 1) == (row.ep != 1))
+        and (ranks > 1 or bool(flag("enable-dp-attention"))) == row.dp_attn
+        and flag("decode-context-parallel-size", default=1) == row.dcp_size
+        and speculates == (row.spec_decoding != "none")
+    )
+
+
+def _workload(
+    sweep: Sweep, variant: Variant, points: list[int], note: Note
+) -> tuple[str, FixedLength | Traces]:
+    scenario, client = sweep.scenario, variant.benchmark.env
+    for name in client:
+        if name not in _CLIENT_SETTINGS:
+            note(f"benchmark.env {name} is left out; it is a setting of InferenceX's own client")
+    if sweep.kind == _AGENTIC:
+        if variant.speculates():
+            note(
+                "InferenceX forces the acceptance length under agent traces; set speculation.forced to match"
+            )
+        corpus = _CORPUS if sweep.entry.model_prefix.startswith(_LONG_CONTEXT) else f"{_CORPUS}_256k"
+        corpus = client.get("WEKA_LOADER_OVERRIDE", corpus)
+        return "agentx", Traces(traces=corpus, duration=scenario.duration, concurrency=tuple(points))
+    if not scenario.isl or not scenario.osl:
+        raise InputError(f"{_FIXED} needs isl and osl")
+    with reading("benchmark.env"):
+        settings = FixedClient.model_validate({"USE_CHAT_TEMPLATE": variant.speculates(), **client})
+    api = "chat" if settings.chat else "completions"
+    load = workload(scenario.isl, scenario.osl, settings.ratio, concurrency=points, api=api)
+    return workload_name(scenario.isl, scenario.osl), load
