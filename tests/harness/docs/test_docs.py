@@ -25,8 +25,10 @@ from support.project import Project
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 UPSTREAM = {
-    "ATOM/.github/benchmark/sglang_models_accuracy.json": "atom_sglang_models_accuracy.json",
-    "MAD/scripts/atom/configs/default.yaml": "mad_atom_default.yaml",
+    "ATOM/.github/benchmark/sglang_models_accuracy.json": "configs/atom_sglang_models_accuracy.json",
+    "MAD/scripts/atom/configs/default.yaml": "configs/mad_atom_default.yaml",
+    "InferenceX/inferencex-e2e/configs/amd-master.yaml": "recipes/inferencex/amd-master.excerpt.yaml",
+    "recipes/models/openai/gpt-oss-120b.yaml": "recipes/vllm/models/openai/gpt-oss-120b.yaml",
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -95,7 +97,9 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
         shutil.copytree(project.results, tmp_path / "artifacts" / "job")
     for path, source in UPSTREAM.items() if page.name == "import.md" else ():
         (tmp_path / path).parent.mkdir(parents=True)
-        shutil.copy(shared_data("configs", source), tmp_path / path)
+        shutil.copy(shared_data(source), tmp_path / path)
+        for recipe in shared_data(source).parent.glob("single_node-*"):
+            shutil.copy(recipe, (tmp_path / path).parent)
     for name, text in re.findall(r"as `([\w.]+)`.*?```yaml\n(.*?)```", page.read_text(), re.DOTALL):
         (tmp_path / name).write_text(text)
     env = project.env | {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}"}
