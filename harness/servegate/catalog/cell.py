@@ -167,6 +167,12 @@ class Cell(Spec, extra="allow"):
         probes: Probes | None = None
         quick_check: bool = False
         """Try the API for a few seconds before anything long."""
+    else:
+
+        def __getattr__(self, name):
+            """A gate's key that is not given is None, and is not stored."""
+            unset = not name.startswith("_") and name not in (self.model_extra or ()) and name in gate_keys()
+            return None if unset else super().__getattr__(name)
 
     @model_validator(mode="after")
     def _with_gate_keys(self) -> Self:
