@@ -21,3 +21,5 @@ RUN micromamba create -q -y -r /tmp/mamba -p /opt/vllm -c conda-forge \
     && printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > $site/vllm-0.32.0+cpu.dist-info/METADATA \
     && rm -rf /tmp/* /opt/vllm/include
 RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends libnuma1 && rm -rf /var/lib/apt/lists/*
+# The image has no C++ compiler, and vLLM would call for one at the first request for logprobs.
+ENV TORCHDYNAMO_DISABLE=1

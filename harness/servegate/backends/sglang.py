@@ -26,7 +26,7 @@ _POOLS = ("sglang:full_token_usage", "sglang:swa_token_usage", "sglang:mamba_usa
 
 class Sglang(Engine):
     # The dialect has no flush route, because /flush_cache empties the host tier too.
-    dialect = Dialect(exact_length=show_every_token, enforces_schemas=True)
+    dialect = Dialect(exact_length=show_every_token, sampled={"top_k": -1}, enforces_schemas=True)
     argparse = balances_vram = True
     loaders = Loaders(
         config=tuple(f"{module}.get_config" for module in _HF_MODULES),

@@ -21,6 +21,7 @@ class Transformers(Engine):
         token_ids=False,
         exact_length=_min_new_tokens,
         unsupported=frozenset({"ignore_eos", "min_tokens", "cache_salt"}),
+        sampled={"generation_config": json.dumps({"do_sample": True})},
         lists_model=False,  # some releases list the hub's cache instead
     )
     loaders = Loaders()

@@ -23,7 +23,12 @@ _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 
 
 class Vllm(Engine):
-    dialect = Dialect(exact_length=show_every_token, flush="/reset_prefix_cache", enforces_schemas=True)
+    dialect = Dialect(
+        exact_length=show_every_token,
+        flush="/reset_prefix_cache",
+        sampled={"top_k": -1},
+        enforces_schemas=True,
+    )
     argparse = True
     loaders = Loaders(
         config=("vllm.transformers_utils.config.get_config",),

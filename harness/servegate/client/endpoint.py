@@ -1,6 +1,6 @@
 """Where requests go, how that engine's API departs from OpenAI's, and who watches meanwhile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -41,6 +41,8 @@ class Dialect:
     """It may run past a stop string that it spelt in other tokens. None where the engine is unknown."""
     named_by_path: bool = False
     """The served name is the repo or the folder, whichever the engine was started with."""
+    sampled: Mapping[str, JsonValue] = field(default_factory=dict, hash=False)
+    """The body fields that let a temperature act, whatever the model's generation config says."""
     enforces_schemas: bool = False
     """It holds any model to the schema of a `response_format`."""
 

@@ -83,6 +83,7 @@ def unjudged(judgement: Judgement) -> Fault | None:
         return None
     return ungated(
         f"its gate is {judgement.gate}: {judgement.reason}",
-        "Run it as its threshold or baseline was measured. If these figures are right, "
+        judgement.advice
+        or "Run it as its threshold or baseline was measured. If these figures are right, "
         "`servegate baseline add` takes them; --replace drops runs of another protocol.",
     )

@@ -1,21 +1,17 @@
 """Real vLLM in a real container. A start takes minutes, so these checks share three."""
 
 import json
-import shutil
 import signal
-from pathlib import Path
 
-import numpy as np
 import pytest
 
 from support.protocol import assert_conforms, gate_cases
-from support.real_engines import main_job, strike
+from support.real_engines import main_job, strike, with_noise
 from support.traces import write_traces
 
 pytestmark = pytest.mark.engines
 
 NOISE = 0.1
-"""Of each tensor's own spread."""
 
 
 @pytest.fixture(scope="module")
@@ -42,21 +38,7 @@ def rerun(real, first):
 
 @pytest.fixture(scope="module")
 def damaged(real, first):
-    """The same checkpoint with seeded noise on its MLP weights."""
-    folder = real.root / "damaged"
-    shutil.copytree(Path(first[1]["used"]["argv"][2]), folder)
-    data = bytearray((folder / "model.safetensors").read_bytes())
-    start = 8 + int.from_bytes(data[:8], "little")
-    random = np.random.default_rng(0)
-    for name, tensor in json.loads(data[8:start]).items():
-        if ".mlp." in name:
-            low, high = tensor["data_offsets"]
-            bfloat = np.frombuffer(data, np.uint16, (high - low) // 2, start + low)
-            values = (bfloat.astype(np.uint32) << 16).view(np.float32)
-            values += random.normal(0, NOISE * values.std(), values.size).astype(np.float32)
-            bfloat[:] = values.view(np.uint32) >> 16
-    (folder / "model.safetensors").chmod(0o644)
-    (folder / "model.safetensors").write_bytes(data)
+    folder = with_noise(first[1]["used"]["argv"][2], real.root / "damaged", NOISE)
     changes = [f"model.repo={folder}", "model.revision=null", "accuracy.arithmetic.threshold=null"]
     return struck(real, signal.SIGKILL, *(f"--cell-set={change}" for change in changes))
 

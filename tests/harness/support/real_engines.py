@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from support.data import shared_data
@@ -81,6 +82,24 @@ def with_tokenizer_code(checkpoint, folder, base):
     )
     names = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["tokenization_own.Own"] * 2}}
     rewrite(folder / "tokenizer_config.json", **names)
+    return folder
+
+
+def with_noise(checkpoint, folder, share):
+    """A copy of a checkpoint with seeded noise on its MLP weights, as a share of each tensor's own spread."""
+    shutil.copytree(checkpoint, folder)
+    data = bytearray((folder / "model.safetensors").read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    random = np.random.default_rng(0)
+    for name, tensor in json.loads(data[8:start]).items():
+        if ".mlp." in name:
+            low, high = tensor["data_offsets"]
+            bfloat = np.frombuffer(data, np.uint16, (high - low) // 2, start + low)
+            values = (bfloat.astype(np.uint32) << 16).view(np.float32)
+            values += random.normal(0, share * values.std(), values.size).astype(np.float32)
+            bfloat[:] = (values.view(np.uint32) + 0x8000) >> 16
+    (folder / "model.safetensors").chmod(0o644)
+    (folder / "model.safetensors").write_bytes(data)
     return folder
 
 

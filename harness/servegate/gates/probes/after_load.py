@@ -77,7 +77,7 @@ class _Burst:
     def run(self) -> list[Trial]:
         answered = self._sender.run(self._run)
         self._sender.settle([*(answer for _, answer in answered), *filter(None, [self.error])])
-        return [self._codes.grade(question, answer) for question, answer in answered]
+        return [self._codes.grade(question, answer, crowded=True) for question, answer in answered]
 
     async def _run(self, send: Send) -> list[tuple[Question, Answer]]:
         answered: list[tuple[Question, Answer]] = []

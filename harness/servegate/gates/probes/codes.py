@@ -88,17 +88,19 @@ class Codes:
     def load(self, tokens: int) -> str:
         return self.filler(max(1, int(tokens / self._per_sentence)))
 
-    def ask(self, questions: Sequence[Question], streams: int = 1) -> list[Trial]:
+    def ask(self, questions: Sequence[Question], streams: int = 1, *, crowded: bool = False) -> list[Trial]:
         answers = self.sender.all([question.body for question in questions], streams)
-        return list(map(self.grade, questions, answers))
+        return [self.grade(*pair, crowded=crowded) for pair in zip(questions, answers, strict=True)]
 
     def short(self, label: str, size: int, batches: int, streams: int = 1) -> Condition:
         return Condition(label, lambda: self.ask([self.question() for _ in range(size)], streams), batches)
 
-    def grade(self, question: Question, answer: Answer) -> Trial:
+    def grade(self, question: Question, answer: Answer, *, crowded: bool) -> Trial:
+        """Only a `crowded` server may say that it is unavailable."""
         self._count(question, answer)
         if isinstance(answer, RequestError):
-            return replace(self.sender.failed(question.body, answer), earlier=question.earlier)
+            trial = replace(self.sender.failed(question.body, answer), earlier=question.earlier)
+            return replace(trial, grade=Grade.WRONG) if answer.status == 503 and not crowded else trial
         grade, remark = self._grade(question, answer), f"expected {question.code}"
         if other := self._others_code(question, answer):
             grade = Grade.LEAK if self._is_leak() else Grade.WRONG

@@ -68,8 +68,10 @@ class ProbesGate(Gate[Probe]):
         try:
             return self._run.measure()
         except UnsupportedError as error:
-            self._run = None
-            raise _not_applicable(service.endpoint.excerpt(str(error))) from None
+            self._run, why = None, service.endpoint.excerpt(str(error))
+            if self.stored:
+                return Probe(untold=f"the baseline has logprobs, but now {why}")
+            raise _not_applicable(why) from None
 
     def so_far(self) -> Probe | None:
         return self._run.so_far() if self._run else None

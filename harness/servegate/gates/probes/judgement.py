@@ -5,17 +5,18 @@ from itertools import combinations
 from statistics import median
 
 from servegate.gates.baseline import differences
-from servegate.gates.judgement import JudgementBuilder, figures
+from servegate.gates.judgement import JudgementBuilder, figure, figures
 from servegate.gates.probes.measurement import LogprobBaseline, Logprobs, Probe
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
 
-DECODE, BASELINE = "decode_distance", "distance"
-_TRIGGERS = {"broken": "NaN", DECODE: "decode", BASELINE: "baseline"}
+NOISE, DECODE, BASELINE = "noise", "decode_distance", "distance"
+_TRIGGERS = {NOISE: "batch", DECODE: "decode", BASELINE: "baseline"}
 _ADVICE = "`servegate serve CELL` leaves the server up, and curl can send it the saved request."
 # docs/probes.md has the measurements behind these four.
 _DECODE_TIMES, _DECODE_LEAST = 3, 0.15
 _BASELINE_TIMES, _BASELINE_LEAST = 2, 0.06
+_MOST_NOISE = 0.5
 
 
 def judge_probe(probe: Probe, checks: Collection[str], stored: LogprobBaseline | None) -> Judgement:
@@ -28,11 +29,14 @@ def judge_probe(probe: Probe, checks: Collection[str], stored: LogprobBaseline |
     elif probe.untold:
         builder.notes += [] if probe.failures else [f"It cannot tell, as {probe.untold}."]
         judgement = builder.close("inconclusive", probe.untold)
+        judgement.advice = (
+            judgement.advice or "Try the probe's other `api`, or leave the probe out of this cell."
+        )
     elif "control" in checks:
         judgement = builder.close("threshold", "nothing did worse than its control")
     else:
         judgement = builder.close()
-    if any(check.verdict.red and check.metric != BASELINE for check in judgement.checks):
+    if any(check.verdict.red and check.metric not in (NOISE, BASELINE) for check in judgement.checks):
         judgement.evidence = probe.evidence
     return judgement
 
@@ -52,13 +56,17 @@ def _judge_logprobs(
     differing = "; ".join(differences(stored.protocol, probe.protocol)) if stored else ""
     runs = list(stored.runs.values()) if stored and not differing else []
     if "control" in checks:
-        if now.broken:
-            text = f"{now.broken} logprobs are no numbers"
+        noise = max((max(run.noise, run.decode) for run in runs), default=None)
+        limit = max(_DECODE_LEAST, _DECODE_TIMES * (now.noise if noise is None else noise))
+        if noise is not None:
+            advice = "Suspect the kernels that are chosen by batch size, and padding."
             builder.add(
-                Check(metric="broken", gate="threshold", verdict=Verdict.REGRESSED, text=text),
-                "Look for NaN logits.",
+                _check(NOISE, "threshold", "a batch moves the logprobs by {}", now.noise, limit), advice
             )
-        limit = max(_DECODE_LEAST, _DECODE_TIMES * now.noise, *(_BASELINE_TIMES * run.decode for run in runs))
+        elif now.noise > _MOST_NOISE:
+            builder.notes.append(
+                f"A batch alone moves the logprobs by {figure(now.noise, 2)}, which hides the rest."
+            )
         advice = (
             "Suspect what only decode uses: graphs, decode kernels, the KV cache's dtype, speculation. "
             "If this is the cell's normal, `servegate baseline add --allow-regressed` stores it."
@@ -72,9 +80,9 @@ def _judge_logprobs(
         builder.notes.append(f"Not compared with the baseline: {why}.")
         return
     # The baseline's noise alone: a server that has turned noisy must not widen its own limit.
-    noise = [*(run.noise for run in runs), *(run.decode for run in runs)]
-    noise += [one.distance(other) or 0 for one, other in combinations(runs, 2)]
-    limit = max(_BASELINE_LEAST, _BASELINE_TIMES * max(noise))
+    seen = [*(run.noise for run in runs), *(run.decode for run in runs)]
+    seen += [one.distance(other) or 0 for one, other in combinations(runs, 2)]
+    limit = max(_BASELINE_LEAST, _BASELINE_TIMES * max(seen))
     advice = "The weights, their quantisation or a prefill kernel has changed: try `servegate compare`."
     builder.add(
         _check(BASELINE, "baseline", "the logprobs are {} from the baseline's", median(apart), limit), advice

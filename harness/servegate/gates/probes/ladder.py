@@ -9,14 +9,17 @@ from math import comb
 from servegate.client.client import Body
 from servegate.client.reply import RequestError
 from servegate.gates.probes.measurement import Step
+from servegate.text import printable
 
 ALPHA = 0.0002
 """For each comparison. benchmarks/probes.py shows what it adds up to over a run."""
 _CONTROL_HOLDS = 0.8
 _SUSPECT = 0.1
 """A condition with no more than this share wrong is asked no further."""
-_DOUBTFUL = 0.15
-"""One that ends with more than this share wrong, and is not proven worse, is no pass either."""
+_PROMISING = 0.02
+"""But among many answers a smaller share can tell, so a chance that may fall this low is followed up."""
+_DOUBTFUL_SHARE, _DOUBTFUL_CHANCE = 0.15, 0.001
+"""A condition that ends beyond either, and is not proven worse, is no pass."""
 
 
 class Grade(Enum):
@@ -53,6 +56,8 @@ class Condition:
     batches: int
     lenient: bool = False
     """Its control is an easier question, so `WEAK` does not count against it."""
+    optional: bool = False
+    """The server may refuse it."""
     trials: list[Trial] = field(default_factory=list)
     asked: int = 0
     """Batches so far."""
@@ -65,6 +70,15 @@ class Condition:
         """How many were wrong, and of how many."""
         wrong = len(self.graded(Grade.WRONG, Grade.LEAK, *[Grade.WEAK] * (not lenient)))
         return wrong, wrong + len(self.graded(Grade.RIGHT))
+
+    @property
+    def refused(self) -> bool:
+        return all(trial.error and trial.grade in (Grade.VOID, Grade.WEAK) for trial in self.trials)
+
+    def example(self) -> str:
+        """The end of a sentence."""
+        bad = next((trial for trial in self.trials if trial.grade is not Grade.RIGHT), None)
+        return f', as with "{printable(bad.said, 200 if bad.error else 60)}" ({bad.remark})' if bad else ""
 
     def step(self) -> Step:
         state = "untold" if self.held is None else "held" if self.held else "failed"
@@ -125,10 +139,8 @@ class Ladder:
         return False
 
     def cannot_tell(self, control: Condition) -> None:
-        step, bad = control.step(), control.graded(Grade.WRONG, Grade.WEAK, Grade.VOID)
-        example = f", as with {bad[0].said[:60]!r} ({bad[0].remark})" if bad else ""
-        right = f"{step.right} of {len(control.trials)} right"
-        self.untold = self.untold or f"its control ({control.label}) does not hold: {right}{example}"
+        right = f"{control.step().right} of {len(control.trials)} right{control.example()}"
+        self.untold = self.untold or f"its control ({control.label}) does not hold: {right}"
 
     def fails(self, condition: Condition, control: Condition, trigger: str | None = None) -> bool:
         """Whether the condition does worse than the control, by more than chance allows."""
@@ -142,13 +154,14 @@ class Ladder:
             if chance(own, (wrong, asked)) < ALPHA:
                 break
             at_best = asked + (control.batches - control.asked) * len(control.trials) // max(control.asked, 1)
-            if chance(own, (wrong, at_best)) < ALPHA:
+            least = chance(own, (wrong, at_best))
+            if least < ALPHA or (least < _PROMISING and asked < min(own[1], at_best)):
                 if self._breaks(control):
                     break
-            elif condition.asked < condition.batches and own[0] > _SUSPECT * own[1]:
+            elif condition.asked < condition.batches and (own[0] > _SUSPECT * own[1] or least < _PROMISING):
                 self._take(condition)
             else:
-                self._pass(condition, *own)
+                self._pass(condition, control)
                 return False
         self._fail(condition, control, trigger or condition.label)
         return True
@@ -182,12 +195,17 @@ class Ladder:
             del control.trials[size:]
         return broken
 
-    def _pass(self, condition: Condition, wrong: int, asked: int) -> None:
-        condition.held = 2 * asked >= len(condition.trials) > 0 or None
-        if wrong > max(_DOUBTFUL * asked, 2):
-            condition.held = None
+    def _pass(self, condition: Condition, control: Condition) -> None:
+        wrong, asked = own = condition.counts(lenient=condition.lenient)
+        doubt = None
+        if wrong > max(_DOUBTFUL_SHARE * asked, 2) or chance(own, control.counts()) < _DOUBTFUL_CHANCE:
             doubt = f"{wrong} of {asked} were wrong at {condition.label}, which chance may yet explain"
-            self.untold = self.untold or doubt
+        elif 2 * asked >= len(condition.trials) > 0:
+            condition.held = True
+            return
+        elif not (condition.lenient or (condition.optional and condition.refused)):
+            doubt = f"too few replies at {condition.label} came to an answer{condition.example()}"
+        condition.held, self.untold = None, self.untold or doubt
 
     def _fail(self, condition: Condition, control: Condition, trigger: str) -> None:
         if condition.held is not False:

@@ -27,12 +27,15 @@ class UnsupportedError(Exception):
     """The server gives no logprobs of the kind that is needed."""
 
 
+class NanError(Exception):
+    """A logprob is no number."""
+
+
 @dataclass(frozen=True)
 class _Scored:
     request: Body
     tokens: list[str]
     logprobs: list[float]
-    """NaN where the server gave no number."""
     prompt_ids: list[int] | None = None
     ids: list[int] | None = None
     text: str = ""
@@ -57,7 +60,7 @@ def passages_hash() -> str:
 
 
 def measure_logprobs(sender: Sender) -> tuple[Logprobs, Worst]:
-    """Raises `UnsupportedError`."""
+    """Raises `UnsupportedError` or `NanError`."""
     _score(sender, passages()[:1], 1)
     generated = _generate(sender)
     fixed = _score(sender, passages(), 1)
@@ -69,12 +72,9 @@ def measure_logprobs(sender: Sender) -> tuple[Logprobs, Worst]:
     if sum(map(len, decode)) < _FEWEST:
         raise UnsupportedError("the server made too few tokens that can be scored again as they were made")
     worst = max(range(len(decode)), key=lambda at: _mean(decode[at]))
-    values = [value for each in generated + again for value in each.logprobs]
-    values += [value for each in fixed for value in each.logprobs[1:]]
     measured = Logprobs(
         noise=_mean(noise),
         decode=_mean(gap for gaps in decode for gap in gaps),
-        broken=sum(map(math.isnan, values)),
         passages=[_packed(each.logprobs[1:]) for each in fixed],
     )
     return measured, _worst(generated[worst], again[worst], decode[worst])
@@ -83,6 +83,7 @@ def measure_logprobs(sender: Sender) -> tuple[Logprobs, Worst]:
 def _generate(sender: Sender) -> list[_Scored]:
     """At temperature 1, where SGLang's logprobs are the model's own too."""
     fields: Body = {"max_tokens": GENERATED, "temperature": 1, "top_p": 1, "return_token_ids": True}
+    fields |= sender.endpoint.dialect.sampled
     fields["logprobs"] = True if sender.chat else 1
     openings = [" ".join(words[: len(words) // 2]) for words in (text.split(" ") for text in passages())]
     bodies = [sender.prompt(text, stream=False) | fields for text in openings]
@@ -135,9 +136,12 @@ def _score_again(sender: Sender, generated: Sequence[_Scored]) -> list[_Scored]:
 
 def _read(body: Body, answer: Answer) -> _Scored:
     if isinstance(answer, RequestError):
+        # vLLM cannot write such a reply, and answers 400 or 500.
+        if "Out of range float values" in answer.evidence:
+            raise NanError(answer.evidence)
         if answer.refused or answer.status == 501:
             raise UnsupportedError(
-                f"the server turns down a request for logprobs: {answer}: {answer.evidence[:200]}"
+                f"the server turns down a request for logprobs: {answer}: {answer.evidence}"
             )
         raise answer
     try:
@@ -150,6 +154,11 @@ def _read(body: Body, answer: Answer) -> _Scored:
         numbers = [math.nan if value is None or math.isnan(value) else max(value, _FLOOR) for value in values]
     except (LookupError, TypeError):
         raise UnsupportedError("the server's replies hold no logprobs") from None
+    # A prompt's first token has none.
+    if broken := sum(map(math.isnan, numbers[bool(body.get("echo")) :])):
+        raise (UnsupportedError if broken == len(values) and None in values else NanError)(
+            f"{broken} of a reply's {len(numbers)} logprobs are no numbers"
+        )
     prompt_ids = choice.get("prompt_token_ids") or answer.document.get("prompt_token_ids")
     ids = choice.get("token_ids") or choice.get("response_token_ids")  # SGLang's name on chat
     return _Scored(body, tokens, numbers, prompt_ids, ids, answer.text)
@@ -160,11 +169,11 @@ def _gaps(one: Sequence[float], other: Sequence[float]) -> list[float]:
 
 
 def _mean(gaps: Iterable[float]) -> float:
-    return fmean([gap for gap in gaps if math.isfinite(gap)] or [0])
+    return fmean(list(gaps) or [0])
 
 
 def _packed(logprobs: Sequence[float]) -> str:
-    return " ".join(str(round(-1000 * (value if math.isfinite(value) else _FLOOR))) for value in logprobs)
+    return " ".join(str(round(-1000 * value)) for value in logprobs)
 
 
 def _worst(generated: _Scored, scored: _Scored, gaps: Sequence[float]) -> Worst:

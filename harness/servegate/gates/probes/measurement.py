@@ -33,8 +33,6 @@ class Logprobs(Record):
     """Between two scorings of the same tokens, in different batches."""
     decode: float
     """Between generating tokens, and scoring them as a prompt."""
-    broken: int = 0
-    """Values that were no numbers."""
     passages: list[str] = []
     """For each fixed passage, its tokens' logprobs in thousandths, without the sign."""
 

@@ -28,7 +28,8 @@ def probe_length(ladder: Ladder, codes: Codes, longest: int) -> None:
                 [codes.question(tokens, at) for at in islice(cycle(missed or DEPTHS), len(DEPTHS))]
             )
 
-        own = Condition(str(tokens), ask, _BATCHES)
+        # A pool or a batch that is smaller than the context is a limit, and no fault.
+        own = Condition(str(tokens), ask, _BATCHES, optional=tokens > lengths(longest)[0])
         return own
 
     control = codes.short("short", CONTROL, _BATCHES)
@@ -45,7 +46,9 @@ def probe_concurrency(ladder: Ladder, codes: Codes, levels: Sequence[int]) -> No
 
         return Condition(
             str(streams),
-            lambda: codes.ask([question() for _ in range(requests_at(streams))], streams),
+            lambda: codes.ask(
+                [question() for _ in range(requests_at(streams))], streams, crowded=streams > 1
+            ),
             _BATCHES,
         )
 
@@ -75,13 +78,11 @@ def _climb(
         if ladder.fails(condition := rung(size), control):
             bad = size
             break
-        if all(trial.error for trial in condition.trials):
-            refusal = f"the server turned down {size}: {condition.trials[0].said[:200]}"
-            ladder.notes.append(f"The ladder ends early, as {refusal}")
-            ladder.untold = ladder.untold or (refusal if size == sizes[0] else None)
+        if condition.refused:
+            ladder.notes.append(
+                f"The ladder ends early, as the server turned down {size}{condition.example()}."
+            )
             break
-        if condition.held is None:
-            ladder.untold = ladder.untold or f"at {size}, too few replies came to an answer"
         good = size
     if ladder.fails(again, control, lasting.format(bad or good)):
         ladder.notes.append("The server stayed broken: it now fails the questions that it answered at first.")
@@ -119,9 +120,16 @@ def probe_cache(ladder: Ladder, codes: Codes, tokens: int) -> None:
         "both turns cold", lambda: codes.ask([*map(codes.extended, fresh())]), _BATCHES // 2
     )
     watch = codes.sender.service.watch
+    short = codes.short("short", CONTROL // 2, _BATCHES)
+    if not ladder.require(short):
+        return
     with watch.measuring():
-        if not ladder.require(cold):
-            return
+        holds = ladder.holds(cold)
+    if not holds:
+        # The first hit may have broken the server for the cold prompts after it.
+        if not ladder.fails(codes.short("short again", CONTROL // 2, _BATCHES), short, "after a cache hit"):
+            ladder.cannot_tell(cold)
+        return
     ladder.fails(hit, cold)
     ladder.fails(extended, both_cold)
     if (rate := watch.activity().counters.hit_rate) is not None and rate < _LEAST_HITS:

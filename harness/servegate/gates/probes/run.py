@@ -13,7 +13,7 @@ from servegate.gates.probes import plan, recall
 from servegate.gates.probes.after_load import probe_after_load
 from servegate.gates.probes.codes import Codes
 from servegate.gates.probes.ladder import Condition, Failure, Grade, Ladder, Trial
-from servegate.gates.probes.logprobs import measure_logprobs, passages_hash
+from servegate.gates.probes.logprobs import NanError, measure_logprobs, passages_hash
 from servegate.gates.probes.measurement import Probe
 from servegate.gates.probes.sampling import probe_sampling
 from servegate.gates.probes.sender import Sender
@@ -26,6 +26,7 @@ from servegate.text import printable
 _UNKNOWN_CONTEXT = 4096
 _UNKNOWN_OVERSHOOT = 8
 """A server that we know nothing of may send its last speculative step whole, as ATOM does."""
+_NEXT_TURN = 128
 _SHOWN = 160
 
 
@@ -36,7 +37,7 @@ class ProbeRun:
         self._folder, self._endpoint = folder, service.endpoint
         self._context = service.endpoint.context_length or _trained_context(weights)
         self._ladder = Ladder(service.watch.progress)
-        self._sender = Sender(service, cell.probes.named()[name].api or ("chat" if name == "tools" else None))
+        self._sender = Sender(service, cell.probes.named()[name].api, prefer_chat=name == "tools")
         self._measured: Probe | None = None
 
     def measure(self) -> Probe:
@@ -70,9 +71,9 @@ class ProbeRun:
         elif self._name == "concurrency":
             recall.probe_concurrency(ladder, Codes(sender), plan.levels(cell))
         elif self._name == "cache" and probes.cache:
-            recall.probe_cache(
-                ladder, Codes(sender), min(probes.cache.length, (self._context or _UNKNOWN_CONTEXT) // 2)
-            )
+            codes, context = Codes(sender), self._context or _UNKNOWN_CONTEXT
+            tokens = min(probes.cache.length, context // 2, context - codes.budget - _NEXT_TURN)
+            recall.probe_cache(ladder, codes, tokens)
         elif self._name == "length" and probes.length:
             codes, up_to = Codes(sender), probes.length.up_to
             if not (self._context or up_to):
@@ -87,7 +88,11 @@ class ProbeRun:
         return self._of_ladder()
 
     def _logprobs(self) -> Probe:
-        logprobs, worst = measure_logprobs(self._sender)
+        try:
+            logprobs, worst = measure_logprobs(self._sender)
+        except NanError as error:
+            failure = f"the logprobs hold NaN: {self._endpoint.excerpt(str(error))}"
+            return Probe(failures=[failure], trigger="NaN", requests=self._save(None, self._sender.last))
         return Probe(
             protocol={"passages": passages_hash()},
             logprobs=logprobs,

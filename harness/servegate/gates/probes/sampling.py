@@ -37,6 +37,7 @@ def probe_sampling(ladder: Ladder, sender: Sender, overshoot: int) -> None:
     def varies() -> list[Trial]:
         # A chat opens in much the same words each time, unless it is sampled hotter.
         body = sender.prompt(prompt, max_tokens=tokens, temperature=1.5 if sender.chat else 1, top_p=1)
+        body |= sender.endpoint.dialect.sampled
         trials = ask(
             [body] * _REPLIES, lambda body, reply: Trial(Grade.RIGHT, body, reply.reasoning + reply.text)
         )
@@ -54,7 +55,8 @@ def probe_sampling(ladder: Ladder, sender: Sender, overshoot: int) -> None:
             return [sender.failed(sender.prompt(COUNTING, max_tokens=24, stop=["six"]), error)]
         grade = {True: Grade.RIGHT, False: Grade.WRONG, None: Grade.VOID}[result.works]
         body = sender.prompt(COUNTING, max_tokens=24 + sender.thinking, stop=[result.stop])
-        return [Trial(grade, body, result.text, f"it went on past the stop string {result.stop!r}")]
+        remark = f"it went on past the stop string {result.stop!r}" if result.stop else "too short, or varied"
+        return [Trial(grade, body, result.text, remark)]
 
     def within(body: Body, reply: Reply) -> Trial:
         # A chunk holds at least a token, whatever the usage says.
@@ -76,5 +78,4 @@ def probe_sampling(ladder: Ladder, sender: Sender, overshoot: int) -> None:
         Condition("max_tokens", lambda: ask(budgets, within), _BATCHES),
     ]
     for condition in conditions:
-        if not ladder.fails(condition, greedy) and condition.held is None:
-            ladder.untold = ladder.untold or f"no reply showed whether the {condition.label} works"
+        ladder.fails(condition, greedy)

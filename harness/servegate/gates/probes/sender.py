@@ -29,18 +29,22 @@ _BUSY = (408, 429, 503)
 
 
 class Sender:
-    def __init__(self, service: Service, api: str | None) -> None:
+    def __init__(self, service: Service, api: str | None, *, prefer_chat: bool = False) -> None:
         self.service, self.endpoint = service, service.endpoint
         self.last: Body | None = None
         """The latest request, for a server that dies."""
-        self._api = api
+        self._api, self._prefer_chat = api, prefer_chat
         self._silent_until = 0.0
 
     @cached_property
     def chat(self) -> bool:
         if self._api:
             return self._api == "chat"
-        (answer,) = self.all([self.body({"prompt": "Hello", "max_tokens": 1})])
+        hello: Body = chat_body("Hello") if self._prefer_chat else {"prompt": "Hello"}
+        (answer,) = self.all([self.body(hello | {"max_tokens": 1})])
+        if self._prefer_chat:
+            # As for a model that has no chat template.
+            return not (isinstance(answer, RequestError) and answer.refused)
         return isinstance(answer, RequestError) and answer.status in (404, 405, 501)
 
     @cached_property
@@ -92,7 +96,8 @@ class Sender:
         """A server may turn a request down, but not break one that it took."""
         # ATOM's word for a prompt that it has no room for.
         declined = error.refused or error.status in _BUSY or "unschedulable" in error.evidence
-        return Trial(Grade.VOID if declined else Grade.WRONG, body, error.evidence, str(error), error)
+        said = self.endpoint.redact(error.evidence)
+        return Trial(Grade.VOID if declined else Grade.WRONG, body, said, str(error), error)
 
     @cached_property
     def _has_counters(self) -> bool:

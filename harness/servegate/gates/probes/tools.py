@@ -142,23 +142,17 @@ class _Tools:
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
-        ladder, strict = self._ladder, self._enforced and not task.tool
-        whole = Condition(task.label, lambda: self._ask(task, stream=False), _BATCHES, lenient=not strict)
-        streamed = Condition(
-            f"streamed {task.label}", lambda: self._ask(task, stream=True), _BATCHES, not strict
-        )
+        ladder = self._ladder
+        whole = Condition(task.label, lambda: self._ask(task, stream=False), _BATCHES, lenient=True)
+        streamed = Condition(f"streamed {task.label}", lambda: self._ask(task, stream=True), _BATCHES)
         if ladder.fails(whole, self._plain):
-            return False
-        if all(trial.error for trial in whole.trials):
-            ladder.notes.append(f"The server turns down {task.label}: {whole.trials[0].said[:200]}")
             return False
         for control, other in ((whole, streamed), (streamed, whole)):
             if ladder.holds(control):
                 other.lenient = False
                 return not ladder.fails(other, control)
         whole.held = None
-        example = next((each for each in whole.trials if each.grade is not Grade.RIGHT), whole.trials[0])
-        ladder.notes.append(f"Nothing is known of {task.label}: {example.remark}.")
+        ladder.notes.append(f"Nothing is known of {task.label}, which failed both ways{whole.example()}.")
         return False
 
     def _ask_plainly(self) -> list[Trial]:
@@ -182,7 +176,9 @@ class _Tools:
         trials = []
         for body, reply in zip(bodies, self._sender.all(bodies, _BATCH), strict=True):
             if isinstance(reply, RequestError):
-                trials.append(self._sender.failed(body, reply))
+                # vLLM gives a parser's exception as 400, so a refusal counts if the other way is taken.
+                trial = self._sender.failed(body, reply)
+                trials.append(replace(trial, grade=Grade.WEAK) if reply.refused else trial)
                 continue
             grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
             if task.named and grade is Grade.WRONG:
@@ -222,12 +218,25 @@ class _Tools:
             return Grade.WRONG, f"the marker {marker[0]} is in the text"
         if reply.tool_calls and (tag := _TAG.search(reply.text)):
             return Grade.WRONG, f"the marker {tag[0]} is in the text"
+        if task.tool and self._requested.tool_parser and _is_unparsed_call(reply.text, task.tool):
+            return Grade.WRONG, "a whole call was left in the text"
         if task.tool:
             return _grade_calls(task, reply)
         try:
-            return _fit(json.loads(reply.text), task.schema)
+            grade, remark = _fit(json.loads(reply.text), task.schema)
         except ValueError:
-            return Grade.WEAK, "the reply is not JSON"
+            grade, remark = Grade.WEAK, "the reply is not JSON"
+        return Grade.WRONG if grade is Grade.WEAK and self._enforced else grade, remark
+
+
+def _is_unparsed_call(text: str, tool: str) -> bool:
+    """Between tags, and with nothing in it that a parser could object to."""
+    if len(_TAG.findall(text)) < 2 or tool not in text:
+        return False
+    try:
+        return "{" not in text or bool(json.loads(text[text.index("{") : text.rindex("}") + 1]))
+    except ValueError:
+        return False
 
 
 def _grade_calls(task: _Task, reply: Reply) -> Grading:
