@@ -20,7 +20,7 @@ CODE = re.compile(r"door code is (\d+)")
 CODE_QUESTION = re.compile(r"door code(?! is \d)")
 OTHER_DIGITS = str.maketrans("0123456789", "5678912340")
 CITY = re.compile(
-    r"\b(?:Berlin|Cairo|Delhi|Lima|Lisbon|London|Madrid|Nairobi|New York|Oslo|Paris|Rome|Sydney|Tokyo)\b"
+    r"\b(?:Berlin|Cairo|Delhi|Lima|Lisbon|London|Madrid|Nairobi|Oslo|Paris|Rome|Sydney|Tokyo|Toronto)\b"
 )
 
 

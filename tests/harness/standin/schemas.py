@@ -1,7 +1,8 @@
 """A value that fits a JSON schema, for a tool's arguments and for structured output."""
 
 SCALARS = {"boolean": True, "null": None}
-PROSE = ", where the river runs past an old mill"
+PROSE = " bridge meadow stream forest"
+"""Its words are as long as a token gets, so a long string takes the fewest tokens."""
 
 
 def example(schema, city, root=None):

@@ -1,0 +1,171 @@
+"""Who catches 43 known regressions, acted out on the stand-in: gsm8k alone, or gsm8k with the probes.
+
+python benchmarks/regressions.py [WORD ...]    only the rows whose source has a word, as in 47042 or healthy
+"""
+
+import asyncio
+import io
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import NamedTuple
+
+import aiohttp
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "harness"))
+
+from known_regressions import HEALTHY, REGRESSIONS
+
+from support.faulty_proxy import faulty_proxy
+from support.project import POINT, Project
+from support.standin import read_lines, serve
+
+TARGET = 38
+GSM8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "gsm8k"
+SHOTS, STREAMS, THRESHOLD = 5, 64, 0.93
+MODEL = "acme/tiny"
+HEALTHY_MODEL = {"answers": GSM8K / "test.jsonl", "wrong": 0.04, "slip": 0.02, "logprob_noise": 0.01}
+STALL_SECONDS = 20
+AT_ONCE = 4
+"""Rows. Each spends much of its time waiting."""
+ROWS = {row.source: row for row in HEALTHY + REGRESSIONS}
+RED = ("regressed", "crashed", "hung")
+
+PARSERS = {
+    "vllm": {
+        "--reasoning-parser": "kimi_k3",
+        "--tool-call-parser": "kimi_k3",
+        "--enable-auto-tool-choice": True,
+    },
+    "sglang": {"--reasoning-parser": "kimi_k3", "--tool-call-parser": "kimi_k3"},
+    "atom": {},
+}
+SPECULATION = {
+    "vllm": {"--speculative-config": '{"method": "mtp", "num_speculative_tokens": 3}'},
+    "sglang": {"--speculative-algorithm": "EAGLE"},
+    "atom": {"--method": "mtp", "--num-speculative-tokens": 3},
+}
+TIERS = {
+    "sglang": {"--enable-hierarchical-cache": True},
+    "atom": {"--kv-transfer-config": '{"kv_connector": "lmcache_offload"}'},
+}
+NOTE = """\
+These are imitations: faults planted between the client and a stand-in, and no engine's own.
+For speed, a small client sends gsm8k in lm-eval's place. Its prompts share no prefix, and it gets the data
+set's own answers with 4% wrong. The probes meet a model that fails 2% of their questions at random."""
+
+
+class Outcome(NamedTuple):
+    line: str
+    gsm8k: bool
+    probes: bool
+    unsure: bool
+    """A probe is neither red nor green."""
+
+
+def flags(row):
+    sglang = row.backend == "sglang"
+    args = {"--context-length" if sglang else "--max-model-len": row.context}
+    args["--max-running-requests" if sglang else "--max-num-seqs"] = max(512, row.concurrency)
+    for wanted, table in ((row.parsers, PARSERS), (row.speculation, SPECULATION), (row.offload, TIERS)):
+        args |= table[row.backend] if wanted else {}
+    return args | ({"--enable-metrics": True} if sglang else {})
+
+
+@contextmanager
+def afflicted(row):
+    """A fresh server with the row's fault."""
+    argv = [word for flag, value in flags(row).items() for word in (flag, value) if word is not True]
+    settings = {"pool": row.pool, "metrics": 1, "record": "", "ttft_ms": 5, "itl_ms": 1, **HEALTHY_MODEL}
+    with (
+        serve(row.backend, MODEL, argv=argv, **settings) as server,
+        faulty_proxy(server.url, row.strikes, row.damage) as proxy,
+    ):
+        yield proxy
+
+
+async def gsm8k_score(url):
+    """A request that fails counts as wrong."""
+    tests, train = read_lines(GSM8K / "test.jsonl"), read_lines(GSM8K / "train.jsonl")
+    waiting, right = enumerate(tests), []
+
+    async def stream(session):
+        for index, test in waiting:
+            shots = train[SHOTS * index : SHOTS * (index + 1)]
+            prompt = "".join(f"Question: {shot['question']}\nAnswer: {shot['answer']}\n\n" for shot in shots)
+            prompt += f"Question: {test['question']}\nAnswer:"
+            body = {"prompt": prompt, "temperature": 0, "max_tokens": 256, "stop": ["Question:"]}
+            async with session.post(f"{url}/v1/completions", json=body) as reply:
+                text = (await reply.json())["choices"][0]["text"]
+            right.append(text.rpartition("####")[2] == test["answer"].rpartition("####")[2])
+
+    timeout = aiohttp.ClientTimeout(sock_read=STALL_SECONDS)
+    async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session:
+        await asyncio.gather(*(stream(session) for _ in range(STREAMS)), return_exceptions=True)
+    return sum(right) / len(tests)
+
+
+def probed(row):
+    """The testcases of a run of the probes, and how many of its requests met the fault."""
+    with tempfile.TemporaryDirectory() as folder, afflicted(row) as proxy, redirect_stdout(io.StringIO()):
+        project = Project(folder)
+        cell = {
+            "backend": row.backend,
+            "image": "engine:1",
+            "args": flags(row),
+            "quick_check": False,
+            "perf": {"load": POINT | {"concurrency": [row.concurrency], "requests": row.concurrency}},
+            "probes": "all",
+            "timeouts": {"stall": STALL_SECONDS},
+        }
+        project.write(a=cell)
+        selection = [f"--cell-catalog={project.catalog}", "-m", f"{project.model} and probes"]
+        run = project.servegate("run", *selection, f"--cell-url={proxy.url}", timeout=900)
+    assert run.cases, run.output
+    return run.cases, proxy.struck
+
+
+def described(case):
+    trigger = case.properties.get("trigger")
+    return f"{case['probe']} {case['verdict']}" + (f": {trigger}" if trigger else "")
+
+
+def act_out(source):
+    """Takes a name, as a row's functions cannot be sent to another process."""
+    row = ROWS[source]
+    with afflicted(row) as proxy:
+        score = asyncio.run(gsm8k_score(proxy.url))
+    cases, struck = probed(row)
+    red = [described(case) for case in cases if case["verdict"] in RED]
+    unsure = [described(case) for case in cases if case["verdict"] not in (*RED, "passed", "skipped")]
+    gsm8k = f"{score:.3f}" + " red" * (score < THRESHOLD)
+    probes = "; ".join(red) or f"none ({'; '.join(unsure) or 'green'})"
+    line = f"| {source} | {row.what} | {gsm8k} | {probes} | {struck} |"
+    return Outcome(line, score < THRESHOLD, bool(red), bool(unsure))
+
+
+def main(words):
+    chosen = [source for source in ROWS if not words or set(words) & set(source.split())]
+    if not chosen:
+        sys.exit(f"no row's source has any of {words}")
+    print("| source | imitation | gsm8k | red probes and triggers | requests struck |\n|---|---|---|---|---|")
+    healthy, faulty = [], []
+    with ProcessPoolExecutor(AT_ONCE) as pool:
+        for source, outcome in zip(chosen, pool.map(act_out, chosen), strict=True):
+            print(outcome.line, flush=True)
+            (healthy if ROWS[source] in HEALTHY else faulty).append(outcome)
+    green = sum(not (each.gsm8k or each.probes or each.unsure) for each in healthy)
+    caught = sum(each.gsm8k or each.probes for each in faulty)
+    print(
+        f"\nOf {len(faulty)}, gsm8k alone catches {sum(each.gsm8k for each in faulty)}, the probes alone "
+        f"{sum(each.probes for each in faulty)}, and gsm8k with probes {caught}. "
+        f"The target is {TARGET} of {len(REGRESSIONS)}.\nOf {len(healthy)} healthy rows, {green} are green."
+    )
+    print(NOTE)
+    return int(green < len(healthy) or (not words and caught < TARGET))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
