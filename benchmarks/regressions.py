@@ -4,11 +4,10 @@ python benchmarks/regressions.py [WORD ...]    only the rows whose source has a 
 """
 
 import asyncio
-import io
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "harness"
 from known_regressions import HEALTHY, REGRESSIONS
 
 from support.faulty_proxy import faulty_proxy
-from support.project import POINT, Project
+from support.project import POINT, Project, read_junit
 from support.standin import read_lines, serve
 
 TARGET = 38
@@ -109,7 +108,7 @@ async def gsm8k_score(url):
 
 def probed(row):
     """The testcases of a run of the probes, and how many of its requests met the fault."""
-    with tempfile.TemporaryDirectory() as folder, afflicted(row) as proxy, redirect_stdout(io.StringIO()):
+    with tempfile.TemporaryDirectory() as folder, afflicted(row) as proxy:
         project = Project(folder)
         cell = {
             "backend": row.backend,
@@ -122,9 +121,11 @@ def probed(row):
         }
         project.write(a=cell)
         selection = [f"--cell-catalog={project.catalog}", "-m", f"{project.model} and probes"]
-        run = project.servegate("run", *selection, f"--cell-url={proxy.url}", timeout=900)
-    assert run.cases, run.output
-    return run.cases, proxy.struck
+        output, _ = project.start("run", *selection, f"--cell-url={proxy.url}").communicate()
+        junit = project.results / "junit.xml"
+        if "Traceback" in output or not junit.exists():
+            print(f"{row.source}:\n{output}", file=sys.stderr)
+        return read_junit(junit), proxy.struck
 
 
 def described(case):
