@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "harness"
 
 from known_regressions import HEALTHY, REGRESSIONS
 
+from support.damages import hang
 from support.faulty_proxy import faulty_proxy
 from support.project import POINT, Project, read_junit
 from support.standin import read_lines, serve
@@ -26,7 +27,10 @@ GSM8K = Path(__file__).resolve().parents[2] / "shared" / "data" / "gsm8k"
 SHOTS, STREAMS, THRESHOLD = 5, 64, 0.93
 MODEL = "acme/tiny"
 HEALTHY_MODEL = {"answers": GSM8K / "test.jsonl", "wrong": 0.04, "slip": 0.02, "logprob_noise": 0.01}
-STALL_SECONDS = 20
+STALL_SECONDS = 8
+"""For the row that hangs. The others keep the default, or a busy machine would count as a catch."""
+CROWD_MS = 12
+"""Keeps the server slower than the client, so that a level of concurrency is really reached."""
 AT_ONCE = 4
 """Rows. Each spends much of its time waiting."""
 ROWS = {row.source: row for row in HEALTHY + REGRESSIONS}
@@ -60,8 +64,8 @@ class Outcome(NamedTuple):
     line: str
     gsm8k: bool
     probes: bool
-    unsure: bool
-    """A probe is neither red nor green."""
+    """A red counts only where a request met the fault."""
+    not_green: bool
 
 
 def flags(row):
@@ -74,12 +78,12 @@ def flags(row):
 
 
 @contextmanager
-def afflicted(row):
+def afflicted(row, **pace):
     """A fresh server with the row's fault."""
     argv = [word for flag, value in flags(row).items() for word in (flag, value) if word is not True]
     settings = {"pool": row.pool, "metrics": 1, "record": "", "ttft_ms": 5, "itl_ms": 1, **HEALTHY_MODEL}
     with (
-        serve(row.backend, MODEL, argv=argv, **settings) as server,
+        serve(row.backend, MODEL, argv=argv, **settings, **pace) as server,
         faulty_proxy(server.url, row.strikes, row.damage) as proxy,
     ):
         yield proxy
@@ -100,7 +104,7 @@ async def gsm8k_score(url):
                 text = (await reply.json())["choices"][0]["text"]
             right.append(text.rpartition("####")[2] == test["answer"].rpartition("####")[2])
 
-    timeout = aiohttp.ClientTimeout(sock_read=STALL_SECONDS)
+    timeout = aiohttp.ClientTimeout(sock_read=60)
     async with aiohttp.ClientSession(timeout=timeout, raise_for_status=True) as session:
         await asyncio.gather(*(stream(session) for _ in range(STREAMS)), return_exceptions=True)
     return sum(right) / len(tests)
@@ -108,7 +112,7 @@ async def gsm8k_score(url):
 
 def probed(row):
     """The testcases of a run of the probes, and how many of its requests met the fault."""
-    with tempfile.TemporaryDirectory() as folder, afflicted(row) as proxy:
+    with tempfile.TemporaryDirectory() as folder, afflicted(row, crowd_ms=CROWD_MS) as proxy:
         project = Project(folder)
         cell = {
             "backend": row.backend,
@@ -117,7 +121,7 @@ def probed(row):
             "quick_check": False,
             "perf": {"load": POINT | {"concurrency": [row.concurrency], "requests": row.concurrency}},
             "probes": "all",
-            "timeouts": {"stall": STALL_SECONDS},
+            "timeouts": {"stall": STALL_SECONDS} if row.damage is hang else {},
         }
         project.write(a=cell)
         selection = [f"--cell-catalog={project.catalog}", "-m", f"{project.model} and probes"]
@@ -128,9 +132,14 @@ def probed(row):
         return read_junit(junit), proxy.struck
 
 
+def verdict(case):
+    untold = case["verdict"] == "passed" and case["gate"] == "inconclusive"
+    return "inconclusive" if untold else case["verdict"]
+
+
 def described(case):
     trigger = case.properties.get("trigger")
-    return f"{case['probe']} {case['verdict']}" + (f": {trigger}" if trigger else "")
+    return f"{case['probe']} {verdict(case)}" + (f": {trigger}" if trigger else "")
 
 
 def act_out(source):
@@ -139,12 +148,12 @@ def act_out(source):
     with afflicted(row) as proxy:
         score = asyncio.run(gsm8k_score(proxy.url))
     cases, struck = probed(row)
-    red = [described(case) for case in cases if case["verdict"] in RED]
-    unsure = [described(case) for case in cases if case["verdict"] not in (*RED, "passed", "skipped")]
+    red = [described(case) for case in cases if verdict(case) in RED]
+    unsure = [described(case) for case in cases if verdict(case) not in (*RED, "passed", "skipped")]
     gsm8k = f"{score:.3f}" + " red" * (score < THRESHOLD)
     probes = "; ".join(red) or f"none ({'; '.join(unsure) or 'green'})"
     line = f"| {source} | {row.what} | {gsm8k} | {probes} | {struck} |"
-    return Outcome(line, score < THRESHOLD, bool(red), bool(unsure))
+    return Outcome(line, score < THRESHOLD, bool(red and struck), bool(unsure or red))
 
 
 def main(words):
@@ -157,7 +166,7 @@ def main(words):
         for source, outcome in zip(chosen, pool.map(act_out, chosen), strict=True):
             print(outcome.line, flush=True)
             (healthy if ROWS[source] in HEALTHY else faulty).append(outcome)
-    green = sum(not (each.gsm8k or each.probes or each.unsure) for each in healthy)
+    green = sum(not (each.gsm8k or each.not_green) for each in healthy)
     caught = sum(each.gsm8k or each.probes for each in faulty)
     print(
         f"\nOf {len(faulty)}, gsm8k alone catches {sum(each.gsm8k for each in faulty)}, the probes alone "

@@ -15,6 +15,7 @@ above 0 is sent. Under a forced acceptance length, all but the first token is fi
 Each setting is a variable, STANDIN_<NAME>:
 
     TTFT_MS, ITL_MS  time to the first token (1) and between tokens (0.2)
+    CROWD_MS         added to the time to the first token for each other request that runs (0)
     START_S          time to load (0); meanwhile only SGLang's port is open
     ANSWERS          a jsonl file of `question` and `solution` (or `answer`) to replay;
                      only a max_tokens under 256 cuts them

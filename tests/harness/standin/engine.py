@@ -81,7 +81,7 @@ class Engine:
         if request.stream:
             exchange.open_stream()
         send(response.opening())
-        first = started + settings.ttft_ms / 1000
+        first = started + (settings.ttft_ms + settings.crowd_ms * (self.counts["running"] - 1)) / 1000
         await self._until(first)
         self.counts.update(prompt=len(request.tokens), gpu_hits=on_gpu, host_hits=on_host)
 

@@ -14,6 +14,7 @@ REQUEST_FAULTS = ("crash", "freeze", "oom", "flood", "error_event", "http_500", 
 class Settings:
     ttft_ms: float = 1
     itl_ms: float = 0.2
+    crowd_ms: float = 0
     start_s: float = 0
     answers: str = ""
     wrong: float = 0
