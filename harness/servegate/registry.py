@@ -51,7 +51,7 @@ def _load(group: Group, name: str) -> Any:
         if lacking := getattr(loaded, "__abstractmethods__", ()):
             raise TypeError(f"it lacks {', '.join(sorted(lacking))}")
         # A copy that kept another's name would take that one's place.
-        if group != "backends" and name not in ("auto", getattr(loaded, "name", None)):
+        if group != "backends" and name != getattr(loaded, "name", None):
             raise TypeError(f'it must say name = "{name}", as its entry point does')
         return loaded
     except Exception as error:  # noqa: BLE001 - another package's code may raise anything

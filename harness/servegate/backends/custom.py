@@ -21,7 +21,8 @@ class Custom(Backend):
 
     def command(self, cell: Cell, placement: Placement) -> Command:
         values = {"port": str(placement.ports[0]), "host": HOST, "model": cell.model.repo}
-        filled = partial(re.sub, r"\{(port|host|model)\}", lambda name: values[name[1]])
+        values["weights"] = placement.path(cell.model.repo)
+        filled = partial(re.sub, r"\{(port|host|model|weights)\}", lambda name: values[name[1]])
         args = {key: filled(value) if isinstance(value, str) else value for key, value in cell.args.items()}
         env = {name: filled(value) for name, value in cell.env.items()}
         command = Command(tuple(map(filled, cell.command)), Flags(args), env)
@@ -36,4 +37,6 @@ class Custom(Backend):
         return command
 
     def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
-        return ()
+        """Otherwise the model may be only a name."""
+        wanted = "{weights}" in str((cell.command, cell.args, cell.env))
+        return (Checkpoint(cell.model.repo, cell.model.revision),) if wanted else ()

@@ -1,5 +1,6 @@
 """A cell: one model on one backend, with one image and one set of flags."""
 
+import os
 from functools import cache
 from pathlib import Path
 from types import GenericAlias
@@ -134,11 +135,13 @@ class Cell(Spec, extra="allow"):
     """The container image, best with its digest."""
     overlay: Overlay | None = None
     runtime: str = "docker"
-    """`auto` is a container where the image can be had, and otherwise a process."""
+    """Defaults to the site file's. `auto` is a container where the image can be had, or else a process."""
     packages: tuple[str, ...] = ()
     """Python requirements, installed into an environment of their own for the process runtime."""
     command: tuple[str, ...] = ()
-    """The custom backend's argv. `{port}`, `{host}` and `{model}` are filled in."""
+    """The custom backend's argv. `{port}`, `{host}`, `{model}` and `{weights}` are filled in."""
+    mounts: tuple[str, ...] = ()
+    """Host files for the container, each as `source:target`, and read-only unless it ends in `:rw`."""
     tags: tuple[str, ...] = ()
     """More markers. Naming one in `-m` selects the cell."""
     note: str | None = None
@@ -195,12 +198,29 @@ class Cell(Spec, extra="allow"):
         """It has a tier in host memory."""
         return self.offload is not None and self.offload.tier != "none"
 
+    @property
+    def inputs(self) -> list[str]:
+        """What its mounts and its overlay read, as it is written."""
+        built = (
+            [self.overlay.dockerfile, *(each.path for each in self.overlay.inputs.values())]
+            if self.overlay
+            else []
+        )
+        return [*(mount.partition(":")[0].strip() for mount in self.mounts), *filter(None, built)]
+
     def locate(self, path: str) -> Path:
         """Resolve a path: beside the catalog file if it is there, else from the working folder."""
-        given = Path(path).expanduser()
-        if self.file and (beside := self.file.parent / given).exists():
+        given = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        if self.file and os.path.exists(beside := self.file.parent / given):  # noqa: PTH110 - or a closed folder
             return beside.resolve()
         return given.resolve()
+
+    def command_file(self, word: str) -> Path | None:
+        """The file that a word of `command` names, if any. Links stay, as a venv needs them."""
+        if "/" not in word and (not Path(word).suffix or word == self.command[0]):
+            return None
+        folders = [Path.cwd(), *([self.file.absolute().parent] if self.file else [])]
+        return next(filter(os.path.isfile, (folder / word for folder in folders)), None)
 
 
 @cache

@@ -7,6 +7,7 @@ from itertools import pairwise
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Cell, Gpus
+from servegate.catalog.mounts import mount_problems
 from servegate.catalog.names import folder_problem, marker_problem
 from servegate.catalog.spec import FieldPath, Problems, Spec
 from servegate.secrets import looks_secret
@@ -37,6 +38,7 @@ def problems(cell: Cell) -> Problems:
     for number, tag in enumerate(cell.tags):
         if problem := marker_problem(tag):
             yield ("tags", str(number)), problem
+    yield from mount_problems(cell.mounts, ("mounts",))
     yield from _gpus(cell.gpus)
     yield from _args(cell.args)
     for name in cell.env:

@@ -58,6 +58,8 @@ def _body(cell: Cell) -> dict[str, Any]:
         for name, spec in settings.items() if isinstance(settings, dict) else ():
             if body[key][name].get(spec.name_field) == name:
                 del body[key][name][spec.name_field]
+    if "runtime" in cell.model_fields_set:
+        body["runtime"] = cell.runtime
     if cell.gpus.arch:
         body["gpus"] = {"count": cell.gpus.count} | body["gpus"]
     return {"backend": cell.backend} | {key: body[key] for key in fields(Cell) if key in body}

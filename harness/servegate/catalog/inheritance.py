@@ -12,7 +12,18 @@ from servegate.catalog.cell import named_keys
 from servegate.catalog.definition import Definition
 from servegate.catalog.names import MAX_NAME_LENGTH
 from servegate.catalog.spec import FieldPath, Problem
-from servegate.catalog.tree import Map, Node, Scalar, children, is_null, merge, message_of, same_key, text_of
+from servegate.catalog.tree import (
+    List,
+    Map,
+    Node,
+    Scalar,
+    children,
+    is_null,
+    merge,
+    message_of,
+    same_key,
+    text_of,
+)
 from servegate.errors import InputError
 from servegate.registry import registered
 from servegate.text import hint, quoted
@@ -187,7 +198,19 @@ def rebased(cell: Map, folder: Path) -> Map:
     """The cell, with each path that is beside the file that wrote it given as seen from `folder`."""
     for path in (*_FILES, *_FILES_OR_FOLDERS):
         cell = _rebased_at(cell, path, folder, file_only=path in _FILES)
+    if isinstance(mounts := cell.items.get("mounts"), List):
+        items = tuple(
+            _mount_from(folder, each) if isinstance(each, Scalar) else each for each in mounts.items
+        )
+        cell = replace(cell, items=cell.items | {"mounts": replace(mounts, items=items)})
     return cell
+
+
+def _mount_from(folder: Path, node: Scalar) -> Scalar:
+    source, *rest = node.text.partition(":")
+    return replace(
+        node, text="".join([_seen_from(folder, replace(node, text=source), file_only=False).text, *rest])
+    )
 
 
 def _rebased_at(node: Map, path: FieldPath, folder: Path, *, file_only: bool) -> Map:

@@ -12,11 +12,15 @@ from servegate.cli import NOTHING_SELECTED, cells
 from servegate.config.site import load_site
 from servegate.progress import Display, Status
 from servegate.runner.preflight import require_sound
-from servegate.runtimes.docker import overlay
-from servegate.runtimes.docker.images import obtain_image
-from servegate.runtimes.docker.runtime import image_of
+from servegate.runtimes.base import runtime_for
+from servegate.runtimes.container import overlay
+from servegate.runtimes.container.runtime import ContainerRuntime, image_of
+from servegate.runtimes.docker.images import DockerImages
 
-configure = cells.add_flags
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    cells.add_flags(parser)
+    parser.add_argument("--cell-runtime", choices=("docker", "podman"), help="default: the cell's own")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -27,11 +31,16 @@ def run(args: argparse.Namespace) -> int:
             print(f"{cell.id} has no overlay")
             continue
         status = Status(cell.id, display, {})
+        runtime = runtime_for(cell, args.cell_runtime, site).planned()
+        images = runtime.images if isinstance(runtime, ContainerRuntime) else DockerImages()
+        if runtime.name == "enroot":
+            runtime.check_files()
         with status.phase("pull"):
-            base = obtain_image(image_of(cell), status.progress)
+            base = images.obtain(image_of(cell), status.progress)
         with status.phase("build"), tempfile.TemporaryDirectory(prefix="servegate-build-") as scratch:
             folder = Path(scratch, cell.id)
             record = overlay.stage(cell, cell.overlay, base, folder)
-            overlay.build(record, cell.overlay, base, folder, cache=site.cache, progress=status.progress)
+            values = overlay.build_args(cell.overlay, base.id)
+            overlay.build(images, record.tag, values, folder, site.cache, status.progress)
         print(cell.id, record.tag)
     return 0 if chosen else NOTHING_SELECTED

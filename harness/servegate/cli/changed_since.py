@@ -17,7 +17,7 @@ from servegate.catalog.spec import Spec
 from servegate.errors import InputError
 from servegate.record.verdict import FaultError
 from servegate.runner.selection import Chosen, overrides, problems_of
-from servegate.runtimes.docker.overlay import dockerfile_of
+from servegate.runtimes.container.overlay import dockerfile_of
 
 _FLAG = "--changed-since"
 _REMARKS = ("source", "note", "file", "line")
@@ -45,7 +45,7 @@ def changed(chosen: Chosen, args: Namespace, ref: str) -> Chosen:
         or problems_of(entry)
         or entry.id not in before
         or _meaning(entry.cell) != _meaning(before[entry.id].cell)
-        or any(_within(file, pattern) for pattern in _overlay_paths(entry.cell) for file in files)
+        or any(_within(file, pattern) for pattern in _input_paths(entry.cell) for file in files)
     ]
 
 
@@ -88,17 +88,17 @@ def _meaning(value: object) -> object:
     return json.dumps(value, sort_keys=True)
 
 
-def _overlay_paths(cell: Cell) -> Iterator[Path]:
-    if cell.overlay is None:
-        return
-    given = [cell.overlay.dockerfile, *(each.path for each in cell.overlay.inputs.values() if each.path)]
+def _input_paths(cell: Cell) -> Iterator[Path]:
+    given = cell.inputs
+    yield from (file.resolve() for file in map(cell.command_file, cell.command) if file)
     for path in given:
         yield cell.locate(path)
         # A pattern, or a file that is gone, is not located beside its catalog.
         if cell.file:
             yield (cell.file.parent / path).resolve()
-    with suppress(FaultError):
-        yield dockerfile_of(cell, cell.overlay)
+    if cell.overlay:
+        with suppress(FaultError):
+            yield dockerfile_of(cell, cell.overlay)
 
 
 def _within(file: Path, pattern: Path) -> bool:

@@ -14,11 +14,12 @@ from servegate.catalog.checks import warnings
 from servegate.catalog.load import Entry, catalog_files
 from servegate.catalog.names import is_pinned
 from servegate.cli import NOTHING_SELECTED, cells
-from servegate.config.site import load_site
+from servegate.config.site import Site, load_site
 from servegate.diagnosis.signatures import load_signatures
 from servegate.gates.base import cases_of
 from servegate.runner.preflight import offline_faults
 from servegate.runner.selection import catalog_for, choose, nothing_selected, problems_of
+from servegate.runtimes.base import runtime_for
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    load_signatures(load_site())
+    load_signatures(site := load_site())
     args.cell_catalog = [*args.cell_catalog, *args.paths]
     catalog = catalog_for(args)
     for problem in catalog.ignored:
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     if not entries:
         print(f"servegate: {nothing_selected(catalog, args.markexpr)}", file=sys.stderr)
         return NOTHING_SELECTED
-    errors = {entry.id: _errors(entry) for entry in entries}
+    errors = {entry.id: _errors(entry, site) for entry in entries}
     # Cells that extend a broken one share its problem.
     for line in dict.fromkeys(line for each in errors.values() for line in each):
         print(line)
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         entries = [entry for entry in entries if entry.file in own or errors[entry.id]]
     sound = [entry.cell for entry in entries if entry.cell and not errors[entry.id]]
     for cell in sound:
-        for warning in warnings(cell):
+        for warning in (*warnings(cell), *runtime_for(cell, None, site).warnings()):
             print(f"warning: {cell.id}: {warning}")
         if not cases_of(cell):
             print(f"note: {cell.id} has no task, workload or quick check, so only your own tests run on it")
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if broken else 0
 
 
-def _errors(entry: Entry) -> list[str]:
+def _errors(entry: Entry, site: Site) -> list[str]:
     if (problems := problems_of(entry)) or entry.cell is None:
         return list(map(str, problems))
-    return [str(entry.problem((), f"{f.cause}. {f.advice}")) for f in offline_faults(entry.cell)]
+    return [str(entry.problem((), f"{f.cause}. {f.advice}")) for f in offline_faults(entry.cell, site)]

@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 
 from servegate import registry
-from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.cli import NOTHING_SELECTED, cells
 from servegate.config import flags
@@ -89,10 +88,15 @@ def _print_checks(checks: Iterable[PreflightCheck]) -> set[str]:
 
 def _check_this_node(options: Options, source: GpuSource) -> Iterator[PreflightCheck]:
     site = options.site
-    runtime = registry.runtime(options.runtime or Cell.model_fields["runtime"].default)
+    runtime = registry.runtime(options.runtime or site.runtime)
     yield from _tried("daemon", runtime.check_daemon)
     yield from check_host(
-        None, source, site, results=options.results, allocation=None, isolated=runtime.isolated
+        None,
+        source,
+        site,
+        results=options.results,
+        allocation=None,
+        isolated=not runtime.opens_gpus_as_user(),
     )
     yield from check_vram(granted(source.gpus(), os.environ), source, None)
     yield from _tried("locks", lambda: str(locks_folder(site)))
@@ -110,9 +114,9 @@ def _check_cell(
     except FaultError as error:
         yield _failed("catalog", error.fault)
         return
-    yield from (_failed("catalog", fault) for fault in offline_faults(cell))
+    yield from (_failed("catalog", fault) for fault in offline_faults(cell, site, options.runtime))
     yield (fits := fit(cell, source, site))
-    runtime, backend = runtime_for(cell, options.runtime), backend_for(cell)
+    runtime, backend = runtime_for(cell, options.runtime, site), backend_for(cell)
     if fits.ok:
         planned = plan(cell, cases, site, source, options.runtime)
         host = check_node(runtime, source, site, options.results, planned.launch.offload)
@@ -120,6 +124,7 @@ def _check_cell(
         vram = check_vram(planned.config.gpus, source, fraction, balanced=backend.balances_vram)
         # The node's own section has shown those that pass.
         yield from (check for check in [*host, *vram] if not check.ok)
+    yield from _tried("host files", runtime.check_node)
     yield from _tried("image", runtime.check_image)
     yield from check_weights(cell, options)
     for case in cases:
@@ -141,7 +146,7 @@ def _check_rehearsal(
         options = replace(options, results=Path(folder))
         context = Recorder(entry, options, []).context(Status(entry.id, display, {}))
         context.folder.mkdir()
-        chosen, deployment = runtime_for(cell, options.runtime), None
+        chosen, deployment = runtime_for(cell, options.runtime, options.site), None
         try:
             if not (runtime := chosen.prepare(context) if pull else chosen.find(context)):
                 yield _noted("left out, as its image or packages are not here; --pull fetches them")

@@ -20,7 +20,8 @@ from servegate.catalog.load import catalog_files, load_catalog
 from servegate.errors import InputError
 from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
-from servegate.runtimes.docker.images import registry_digest, repository
+from servegate.runtimes.container.images import repository
+from servegate.runtimes.docker.images import registry_digest
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

@@ -41,7 +41,7 @@ def add_filter_flags(add: Add) -> None:
 def add_place_flags(add: Add) -> None:
     """Where a server runs, and where its files are."""
     text = "run the servers this way, whatever the cells say; a package may add more ways"
-    add("--cell-runtime", metavar="{docker,process,...}", help=text)
+    add("--cell-runtime", metavar="{docker,podman,enroot,process,...}", help=text)
     add("--cell-data", metavar="DIR", type=Path, help="holds gsm8k/test.jsonl and gsm8k/train.jsonl")
     add_results_flag(add)
 

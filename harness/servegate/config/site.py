@@ -2,6 +2,7 @@
 
 import os
 import re
+import resource
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,16 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from servegate.catalog.builder import build
-from servegate.catalog.checks import VARIABLE
+from servegate.catalog.cell import runtime_names
+from servegate.catalog.checks import VARIABLE, VISIBILITY
+from servegate.catalog.mounts import Mount, mount_problems
 from servegate.catalog.parser import MAX_NESTING, read_text
 from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.spec import FieldPath, Place, Problem, Problems, Spec
 from servegate.catalog.tree import List, Map, Node, Scalar, place_of
 from servegate.errors import InputError
+from servegate.secrets import looks_secret
+from servegate.text import hint, quoted
 
 
 class SlurmSettings(Spec):
@@ -69,6 +74,25 @@ class NodeSettings(Spec):
     """Let other cells work on the node while performance is measured."""
 
 
+class ContainerSettings(Spec):
+    """Its `[container]` table: what every container is given."""
+
+    mounts: tuple[str, ...] = ()
+    """As a cell writes them."""
+    devices: tuple[Path, ...] = ()
+    """Device nodes, or folders of them. Never a GPU's."""
+    capabilities: tuple[str, ...] = ()
+    limits: dict[str, int] = Field(default_factory=dict)
+    """By `ulimit`'s names, such as `memlock`. -1 is no limit."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """These replace an image's variables, and a cell's replace these."""
+
+
+def rlimit(name: str) -> int:
+    """The kernel's number for a limit."""
+    return int(getattr(resource, f"RLIMIT_{name.upper()}"))
+
+
 class Site(Spec):
     """All of the file."""
 
@@ -83,6 +107,9 @@ class Site(Spec):
     """Names of variables that are passed on to servers, and whose values are never written."""
     api_key_env: str = "SERVEGATE_API_KEY"
     """The variable that holds the key for `--cell-url`."""
+    runtime: str = "docker"
+    """For the cells that name none."""
+    container: ContainerSettings = ContainerSettings()
     node: NodeSettings = NodeSettings()
     slurm: SlurmSettings = SlurmSettings()
 
@@ -139,7 +166,7 @@ def _node(value: Any, path: FieldPath, file: Path, lines: dict[FieldPath, int]) 
         return Map(place, {key: _node(item, (*path, key), file, lines) for key, item in value.items()})
     if isinstance(value, list):
         return List(place, tuple(_node(item, (*path, str(n)), file, lines) for n, item in enumerate(value)))
-    return Scalar(place, str(value), plain=False)
+    return Scalar(place, str(value).lower() if isinstance(value, bool) else str(value), plain=False)
 
 
 def _problems(site: Site) -> Problems:
@@ -149,6 +176,37 @@ def _problems(site: Site) -> Problems:
     first, last = site.node.ports
     if not first <= last <= 65535:
         yield ("node", "ports"), "takes the first and the last port of a range, up to 65535"
+    if site.runtime not in (runtimes := [name for name in runtime_names() if name != "auto"]):
+        yield ("runtime",), f"there is no runtime {quoted(site.runtime)}{hint(site.runtime, runtimes)}"
+    yield from ((("container", *path), message) for path, message in _container_problems(site.container))
+
+
+def _container_problems(given: ContainerSettings) -> Problems:
+    yield from mount_problems(given.mounts, ("mounts",))
+    for node in given.devices:
+        if not node.is_absolute() or ":" in str(node):
+            yield ("devices",), f"{node} is not a device's path; write one such as /dev/infiniband"
+        elif node == Path("/dev") or node.is_relative_to("/dev/dri") or node == Path("/dev/kfd"):
+            yield (
+                ("devices",),
+                f"remove {node}; each server is given the GPUs that it has leased, and no others",
+            )
+    for name in given.capabilities:
+        if not re.fullmatch("[A-Za-z_]+", name):
+            yield ("capabilities",), f'{quoted(name)} is not a capability; write a list, as in ["IPC_LOCK"]'
+    limits = [name.removeprefix("RLIMIT_").lower() for name in dir(resource) if name.startswith("RLIMIT_")]
+    for name, value in given.limits.items():
+        if name not in limits:
+            yield ("limits", name), f"there is no such limit{hint(name, limits)}"
+        elif value < -1:
+            yield ("limits", name), "takes a number, or -1 for no limit"
+    for name, text in given.env.items():
+        if not VARIABLE.fullmatch(name):
+            yield ("env", name), "is not a variable's name"
+        elif name in VISIBILITY:
+            yield ("env", name), "remove it; each server is given the GPUs that it has leased"
+        elif looks_secret(name, text):
+            yield ("env", name), "looks like a secret; export it, and list its name under `secrets`"
 
 
 def _resolved(path: Path, folder: Path) -> Path:
@@ -166,5 +224,7 @@ def _anchored(site: Site, file: Path) -> Site:
     cache = {"cache": _resolved(site.cache, folder)} if "cache" in site.model_fields_set else {}
     weights = tuple(_resolved(path, folder) for path in site.weights)
     signatures = tuple(_resolved(path, folder) for path in site.signatures)
-    paths = {"file": file, "weights": weights, "signatures": signatures, **cache}
+    mounts = [Mount.parse(text, lambda path: _resolved(Path(path), folder)) for text in site.container.mounts]
+    container = site.container.model_copy(update={"mounts": tuple(mount.written for mount in mounts)})
+    paths = {"container": container, "file": file, "weights": weights, "signatures": signatures, **cache}
     return site.model_copy(update=paths | {"node": site.node.model_copy(update=node)})

@@ -33,7 +33,7 @@ def check_host(
     isolated: bool = True,
     connections: int = 0,
 ) -> list[PreflightCheck]:
-    """For one cell that fits, or for the node as such. `isolated`: the server runs in a container."""
+    """For one cell that fits, or for the node as such. `isolated`: the server has rights of its own."""
     checks = [] if cell else [check_partition("gpus", source.gpus()) or check_gpus(source, site)]
     gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
     if gpus:

@@ -45,6 +45,16 @@ class OverlayRecord(Record):
     """Of the inputs that are git checkouts."""
 
 
+class MountRecord(Record):
+    """A file or folder of the host that the cell gave its container."""
+
+    source: str
+    target: str
+    writable: bool = False
+    kept: str | None = None
+    """Its copy, relative to the cell's folder. Only a small one has one."""
+
+
 class Allocation(Record):
     """The host memory that an offload tier was given."""
 
@@ -76,6 +86,8 @@ class Provenance(Record):
     image_digest: str | None = None
     """A reference that always gives this image: `name@sha256:...`, or the id of a local one."""
     image_env: dict[str, str] = {}
+    """With those that the site file gives every container."""
+    mounts: list[MountRecord] = []
     components: dict[str, str] = {}
     """Package to version, as the rehearsal found them in the image."""
     overlay: OverlayRecord | None = None

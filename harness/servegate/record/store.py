@@ -18,7 +18,7 @@ R = TypeVar("R", bound=Record)
 
 RESULT = "result.json"
 ATTEMPTS = "attempts"
-BASELINE, OVERLAY, TASKS = KEPT_INPUTS = ("baseline", "overlay", "tasks")
+BASELINE, MOUNTS, OVERLAY, TASKS = KEPT_INPUTS = ("baseline", "mounts", "overlay", "tasks")
 """The folders in which a cell's results keep copies of what a repro needs."""
 _RESERVE_BYTES = 4 << 20
 
@@ -70,7 +70,7 @@ def find_results(paths: Iterable[Path], *, attempts: bool = False) -> list[Path]
         folders = [
             file.parent
             for file in sorted(root.rglob(RESULT))
-            if not {ATTEMPTS if not attempts else "", OVERLAY} & set(file.relative_to(root).parts)
+            if not {ATTEMPTS if not attempts else "", MOUNTS, OVERLAY} & set(file.relative_to(root).parts)
         ]
         if not folders:
             raise InputError(f"{path}: holds no {RESULT}; give a results folder, or one cell's folder in it")

@@ -37,7 +37,7 @@ class Prefetch:
         if cell is None:
             return
         with suppress(FaultError):
-            runtime = runtime_for(cell, self._options.runtime)
+            runtime = runtime_for(cell, self._options.runtime, site)
             if not (runtime.launches and fit(cell, detect(site), site).ok):
                 return
             image = runtime.download()

@@ -40,10 +40,10 @@ def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell
     return entry.cell
 
 
-def offline_faults(cell: Cell) -> list[Fault]:
+def offline_faults(cell: Cell, site: Site, forced: str | None = None) -> list[Fault]:
     """What a run would refuse on any node, beyond the catalog's own checks."""
     named = {(case.gate_name, case.name): case for case in all_cases(cell)}.values()
-    checks: list[Callable[[], object]] = [runtime_for(cell, None).check_files]
+    checks: list[Callable[[], object]] = [runtime_for(cell, forced, site).check_files]
     checks += [partial(case.gate.check_inputs, cell, case, None) for case in named if case.gate]
     faults = []
     for check in checks:
@@ -58,7 +58,7 @@ def check_node(
     runtime: Runtime, source: GpuSource, site: Site, results: Path, pool: Allocation | None = None
 ) -> list[PreflightCheck]:
     """For a cell that fits the GPUs. `pool` is its offload tier's, once that is known."""
-    cell, isolated = runtime.cell, runtime.isolated
+    cell, isolated = runtime.cell, not runtime.opens_gpus_as_user()
     most = max((case.connections for case in all_cases(cell)), default=0)
     return check_host(
         cell, source, site, results=results, allocation=pool, isolated=isolated, connections=most

@@ -123,6 +123,7 @@ def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bo
         "devices": sorted(set(devices)),
         "caches": [*caches, *([str(config.profile_dir)] if config.profile_dir else [])],
         "checkpoints": [str(each.path) for each in config.weights],
+        "files": list(runtime.host_files()),
         "argv": launch.argv if loaders and backend.stops_at_parser(config.cell) else None,
         "ports": list(config.ports),
         "model": config.placement.path(config.cell.model.repo) if loaders else None,
@@ -177,7 +178,7 @@ class _Judge:
             return rehearsal
         rehearsal.components = [line.components for line in lines if line.components is not None][-1]
         failed = {line.check: line for line in lines if line.check}
-        for check in ("devices", "caches", "checkpoints"):
+        for check in ("devices", "caches", "checkpoints", "files"):
             if check in failed:
                 self._host_failure(failed[check])
                 return rehearsal
@@ -200,6 +201,9 @@ class _Judge:
         if line.check == "devices":
             advice = "Check the device's owner and mode, and that the image's user is in its group."
             self._refuse(Verdict.NODE, f"the server could not open {line.path}", line.error, advice)
+        elif line.check == "files":
+            cause, advice = self._runtime.host_files()[line.path]
+            self._refuse(Verdict.CONFIG, cause, line.error, advice)
         elif line.check == "caches" and self._config.cell.command:
             self._undecided(f"whether the server needs to write to {line.path}", line.error)
         elif variables := [name for name, value in self._config.cell.env.items() if value == line.path]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from servegate.catalog.cell import Cell, OverlayInput, runtime_names
 from servegate.catalog.dump import definition, from_definition
+from servegate.catalog.mounts import Mount
 from servegate.context import Context
 from servegate.errors import InputError
 from servegate.record.result import OWN, Outcome, Result
@@ -77,6 +78,12 @@ def pinned(result: Result, folder: Path) -> Cell:
             ran if ran.endswith(f"/{Path(word)}") and Path(ran).is_file() else word
             for word, ran in zip(cell.command, used.argv, strict=False)
         )
+    if used.mounts:
+        mounts = [Mount(folder / (m.kept or m.source), Path(m.target), m.writable) for m in used.mounts]
+        changes["mounts"] = tuple(mount.written for mount in mounts)
+        targets = [mount.target for mount in used.mounts]
+        found = {word: ran for word, ran in zip(cell.command, used.argv, strict=False) if ran in targets}
+        changes["command"] = tuple(word if "{" in word else found.get(word, word) for word in cell.command)
     if cell.overlay and used.overlay:
         inputs = {
             name: OverlayInput(path=str(folder / path), sha256=used.overlay.sha256.get(name))

@@ -218,7 +218,7 @@ class CellRun:
     def _preflight(self) -> GateRunner:
         """The checks that take seconds."""
         cell, site, note = require_sound(self.entry), self._options.site, self.recorder.note
-        self._runtime = runtime = runtime_for(cell, self._options.runtime)
+        self._runtime = runtime = runtime_for(cell, self._options.runtime, site)
         with self._status.phase("preflight"):
             if runtime.launches:
                 self._source = detect(site)

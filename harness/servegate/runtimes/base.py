@@ -31,6 +31,12 @@ Download = Callable[[Callable[[str], None]], object]
 """It is given a function for progress, and can be pickled."""
 
 
+class Bash(str):
+    """A word of a command that is written in bash already, and is not to be quoted."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Exit:
     code: int | None
@@ -146,10 +152,12 @@ class Runtime(ABC):
     launches: ClassVar[bool] = True
     """False where the server is up already, and needs nothing of this node."""
     isolated: ClassVar[bool] = False
-    """The server runs in the cell's image, and does not open the GPUs as this user."""
+    """The server runs in the cell's image."""
 
     def __init__(self, cell: Cell) -> None:
         self.cell = cell
+        self.site = Site()
+        """The run's, from the moment that the runtime has been made."""
         self.image_id: str | None = None
         """Once prepared. It names the JIT cache."""
         self.image_env: dict[str, str] = {}
@@ -209,6 +217,21 @@ class Runtime(ABC):
     def check_files(self) -> None:
         """For `servegate check`: raise what `prepare` would on any node."""
 
+    def warnings(self) -> list[str]:
+        """For `servegate check`: what is allowed, but seldom meant."""
+        return []
+
+    def check_node(self) -> None:
+        """Raise what keeps the cell from running on this node, of all that is found in a moment."""
+
+    def host_files(self) -> dict[str, tuple[str, str]]:
+        """Paths that the cell names and only the host may have, each with the cause and advice for that."""
+        return {}
+
+    @classmethod
+    def opens_gpus_as_user(cls) -> bool:
+        return not cls.isolated
+
     def check_image(self) -> str | None:
         """For `servegate doctor`: say that the cell's image can be had, or raise."""
         return None
@@ -222,15 +245,22 @@ class Runtime(ABC):
         """The whole launch, for bash."""
         lines = [line for each in config.weights if each.view for line in each.view.shell()]
         for process in self.launch(config).processes:
-            lines.append(" \\\n  ".join(map(shlex.join, filter(None, self.command(config, process)))))
+            lines.append(" \\\n  ".join(map(_joined, filter(None, self.command(config, process)))))
             if url := process.ready_url:
                 lines[-1] += f" &\nuntil curl -sf -o /dev/null {shlex.quote(url)}; do sleep 1; done"
         return "\n".join(lines)
 
 
-def runtime_for(cell: Cell, forced: str | None) -> Runtime:
-    """`forced` is the command line's choice."""
-    return registry.runtime(forced or cell.runtime)(cell)
+def _joined(words: Sequence[str]) -> str:
+    return " ".join(word if isinstance(word, Bash) else shlex.quote(word) for word in words)
+
+
+def runtime_for(cell: Cell, forced: str | None, site: Site) -> Runtime:
+    """The command line's choice, which is `forced`, comes before the cell's, and that before the site's."""
+    chosen = cell.runtime if "runtime" in cell.model_fields_set else site.runtime
+    runtime = registry.runtime(forced or chosen)(cell)
+    runtime.site = site
+    return runtime
 
 
 def device_paths(gpus: Sequence[Gpu]) -> dict[Path, str]:

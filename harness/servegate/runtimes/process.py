@@ -10,14 +10,16 @@ from pathlib import Path
 
 import psutil
 
-from servegate import registry
 from servegate.assets.environments import environment, find_environment
 from servegate.backends.launch import Launch, ProcessSpec
-from servegate.catalog.cell import Cell
+from servegate.catalog.mounts import Mount
+from servegate.config.site import Site
 from servegate.context import Context
 from servegate.node.gpus import visibility_env
 from servegate.record.verdict import Verdict, fault_error
 from servegate.runtimes.base import Found, Instance, LaunchConfig, Runtime, Tag
+from servegate.runtimes.container import overlay
+from servegate.runtimes.container.host_files import HostFiles
 from servegate.runtimes.process_tree import ProcessInstance, marked_processes, process_env, stop_processes
 
 
@@ -34,6 +36,7 @@ class ProcessRuntime(Runtime):
             raise fault_error(
                 Verdict.CONFIG, f"a process would not try the image {cell.image}", advice=advice
             )
+        self.check_node()
         used.image = used.image_digest = used.overlay = None
         if cell.packages:
             with context.working("install"):
@@ -48,7 +51,7 @@ class ProcessRuntime(Runtime):
         return self if self._programs or not self.cell.packages else None
 
     def launch(self, config: LaunchConfig) -> Launch:
-        command = tuple(_anchored(word, self.cell) for word in self.cell.command)
+        command = tuple(str(self.cell.command_file(word) or word) for word in self.cell.command)
         return super().launch(replace(config, cell=self.cell.model_copy(update={"command": command})))
 
     def start(
@@ -83,19 +86,23 @@ class ProcessRuntime(Runtime):
 
     def check_files(self) -> None:
         # For the day that it runs with --cell-runtime=docker.
-        if self.cell.image:
-            registry.runtime("docker")(self.cell).check_files()
+        if self.cell.image and self.cell.overlay:
+            overlay.dockerfile_of(self.cell, self.cell.overlay)
+        for number, text in enumerate(self.cell.mounts):
+            # A pass without it would be taken for a pass with the file in its place.
+            if (mount := Mount.parse(text, self.cell.locate)).source != mount.target.resolve():
+                cause = f"mounts.{number}: a process cannot be shown {mount.source} at {mount.target}"
+                advice = "Run it in a container, or name the file by its own path and remove the mount."
+                raise fault_error(Verdict.CONFIG, cause, advice=advice)
+
+    def check_node(self) -> None:
+        if self.cell.mounts:
+            self.check_files()
+        for error in HostFiles(self.cell, Site()).missing():
+            raise error
 
     def _path(self) -> dict[str, str]:
         return {"PATH": f"{self._programs}{os.pathsep}{os.environ.get('PATH', '')}"} if self._programs else {}
-
-
-def _anchored(word: str, cell: Cell) -> str:
-    """A file's full path, which means the same from any folder. Links stay, as a venv needs them."""
-    if "/" not in word and (not Path(word).suffix or word == cell.command[0]):
-        return word
-    folders = [Path.cwd(), *([cell.file.absolute().parent] if cell.file else [])]
-    return next(filter(os.path.isfile, (str(folder / word) for folder in folders)), word)
 
 
 def _stop_server(server: str, grace: float) -> bool:

@@ -23,6 +23,8 @@ from servegate.runtimes.base import Exit
 
 MARK = "SERVEGATE_PROCESS"
 """Every process of a server inherits this variable, so it can be found after it has left the session."""
+SUPPORT = "SERVEGATE_SUPPORT"
+"""A process with this variable serves the others their files, so it gets no signal until they have gone."""
 
 _DRAIN_SECONDS = 2
 _PR_SET_CHILD_SUBREAPER = 36
@@ -71,6 +73,7 @@ class ProcessInstance:
                 evidence=str(error),
                 advice="Install the engine here, correct the cell's `command`, or use a container.",
             ) from None
+        self.pid = self._process.pid
         # A GPU fault dumps tens of GB for each rank.
         with suppress(OSError):
             resource.prlimit(self._process.pid, resource.RLIMIT_CORE, (0, 0))
@@ -93,7 +96,16 @@ class ProcessInstance:
         # A child that lives on holds the pipe open.
         with suppress(subprocess.TimeoutExpired):
             self._pump.wait(_DRAIN_SECONDS)
-        self._exit = Exit(code if code >= 0 else 128 - code, lost=self._log_trouble())
+        self._exit = self.ending(code)
+
+    def ending(self, code: int) -> Exit:
+        return Exit(code if code >= 0 else 128 - code, lost=self._log_trouble())
+
+    def await_end(self) -> None:
+        """Give a process that is ending, and its log, the time to do so."""
+        self._waiter.join(_DRAIN_SECONDS + 1)
+        with suppress(subprocess.TimeoutExpired):
+            self._pump.wait(_DRAIN_SECONDS)
 
     def _log_trouble(self) -> str | None:
         errno = self._pump.poll() or 0
@@ -116,15 +128,13 @@ class ProcessInstance:
         return done.stdout.decode(errors="replace")
 
     def pids(self) -> list[int]:
-        return [process.pid for process in self._family()]
+        return [process.pid for process in self._family() if SUPPORT not in process_env(process)]
 
     def stop(self, grace: float) -> bool:
         graceful = stop_processes(self._family(), grace)
         # Whatever was forked while the others were going down.
         stop_processes(self._family(), 0)
-        self._waiter.join(_DRAIN_SECONDS + 1)
-        with suppress(subprocess.TimeoutExpired):
-            self._pump.wait(_DRAIN_SECONDS)
+        self.await_end()
         return graceful
 
     def _family(self) -> list[psutil.Process]:
@@ -165,6 +175,7 @@ def stop_processes(processes: Sequence[psutil.Process], grace: float) -> bool:
     An engine takes a worker that ends before it for a crash. So a process is signalled only once its parent
     has gone, or after half the time, since a wrapper may pass nothing on.
     """
+    everyone, processes = processes, [each for each in processes if SUPPORT not in process_env(each)]
     began, untold = time.monotonic(), set(processes)
     # A stopped process cannot act on a SIGTERM.
     _send(processes, signal.SIGCONT)
@@ -179,8 +190,8 @@ def stop_processes(processes: Sequence[psutil.Process], grace: float) -> bool:
             time.sleep(0.02)
         return True
     finally:
-        _send(processes, signal.SIGKILL)
-        _await_end(processes, 10)
+        _send(everyone, signal.SIGKILL)
+        _await_end(everyone, 10)
 
 
 def _send(processes: Sequence[psutil.Process], number: signal.Signals) -> None:

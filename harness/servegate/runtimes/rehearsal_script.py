@@ -96,7 +96,12 @@ def _read_from(path: str) -> None:
 
 
 def _host_is_sound(job: dict[str, Any]) -> bool:
-    attempts = {"devices": _open_device, "caches": _write_in, "checkpoints": _read_from}
+    attempts: dict[str, Callable[[str], object]] = {
+        "devices": _open_device,
+        "caches": _write_in,
+        "checkpoints": _read_from,
+        "files": os.stat,
+    }
     for check, attempt in attempts.items():
         for path in job[check]:
             try:

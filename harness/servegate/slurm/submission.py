@@ -292,9 +292,7 @@ def needed_paths(chosen: Chosen, args: Namespace, options: Options) -> Iterator[
     paths = [options.site.file, options.data, options.baselines, *options.site.signatures]
     paths += [path.absolute() for path in catalog_files(args.cell_catalog)]
     for cell in (entry.cell for entry, _ in chosen if entry.cell):
-        if cell.overlay:
-            given = [cell.overlay.dockerfile, *(each.path for each in cell.overlay.inputs.values())]
-            paths += [cell.locate(path) for path in given if path]
+        paths += map(cell.locate, cell.inputs)
     return (path for path in paths if path and path.exists())
 
 

@@ -78,7 +78,7 @@ def test_agentic_cells_replay_their_recipes_corpus_and_wait_1500_seconds_on_a_st
         loads = [(load.traces, load.duration) for load in cell.perf.values()]
         assert loads == [FULL_CORPUS if uncapped else CAPPED_CORPUS], cell.id
         assert (cell.timeouts.stall, cell.gpus.arch) == (1500, ("gfx950",)), cell.id
-        assert offline_faults(cell) == [], cell.id
+        assert offline_faults(cell, Site()) == [], cell.id
 
 
 def test_each_tier_gets_its_recipes_budget_on_a_node_of_3_tb():

@@ -52,7 +52,7 @@ def fault(monkeypatch, attempt, reason):
     ],
 )
 def test_only_a_registrys_refusal_is_the_cells_fault(monkeypatch, reason, verdict):
-    pulled = fault(monkeypatch, lambda: images.obtain_image(PINNED, print), reason)
+    pulled = fault(monkeypatch, lambda: images.DockerImages().obtain(PINNED, print), reason)
     asked = fault(monkeypatch, lambda: images.registry_digest(PINNED), reason)
     assert (pulled.verdict, asked.verdict, pulled.evidence) == (verdict, verdict, reason)
     assert "`docker load`, and name it with --cell-image" in pulled.advice

@@ -11,6 +11,8 @@ from servegate.text import nearest
 
 REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve")
 """What a backend itself refuses, because there is no command that does what the cell says."""
+HOST_FILES = "host_files"
+"""The rule that a container sees each file that its cell names. It is the runtime that holds a cell to it."""
 
 
 def shared_rules() -> list[Rule]:
@@ -39,7 +41,7 @@ def _message(rule: Rule, fix: str) -> str:
 
 
 def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:
-    waivable = list(dict.fromkeys(rule.name for rule in rules if not rule.firm))
+    waivable = [*dict.fromkeys(rule.name for rule in rules if not rule.firm), HOST_FILES]
     for name, reason in cell.waive.items():
         if name in waivable:
             if not reason.strip():

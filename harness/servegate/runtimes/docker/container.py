@@ -14,11 +14,11 @@ from pathlib import Path
 
 from docker.errors import APIError, NotFound
 from docker.models.containers import Container
-from docker.types import CancellableStream, DeviceRequest, LogConfig, Ulimit
+from docker.types import CancellableStream, DeviceRequest, LogConfig, Mount, Ulimit
 
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import ROOT_SQUASH, Exit
-from servegate.runtimes.docker.container_spec import ContainerSpec
+from servegate.runtimes.container.spec import ContainerSpec
 from servegate.runtimes.docker.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.log_pump import pump
 
@@ -74,7 +74,8 @@ class ContainerInstance:
     ) -> tuple[Container, CancellableStream[bytes]]:
         """Without testcontainers' DockerContainer, whose Ryuk needs an image and kills without warning."""
         name = f"servegate-{self.name}-{uuid.uuid4().hex[:12]}"
-        mounts = {**dict.fromkeys(spec.read_only, "ro"), **dict.fromkeys(spec.writable, "rw")}
+        # Unlike `volumes`, these refuse a source that the daemon does not see, and make no empty folder.
+        mounts = [Mount(str(m.target), str(m.source), "bind", read_only=not m.writable) for m in spec.mounts]
         nvidia = [DeviceRequest(device_ids=spec.nvidia, capabilities=[["gpu"]])] if spec.nvidia else []
         try:
             container = self._docker.create(
@@ -87,13 +88,13 @@ class ContainerInstance:
                 },
                 name=name,
                 labels=dict(spec.labels),
-                volumes={str(path): {"bind": str(path), "mode": mode} for path, mode in mounts.items()},
+                mounts=mounts,
                 init=True,
                 working_dir=spec.workdir,
                 # Given as `network`, or testcontainers swaps in that of a container around pytest.
                 network="host",
                 ipc_mode="host",
-                cap_add=["SYS_PTRACE"],
+                cap_add=spec.capabilities,
                 devices=[f"{node}:{inside}" for node, inside in spec.devices.items()],
                 device_requests=nvidia,
                 group_add=spec.groups,
@@ -185,6 +186,8 @@ def _start_error(reason: str) -> FaultError:
     verdict, advice = Verdict.NODE, "Run `servegate doctor` on this node."
     if any(sign in reason.lower() for sign in _BAD_COMMAND):
         verdict, advice = Verdict.CONFIG, "Check the cell against its image."
+    elif "bind source path does not exist" in reason:
+        advice = "Docker's daemon sees other folders than this process does. Give it the same ones."
     elif "mount" in reason and "permission denied" in reason.lower():
         advice = f"Docker's root may not enter that folder. {ROOT_SQUASH}"
     return fault_error(verdict, "Docker could not start the container", evidence=reason, advice=advice)

@@ -6,7 +6,7 @@ import json
 import shutil
 import subprocess
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -17,8 +17,7 @@ from servegate.catalog.cell import Cell, Overlay, OverlayInput
 from servegate.record.result import OverlayRecord
 from servegate.record.store import OVERLAY
 from servegate.record.verdict import FaultError, Verdict, fault_error
-from servegate.runtimes.docker.daemon import daemon
-from servegate.runtimes.docker.images import Image, find_image
+from servegate.runtimes.container.images import BuildError, Image, ImageStore
 from servegate.runtimes.log_pump import redacted
 from servegate.secrets import redact
 
@@ -64,41 +63,29 @@ def stage(cell: Cell, overlay: Overlay, base: Image, folder: Path) -> OverlayRec
 
 
 def build(
-    record: OverlayRecord,
-    overlay: Overlay,
-    base: Image,
+    images: ImageStore,
+    tag: str,
+    args: Mapping[str, str],
     folder: Path,
     cache: Path,
     progress: Callable[[str], None],
     secrets: Sequence[str] = (),
 ) -> Image:
-    """The staged overlay's image, built unless it is here."""
-    with FileLock(cache / "builds" / f"{record.tag.partition(':')[2]}.lock"):
-        if image := find_image(record.tag):
+    """The image of the overlay that is staged in `folder`, built unless it is here."""
+    with FileLock(cache / "builds" / f"{tag.partition(':')[2]}.lock"):
+        if image := images.find(tag):
             return image
         tail: deque[str] = deque(maxlen=12)
-
-        def output(events: Iterator[dict[str, str]]) -> Iterator[bytes]:
-            for event in events:
-                if "error" in event:
-                    raise _build_error(redact(event["error"], secrets), list(tail))
-                yield event.get("stream", "").encode(errors="replace")
-
-        with daemon("build the overlay") as client, (folder / "build.log").open("wb") as log:
-            events = client.api.build(
-                str(folder / OVERLAY),
-                tag=record.tag,
-                buildargs=build_args(overlay, base.id),
-                network_mode="host",
-                rm=True,
-                forcerm=True,
-                decode=True,
-            )
-            for data in redacted(output(events), secrets):
-                log.write(data)
-                tail.extend(line[:300] for line in data.decode(errors="replace").splitlines() if line.strip())
-                progress(tail[-1] if tail else "")
-        if image := find_image(record.tag):
+        with (folder / "build.log").open("wb") as log:
+            try:
+                for data in redacted(images.build(folder / OVERLAY, tag, args), secrets):
+                    log.write(data)
+                    lines = data.decode(errors="replace").splitlines()
+                    tail.extend(line[:300] for line in lines if line.strip())
+                    progress(tail[-1] if tail else "")
+            except BuildError as error:
+                raise _build_error(redact(str(error), secrets), list(tail)) from None
+        if image := images.find(tag):
             return image
         raise _build_error("the build ended without an image", list(tail))
 
@@ -112,7 +99,7 @@ def _build_error(reason: str, tail: list[str]) -> FaultError:
     said = " ".join([reason, *tail]).lower()
     verdict, advice = Verdict.CONFIG, "Read build.log; mend the Dockerfile or its inputs."
     if "no space left" in said:
-        verdict, advice = Verdict.NODE, "Free some of Docker's disk."
+        verdict, advice = Verdict.NODE, "Free some of the disk that holds the images."
     elif any(sign in said for sign in _OUTAGE):
         verdict, advice = Verdict.NODE, "Read build.log, and check this node's network."
     error = fault_error(verdict, "the overlay does not build", evidence=reason[-300:], advice=advice)

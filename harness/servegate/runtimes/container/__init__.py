@@ -1,0 +1,1 @@
+"""What every runtime that runs a cell in its image has in common."""
