@@ -124,6 +124,9 @@ class Deployment:
                 else:
                     # The key stays out of the launch, which is recorded.
                     self._start(config, replace(process, env={**process.env, **admin_env}))
+            if launch.processes:
+                # Again, with the limits that the node turned out to allow.
+                write_script(runtime, config, self._context)
             endpoint = replace(
                 runtime.endpoint(self._context, config),
                 admin_key=next(iter(admin_env.values()), None),

@@ -104,9 +104,9 @@ class ContainerSpec:
         ]
 
 
-def mount_word(mount: Mount, text: str) -> str:
-    """`text` begins with the mount's source."""
-    return text if mount.source.is_absolute() else Bash(f'"$here"/{shlex.quote(text)}')
+def mount_word(mount: Mount, text: str, here: str = "$here") -> str:
+    """`text` begins with the mount's source. `here` is bash for the folder of repro.sh."""
+    return text if mount.source.is_absolute() else Bash(f'"{here}"/{shlex.quote(text)}')
 
 
 def attainable(limits: Mapping[str, int]) -> dict[str, int]:

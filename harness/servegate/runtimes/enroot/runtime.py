@@ -117,9 +117,9 @@ class EnrootRuntime(ContainerRuntime):
         hiding = f"tmpfs:{_RENDER_NODES}:tmpfs:x-create=dir,mode=755"
         mounts = [hiding] if spec.amd or _RENDER_NODES.exists() else []
         mounts += [_bind(node, inside, "rw") for node, inside in spec.devices.items()]
-        mounts += [
-            mount_word(m, _bind(m.source, m.target, "rw" if m.writable else "ro")) for m in spec.mounts
-        ]
+        for mount in spec.mounts:
+            entry = _bind(mount.source, mount.target, "rw" if mount.writable else "ro")
+            mounts.append(mount_word(mount, entry, here=r"${here// /\\040}"))
         return [
             ["env", *_SETTINGS, "prlimit", *limits],
             ["enroot", "start", "--root", "--rw", "--rc", str(self._rc)],

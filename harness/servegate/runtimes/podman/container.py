@@ -19,6 +19,7 @@ from servegate.runtimes.process_tree import ProcessInstance
 
 _RETRY_SECONDS = 2
 _CALL_SECONDS = 60
+_UNRUN = re.compile(rb"ERROR \(catatonit:\d+\): failed to exec pid1: (No such file)?")
 _PID_MAX = Path("/proc/sys/kernel/pid_max")
 
 
@@ -96,6 +97,10 @@ class PodmanInstance(ProcessInstance):
         state = self._state()
         if state.get("Running"):
             return Exit(None, lost="`podman start` ended while its container ran")
+        # Podman's init gives 1 where a shell and Docker's give 127 or 126.
+        with suppress(OSError), self.log.open("rb") as log:
+            if code == 1 and (unrun := _UNRUN.match(log.readline(200))):
+                code = 127 if unrun[1] else 126
         return replace(super().ending(code), oom_killed=bool(state.get("OOMKilled")))
 
     def oom_killed(self) -> bool:
