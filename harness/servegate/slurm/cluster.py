@@ -1,4 +1,8 @@
-"""Slurm's client programs. Nothing here needs accounting."""
+"""Slurm's client programs. Nothing here needs accounting.
+
+Spur has programs of the same names, which refuse the flags that they lack. What only Slurm can do is asked
+for through its variables, which Spur passes over.
+"""
 
 import os
 import shutil
@@ -11,13 +15,14 @@ from pathlib import Path
 
 from servegate.config.site import Site
 from servegate.errors import InputError
+from servegate.slurm.hostlist import hostnames
 
 ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
     *("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY", "REVOKED"),
 }
 _CALL_SECONDS = 120
-_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_")
+_FILTERS = ("SQUEUE_", "SCANCEL_", "SINFO_", "SBATCH_REQUEUE")
 """A user's own defaults for these programs would hide our jobs from us."""
 
 
@@ -45,8 +50,13 @@ class Cluster:
         if absent := next((name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)), None):
             raise InputError(f"{absent} is not on PATH; submit from a Slurm host, or use `servegate run`")
 
-    def queue(self, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = ()) -> str:
-        """Gives the id of a job named as its script. The site's own arguments come last, where they win."""
+    def queue(
+        self, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = (), signal: str = ""
+    ) -> str:
+        """Gives the id of a job named as its script. The site's own arguments come last, where they win.
+
+        `signal` is the warning before the time limit, as for Slurm's `--signal`. Spur gives none.
+        """
         config = self._config
         named = {
             "account": config.account,
@@ -59,10 +69,13 @@ class Cluster:
         output = _call(
             *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--export=ALL", *wants),
             *(f"--{flag}={value}" for flag, value in named.items() if value),
-            *config.sbatch,
             # Slurm's own retry would hide the first attempt, and could choose the same node.
-            *("--no-requeue", f"--job-name={script.stem}", f"--output={log}"),
+            *(word for word in config.sbatch if word != "--requeue"),
+            # Spur would put the errors in a file of their own.
+            *(f"--job-name={script.stem}", f"--output={log}", f"--error={log}"),
             str(script),
+            SBATCH_NO_REQUEUE="1",
+            **({"SBATCH_SIGNAL": signal} if signal else {}),
         )
         job = (output.split() or [""])[-1].partition(";")[0]
         if not job.isdecimal():
@@ -71,46 +84,46 @@ class Cluster:
 
     def listings(self, names: Sequence[str]) -> dict[str, JobListing]:
         """By name, which is known before `sbatch` answers. Slurm forgets a job minutes after its end."""
-        wanted = ("--all", "--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%P|%r")
-        lines = (line.strip().split("|", 5) for line in _call("squeue", "--noheader", *wanted).splitlines())
+        wanted = ("--states=all", f"--name={','.join(names)}", "--format=%j|%i|%T|%N|%P|%r")
+        output = _call("squeue", "--noheader", *wanted, SQUEUE_ALL="1")
+        lines = (line.strip().split("|", 5) for line in output.splitlines())
         return {fields[0]: JobListing(*fields[1:]) for fields in lines if len(fields) == 6}
 
     def cancel(self, job: str, *, graceful: bool = False) -> None:
-        """If `graceful`, only the script gets the signal, and Slurm's KillWait does not begin to run."""
+        """If `graceful`, only the script gets the signal, and Slurm's KillWait does not begin to run.
+
+        Spur takes those flags, and cancels the job all the same.
+        """
         # It may have ended meanwhile.
         with suppress(SlurmError):
             _call("scancel", *(("--batch", "--signal=TERM") if graceful else ()), job)
 
     def has_node_besides(self, avoid: Sequence[str]) -> bool:
-        return bool(self._nodes - {*self._unlisted, *_hostnames(self._config.exclude), *avoid})
+        return bool(self._nodes - {*self._unlisted, *hostnames(self._config.exclude), *avoid})
 
     @cached_property
     def _nodes(self) -> set[str]:
         partition = [f"--partition={self._config.partition}"] if self._config.partition else []
-        return set(_call("sinfo", "--noheader", "--all", "--Node", "--format=%N", *partition).split())
+        return set(_call("sinfo", "--noheader", "-N", "--format=%N", *partition, SINFO_ALL="1").split())
 
     @cached_property
     def _unlisted(self) -> list[str]:
         """Older releases take `--nodelist` to mean all of those nodes, so the others are excluded."""
         if not self._config.nodelist:
             return []
-        listed = _hostnames(self._config.nodelist)
+        listed = hostnames(self._config.nodelist)
         if unknown := sorted(listed - self._nodes):
             raise InputError(f"{self._site_file}: slurm.nodelist: sinfo does not list {', '.join(unknown)}")
         return sorted(self._nodes - listed)
 
 
-def _hostnames(hosts: str | None) -> set[str]:
-    return set(_call("scontrol", "show", "hostnames", hosts).split()) if hosts else set()
-
-
-def _call(*argv: str) -> str:
+def _call(*argv: str, **variables: str) -> str:
     env = {name: value for name, value in os.environ.items() if not name.startswith(_FILTERS)}
     try:
         # In a session of its own, so that Ctrl-C cannot cut `sbatch` off before it has named its job.
         done = subprocess.run(
             argv,
-            env=env,
+            env=env | variables,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             errors="replace",

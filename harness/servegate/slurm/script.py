@@ -96,7 +96,7 @@ class Script:
         lines = [
             "#!/usr/bin/env bash",
             f"cd {_quoted(Path.cwd())} || exit",
-            "unset GITHUB_ACTIONS GITHUB_STEP_SUMMARY",
+            "unset GITHUB_ACTIONS GITHUB_STEP_SUMMARY SBATCH_SIGNAL SBATCH_NO_REQUEUE",
             *([f"export SERVEGATE_SITE={_quoted(site.file)}"] if site.file else []),
         ]
         write_atomically(self.path, "\n".join([*lines, body]))

@@ -33,11 +33,13 @@ from servegate.slurm.state import FOLDER, LOST, Job, State, Task, earlier_runs, 
 
 INTERRUPTED = Fault(verdict=Verdict.CANCELLED, cause="the submission was interrupted")
 
-_UNREACHABLE = ("unable to contact", "timed out", "did not answer")
+_UNREACHABLE = ("unable to contact", "failed to connect", "timed out", "did not answer")
 _BEYOND_LIMITS = ("PartitionTimeLimit", "PerJob", "PerJobLimit")
 """How the reasons end for which Slurm takes a job and never starts it."""
 _MAY_STILL_WRITE = ("COMPLETED", "FAILED", "NODE_FAIL", "")
 """Files arrive late, and the job of a node that was only marked down is still stopping."""
+_KILL_SECONDS = 8
+"""Spur lists a job as cancelled at once, and kills it 5 s later. Until then its server is no orphan."""
 _SLACK_SECONDS = 60
 _SILENT_POLLS = 60
 """Without an answer from the controller, before we give up."""
@@ -52,6 +54,7 @@ class _PollState:
     shown: str = ""
     stopping: float | None = None
     late: int = 0
+    cancelled: float | None = None
     give_up: float = math.inf
 
 
@@ -129,13 +132,15 @@ class Submission:
         script.write_run([*request.args, f"--cell-results={self._results}"], self._site)
         minutes = min(request.minutes, config.max_minutes or request.minutes)
         warning = min(request.stop_seconds + _SLACK_SECONDS, minutes * 60 // 4, 65535)
-        wants = [f"--time={minutes}", f"--signal=B:{WARNING_SIGNAL}@{warning}"]
+        wants, signal = [f"--time={minutes}"], f"B:{WARNING_SIGNAL}@{warning}"
         wants += ["--exclusive"] if request.exclusive or not config.gres else []
         task.older = last_attempt(self._folder(task))
         task.job = job = Job(name=name, queued=time.time())
         self.state.save(self._results)
         try:
-            job.id = self._cluster.queue(script.path, wants, gpus=request.gpus, avoid=task.avoid)
+            job.id = self._cluster.queue(
+                script.path, wants, gpus=request.gpus, avoid=task.avoid, signal=signal
+            )
         except SlurmError as error:
             # One that timed out may be queued all the same; the next polls tell.
             job.refusal = str(error)
@@ -175,6 +180,10 @@ class Submission:
             self._follow_live(task, job, listing, polls)
         elif notes.status is None and job.state in _MAY_STILL_WRITE and polls.late < FILE_POLLS:
             polls.late += 1
+        elif notes.job and notes.status is None and job.state == "CANCELLED":
+            polls.cancelled = polls.cancelled or time.monotonic()
+            if time.monotonic() - polls.cancelled > _KILL_SECONDS:
+                self._conclude(task, job)
         else:
             self._conclude(task, job)
 

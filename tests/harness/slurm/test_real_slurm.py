@@ -7,6 +7,8 @@ import signal
 
 import pytest
 
+from servegate.slurm.hostlist import hostnames
+
 from support.project import POINT, Project, until
 from support.slurm import private_slurm
 
@@ -140,7 +142,9 @@ def test_gpus_are_asked_of_slurm(project, slurm):
     run = project.servegate("submit", *project.selection(), "--no-probe")
     # Slurm's two are only names, as the job's own check of the hardware finds.
     assert (run.verdicts("fits"), run.verdicts("too_big")) == (["skipped"], ["config"])
-    assert "gpu:2" in slurm.call("scontrol", "show", "job", run.of("fits")[0]["slurm_job"])
+    job = slurm.call("scontrol", "show", "job", run.of("fits")[0]["slurm_job"])
+    assert "gpu:2" in job
+    assert "Requeue=0" in job
     assert "Requested node configuration is not available" in run.of("too_big")[0].text
 
 
@@ -151,3 +155,24 @@ def test_a_job_longer_than_its_partition_allows_is_config_at_once(project, slurm
     assert run.verdicts("long") == ["config"]
     assert "PartitionTimeLimit" in run.of("long")[0].text
     assert slurm.queue() == []
+
+
+def test_a_job_stays_on_the_listed_nodes_of_the_sites_partition(project, slurm):
+    site = project.root / "servegate.toml"
+    site.write_text(site.read_text().replace("[slurm]", '[slurm]\npartition = "main"\nnodelist = "n[2]"'))
+    project.write(one=project.cell(gpus={"count": 1}))
+    run = project.servegate("submit", *project.selection(), "--no-probe")
+    assert [(case["verdict"], case["node"]) for case in run.cases] == [("skipped", "n2")]
+
+
+def test_lists_of_nodes_are_read_as_slurm_reads_them(slurm):
+    for hosts in (
+        "n1",
+        "a,b c",
+        "gpu[01-04,07],login1",
+        "n[8-11]",
+        "n[098-101]",
+        "r[1-2]n[1,3]",
+        "a[1-2]-ib",
+    ):
+        assert hostnames(hosts) == set(slurm.call("scontrol", "show", "hostnames", hosts).split()), hosts

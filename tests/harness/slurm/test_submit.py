@@ -33,7 +33,8 @@ def test_a_job_asks_for_what_its_cell_and_the_site_say(cluster):
     timed, scored = (job["options"] for job in project.jobs())
     wanted = {"--account": "a b", "--partition": "p", "--qos": "q", "--exclude": "n2,n1", "--comment": "$(x)"}
     assert wanted.items() <= timed.items() & scored.items()
-    assert (timed["--gres"], timed["--time"], timed["--signal"]) == ("gpu:mi355x:8", "500", "B:USR1@200")
+    assert (timed["--gres"], timed["--time"]) == ("gpu:mi355x:8", "500")
+    assert project.jobs()[0]["variables"] == {"SBATCH_SIGNAL": "B:USR1@200", "SBATCH_NO_REQUEUE": "1"}
     assert "--exclusive" in timed
     assert not {"--gres", "--exclusive"} & scored.keys()
     assert 60 < int(scored["--time"]) < 500
@@ -48,7 +49,8 @@ def test_the_limit_allows_for_two_drains_and_the_warning_for_a_short_one(cluster
     )
     project.submit()
     jobs = [job["options"] for job in project.jobs()]
-    assert [job["--signal"] for job in jobs] == ["B:USR1@200", "B:USR1@200", "B:USR1@110"]
+    warnings = [job["variables"]["SBATCH_SIGNAL"] for job in project.jobs()]
+    assert warnings == ["B:USR1@200", "B:USR1@200", "B:USR1@110"]
     assert [int(jobs[0]["--time"]) - int(job["--time"]) for job in jobs] == [0, 26, 29]
 
 
@@ -115,6 +117,18 @@ def test_no_retry_is_queued_when_no_other_node_is_allowed(cluster):
     project.write(one=project.process())
     assert project.submit().verdicts("one") == ["node"]
     assert [job["node"] for job in project.jobs()] == ["n3"]
+
+
+def test_a_job_that_was_killed_is_followed_by_one_that_cleans_its_node(cluster, monkeypatch):
+    monkeypatch.setattr(submission, "_KILL_SECONDS", 0.1)
+    project = cluster()
+    (project.bin / "fates.json").write_text(json.dumps({"-clean": ["FAILED"], "-one-": ["PENDING"]}))
+    project.write(one=project.process())
+    abandon(project)
+    (project.results / f"slurm/{project.jobs()[0]['name']}.notes").write_text("job=100\nnode=n2\n")
+    project.alter("one", fate="CANCELLED")
+    assert "job 101 removes what was left on n2" in project.submit().output
+    assert project.jobs()[1]["options"]["--nodelist"] == "n2"
 
 
 def test_a_job_that_sbatch_queued_without_saying_so_is_followed(cluster):
@@ -273,6 +287,35 @@ def test_the_probe_stops_a_submission_that_no_node_could_run(cluster, slurm, pro
     assert run.status == 4
     assert says in run.output
     assert project.jobs("one") == []
+
+
+def test_a_flag_of_the_site_that_the_cluster_lacks_is_named(cluster):
+    project = cluster('sbatch = ["--cpus-per-gpu=14"]')
+    project.write(one=project.process())
+    run = project.servegate("submit", *project.selection())
+    assert run.status == 4
+    assert "unexpected argument '--cpus-per-gpu' found; see [slurm] in servegate.toml" in run.output
+
+
+def test_nobody_turns_slurms_own_retry_back_on(cluster):
+    project = cluster('sbatch = ["--requeue"]', one=["CANCELLED"])
+    project.write(one=project.process())
+    project.submit(env={"SBATCH_REQUEUE": "1"})
+    (job,) = project.jobs()
+    assert not {"--requeue", "SBATCH_REQUEUE"} & {*job["options"], *job["variables"]}
+
+
+def test_a_job_that_spur_lists_as_cancelled_is_given_time_to_stop_its_server(cluster):
+    project = cluster(**SELDOM)
+    (project.bin / "spur").touch()
+    project.write(running=project.process(standin={"fault": "never_ready"}))
+    process = project.begin()
+    until(project.starts)
+    process.send_signal(signal.SIGTERM)
+    run = project.finish(process)
+    assert (run.status, run.cases[0]["cause"]) == (2, "the submission was interrupted")
+    assert [job["fate"] for job in project.jobs()] == ["CANCELLED"]
+    project.assert_clean(containers=False)
 
 
 def test_a_secret_in_an_option_never_reaches_a_script(cluster):

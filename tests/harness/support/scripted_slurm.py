@@ -1,5 +1,7 @@
 """Stands in for sbatch, squeue, scancel, sinfo and scontrol, by the name under which it is called.
 
+It refuses the flags that Spur lacks. Where a file `spur` lies beside it, it also cancels a job as Spur does.
+
 `fates.json` maps a word in a job's name to what becomes of its first, second, ... job: `run` (the
 default), `refuse`, `mute` (sbatch reports a timeout, and two polls later it is there, as TIMEOUT), or
 the state that squeue shows, and after a space its reason.
@@ -15,6 +17,15 @@ from pathlib import Path
 HOME = Path(sys.argv[0]).parent
 NODES = ("n1", "n2", "n3")
 OPTIONS = dict(word.partition("=")[::2] for word in sys.argv[1:] if word.startswith("--"))
+# Those that both have. Spur's are in crates/spur-cli/src/<program>.rs of ROCm/spur at 4cc3da8.
+FLAGS = {
+    "sbatch": "--account --comment --constraint --cpus-per-task --deadline --error --exclude --exclusive "
+    "--export --gres --job-name --mem --nodelist --nodes --ntasks --output --parsable "
+    "--partition --qos --requeue --reservation --time",
+    "squeue": "--format --jobs --name --noheader --partition --states --user",
+    "scancel": "--batch --name --quiet --signal --user",
+    "sinfo": "-N --format --nodes --noheader --partition --states",
+}
 
 
 def jobs():
@@ -27,7 +38,7 @@ def store(job):
 
 
 def state(job):
-    if not job["pid"]:
+    if not job["pid"] or job["fate"] == "CANCELLED":
         return job["fate"]
     try:
         running = Path(f"/proc/{job['pid']}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
@@ -46,6 +57,7 @@ def sbatch():
     node = next(node for node in NODES if node not in OPTIONS.get("--exclude", "").split(","))
     job = {"id": str(100 + len(jobs())), "name": name, "word": word, "fate": fate, "pid": None}
     job |= {"node": "" if fate == "PENDING" else node, "options": OPTIONS}
+    job["variables"] = {key: value for key, value in os.environ.items() if key.startswith("SBATCH_")}
     job |= {"reason": reason or ("Resources" if fate == "PENDING" else "None"), "unseen": 0}
     if fate == "mute":
         job |= {"fate": "TIMEOUT", "unseen": 2}
@@ -78,6 +90,10 @@ def scancel():
     job = next(job for job in jobs() if job["id"] == sys.argv[-1])
     if not job["pid"]:
         store(job | {"fate": "CANCELLED"})
+    elif state(job) == "RUNNING" and (HOME / "spur").exists():
+        # Whatever the flags (spurctld's cancel_job), and to the whole group (spurd's graceful_cancel).
+        store(job | {"fate": "CANCELLED"})
+        os.killpg(job["pid"], signal.SIGTERM)
     elif state(job) == "RUNNING":
         os.kill(job["pid"], signal.SIGTERM)
 
@@ -86,9 +102,11 @@ def sinfo():
     print(*NODES, sep="\n")
 
 
-def scontrol():
-    print(*sys.argv[-1].split(","), sep="\n")
-
-
 if __name__ == "__main__":
-    globals()[Path(sys.argv[0]).name]()
+    program = Path(sys.argv[0]).name
+    for flag in (word.partition("=")[0] for word in sys.argv[1:] if word.startswith("-")):
+        if flag not in FLAGS.get(program, "").split():
+            sys.exit(f"error: unexpected argument '{flag}' found")
+    if program not in FLAGS:
+        sys.exit(f"{program}: Spur's cannot do what Slurm's does")
+    globals()[program]()
