@@ -8,7 +8,6 @@ image or program is here is rehearsed: the engine judges its flags, and loads it
 """
 
 import argparse
-import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -25,10 +24,10 @@ from servegate.config.options import Options
 from servegate.errors import InputError
 from servegate.gates.base import Case
 from servegate.node import node_lock
-from servegate.node.gpus import GpuSource, granted
+from servegate.node.gpus import GpuSource
 from servegate.node.host import check_host
 from servegate.node.locks import locks_folder
-from servegate.node.preflight import PreflightCheck, detect, fit
+from servegate.node.preflight import PreflightCheck, checkable, detect, fit
 from servegate.node.vram import check_vram
 from servegate.progress import Display, Status
 from servegate.record.verdict import Fault, FaultError
@@ -94,7 +93,7 @@ def _check_this_node(options: Options, source: GpuSource) -> Iterator[PreflightC
     yield from check_host(
         None, source, site, results=options.results, allocation=None, isolated=runtime.isolated
     )
-    yield from check_vram(granted(source.gpus(), os.environ), source, None)
+    yield from check_vram(checkable(source, site), source, None)
     yield from _tried("locks", lambda: str(locks_folder(site)))
     left = orphans(find_servers())
     text = "left by dead runs: " + (", ".join(found.tag.cell for found in left) or "none")

@@ -102,15 +102,16 @@ class NoGpus(GpuSource):
     """For a node that has none."""
 
 
-def granted(gpus: Sequence[Gpu], environ: Mapping[str, str]) -> list[Gpu]:
-    """What Slurm and the visibility variables leave, each indexing what the one before it left."""
-    if not gpus:
-        return []
+def granted(gpus: Sequence[Gpu], environ: Mapping[str, str], pod: Sequence[Gpu] | None = None) -> list[Gpu]:
+    """What both Slurm and the `pod` grant, less what each visibility variable hides of what is left."""
     job = slurm_grant(environ)
     left = list(gpus)
     # Where a device cgroup already hides the others, Slurm's numbers no longer match ours.
-    if job and len(job[1]) != len(gpus):
+    if gpus and job and len(job[1]) != len(gpus):
         left = _pick(*job, {gpu.index: gpu for gpu in gpus})
+    left = [gpu for gpu in left if pod is None or gpu in pod]
+    if not left:
+        return []
     for name in _visibility_variables(gpus[0], environ):
         wanted = _entries(environ[name])
         numbering = dict(enumerate(left))
@@ -173,7 +174,7 @@ def _pick(name: str, wanted: Sequence[str], numbering: Mapping[int, Gpu]) -> lis
         if len(matches) != 1:
             raise InputError(
                 f"{named} does not name one GPU. Use {', '.join(map(str, numbering))} or a GPU's UUID; "
-                "Slurm, ROCR_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES each number what the one before left."
+                "ROCR_VISIBLE_DEVICES numbers what Slurm and the pod grant, and HIP_VISIBLE_DEVICES the rest."
             )
         if matches[0] in picked:
             raise InputError(f"{named} is named twice.")

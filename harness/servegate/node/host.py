@@ -11,7 +11,15 @@ from servegate.config.site import Site
 from servegate.node.amd import AmdGpus
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.jit_cache import check_jit
-from servegate.node.preflight import DISK_FLOOR, PreflightCheck, candidates, check_gpus, check_partition, gib
+from servegate.node.preflight import (
+    DISK_FLOOR,
+    PreflightCheck,
+    candidates,
+    check_gpus,
+    check_whole,
+    checkable,
+    gib,
+)
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict
 
@@ -34,9 +42,9 @@ def check_host(
     connections: int = 0,
 ) -> list[PreflightCheck]:
     """For one cell that fits, or for the node as such. `isolated`: the server runs in a container."""
-    checks = [] if cell else [check_partition("gpus", source.gpus()) or check_gpus(source, site)]
-    gpus = candidates(cell, source) if cell else [gpu for gpu in source.gpus() if not gpu.partitioned]
-    if gpus:
+    checks = [] if cell else [check_whole(source, site) or check_gpus(source, site)]
+    ours = candidates(cell, source, site) if cell else checkable(source, site)
+    if gpus := [gpu for gpu in ours if not gpu.partitioned]:
         checks.append(check_devices(gpus, opened_by_us=not isolated))
     checks += [
         check_disk("results disk", results, DISK_FLOOR, "Make room, or move --cell-results."),

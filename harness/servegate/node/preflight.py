@@ -13,6 +13,7 @@ from servegate.errors import InputError
 from servegate.node.amd import AmdGpus
 from servegate.node.gpus import Gpu, GpuSource, NoGpus, granted, slurm_grant
 from servegate.node.nvidia import NvidiaGpus
+from servegate.node.pod import GRANT, pod_grant
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
 from servegate.text import counted
@@ -81,11 +82,23 @@ def detect(site: Site) -> GpuSource:
     return NoGpus()
 
 
-def candidates(cell: Cell, source: GpuSource) -> list[Gpu]:
+def _allowed(source: GpuSource, site: Site) -> list[Gpu]:
+    return granted(source.gpus(), os.environ, pod_grant(source.gpus(), site.node.root))
+
+
+def checkable(source: GpuSource, site: Site) -> list[Gpu]:
+    """The GPUs that this run may use. There are none under a bad grant, which `check_gpus` reports."""
+    try:
+        return _allowed(source, site)
+    except (InputError, FaultError):
+        return []
+
+
+def candidates(cell: Cell, source: GpuSource, site: Site) -> list[Gpu]:
     """The whole GPUs that this run may use and that suit the cell."""
     if not cell.gpus.count:
         return []
-    allowed = [gpu for gpu in granted(source.gpus(), os.environ) if not gpu.partitioned]
+    allowed = [gpu for gpu in _allowed(source, site) if not gpu.partitioned]
     return [gpu for gpu in allowed if not cell.gpus.arch or gpu.arch in cell.gpus.arch]
 
 
@@ -93,9 +106,9 @@ def fit(cell: Cell, source: GpuSource, site: Site) -> PreflightCheck:
     if not cell.gpus.count:
         return PreflightCheck("gpus", True, "needs no GPU")
     node = check_gpus(source, site)
-    suitable = candidates(cell, source) if node.ok else []
+    suitable = candidates(cell, source, site) if node.ok else []
     if too_few := len(suitable) < cell.gpus.count:
-        node = check_partition("gpus", source.gpus()) or node
+        node = check_whole(source, site) or node
     text = f"needs {cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}, {node.text}"
     if not node.ok:
         return replace(node, text=text)
@@ -109,16 +122,33 @@ def check_gpus(source: GpuSource, site: Site) -> PreflightCheck:
     kinds = Counter(f"{'partition of ' * gpu.partitioned}{gpu.arch} ({gpu.model})" for gpu in gpus)
     text = "found " + (", ".join(f"{count} x {kind}" for kind, count in kinds.items()) or "no GPU")
     job = slurm_grant(os.environ)
-    only_the_jobs = job is not None and len(job[1]) == len(gpus)
-    if len(gpus) < (site.node.gpus or 0) and not only_the_jobs:
+    try:
+        pod = pod_grant(gpus, site.node.root)
+    except FaultError as error:
+        return PreflightCheck("gpus", False, f"{text}, but {error.fault.cause}", error.fault.advice)
+    # A device cgroup hides the others.
+    only_ours = (job and len(job[1]) == len(gpus)) or (pod and pod == gpus)
+    if len(gpus) < (site.node.gpus or 0) and not only_ours:
         return PreflightCheck("gpus", False, f"{text}, but servegate.toml expects {site.node.gpus}", _MISSING)
     try:
-        allowed = granted(gpus, os.environ)
+        allowed = granted(gpus, os.environ, pod)
     except InputError as error:
         return PreflightCheck("gpus", False, f"{text}, but {error}", "Correct or unset it.", Verdict.CONFIG)
-    if len(allowed) < len(gpus):
-        text += f", of which Slurm and the visibility variables grant {len(allowed)}"
-    return PreflightCheck("gpus", True, text)
+    limits = []
+    if pod is not None and len(pod) < len(gpus):
+        limits.append(f"{site.node.root / GRANT} grants {len(pod)}")
+    if len(allowed) < len(gpus if pod is None else pod):
+        limits.append(f"Slurm and the visibility variables grant {len(allowed)}")
+    return PreflightCheck("gpus", True, ", of which ".join([text, *limits]))
+
+
+def check_whole(source: GpuSource, site: Site) -> PreflightCheck | None:
+    """None unless the node is partitioned. A pod answers only for its own GPUs."""
+    try:
+        pod = pod_grant(source.gpus(), site.node.root)
+    except FaultError:
+        return None
+    return check_partition("gpus", source.gpus() if pod is None else pod)
 
 
 def check_partition(check: str, gpus: Sequence[Gpu]) -> PreflightCheck | None:

@@ -50,7 +50,7 @@ class Plan:
 
 def plan(cell: Cell, cases: Sequence[Case], site: Site, source: GpuSource, forced: str | None = None) -> Plan:
     """Where this node's GPUs will not do, the commands name all of /dev/dri. A missing image is IMAGE."""
-    fitting, runtime = candidates(cell, source), runtime_for(cell, forced).planned()
+    fitting, runtime = candidates(cell, source, site), runtime_for(cell, forced).planned()
     fits = len(fitting) >= cell.gpus.count
     config = LaunchConfig(
         cell,

@@ -79,7 +79,7 @@ class Reservation:
         self.lease = lease = leases.acquire(
             self._site,
             label=self._cell.id,
-            candidates=candidates(self._cell, self._source),
+            candidates=candidates(self._cell, self._source, self._site),
             count=count,
             ports=PORTS,
             progress=self._progress,

@@ -66,7 +66,7 @@ def test_a_cell_may_use_the_cards_that_are_still_whole(tree, site):
     tree.partition("QPX", cards=[0])
     source = detect(site)
     assert fit(cell(7), source, site).ok
-    assert [gpu.index for gpu in candidates(cell(7), source)] == list(range(4, 11))
+    assert [gpu.index for gpu in candidates(cell(7), source, site)] == list(range(4, 11))
     check = fit(cell(8), source, site)
     assert (check.ok, check.verdict) == (False, Verdict.NODE)
     assert "4 partitions of gfx950 (MI355X) and 7 whole GPUs" in check.text
