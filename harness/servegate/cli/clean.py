@@ -6,10 +6,13 @@ Those of a live run, and those that servegate did not start, are never touched.
 import argparse
 import os
 
+from servegate.config.site import Site, load_site
+from servegate.errors import InputError
 from servegate.record.verdict import FaultError
 from servegate.runtimes.docker.runtime import DockerRuntime
-from servegate.runtimes.orphans import keepalives, sweep
+from servegate.runtimes.orphans import find_servers, keepalives, my_kept, sweep, unjudged
 from servegate.runtimes.process_tree import stop_processes
+from servegate.text import escaped
 
 _STOP_SECONDS = 300
 
@@ -20,16 +23,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    kept = [process for process in keepalives().values() if process.uids().real == os.getuid()]
+    site, servers = _site(), find_servers()
+    keepers = {server: each for server, each in keepalives().items() if each.uids().real == os.getuid()}
+    # A keep-alive process in another pid namespace cannot be signalled. It ends once its server has.
+    elsewhere = [found for found in my_kept(servers, site) if found.tag.server not in keepers]
+    kept = len({*keepers, *(found.tag.server for found in elsewhere)})
     if kept and args.kept:
-        print(f"stopping kept servers: {len(kept)}", flush=True)
-        stop_processes(kept, _STOP_SECONDS)
+        print(f"stopping kept servers: {kept}", flush=True)
+        stop_processes(list(keepers.values()), _STOP_SECONDS)
+        for found in elsewhere:
+            found.stop(found.tag.grace_seconds)
     elif kept:
-        print(f"kept servers that stay up: {len(kept)}; --kept stops them")
-    if not sweep(lambda text: print(text, flush=True)):
+        print(f"kept servers that stay up: {kept}; --kept stops them")
+    if not sweep(site, lambda text: print(text, flush=True)):
         print("no orphans")
+    for found in unjudged(servers, site):
+        why = f"its owner is out of sight and has no lock in {site.node.locks}; clean where it was started"
+        print(escaped(f"leaving the {found.what} of {found.tag.cell} alone: {why}"))
     try:
         DockerRuntime.check_daemon()
     except FaultError as error:
         print(f"containers were not looked at, since {error}")
     return 0
+
+
+def _site() -> Site:
+    """A broken site file must not keep a node from being cleaned."""
+    try:
+        return load_site()
+    except InputError as error:
+        print(f"going by the default node.locks, since {error}")
+        return Site()

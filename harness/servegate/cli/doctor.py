@@ -95,7 +95,7 @@ def _check_this_node(options: Options, source: GpuSource) -> Iterator[PreflightC
     )
     yield from check_vram(checkable(source, site), source, None)
     yield from _tried("locks", lambda: str(locks_folder(site)))
-    left = orphans(find_servers())
+    left = orphans(find_servers(), site)
     text = "left by dead runs: " + (", ".join(found.tag.cell for found in left) or "none")
     yield PreflightCheck("orphans", not left, text, "`servegate clean` removes them.")
 

@@ -5,7 +5,7 @@ import random
 import socket
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from pydantic import Field
 
@@ -14,6 +14,7 @@ from servegate.config.site import Site
 from servegate.node.gpus import Gpu
 from servegate.node.locks import Lock, LockInfo, QueueEntry, describe_holder, locks_folder, wait_in_queue
 from servegate.node.owner import Owner
+from servegate.node.owner_lock import OwnerLock, alive
 from servegate.record.verdict import Verdict, fault_error
 from servegate.text import counted
 
@@ -25,16 +26,20 @@ class _LeaseInfo(LockInfo, populate_by_name=True):
 
     new_owner: Owner | None = Field(None, alias="heir")
     until: float = 0
-    """When the lease ends if the new owner cannot be seen from here, such as from another container."""
+    """When the lease ends if neither the new owner nor its lock can be seen from here."""
 
-    def outlives_lock(self) -> bool:
+    def outlives_lock(self, site: Site) -> bool:
         if self.new_owner is None:
             return False
-        return self.new_owner.alive() if self.new_owner.visible else time.time() < self.until
+        lives = alive(self.new_owner, site)
+        return time.time() < self.until if lives is None else lives
 
 
 class Lease:
     """The GPUs and ports of one server, held until `release` or until this process ends."""
+
+    owner_lock: OwnerLock
+    """Shows that the server which runs on this lease is no orphan."""
 
     def __init__(self, site: Site, label: str) -> None:
         self.gpus: tuple[Gpu, ...] = ()
@@ -43,16 +48,19 @@ class Lease:
         self._label = label
         self._folder = locks_folder(site)
         self._locks: dict[Gpu | int, Lock] = {}
+        self._stack = ExitStack()
 
     def release(self) -> None:
         if self._locks:
             logger.debug("releasing the lease of %s", self._label)
+        self._stack.close()
         self._unlock(*self._locks)
 
     def hand_over(self, owner: Owner) -> None:
-        """From now on the lease lasts as long as `owner` lives, and `release` does nothing."""
+        """From now on the lease lasts as long as `owner` lives, which has inherited `owner_lock`."""
         logger.debug("handing the lease of %s over to pid %d", self._label, owner.pid)
         who = describe_holder(f"the kept server of {self._label}", owner.pid)
+        owner = self.owner_lock.hand_over(owner)
         self._write(_LeaseInfo(who=who, new_owner=owner, until=time.time() + self._site.node.keep))
         self._unlock(*self._locks)
 
@@ -96,7 +104,7 @@ class Lease:
         name = f"gpu-{item.uuid}" if isinstance(item, Gpu) else f"port-{item}"
         lock = self._locks[item] = Lock(self._folder / f"{name}.lock")
         taken, info = lock.take(), lock.read(_LeaseInfo)
-        if taken and not (info and info.outlives_lock()):
+        if taken and not (info and info.outlives_lock(self._site)):
             return None
         self._unlock(item)
         return info.who if info else "another run"
@@ -142,6 +150,7 @@ def acquire(
             with wait_in_queue(locks_folder(site) / "lease", entry, site, progress, attempt):
                 pass
         lease._take_ports(ports)
+        lease.owner_lock = OwnerLock(site, label, lease._stack)
     except BaseException:
         lease.release()
         raise

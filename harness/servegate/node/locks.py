@@ -61,12 +61,17 @@ class Lock:
         with disk_faults(self.path):
             os.ftruncate(self._fd, os.pwrite(self._fd, info.model_dump_json(by_alias=True).encode(), 0))
 
-    def close(self) -> None:
+    def fileno(self) -> int:
+        return self._fd
+
+    def close(self, *, unlock: bool = True) -> None:
+        """Without `unlock`, a child that has inherited the descriptor goes on holding it."""
         if self in _open:
             _open.remove(self)
             # Closing alone would leave it locked while a child that is being started has a copy.
-            with suppress(OSError):
-                unlock_descriptor(self._fd)
+            if unlock:
+                with suppress(OSError):
+                    unlock_descriptor(self._fd)
             os.close(self._fd)
 
 

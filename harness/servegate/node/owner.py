@@ -17,6 +17,8 @@ class Owner:
     """Clock ticks from boot to the process's start, which setting the clock does not change."""
     namespace: int
     """The pid namespace in which `pid` has its meaning."""
+    lock: str = ""
+    """Names the `OwnerLock` that it holds. An owner of the first release has none."""
 
     @classmethod
     def me(cls) -> Self:
@@ -34,13 +36,16 @@ class Owner:
     @classmethod
     def parse(cls, text: str) -> Self:
         """The inverse of `str`. Raises ValueError."""
-        host, pid, start, namespace = text.rsplit(":", 3)
+        host, pid, start, rest = text.rsplit(":", 3)
+        namespace, _, lock = rest.partition("@")
         if not 0 < int(pid) < 2**31:
             raise ValueError(f"not a pid: {pid}")
-        return cls(host, int(pid), int(start), int(namespace))
+        return cls(host, int(pid), int(start), int(namespace), lock)
 
     def __str__(self) -> str:
-        return f"{self.host}:{self.pid}:{self.start}:{self.namespace}"
+        # With a lock, the first release cannot parse it, and so leaves its server alone. It must, as it
+        # does not know our keep-alive processes.
+        return f"{self.host}:{self.pid}:{self.start}:{self.namespace}{self.lock and '@'}{self.lock}"
 
     @property
     def visible(self) -> bool:
@@ -48,7 +53,7 @@ class Owner:
         return (self.host, self.namespace) == (socket.gethostname(), _namespace())
 
     def alive(self) -> bool:
-        """False only when it has certainly ended."""
+        """By its pid alone. False only when it has certainly ended."""
         if not self.visible:
             return True
         try:

@@ -195,7 +195,7 @@ class SummaryPlugin:
         try:
             with suppress(KeyboardInterrupt):
                 self._interrupts.shielded = False
-                sweep(self._remarks.append)
+                sweep(self._options.site, self._remarks.append)
         except FaultError as error:
             self._remarks.append(f"{error}. {error.fault.advice}")
         finally:

@@ -214,7 +214,7 @@ class Deployment:
             root=self._options.site.node.root,
             vram_before=self._vram_before,
         )
-        lease.hand_over(keepalive.start(self._tag.server, config))
+        lease.hand_over(keepalive.start(self._tag.server, config, lease.owner_lock.fileno()))
         self._status.say(
             f"{endpoint.url} serves {endpoint.model} for {seconds / 60:g} minutes; "
             "`servegate clean --kept` stops it sooner"
@@ -256,8 +256,9 @@ class Deployment:
     def _place(self) -> LaunchConfig:
         held, image = self._reservation, self._runtime.image_id
         ports, node_gpus = held.lease.ports if held.lease else (), len(self._source.gpus())
+        tag = replace(self._tag, owner=str(held.lease.owner_lock.owner)) if held.lease else self._tag
         config = LaunchConfig(
-            self._cell, self._options.site, ports, self.weights, node_gpus, held.gpus, tag=self._tag
+            self._cell, self._options.site, ports, self.weights, node_gpus, held.gpus, tag=tag
         )
         # A kept server would go on writing to a cache that we no longer hold.
         if image and held.gpus and not self._options.keep:

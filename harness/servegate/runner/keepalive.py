@@ -29,12 +29,14 @@ class KeepAliveConfig(BaseModel):
     """Bytes, by the index of each leased GPU."""
 
 
-def start(server: str, config: KeepAliveConfig) -> Owner:
+def start(server: str, config: KeepAliveConfig, lock: int) -> Owner:
+    """`lock` is the descriptor of the owner's lock, which the process holds by leaving it open."""
     process = subprocess.Popen(
         [sys.executable, "-m", KEEPALIVE, server, config.model_dump_json()],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
+        pass_fds=[lock],
         start_new_session=True,
         cwd="/",
     )

@@ -94,4 +94,4 @@ class Reservation:
     def _remove_orphans(self, containers: bool) -> None:
         # One that will not go is this cell's trouble only if it holds VRAM, which is checked afterwards.
         with suppress(FaultError):
-            sweep(self._progress, containers=containers)
+            sweep(self._site, self._progress, containers=containers)

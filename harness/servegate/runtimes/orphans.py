@@ -6,7 +6,9 @@ from collections.abc import Callable
 import psutil
 
 from servegate import registry
+from servegate.config.site import Site
 from servegate.node.owner import Owner
+from servegate.node.owner_lock import alive, kept_by_me
 from servegate.record.verdict import FaultError
 from servegate.runtimes.base import Found
 
@@ -35,16 +37,26 @@ def find_servers(*, containers: bool = True) -> list[Found]:
     return found
 
 
-def orphans(servers: list[Found]) -> list[Found]:
+def orphans(servers: list[Found], site: Site) -> list[Found]:
     # Owners first: a run starts the keep-alive process before it ends.
-    ownerless = [found for found in servers if not _alive(found.tag.owner)]
+    ownerless = [found for found in servers if _ask(alive, found, site) is False]
     kept = keepalives() if ownerless else {}
     return [found for found in ownerless if found.tag.server not in kept]
 
 
-def sweep(progress: Callable[[str], None], *, containers: bool = True) -> int:
+def unjudged(servers: list[Found], site: Site) -> list[Found]:
+    """Those of whose owner nothing can be told from here."""
+    return [found for found in servers if _ask(alive, found, site) is None]
+
+
+def my_kept(servers: list[Found], site: Site) -> list[Found]:
+    """Those that this user keeps, whether or not the keep-alive process can be seen from here."""
+    return [found for found in servers if _ask(kept_by_me, found, site)]
+
+
+def sweep(site: Site, progress: Callable[[str], None], *, containers: bool = True) -> int:
     """Stops the orphans, and gives their number. One that will not go raises, after the others have gone."""
-    found = orphans(find_servers(containers=containers))
+    found = orphans(find_servers(containers=containers), site)
     stuck = []
     for orphan in found:
         progress(f"removing the {orphan.what} that a dead run of {orphan.tag.cell} left")
@@ -57,8 +69,8 @@ def sweep(progress: Callable[[str], None], *, containers: bool = True) -> int:
     return len(found)
 
 
-def _alive(owner: str) -> bool:
+def _ask(question: Callable[[Owner, Site], bool | None], found: Found, site: Site) -> bool | None:
     try:
-        return Owner.parse(owner).alive()
+        return question(Owner.parse(found.tag.owner), site)
     except ValueError:
-        return True
+        return None

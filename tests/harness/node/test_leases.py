@@ -167,15 +167,31 @@ def test_a_lease_that_is_handed_over_lasts_as_long_as_its_new_owner(tree, start,
     assert after.gpus or after.ports == (port,)
 
 
-def test_a_new_owner_that_cannot_be_seen_has_the_lease_until_the_keep_ends(tree, lease):
-    lease(8, tree.site(keep=0.2)).hand_over(replace(Owner.me(), namespace=1))
-    assert len(lease(8).gpus) == 8
+def test_a_new_owner_that_cannot_be_seen_has_the_lease_while_it_holds_the_lock(tree, lease, no_wait):
+    held = lease(8, tree.site(keep=0.001))
+    with os.fdopen(os.dup(held.owner_lock.fileno())):
+        held.hand_over(replace(Owner.me(), namespace=1))
+        with pytest.raises(FaultError, match="kept server of mine"):
+            lease(1, no_wait)
+    assert len(lease(8, no_wait).gpus) == 8
+
+
+@pytest.mark.parametrize(
+    ("differs", "seconds", "kept"),
+    [({}, -9, True), ({"start": 1}, 99, False), ({"namespace": 1}, 99, True), ({"namespace": 1}, -9, False)],
+)
+def test_the_first_releases_kept_lease_goes_by_pid_or_else_by_time(site, gpus, lease, differs, seconds, kept):
+    heir = {key: getattr(Owner.me(), key) for key in ("host", "pid", "start", "namespace")} | differs
+    written = {"who": "the kept server of old", "heir": heir, "until": time.time() + seconds}
+    (locks_folder(site) / f"gpu-{gpus[0].uuid}.lock").write_text(json.dumps(written))
+    assert lease(1).gpus == (gpus[1 if kept else 0],)
 
 
 def test_lock_files_keep_the_keys_that_older_releases_read(site, gpus, lease):
-    lease(1).hand_over(Owner.me())
+    mine = lease(1)
+    mine.hand_over(Owner.me())
     held = json.loads((locks_folder(site) / f"gpu-{gpus[0].uuid}.lock").read_text())
-    assert (list(held), held["heir"]) == (["who", "heir", "until"], asdict(Owner.me()))
+    assert (list(held), held["heir"]) == (["who", "heir", "until"], asdict(mine.owner_lock.owner))
     queued = json.loads((locks_folder(site) / "lease-0.lock").read_text())
     assert list(queued) == ["who", "wants", "number", "admitted", "seen"]
 

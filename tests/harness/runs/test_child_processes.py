@@ -3,6 +3,7 @@
 import psutil
 import pytest
 
+from servegate.config.site import Site
 from servegate.runtimes import orphans
 from servegate.runtimes.base import Tag
 from servegate.runtimes.process import ProcessRuntime
@@ -35,6 +36,6 @@ def test_an_orphan_gets_its_own_cells_time_to_stop(tmp_path, monkeypatch, grace,
     finally:
         server.stop(5)
     monkeypatch.setattr(orphans, "find_servers", lambda **_: [])
-    monkeypatch.setattr(orphans, "orphans", lambda _: [orphans.Found(found.tag, "processes", given.append)])
-    orphans.sweep(print)
+    monkeypatch.setattr(orphans, "orphans", lambda *_: [orphans.Found(found.tag, "processes", given.append)])
+    orphans.sweep(Site(), print)
     assert given == [seconds]
