@@ -6,6 +6,8 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from servegate.cli import main
+
 from support.project import SERVEGATE, Project, until
 
 UNSHARE = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
@@ -81,6 +83,17 @@ def test_a_kept_server_holds_its_gpu_against_another_namespace_until_its_keeper_
     keeper.kill()
     assert project.finish(start(project, second, "run", *project.selection("b"))).verdicts("b") == ["passed"]
     assert "removing the processes" in clean(project, node)
+    project.assert_clean(containers=False)
+
+
+def test_a_kept_server_is_dismissed_where_its_keeper_is_out_of_sight(tmp_path, monkeypatch, capsys):
+    project = Project(tmp_path, node="keep = 120")
+    project.write(a=project.process())
+    assert project.servegate("serve", project.id("a"), f"--cell-catalog={project.catalog}").status == 0
+    monkeypatch.setenv("SERVEGATE_SITE", project.env["SERVEGATE_SITE"])
+    monkeypatch.setattr("servegate.cli.clean.keepalives", dict)
+    assert main(["clean", "--kept"]) == 0
+    assert "stopping kept servers: 1" in capsys.readouterr().out
     project.assert_clean(containers=False)
 
 
