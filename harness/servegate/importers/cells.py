@@ -103,7 +103,7 @@ class ServerFlags:
 
     def _note_file(self, name: str, value: JsonValue) -> None:
         if isinstance(value, str) and _FILE.fullmatch(value):
-            self._note(f"{name} names the file {value}; see that the container has it")
+            self._note(f"{name} names the file {value}; unless the image has it, add it to `mounts`")
 
 
 class ImportedCells:

@@ -101,7 +101,7 @@ class Variant(BaseModel, extra="allow"):
         if self.setup_script:
             note(f"setup_script {self.setup_script} is not run; put what it installs in an `overlay`")
         for source, inside in self.container_mounts.items():
-            note(f"the mount of {source} at {inside} is left out")
+            note(f"the mount of {source} at {inside} is left out; add it to `mounts`")
         return server
 
 

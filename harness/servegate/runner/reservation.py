@@ -79,7 +79,7 @@ class Reservation:
         self.lease = lease = leases.acquire(
             self._site,
             label=self._cell.id,
-            candidates=candidates(self._cell, self._source),
+            candidates=candidates(self._cell, self._source, self._site),
             count=count,
             ports=PORTS,
             progress=self._progress,
@@ -94,4 +94,4 @@ class Reservation:
     def _remove_orphans(self, containers: bool) -> None:
         # One that will not go is this cell's trouble only if it holds VRAM, which is checked afterwards.
         with suppress(FaultError):
-            sweep(self._progress, containers=containers)
+            sweep(self._site, self._progress, containers=containers)

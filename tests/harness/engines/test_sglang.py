@@ -4,15 +4,19 @@ import signal
 
 import pytest
 
+from support.images import engine_image
 from support.protocol import assert_conforms, gate_cases
 from support.real_engines import main_job, strike
+from support.runtimes import load_into_podman, podman
 
 pytestmark = pytest.mark.engines
 
 
 @pytest.fixture(scope="module")
 def first(real):
-    return main_job(real, "sglang"), real.result("sglang"), real.log("sglang")
+    """Under Podman. The other starts, and all of vLLM's, are under Docker."""
+    load_into_podman(engine_image("sglang"))
+    return main_job(real, "sglang", "--cell-runtime=podman"), real.result("sglang"), real.log("sglang")
 
 
 def struck(real, how):
@@ -30,6 +34,10 @@ def test_the_main_job_is_green_on_one_start(real, first):
     assert (log.count("The server is fired up"), result["attempts"]) == (1, [])
     assert result["used"]["components"]["sglang"] == result["used"]["settings"]["version"]
     assert not [note for note in result["notes"] if "rehearsal" in note or "SIGTERM" in note]
+    assert (result["used"]["runtime"], real.model in podman("ps", "-a", "--format={{.Labels}}")) == (
+        "podman",
+        False,
+    )
     real.assert_clean()
 
 

@@ -76,7 +76,7 @@ class RuntimeProject(Project):
         if self.runtime == "podman":
             load_into_podman(standin_image(), self.prefix)
         if self.runtime == "enroot":
-            self.env |= enroot_env() | {"STANDIN_ENROOT_CALLS": str(root / "enroot-calls")}
+            self.env |= enroot_env()
 
     def cell(self, **fields):
         fields["env"] = {"PROJECT": self.model, **fields.get("env", {})}
