@@ -112,7 +112,9 @@ def test_a_plan_has_all_that_the_site_and_the_cell_give(cli):
 
 def test_an_inherited_mount_stays_beside_the_file_that_wrote_it(cli, project):
     (other := project.root / "other/cells.yaml").parent.mkdir()
-    other.write_text(f"model: {{name: {project.model}, repo: acme/tiny}}\ncells: {{b: {{extends: {project.id('a')}}}}}")
+    other.write_text(
+        f"model: {{name: {project.model}, repo: acme/tiny}}\ncells: {{b: {{extends: {project.id('a')}}}}}"
+    )
     command = ("plan", "--format=commands", f"--cell-catalog={other}")
     assert cli(*command, mounts=["my.jinja:/t.jinja"])[1].count("-v ROOT/my.jinja:/t.jinja:ro") == 2
 

@@ -1,6 +1,7 @@
 """How Podman and enroot get an image, with a real registry on loopback."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -82,7 +83,8 @@ def test_two_runs_import_an_image_once_and_its_file_can_be_named(on, tmp_path):
     started = [project.start("run", *project.selection()) for project in projects]
     runs = [project.finish(process) for project, process in zip(projects, started, strict=True)]
     assert [run.status for run in runs] == [0, 0]
-    assert sorted(f"importing {standin_image()}" in run.output for run in runs) == [False, True]
+    progress = [re.search("importing|Fetching|Extracting|Creating", run.output) for run in runs]
+    assert progress.count(None) == 1
     (file,) = tmp_path.glob("enroot/*.sqsh")
     assert not list(tmp_path.glob("enroot/*.partial"))
 

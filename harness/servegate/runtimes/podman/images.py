@@ -21,7 +21,8 @@ class PodmanImages(ImageStore):
 
     def find(self, reference: str) -> Image | None:
         """A pull gives an image its registry's name, and a build or a load may give it `localhost/`."""
-        for name in dict.fromkeys([qualified(reference), f"localhost/{reference}"]):
+        hostless = qualified(reference) != reference
+        for name in [qualified(reference), *[f"localhost/{reference}"] * hostless]:
             try:
                 (attrs,) = json.loads(call(["podman", "image", "inspect", name]))
             except ProgramError as error:
