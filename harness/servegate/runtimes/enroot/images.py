@@ -115,9 +115,15 @@ class EnrootImages(ImageStore):
     def build(self, context: Path, tag: str, args: Mapping[str, str]) -> Iterator[bytes]:
         raise no_overlay()
 
+    def pull_error(self, reference: str, reason: str) -> FaultError:
+        """Where a registry with a plain login refuses, enroot ends without a word."""
+        if reason.endswith("/.credentials"):
+            return self.no_such_image(reference, reason)
+        return super().pull_error(reference, reason)
+
     @property
     def login(self) -> str:
-        return "enroot's `.credentials` file for a login"
+        return "the login in enroot's `.credentials`"
 
     def other_way(self, reference: str) -> str:
         return "Or import it elsewhere, and name its file with --cell-image=/path/image.sqsh."
