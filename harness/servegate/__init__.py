@@ -5,14 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from servegate.catalog.cell import Cell
-    from servegate.plugin.live_server import Server
+    from servegate.plugin.live_server import ChatReply, Server
     from servegate.record.result import Outcome, Result
     from servegate.record.verdict import Verdict
 
-__all__ = ["Cell", "Outcome", "Result", "Server", "Verdict"]
+__all__ = ["Cell", "ChatReply", "Outcome", "Result", "Server", "Verdict"]
 
 _HOMES = {
     "Cell": "catalog.cell",
+    "ChatReply": "plugin.live_server",
     "Outcome": "record.result",
     "Result": "record.result",
     "Server": "plugin.live_server",

@@ -25,7 +25,7 @@ _UNREACHED = {"ConnectionError", "ConnectError", "APIConnectionError"}
 """These may come of a wrong address, so they count only where they name the server's."""
 _CLIENTS = (
     *("socket.", "ssl.", "asyncio.streams.", "http.", "urllib.", "urllib3.", "requests."),
-    *("httpx.", "httpcore.", "openai.", "aiohttp.", "websockets."),
+    *("httpx.", "httpx2.", "httpcore.", "httpcore2.", "openai.", "aiohttp.", "websockets."),
 )
 _DEPTH = 10
 

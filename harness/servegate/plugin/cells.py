@@ -17,6 +17,7 @@ from servegate.plugin import blame, collection, workers
 from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of, written_checks
 from servegate.plugin.live_server import Server
 from servegate.progress import Display
+from servegate.record.judgement import Judgement
 from servegate.record.result import OWN, Outcome
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
@@ -270,15 +271,26 @@ def _outcome(
         return given
     own = (own_case(item) if measured else case).outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
     own.seconds = round(report.duration, 3)
+    if report.skipped:
+        # Not a fault, which would speak of the cell and be red under --cell-strict.
+        own.judgement = Judgement(verdict=Verdict.SKIPPED, reason=_why_skipped(report))
     # A test that ended early may not have come to all of its lines.
     checks = {*item.stash.get(_REQUIRED, ()), *(() if report.passed else written_checks(item))}
     outcome = run.measure(case, checks or None) if measured else own
     if (outcome is own or outcome.verdict is Verdict.PASSED) and (fault := _fault(item, report, run, error)):
         outcome = outcome.model_copy(update={"verdict": fault.verdict, "fault": fault})
+        outcome.judgement = outcome.judgement if measured else None
     if measured:
         return run.conclude(case, outcome, own, decides=bool(checks))
     run.open()
     return run.record(outcome)
+
+
+def _why_skipped(report: pytest.TestReport) -> str:
+    if hasattr(report, "wasxfail"):
+        return ": ".join(filter(None, ("expected to fail", report.wasxfail)))
+    said = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    return said.removeprefix("Skipped").removeprefix(": ") or "the test gave no reason"
 
 
 def _fault(

@@ -1,5 +1,6 @@
 """What the `server` fixture gives a test."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,23 @@ from typing import Any
 import requests
 
 from servegate.catalog.cell import Cell
-from servegate.client.client import Client, chat_body
+from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """All that a server answered to a chat."""
+
+    content: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    """In OpenAI's format, so each one's `function.arguments` is JSON text."""
+    finish_reason: str | None
+    usage: dict[str, Any]
+    message: dict[str, Any] = field(repr=False)
+    """As it came, to be added to the messages of the next turn."""
+    body: dict[str, Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -27,12 +43,30 @@ class Server:
 
     def complete(self, prompt: str, **fields: Any) -> str:
         """The text of a greedy completion. `fields` go into the request's body."""
-        return str(self._ask("/v1/completions", {"prompt": prompt, **fields})["text"])
+        return str(self._ask("/v1/completions", {"prompt": prompt, **fields})["choices"][0]["text"])
 
-    def chat(self, message: str, **fields: Any) -> str:
-        """The content of a greedy reply to one user message."""
-        body = chat_body(message) | fields
-        return str(self._ask("/v1/chat/completions", body)["message"]["content"] or "")
+    def chat(self, message: str | Sequence[Mapping[str, Any]], **fields: Any) -> str:
+        """The content of a greedy reply to one user message, or to a list of messages."""
+        return self.reply(message, **fields).content
+
+    def reply(self, message: str | Sequence[Mapping[str, Any]], **fields: Any) -> ChatReply:
+        """The whole of the reply whose content `chat` gives."""
+        __tracebackhide__ = True
+        # A list of parts, such as a text and an image, is the content of one message.
+        one = isinstance(message, str) or not any("role" in each for each in message)
+        messages = [{"role": "user", "content": message}] if one else list(message)
+        body = self._ask("/v1/chat/completions", {"messages": messages, **fields})
+        choice = body["choices"][0]
+        said = choice["message"]
+        return ChatReply(
+            content=str(said.get("content") or ""),
+            reasoning=said.get("reasoning") or said.get("reasoning_content") or "",
+            tool_calls=said.get("tool_calls") or [],
+            finish_reason=choice.get("finish_reason"),
+            usage=body.get("usage") or {},
+            message=said,
+            body=body,
+        )
 
     def _ask(self, route: str, fields: dict[str, Any]) -> Any:
         __tracebackhide__ = True
@@ -45,4 +79,4 @@ class Server:
             raise requests.HTTPError(
                 f"HTTP {reply.status_code} from {route}: {reply.text[:300]}", response=reply
             )
-        return reply.json()["choices"][0]
+        return reply.json()

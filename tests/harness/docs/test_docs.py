@@ -108,9 +108,10 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
         assert done.returncode == 0, f"{script}\n{done.stderr}"
 
 
-def test_the_five_line_test_passes_against_a_server(tmp_path):
+def test_the_examples_of_own_tests_pass_against_a_server(tmp_path):
     project = Project(tmp_path)
-    project.write(a=project.process())
-    (tmp_path / "test_mine.py").write_text(*blocks(CHECKOUT / "docs" / "adding-a-cell.md", "python"))
+    project.write(a=project.engine(args="--enable-auto-tool-choice --tool-call-parser hermes"))
+    for number, text in enumerate(blocks(CHECKOUT / "docs" / "adding-a-cell.md", "python")):
+        (tmp_path / f"test_{number}.py").write_text(text)
     run = project.finish(project.start(*project.selection(), program=(sys.executable, "-m", "pytest")))
-    assert (run.status, run.verdicts("a")) == (0, ["passed"])
+    assert (run.status, run.verdicts("a")) == (0, ["passed", "passed"])

@@ -195,3 +195,49 @@ def test_a_subtest_does_not_speak_for_its_test(pytester, own, project):
     assert (run.status, run.verdicts("a")) == (1, ["regressed"] * 3)
     red = {each["test"] for each in project.result("a")["outcomes"] if each["verdict"] == "regressed"}
     assert len(red) == 3
+
+
+def test_a_chat_takes_messages_and_a_reply_is_whole(pytester, own, project):
+    record = project.root / "requests.jsonl"
+    parsers = "--enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3"
+    project.write(a=project.engine(args=parsers, standin={"record": record}))
+    pytester.makepyfile("""
+        ASKED = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 3?"}]
+
+        def test_messages(server):
+            assert server.chat(ASKED) == server.chat(message="What is 2 + 3?") == "5"
+            assert server.chat([{"type": "text", "text": "What is 2 + 3?"}]) == "5"
+
+        def test_reply(server):
+            reply = server.reply(ASKED, tools=[{"type": "function", "function": {"name": "add"}}])
+            assert [call["function"]["name"] for call in reply.tool_calls] == ["add"]
+            assert (reply.content, reply.reasoning) == ("", "Let me think.")
+            assert (reply.finish_reason, reply.body["usage"]) == ("tool_calls", reply.usage)
+            assert reply.usage["completion_tokens"] > 0
+            result = {"role": "tool", "tool_call_id": reply.tool_calls[0]["id"], "content": "5"}
+            assert server.reply([*ASKED, reply.message, result]).tool_calls == []
+    """)
+    assert own(*project.selection()).verdicts("a") == ["passed", "passed"]
+    assert '"role": "system"' in record.read_text()
+
+
+def test_a_skip_says_why_and_is_not_the_nodes_fault(pytester, own, project, monkeypatch):
+    monkeypatch.setenv("SERVEGATE_API_KEY", KEY)
+    project.write(a=project.process())
+    pytester.makepyfile("""
+        import os, pytest
+
+        def test_passes(server): pass
+        def test_skips(server): pytest.skip("no vision for " + os.environ["SERVEGATE_API_KEY"])
+        def test_mute(server): pytest.skip()
+        @pytest.mark.skipif(True, reason="too old")
+        def test_marked(server): pass
+        @pytest.mark.xfail(reason="a known bug")
+        def test_known(server): assert False
+    """)
+    run = own(*project.selection(), "--cell-strict")
+    assert (run.status, run.verdicts("a")) == (0, ["passed", *["skipped"] * 4])
+    stored = project.servegate("report", project.results).output
+    for why in ("no vision for", "the test gave no reason", "too old", "expected to fail: a known bug"):
+        assert (why in run.output, why in stored) == (True, True), why
+    assert KEY not in run.output + stored + str(project.result("a"))
