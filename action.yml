@@ -8,7 +8,7 @@ inputs:
       downloaded into servegate-results/.
     default: run
   args:
-    description: The selection and any --cell flags. Quotes group words, and nothing is expanded.
+    description: The selection, any --cell flags and --own-tests. Quotes group words, and nothing is expanded.
     default: ""
   extra-args:
     description: Options for `run` or `submit` alone, such as -x or -n 4.
@@ -25,13 +25,16 @@ inputs:
   python:
     description: Python 3.11 or later, with which servegate is installed into the workspace.
     default: python3
+  requirements:
+    description: A requirements file with what your own tests import, installed beside servegate.
+    default: ""
   venv:
     description: An environment that already has servegate. Then nothing is installed.
     default: ""
 
 outputs:
   matrix:
-    description: 'For fromJSON: {"include": [{"cell", "args", "gpus", "minutes", "exclusive", "canary"}]}.'
+    description: 'For fromJSON: {"include": [{"cell", "args", "gpus", "minutes", "exclusive", "canary", "arch", "tags"}]}.'
     value: ${{ steps.plan.outputs.matrix }}
 
 # Inputs may hold a pull request's text, so they reach a shell through `env` alone.
@@ -44,6 +47,7 @@ runs:
       env:
         COMMAND: ${{ inputs.command }}
         PYTHON: ${{ inputs.python }}
+        REQUIREMENTS: ${{ inputs.requirements }}
         VENV: ${{ inputs.venv }}
       run: |
         case "$COMMAND" in
@@ -58,6 +62,8 @@ runs:
           "$VENV/bin/pip" install -q -c "$lock" uv
           # Editable, so that --changed-since can read the shipped cells' history.
           "$VENV/bin/uv" pip install -q --python "$VENV/bin/python" -c "$lock" -e "$GITHUB_ACTION_PATH"
+          # Without the lock, which would refuse any other version of what it names.
+          [ -z "$REQUIREMENTS" ] || "$VENV/bin/uv" pip install -q --python "$VENV/bin/python" "--requirements=$REQUIREMENTS"
         fi
         "$VENV/bin/servegate" --version
         echo "bin=$VENV/bin" >> "$GITHUB_OUTPUT"

@@ -11,17 +11,20 @@ import argparse
 import glob
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from servegate import registry
 from servegate.catalog.checks import warnings
+from servegate.catalog.load import Entry
 from servegate.catalog.names import filter_markers, is_pinned, positive_names
-from servegate.cli import NOTHING_SELECTED, cells, remark
+from servegate.cli import NOTHING_SELECTED, cells, own_tests, remark
 from servegate.cli.changed_since import changed
+from servegate.cli.run import OWN_TESTS, add_own_tests_flag, own_path
 from servegate.config import flags
 from servegate.config.options import forced_runtime
 from servegate.config.site import load_site
 from servegate.errors import InputError
+from servegate.gates.base import cases_of
 from servegate.node.preflight import detect
 from servegate.runner.planning import Plan, plan
 from servegate.runner.selection import Chosen, catalog_for, problems_of
@@ -41,6 +44,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_run_flags(parser.add_argument)
     text = "only the cells whose definition or overlay differs from git's REF"
     parser.add_argument("--changed-since", metavar="REF", help=text)
+    add_own_tests_flag(parser)
+    parser.add_argument("paths", nargs="*", type=own_path, metavar="PATH", help=f"the same as {OWN_TESTS}")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,13 +56,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
     """None where nothing is selected, and empty where none of the selected cells has changed."""
-    if args.changed_since is not None:
+    args.own_tests, args.own_words = [*args.own_tests, *args.paths], {}
+    if args.changed_since is not None or (args.own_tests and everything and not args.markexpr):
         _name_the_catalog(args)
-    chosen = cells.selected(args, everything=everything, unread=not args.cell_alone)
+    if args.own_tests:
+        chosen = own_tests.selected(args)
+    else:
+        chosen = cells.selected(args, everything=everything, unread=not args.cell_alone)
     if not chosen:
         return None
     args.cell_alone |= any(entry.unread for entry, _ in chosen)
-    if args.cell_test:
+    if args.cell_test and not args.own_tests:
         chosen = [
             (entry, [case for case in cases if case.test in args.cell_test or entry.unread])
             for entry, cases in chosen
@@ -68,7 +77,10 @@ def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
 
 
 def with_tests(chosen: Chosen) -> Chosen:
-    """A job runs the shipped tests, and would find nothing to do for a cell that has none."""
+    """A job would find nothing to do for the others."""
+    for entry, cases in chosen:
+        if not cases and not cases_of(entry.cell):
+            remark(f"{entry.id} has no shipped test; a job runs yours only with {OWN_TESTS}=PATH")
     return [(entry, cases) for entry, cases in chosen if cases]
 
 
@@ -93,7 +105,9 @@ def run(args: argparse.Namespace) -> int:
         for warning in warnings(entry.cell) if entry.cell else ():
             remark(f"warning: {entry.id}: {warning}")
     if args.format == "github":
-        print(_matrix(requests(with_tests(chosen), args, site)))
+        if not (chosen := with_tests(chosen)) and args.changed_since is None:
+            return NOTHING_SELECTED
+        print(_matrix(requests(chosen, args, site), {entry.id: entry for entry, _ in chosen}))
         return int(any(entry.unread for entry, _ in chosen))
     asked = requests(chosen, args, site)
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
@@ -108,15 +122,22 @@ def run(args: argparse.Namespace) -> int:
     return 0 if len(plans) == len(chosen) else 1
 
 
-def _matrix(asked: Sequence[JobRequest]) -> str:
+def _matrix(asked: Sequence[JobRequest], entries: Mapping[str, Entry]) -> str:
     """A broken cell stays in, so that its own job goes red and the others run."""
     if len(asked) > _MATRIX_JOBS:
         raise InputError(
             f"{len(asked)} cells are selected, and a GitHub matrix holds {_MATRIX_JOBS}; "
             "narrow the selection, or give it all to one `servegate submit`"
         )
-    include = [each.model_dump(exclude={"stop_seconds"}) | {"args": shlex.join(each.args)} for each in asked]
-    return inert_json(json.dumps({"include": include}))
+    return inert_json(json.dumps({"include": [_row(each, entries[each.cell]) for each in asked]}))
+
+
+def _row(request: JobRequest, entry: Entry) -> dict[str, object]:
+    return request.model_dump(exclude={"stop_seconds"}) | {
+        "args": shlex.join(request.args),
+        "arch": entry.cell.gpus.arch if entry.cell else (),
+        "tags": entry.tags,
+    }
 
 
 def _table(plans: Sequence[Plan]) -> str:
@@ -149,6 +170,7 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
         yield f"  offload  {allocation.tier}, {allocation.allocated_gb:,.0f} GB on this node"
     if forced := plan.launch.forced_acceptance:
         yield f"  forced   acceptance length {forced:g}"
+    yield from (f"  own      {case.test}" for case in plan.cases if not case.gate)
     for gate in registry.gates().values():
         if cases := [case for case in plan.cases if case.gate is gate]:
             yield from (f"  {line}" for line in gate.describe(cell, cases))

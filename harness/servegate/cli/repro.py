@@ -9,7 +9,6 @@ Other options go to pytest, such as --cell-repeat=10, --cell-keep or --cell-data
 """
 
 import argparse
-import shlex
 import shutil
 import tempfile
 from pathlib import Path
@@ -18,17 +17,18 @@ from servegate import registry
 from servegate.catalog.cell import Cell
 from servegate.catalog.dump import to_yaml
 from servegate.cli import remark
-from servegate.cli.run import PYTEST, call, shipped_tests
+from servegate.cli.run import call, shipped_tests, with_own_tests
 from servegate.errors import InputError
 from servegate.gates.base import cases_of
 from servegate.record.result import Result
 from servegate.record.store import BASELINE, KEPT_INPUTS, RESULT, find_results, read_result
+from servegate.record.verdict import OWN_TEST
 from servegate.runner.repro import departures, pinned
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="RESULTS/CELL", help="the folder that holds result.json")
-    parser.add_argument("--test", action="append", default=[], help="only this task or point; repeatable")
+    parser.add_argument("--test", action="append", default=[], help="only this test; repeatable")
     parser.set_defaults(rest=[])
 
 
@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
                 shutil.copytree(folder / name, copy / name, symlinks=True, dirs_exist_ok=True)
         cell = pinned(result, copy)
         own, tests = _tests(result, cell, args.test)
+        own = _at_hand(own, result, needed=bool(args.test) or not tests)
         for gate in registry.gates().values():
             cell = gate.restored(cell, [case for case in gate.cases(cell) if case.test in tests], copy)
         (copy / "cell.yaml").write_text(to_yaml([cell]), encoding="utf-8")
@@ -55,26 +56,18 @@ def run(args: argparse.Namespace) -> int:
         flags += [f"--cell-baselines={copy / BASELINE}"]
         flags += [f"--cell-data={used.data}"] if used.data and Path(used.data).is_dir() else []
         flags += [f"--cell-url={used.url}"] if used.url else []
-        flags += args.rest
+        flags += [*(f"--cell-test={test}" for test in (*own, *tests)), *args.rest]
         for departure in departures(result):
             remark(departure)
-        if own and not tests:
-            return call([*PYTEST, *_own_arguments(own), *flags])
-        if own:
-            again = shlex.join(["servegate", "repro", str(folder), *(f"--test={test}" for test in own)])
-            remark(f"your own tests are left out; with their files here, run: {again}")
-        return call(shipped_tests([*(f"--cell-test={test}" for test in tests), *flags]))
+        functions = list(dict.fromkeys(test.partition("[")[0] for test in own))
+        return call(with_own_tests(functions, flags) if own else shipped_tests(flags))
 
 
 def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], list[str]]:
     """The user's own, and the cell's."""
     known = [case.test for case in cases_of(cell)]
-    # An own test that shares a measurement is recorded only where it failed.
-    failed = [each.test for each in result.outcomes if "::" in each.test]
-    wanted = asked or list(dict.fromkeys([*result.planned, *failed]))
+    wanted = asked or list(dict.fromkeys([*result.planned, *_own_red(result)]))
     own, tests = [test for test in wanted if "::" in test], [test for test in wanted if test in known]
-    if asked and own and own != asked:
-        raise InputError("--test: give either your own tests or the cell's tasks and points")
     for test in (test for test in wanted if test not in (*own, *tests)):
         if asked:
             raise InputError(f"--test={test}: {result.cell} has the tests {', '.join(known)}")
@@ -84,11 +77,24 @@ def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], lis
     return own, tests
 
 
-def _own_arguments(own: list[str]) -> list[str]:
-    files = dict.fromkeys(test.partition("::")[0] for test in own)
-    if missing := [file for file in files if not Path(file).exists()]:
-        raise InputError(
-            f"{', '.join(missing)}: no such file; your own tests are not kept with the results, "
-            "so run this in the folder in which they ran"
-        )
-    return list(dict.fromkeys(test.partition("[")[0] for test in own))
+def _own_red(result: Result) -> list[str]:
+    """Those too that took a measurement, and gave it their verdict."""
+    names = {nodeid: test for test, nodeid in result.nodeids.items() if "::" in test}
+    red = (each for each in result.outcomes if each.verdict.red)
+    own = (
+        each.test for each in red if "::" in each.test or (each.fault and each.fault.signature == OWN_TEST)
+    )
+    return [names.get(result.nodeids.get(test, ""), test) for test in own]
+
+
+def _at_hand(own: list[str], result: Result, *, needed: bool) -> list[str]:
+    """Without a test that was red, the run could pass for one that does not reproduce."""
+    absent = [test for test in own if not Path(test.partition("::")[0]).exists()]
+    if files := ", ".join(dict.fromkeys(test.partition("::")[0] for test in absent)):
+        text = f"{files}: no such file; your own tests are not kept with the results"
+        if needed or set(absent) & set(_own_red(result)):
+            raise InputError(
+                f"{text}, so run this in the folder in which they ran, or name others with --test"
+            )
+        remark(f"{text}, so these are left out")
+    return [test for test in own if test not in absent]

@@ -2,6 +2,7 @@
 
   servegate run -m smoke
   servegate run -m "kimi_k3 and sglang and accuracy" --cell-set accuracy.gsm8k.limit=50
+  servegate run -m kimi_k3 --own-tests=tests
 
 Any other option of pytest is passed on, such as -n 4, -x, --lf or --junitxml=FILE.
 """
@@ -18,22 +19,48 @@ from pathlib import Path
 from servegate import bundled
 from servegate.cli import cells
 from servegate.config import flags
+from servegate.text import shown
 
 PYTEST = (sys.executable, "-m", "pytest")
+OWN_TESTS = "--own-tests"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     cells.add_flags(parser)
     flags.add_place_flags(parser.add_argument)
     flags.add_run_flags(parser.add_argument)
+    add_own_tests_flag(parser)
     parser.set_defaults(rest=[])
+
+
+def add_own_tests_flag(parser: argparse.ArgumentParser) -> None:
+    text = "your own tests too, under your pytest settings: a folder, a file or FILE::TEST; repeatable"
+    parser.add_argument(OWN_TESTS, metavar="PATH", type=own_path, action="append", default=[], help=text)
+
+
+def own_path(text: str) -> str:
+    """Relative, as a matrix is planned in one workspace and run in another."""
+    file, *test = text.partition("::")
+    if not os.path.exists(file := os.path.expanduser(file)):  # noqa: PTH110, PTH111 - these do not raise
+        raise argparse.ArgumentTypeError(f"{file!r}: no such file or folder; give the path of your tests")
+    return "".join([shown(Path(file)), *test])
 
 
 def run(args: argparse.Namespace) -> int:
     # pytest cannot start with a standard stream closed, and a new descriptor takes the lowest free number.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
-    os.execv(sys.executable, shipped_tests(args.words))
+    add_own_tests_flag(ours := argparse.ArgumentParser(add_help=False, allow_abbrev=False))
+    words = ours.parse_known_args(args.words)[1]
+    os.execv(
+        sys.executable, with_own_tests(args.own_tests, words) if args.own_tests else shipped_tests(words)
+    )
+
+
+def with_own_tests(paths: Sequence[str], arguments: Sequence[str]) -> list[str]:
+    """Those and the shipped ones. A -m in the user's settings would select other tests than were planned."""
+    paths = [f"./{path}" if path.startswith(("-", "@")) else path for path in paths]
+    return [*PYTEST, *paths, "--cell-shipped", "-m", "", *arguments]
 
 
 def shipped_tests(arguments: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
   servegate submit -m kimi_k3 --cell-strict
   servegate submit --changed-since origin/main --cell-canary
+  servegate submit -m kimi_k3 --own-tests=tests
 
 The compute nodes must see servegate, this folder and the results folder at the same paths.
 A signal cancels the jobs. If this command is killed, the same command reattaches to them.

@@ -72,5 +72,5 @@ def add_run_flags(add: Add) -> None:
     # For `servegate repro` and `servegate submit`.
     add("--cell-again", type=Path, help=argparse.SUPPRESS)
     add("--cell-test", action="append", default=[], help=argparse.SUPPRESS)
-    # A catalog that cannot be read has a job of its own, so the other jobs leave it out.
+    # For one job of many: leave out the tests that take no cell, and the catalogs that cannot be read.
     add("--cell-alone", help=argparse.SUPPRESS, **switch)

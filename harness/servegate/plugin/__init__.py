@@ -2,8 +2,10 @@
 
 import os
 import re
+from argparse import SUPPRESS
 from collections.abc import Generator
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -36,6 +38,9 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     flags.add_selection_flags(group.addoption)
     flags.add_place_flags(group.addoption)
     flags.add_run_flags(group.addoption)
+    # For the commands' --own-tests.
+    group.addoption("--cell-shipped", action="store_true", help=SUPPRESS)
+    group.addoption("--cell-list", type=Path, help=SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -55,6 +60,9 @@ def pytest_configure(config: pytest.Config) -> None:
         # Each shipped file is named after its model, whose marker a user's test may carry.
         for file in bundled.CELLS.glob("*.yaml"):
             config.addinivalue_line("markers", f"{file.stem}: cells of this model")
+    if option.cell_shipped and not (option.markers or config.pluginmanager.has_plugin(PLUGIN)):
+        # Or else the tests that take no cell would make the run green.
+        raise pytest.UsageError("\n".join(_hints(config, named=False)))
     config.stash[_CONFIGURED] = True
 
 

@@ -13,7 +13,7 @@ from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
 from servegate.config.options import Options
 from servegate.gates.base import ANY_GATE
-from servegate.plugin import blame, collection, workers
+from servegate.plugin import blame, collection, own_tests, workers
 from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of, written_checks
 from servegate.plugin.live_server import Server
 from servegate.progress import Display
@@ -128,7 +128,8 @@ class CellsPlugin:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        own_tests.narrow(self._config, items)
         yield
         self._filtered = True
 

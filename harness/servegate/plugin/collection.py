@@ -23,6 +23,9 @@ from servegate.record.result import OWN
 from servegate.runner.planning import cost
 from servegate.text import inert
 
+_OWN_SECONDS = 30
+"""A round guess, which docs/ci.md states."""
+
 
 @dataclass(frozen=True, eq=False)
 class CellParam:
@@ -37,6 +40,10 @@ class CellParam:
     def run(self) -> tuple[str, int]:
         """The items that share this share a server."""
         return self.entry.id, self.repeat
+
+    @property
+    def name(self) -> str:
+        return f"{self.entry.id}-{self.case.test}" if self.case else self.entry.id
 
 
 class Planned(NamedTuple):
@@ -62,9 +69,13 @@ def nodeids(items: Iterable[pytest.Item]) -> dict[str, str]:
     found: dict[str, str] = {}
     for item in items:
         found.setdefault(case_of(item).test, item.nodeid)
-        if not any(map(item.path.is_relative_to, bundled.TESTS)):
+        if not is_shipped(item):
             found[own_case(item).test] = item.nodeid
     return found
+
+
+def is_shipped(item: pytest.Item) -> bool:
+    return any(map(item.path.is_relative_to, bundled.TESTS))
 
 
 def written_checks(item: pytest.Item) -> frozenset[str]:
@@ -106,7 +117,11 @@ def _lenient(item: pytest.Item) -> bool:
 def own_case(item: pytest.Item) -> Case:
     """Named as pytest would take it here. A node id starts at the rootdir, and outside it lacks the file."""
     file = os.path.relpath(item.path, item.config.invocation_params.dir)
-    return Case(OWN, f"{file}::{item.nodeid.partition('::')[2]}")
+    name = item.nodeid.partition("::")[2]
+    if param := param_of(item):
+        # Each run of --cell-repeat is of the same test.
+        name = name.replace(f"{param.name}-run{param.repeat + 1}", param.name, 1)
+    return Case(OWN, f"{file}::{name}", seconds=_OWN_SECONDS)
 
 
 Runs = dict[tuple[str, int], list[pytest.Item]]
@@ -132,14 +147,12 @@ def parameters(entries: Sequence[Entry], metafunc: pytest.Metafunc, cell_markers
         )
         for repeat in range(option.cell_repeat):
             for case in cases:
-                if option.cell_test and not (entry.unread or (case and case.test in option.cell_test)):
-                    continue
                 names = (*entry.markers, *(case.markers if case else ()))
                 marks = [pytest.mark.xdist_group(entry.id), *(getattr(pytest.mark, name) for name in names)]
                 marks.append(_PROPERTIES_ARE_WRITTEN)
-                parts = (entry.id, case and case.test, option.cell_repeat > 1 and f"run{repeat + 1}")
-                identity = "-".join(part for part in parts if isinstance(part, str))
-                yield pytest.param(CellParam(entry, case, repeat), id=identity, marks=marks)
+                param = CellParam(entry, case, repeat)
+                identity = f"{param.name}-run{repeat + 1}" if option.cell_repeat > 1 else param.name
+                yield pytest.param(param, id=identity, marks=marks)
 
 
 def group(items: list[pytest.Item], entries: Sequence[Entry], *, canary: bool, failed_first: bool) -> Runs:

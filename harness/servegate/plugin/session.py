@@ -66,6 +66,7 @@ def _configure(config: pytest.Config) -> None:
     from servegate.config.options import Options
     from servegate.plugin.cells import CellsPlugin
     from servegate.plugin.collection import UnreadCatalogs
+    from servegate.plugin.own_tests import Listing, ShippedTests
     from servegate.plugin.redaction import SecretRedactor
     from servegate.plugin.summary import Header, SummaryPlugin
     from servegate.secrets import secret_values
@@ -87,6 +88,11 @@ def _configure(config: pytest.Config) -> None:
     config.pluginmanager.register(cells, PLUGIN)
     if unread := [entry for entry in entries if entry.unread]:
         config.pluginmanager.register(UnreadCatalogs(unread))
+    if option.cell_shipped:
+        # After those two, so that it adds its tests before they look.
+        config.pluginmanager.register(ShippedTests())
+    if option.cell_list:
+        config.pluginmanager.register(Listing(option.cell_list))
     config.pluginmanager.register(SecretRedactor(secret_values(options.site), cells.live_recorder))
     if not dry:
         # Before pytest's terminal reporter takes hold of standard output.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from servegate.backends.launch import HOST
 from servegate.catalog.cell import Cell, OverlayInput, runtime_names
 from servegate.catalog.dump import definition, from_definition
 from servegate.context import Context
@@ -33,6 +34,8 @@ def write_script(runtime: Runtime, config: LaunchConfig, context: Context) -> No
     if config.weights:
         lines.append("# On another machine, change the GPUs and the folders of these checkpoints:")
         lines += [f"#   {each.repo!r} at {each.revision}" for each in config.weights]
+    lines.append("# Once it is up, this runs the recorded tests on it, your own too. FOLDER holds this file.")
+    lines.append(f"#   servegate repro FOLDER --cell-url=http://{HOST}:{config.ports[0]}")
     lines += runtime.setup_commands()
     if runtime.launch(config).sidecars:
         lines.append("trap 'kill $(jobs -p)' EXIT")

@@ -77,7 +77,9 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
 def _run_args(entry: Entry, cases: Sequence[Case], args: Namespace) -> list[str]:
     words = [f"--cell={glob.escape(entry.id)}"]
     # Passed on as it is, -m would name the model's other cells too.
-    if list(cases) != cases_of(entry.cell):
+    if entry.id in args.own_words:
+        words += args.own_words[entry.id]
+    elif list(cases) != cases_of(entry.cell):
         words += [f"--cell-test={case.test}" for case in cases]
     # Paths are relative, as a matrix is planned in one runner's workspace and run in another's.
     words += [f"--cell-catalog={shown(path)}" for path in args.cell_catalog]

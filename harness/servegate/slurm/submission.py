@@ -291,6 +291,7 @@ def needed_paths(chosen: Chosen, args: Namespace, options: Options) -> Iterator[
     """What jobs read, of all that is here."""
     paths = [options.site.file, options.data, options.baselines, *options.site.signatures]
     paths += [path.absolute() for path in catalog_files(args.cell_catalog)]
+    paths += [Path(test.partition("::")[0]).absolute() for test in args.own_tests]
     for cell in (entry.cell for entry, _ in chosen if entry.cell):
         if cell.overlay:
             given = [cell.overlay.dockerfile, *(each.path for each in cell.overlay.inputs.values())]

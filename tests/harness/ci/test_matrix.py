@@ -106,6 +106,43 @@ def test_a_cell_with_no_tests_gets_no_job(matrix):
     assert list(matrix(OWN, "-m", "mine")) == ["base", "child", "patched"]
 
 
+def test_cells_with_no_tests_are_no_empty_matrix(capsys):
+    edit("  child:", "  bare: {extends: base, accuracy: null, perf: null}\n  child:")
+    assert main(["plan", OWN, "--cell=mine-bare", "--format=github"]) == 5
+    out, err = capsys.readouterr()
+    assert (out, "mine-bare" in err, "--own-tests=PATH" in err) == ("", True, True)
+
+
+def test_a_row_has_the_arch_and_the_tags(matrix):
+    edit("gpus: {count: 1}", "gpus: {count: 1, arch: [gfx942, gfx950]}\n    tags: [nightly]")
+    rows = matrix(OWN, "-m", "mine")
+    assert (rows["child"]["arch"], rows["child"]["tags"]) == (["gfx942", "gfx950"], ["nightly"])
+    assert (rows["base"]["arch"], rows["base"]["tags"]) == ([], [])
+
+
+def test_own_tests_give_a_row_to_the_cells_that_the_filters_leave_them(matrix):
+    edit("  child:", "  bare: {extends: base, accuracy: null, perf: null, tags: [tools]}\n  child:")
+    write(
+        "tests/test_it.py",
+        "import pytest\n@pytest.mark.tools\ndef test_tool(server): pass\ndef test_b(cell): pass",
+    )
+    rows = matrix(OWN, "-m", "mine", "-k", "test_tool or (child and c2)", "tests")
+    assert list(rows) == ["bare", "child"]
+    assert "--own-tests" not in rows["child"]["args"]
+    assert "--cell-test=tests/test_it.py::test_tool[mine-bare]" in shlex.split(rows["bare"]["args"])
+    assert matrix(*shlex.split(rows["bare"]["args"])) == {"bare": rows["bare"]}
+
+
+@pytest.mark.parametrize(
+    ("path", "says"), [("test_it.py", "No module named 'absent'"), ("gone", "no such file")]
+)
+def test_own_tests_that_cannot_be_collected_are_bad_input(capsys, path, says):
+    write("test_it.py", "import absent")
+    assert main(["plan", OWN, "-m", "mine", f"--own-tests={path}", "--format=github"]) == 4
+    out, err = capsys.readouterr()
+    assert (out, says in err) == ("", True)
+
+
 def test_more_cells_than_a_matrix_holds_are_refused(capsys):
     write("cells/mine.yaml", CATALOG + "".join(f"  c{n}: {{extends: base}}\n" for n in range(254)))
     assert main(["plan", OWN, "-m", "mine", "--format=github"]) == 4

@@ -186,6 +186,19 @@ def test_the_action_is_red_for_a_missing_gate_and_for_an_unread_catalog(site, co
     assert [case["verdict"] for case in cases] == ["config", "config"]
 
 
+@pytest.mark.engines
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_a_row_of_the_matrix_runs_own_tests(site, command):
+    site.write(bare=site.process(perf={}))
+    (tests := site.root / "test_mine.py").write_text("def test_it(server): assert not server.chat('Hi')")
+    plan = site.action(command="plan", args=shlex.join([*site.selection(), f"--own-tests={tests}"]))
+    (row,) = json.loads(plan.outputs["matrix"])["include"]
+    job = site.action(command=command, args=row["args"])
+    assert (job.green, "1 of 1 cell red" in job.summary) == (False, True)
+    cases = read_junit(site.runner.artifacts / "servegate-results" / "junit.xml")
+    assert [case["verdict"] for case in cases] == ["regressed"]
+
+
 def test_the_nightly_sweep_says_which_variable_it_lacks(site):
     (job,) = site.runner.workflow(NIGHTLY, {})["sweep"]
     assert not job.green

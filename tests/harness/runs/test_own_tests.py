@@ -93,6 +93,8 @@ def test_other_tests_do_not_make_a_named_cell_green(pytester, own, project):
     run = own(*project.selection("a"))
     assert (run.status, "none was measured" in run.output) == (1, True)
     assert own("-m", "smoke").status == 0
+    unnamed = project.servegate("run", f"--own-tests={pytester.path}")
+    assert (unnamed.status, "no cell is named" in unnamed.output) == (4, True)
 
 
 @pytest.mark.parametrize("flags", [[], ["-n", "1"]])

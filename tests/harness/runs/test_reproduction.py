@@ -1,8 +1,11 @@
 """Retries, repeats, `repro`, and servers that are kept."""
 
 import json
+import os
+import re
 import shlex
 import shutil
+import signal
 import subprocess
 
 import psutil
@@ -122,6 +125,50 @@ def test_the_command_that_a_users_failed_test_prints_runs(project):
     (project.root / "test_mine.py").write_text("def test_it(server): assert False")
     (case,) = project.run("test_mine.py").cases
     assert project.servegate(*shlex.split(case["repro"])[1:]).verdicts("a") == ["regressed"]
+
+
+OWN_TESTS = """
+import pytest
+
+@pytest.mark.parametrize("said", ["5", "6"])
+def test_sum(server, said): assert server.chat("What is 2 + 3?") == said
+
+def test_point(perf_point):
+    perf_point.require("limits")
+    assert perf_point.perf.requests > 1000
+"""
+
+
+def test_own_tests_are_reproduced_with_the_shipped_ones_or_alone(project):
+    project.write(a=project.process())
+    (tests := project.root / "test_mine.py").write_text(OWN_TESTS)
+    first = project.run("--own-tests", tests, "-n", "1")
+    assert first.verdicts("a") == ["passed", "regressed", "passed", "regressed"]
+    assert 'classname="tests.perf.test_perf"' in (project.results / "junit.xml").read_text()
+    folder = shutil.copytree(project.results / project.id("a"), project.root / "kept")
+    again = project.servegate("repro", folder)
+    assert [(each.name, each.status) for each in again.cases] == [(e.name, e.status) for e in first.cases]
+    one = project.servegate(*shlex.split(first.cases[1]["repro"])[1:])
+    assert [(case.name, case.status) for case in one.cases] == [(first.cases[1].name, "failure")]
+    tests.unlink()
+    elsewhere = project.servegate("repro", folder)
+    assert (elsewhere.status, "test_mine.py: no such file" in elsewhere.output) == (4, True)
+
+
+def test_the_script_tells_how_to_run_an_own_test_on_its_server(project):
+    project.write(a=project.process())
+    (project.root / "test_mine.py").write_text(OWN_TESTS)
+    assert project.run("--own-tests=test_mine.py", "-k", "test_point").verdicts("a") == ["regressed"]
+    folder = shutil.copytree(project.results / project.id("a"), project.root / "FOLDER")
+    (words,) = re.findall(r"#   servegate (.*)", (folder / "repro.sh").read_text())
+    server = project.start(program=[folder / "repro.sh"])
+    try:
+        until(lambda: _answers(words.rpartition("=")[2]))
+        assert project.servegate(*words.split()).verdicts("a") == ["passed", "regressed"]
+        assert len(project.starts()) == 2
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.communicate()
 
 
 def test_a_kept_servers_lease_lasts_until_its_vram_is_free(tmp_path):

@@ -287,3 +287,24 @@ def test_naming_no_cell_queues_nothing(cluster):
     project = cluster()
     assert project.servegate("submit").status == 5
     assert project.jobs() == []
+
+
+def test_jobs_run_own_tests_under_the_users_settings(cluster):
+    project = cluster(lost=["TIMEOUT"], **SELDOM)
+    project.write(both=project.process(), lost=project.process(perf={}))
+    files = {
+        "pytest.ini": "[pytest]\npythonpath = lib\npython_functions = check_*\naddopts = -m 'not perf'",
+        "lib/sums.py": "ASK = 'What is 2 + 3?'",
+        "conftest.py": "import pytest, sums\n@pytest.fixture\ndef said(server): return server.chat(sums.ASK)",
+        "tests/perf/test_perf.py": "def check_it(said): assert said == '6'\ndef check_unit(): assert False",
+    }
+    for name, text in files.items():
+        (project.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (project.root / name).write_text(text)
+    run = project.submit("--own-tests=tests", "--cell-repeat=2")
+    assert (run.status, run.verdicts("both")) == (1, ["regressed", "passed"] * 2)
+    assert "assert '5' == '6'" in run.of("both")[0].text
+    assert "failed 2 of 2 runs" in run.output
+    (lost,) = run.of("lost")
+    assert (lost.name, lost["verdict"]) == (f"check_it[{project.id('lost')}]", "cancelled")
+    assert "check_unit" not in "".join(log.read_text() for log in project.results.glob("slurm/*.log"))
