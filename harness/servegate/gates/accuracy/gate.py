@@ -19,6 +19,7 @@ from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.measurement import Accuracy, read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import overruns
+from servegate.gates.accuracy.task_check import check_task
 from servegate.gates.accuracy.task_files import keep_task, restore_task
 from servegate.gates.accuracy.threshold import should_stop_early
 from servegate.gates.base import Case, Gate, Service, Summary
@@ -51,6 +52,10 @@ def _forced(context: RuleContext) -> Problems:
         yield ("speculation", "forced"), fix
     elif forced := context.backend.forced(replace(context.command, env=context.env)):
         yield forced.field, fix
+
+
+def _located(cell: Cell, task: AccuracyTask) -> AccuracyTask:
+    return task.model_copy(update={"task": str(file)}) if (file := cell.locate(task.task)).is_file() else task
 
 
 class AccuracyGate(Gate[Accuracy]):
@@ -160,9 +165,7 @@ class AccuracyGate(Gate[Accuracy]):
 
     def _started(self) -> Evaluation:
         if self._evaluation is None:
-            spec = self.settings
-            if (file := self.cell.locate(spec.task)).is_file():
-                spec = spec.model_copy(update={"task": str(file)})
+            spec = _located(self.cell, self.settings)
             self._evaluation = Evaluation(spec, self._data, folder=self.context.folder, name=self.case.name)
         return self._evaluation
 
@@ -177,9 +180,10 @@ class AccuracyGate(Gate[Accuracy]):
 
     @classmethod
     def check_inputs(cls, cell: Cell, case: Case, options: Options | None) -> str | None:
-        if options is None:
-            return None
         task = cell.accuracy[case.name]
+        if options is None:
+            check_task(_located(cell, task), case.name)
+            return None
         try:
             folder = prepare_data(task, options, lambda _: None)
         except DataUnavailable as error:

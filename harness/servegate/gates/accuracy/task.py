@@ -1,16 +1,19 @@
-"""Loads the lm-eval task that a cell names, refuses what cannot be gated, and grades. Worker only."""
+"""Loads the lm-eval task that a cell names, refuses what cannot be gated, and grades. Slow to import."""
 
 import dataclasses
 import difflib
 import errno
 import functools
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import datasets
+import lm_eval.api.metrics
 import lm_eval.tasks
 import lm_eval.utils
+from lm_eval.api.registry import metric_agg_registry
 from lm_eval.tasks._yaml_loader import load_yaml
 
 from servegate import bundled
@@ -37,6 +40,9 @@ _KNOWN_FILES = {
 }
 
 _PREFERRED_FILTER = "flexible-extract"
+_MEANS = ("mean", "nanmean")
+_FILE_FORMATS = ("json", "csv", "parquet", "text", "arrow")
+_index = functools.cache(lm_eval.tasks.TaskManager)
 _refusal = functools.partial(fault_error, Verdict.CONFIG)
 
 
@@ -62,6 +68,31 @@ def load_task(spec: AccuracyTask, data: Path | None) -> Any:
     task.set_config("num_fewshot", _shots(spec, task))
     task.set_fewshot_seed(spec.seed)
     return task
+
+
+def check_definition(spec: AccuracyTask) -> bool:
+    """Refuses what its file shows, and runs none of its code. True where its data needs no network."""
+    try:
+        _check_gateable(spec.task, config := load_yaml(_find(spec.task), resolve_func=False))
+        # A class of its own may have other filters and metrics than its file.
+        if "class" not in config:
+            _gated_filter(spec, [each["name"] for each in config.get("filter_list") or [{"name": "none"}]])
+            _check_shots(spec, config.get("num_fewshot"))
+            if (metrics := config.get("metric_list")) and not any(map(_may_be_gated, metrics)):
+                raise _no_metric(spec, (Path(each["metric"]).name for each in metrics))
+    except FaultError:
+        raise
+    except Exception as error:  # noqa: BLE001 - a file may hold anything
+        raise _unloadable(spec.task, error) from None
+    on_disk = config.get("dataset_path") in _FILE_FORMATS and "://" not in str(config.get("dataset_kwargs"))
+    return spec.task == ARITHMETIC or (on_disk and not config.keys() & {"class", "custom_dataset"})
+
+
+def _may_be_gated(metric: dict[str, Any]) -> bool:
+    default = getattr(metric_agg_registry.get(metric["metric"], None), "__name__", "mean")
+    # A `!function` has a path here, and its own name only once it is imported.
+    aggregation = metric.get("aggregation", default)
+    return (aggregation in _MEANS or "/" in aggregation) and bool(metric.get("higher_is_better", True))
 
 
 def _build(name: str, data: Path | None) -> Any:
@@ -93,7 +124,7 @@ def _find(name: str) -> Path:
         if not path.is_file():
             raise _refusal(f"task: there is no file {path}")
         return path
-    manager = lm_eval.tasks.TaskManager()
+    manager = _index()
     if name in manager.all_subtasks:
         return Path(manager.task_index[name].yaml_path)
     names = [*manager.all_subtasks, GSM8K_INFERENCEX, ARITHMETIC]
@@ -131,12 +162,31 @@ def _unloadable(name: str, error: Exception) -> FaultError:
 
 def _shots(spec: AccuracyTask, task: Any) -> int:
     own: int | None = task.get_config("num_fewshot")
-    if own == 0 and spec.shots:
-        raise _refusal(f"shots: {spec.task} is defined with no examples; remove `shots`")
+    _check_shots(spec, own)
     shots = (own or 0) if spec.shots is None else spec.shots
     if shots and shots > (available := len(examples(task))):
         raise _refusal(f"shots: {shots} asked for, but {spec.task} has {available} examples")
     return shots
+
+
+def _check_shots(spec: AccuracyTask, own: int | None) -> None:
+    if own == 0 and spec.shots:
+        raise _refusal(f"shots: {spec.task} is defined with no examples; remove `shots`")
+
+
+def _gated_filter(spec: AccuracyTask, names: list[str]) -> str:
+    if spec.filter is None:
+        return _PREFERRED_FILTER if _PREFERRED_FILTER in names else names[0]
+    if spec.filter not in names:
+        (nearest,) = difflib.get_close_matches(spec.filter, names, n=1, cutoff=0)
+        cause = f"filter: {spec.task} has no filter {spec.filter}, only {', '.join(names)}"
+        raise _refusal(cause, advice=f"Did you mean {nearest}?")
+    return spec.filter
+
+
+def _no_metric(spec: AccuracyTask, metrics: Iterable[str]) -> FaultError:
+    cause = f"task: {spec.task} is not scored by its share of right answers, so it cannot be gated"
+    return _refusal(cause, evidence=f"its metrics: {', '.join(metrics)}")
 
 
 def examples(task: Any) -> list[dict[str, object]]:
@@ -150,7 +200,7 @@ class Grader:
         self._task = task
         self._spec = spec
         self._filters = {ensemble.name: ensemble for ensemble in task._filters}
-        self.filter = self._gated_filter()
+        self.filter = _gated_filter(spec, list(self._filters))
         self.metric = self._gated_metric()
         self.reasoning_fallback = bool((task.config.metadata or {}).get("reasoning_fallback"))
 
@@ -189,21 +239,9 @@ class Grader:
             raise _refusal(cause, evidence=f"{self.metric} gave {value!r}")
         return bool(value)
 
-    def _gated_filter(self) -> str:
-        names: list[str] = list(self._filters)
-        wanted = self._spec.filter
-        if wanted is None:
-            return _PREFERRED_FILTER if _PREFERRED_FILTER in names else names[0]
-        if wanted not in names:
-            (nearest,) = difflib.get_close_matches(wanted, names, n=1, cutoff=0)
-            cause = f"filter: {self._spec.task} has no filter {wanted}, only {', '.join(names)}"
-            raise _refusal(cause, advice=f"Did you mean {nearest}?")
-        return wanted
-
     def _gated_metric(self) -> str:
         aggregations, higher = self._task.aggregation(), self._task.higher_is_better()
         for metric, aggregation in aggregations.items():
-            if getattr(aggregation, "__name__", None) in ("mean", "nanmean") and higher.get(metric):
+            if getattr(aggregation, "__name__", None) in _MEANS and higher.get(metric):
                 return str(metric)
-        cause = f"task: {self._spec.task} is not scored by its share of right answers, so it cannot be gated"
-        raise _refusal(cause, evidence=f"its metrics: {', '.join(aggregations)}")
+        raise _no_metric(self._spec, aggregations)
