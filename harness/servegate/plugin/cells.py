@@ -13,10 +13,11 @@ from servegate.catalog.cell import Cell
 from servegate.catalog.load import Catalog, Entry
 from servegate.config.options import Options
 from servegate.gates.base import ANY_GATE
-from servegate.plugin import blame, collection, workers
+from servegate.plugin import blame, collection, own_tests, workers
 from servegate.plugin.collection import Planned, case_of, nodeids, own_case, param_of, written_checks
 from servegate.plugin.live_server import Server
 from servegate.progress import Display
+from servegate.record.judgement import Judgement
 from servegate.record.result import OWN, Outcome
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 from servegate.reports.failure import explain
@@ -127,7 +128,8 @@ class CellsPlugin:
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_collection_modifyitems(self) -> Generator[None, None, None]:
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None, None, None]:
+        own_tests.narrow(self._config, items)
         yield
         self._filtered = True
 
@@ -270,15 +272,26 @@ def _outcome(
         return given
     own = (own_case(item) if measured else case).outcome(Verdict.PASSED if report.passed else Verdict.SKIPPED)
     own.seconds = round(report.duration, 3)
+    if report.skipped:
+        # Not a fault, which would speak of the cell and be red under --cell-strict.
+        own.judgement = Judgement(verdict=Verdict.SKIPPED, reason=_why_skipped(report))
     # A test that ended early may not have come to all of its lines.
     checks = {*item.stash.get(_REQUIRED, ()), *(() if report.passed else written_checks(item))}
     outcome = run.measure(case, checks or None) if measured else own
     if (outcome is own or outcome.verdict is Verdict.PASSED) and (fault := _fault(item, report, run, error)):
         outcome = outcome.model_copy(update={"verdict": fault.verdict, "fault": fault})
+        outcome.judgement = outcome.judgement if measured else None
     if measured:
         return run.conclude(case, outcome, own, decides=bool(checks))
     run.open()
     return run.record(outcome)
+
+
+def _why_skipped(report: pytest.TestReport) -> str:
+    if hasattr(report, "wasxfail"):
+        return ": ".join(filter(None, ("expected to fail", report.wasxfail)))
+    said = report.longrepr[2] if isinstance(report.longrepr, tuple) else ""
+    return said.removeprefix("Skipped").removeprefix(": ") or "the test gave no reason"
 
 
 def _fault(
