@@ -210,10 +210,10 @@ class Cell(Spec, extra="allow"):
 
     def locate(self, path: str) -> Path:
         """Resolve a path: beside the catalog file if it is there, else from the working folder."""
-        given = Path(os.path.expanduser(path))  # noqa: PTH111 - Path.expanduser raises for an unknown user
-        if self.file and os.path.exists(beside := self.file.parent / given):  # noqa: PTH110 - or a closed folder
-            return beside.resolve()
-        return given.resolve()
+        # Path's own methods raise for an unknown user, a closed folder and a loop of links.
+        given = os.path.expanduser(path)  # noqa: PTH111
+        beside = self.file and os.path.exists(self.file.parent / given)  # noqa: PTH110
+        return Path(os.path.realpath(self.file.parent / given if self.file and beside else given))
 
     def command_file(self, word: str) -> Path | None:
         """The file that a word of `command` names, if any. Links stay, as a venv needs them."""

@@ -1,6 +1,7 @@
 """`source:target`, as a cell and the site file write a mount."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Self
 
 from servegate.catalog.spec import FieldPath, Problems
 
+LEASED_ONLY = "each server is given the GPUs that it has leased, and no others"
 _MODES = ("ro", "rw")
 _FORM = "write source:target, with :rw at its end if the server may write there"
 
@@ -24,7 +26,7 @@ class Mount:
     def parse(cls, text: str, locate: Callable[[str], Path]) -> Self:
         """With no target, it is seen at its own path. `locate` gives a source's full path."""
         source, target, mode = _parts(text)
-        own = source if source.startswith("/") else locate(source)
+        own = source if source.startswith("/") and "$" not in source else locate(source)
         return cls(locate(source), Path(os.path.normpath(target or own)), mode == "rw")
 
     def __str__(self) -> str:
@@ -42,6 +44,10 @@ def _parts(text: str) -> tuple[str, str, str]:
     return source, ":".join(rest), mode
 
 
+def shows_gpus(path: str | Path) -> bool:
+    return bool(re.fullmatch("/+dev(/kfd|/dri(/.*)?)?", os.path.normpath(path)))
+
+
 def mount_problems(mounts: Sequence[str], field: FieldPath) -> Problems:
     taken = set()
     for number, text in enumerate(mounts):
@@ -51,6 +57,8 @@ def mount_problems(mounts: Sequence[str], field: FieldPath) -> Problems:
             yield path, _FORM
         elif (target and not target.startswith("/")) or not place.strip("/"):
             yield path, f"the target must be a full path in the container, other than /; {_FORM}"
+        elif shows_gpus(source):
+            yield path, f"remove it; {LEASED_ONLY}"
         elif place in taken:
             yield path, f"an earlier mount has the target {place}; remove one of the two"
         taken.add(place)

@@ -12,7 +12,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from servegate.catalog.builder import build
 from servegate.catalog.cell import runtime_names
 from servegate.catalog.checks import VARIABLE, VISIBILITY
-from servegate.catalog.mounts import Mount, mount_problems
+from servegate.catalog.mounts import LEASED_ONLY, Mount, mount_problems, shows_gpus
 from servegate.catalog.parser import MAX_NESTING, read_text
 from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.spec import FieldPath, Place, Problem, Problems, Spec
@@ -186,11 +186,8 @@ def _container_problems(given: ContainerSettings) -> Problems:
     for node in given.devices:
         if not node.is_absolute() or ":" in str(node):
             yield ("devices",), f"{node} is not a device's path; write one such as /dev/infiniband"
-        elif node == Path("/dev") or node.is_relative_to("/dev/dri") or node == Path("/dev/kfd"):
-            yield (
-                ("devices",),
-                f"remove {node}; each server is given the GPUs that it has leased, and no others",
-            )
+        elif shows_gpus(node):
+            yield ("devices",), f"remove {node}; {LEASED_ONLY}"
     for name in given.capabilities:
         if not re.fullmatch("[A-Za-z_]+", name):
             yield ("capabilities",), f'{quoted(name)} is not a capability; write a list, as in ["IPC_LOCK"]'
@@ -204,7 +201,7 @@ def _container_problems(given: ContainerSettings) -> Problems:
         if not VARIABLE.fullmatch(name):
             yield ("env", name), "is not a variable's name"
         elif name in VISIBILITY:
-            yield ("env", name), "remove it; each server is given the GPUs that it has leased"
+            yield ("env", name), f"remove it; {LEASED_ONLY}"
         elif looks_secret(name, text):
             yield ("env", name), "looks like a secret; export it, and list its name under `secrets`"
 

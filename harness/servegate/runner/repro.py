@@ -84,8 +84,11 @@ def pinned(result: Result, folder: Path) -> Cell:
     if used.mounts:
         mounts = [Mount(folder / (m.kept or m.source), Path(m.target), m.writable) for m in used.mounts]
         changes["mounts"] = tuple(mount.written for mount in mounts)
-        targets = [mount.target for mount in used.mounts]
-        found = {word: ran for word, ran in zip(cell.command, used.argv, strict=False) if ran in targets}
+
+        def mounted(word: str) -> bool:
+            return any(Path(word).is_relative_to(mount.target) for mount in mounts)
+
+        found = {word: ran for word, ran in zip(cell.command, used.argv, strict=False) if mounted(ran)}
         changes["command"] = tuple(word if "{" in word else found.get(word, word) for word in cell.command)
     if cell.overlay and used.overlay:
         inputs = {

@@ -18,6 +18,7 @@ class AutoRuntime(Runtime):
     isolated = True
 
     def prepare(self, context: Context) -> Runtime:
+        self.check_node()
         try:
             runtime, text = self._container.prepare(context), "Running in a container."
         except FaultError as error:
@@ -55,6 +56,9 @@ class AutoRuntime(Runtime):
 
     def check_files(self) -> None:
         self.planned().check_files()
+
+    def check_node(self) -> None:
+        self.planned().check_node()
 
     def warnings(self) -> list[str]:
         return self.planned().warnings()

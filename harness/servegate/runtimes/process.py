@@ -90,10 +90,12 @@ class ProcessRuntime(Runtime):
             overlay.dockerfile_of(self.cell, self.cell.overlay)
         for number, text in enumerate(self.cell.mounts):
             # A pass without it would be taken for a pass with the file in its place.
-            if (mount := Mount.parse(text, self.cell.locate)).source != mount.target.resolve():
+            if (mount := Mount.parse(text, self.cell.locate)).source != self.cell.locate(str(mount.target)):
                 cause = f"mounts.{number}: a process cannot be shown {mount.source} at {mount.target}"
                 advice = "Run it in a container, or name the file by its own path and remove the mount."
                 raise fault_error(Verdict.CONFIG, cause, advice=advice)
+        for error in HostFiles(self.cell, Site()).missing(anywhere=True):
+            raise error
 
     def check_node(self) -> None:
         if self.cell.mounts:

@@ -147,8 +147,9 @@ def test_a_container_sees_its_mounts_the_sites_settings_and_only_its_gpus(on, ru
         "$(ls /dev/dri) $A $B $(ulimit -n) $(ulimit -c) $PYTHONPATH $(touch /mnt/shared/x || echo read-only)"
     )
     cell = script(project, f"echo {facts} > /out/facts", mounts=["out:/out:rw"], env={"B": "cell"}, gpus=2)
-    project.write(a=cell)
-    assert project.run().status == 0
+    project.write(a=cell, misfit=script(project, "true", mounts=["cells.yaml:/opt/standin"]))
+    run = project.run()
+    assert (run.verdicts("a"), run.verdicts("misfit")) == (["passed"], ["config"])
     *nodes, rest = (project.root / "out/facts").read_text().split(" ", 2)
     assert [node[:7] for node in nodes] == ["renderD"] * 2
     assert rest == "site cell 4000 0 /opt/standin/modules read-only\n"

@@ -16,10 +16,13 @@ IMAGE = f"acme/engine@sha256:{'a' * 64}"
 def cli(project, monkeypatch, capsys):
     """Runs a command on one cell, whose catalog has files beside it. Gives its status and output."""
     monkeypatch.setenv("SERVEGATE_SITE", project.env["SERVEGATE_SITE"])
+    monkeypatch.setenv("PROJECT", str(project.root))
     monkeypatch.chdir(project.root / "weights")
     for name in ("my.jinja", "pd.sh", "lora/adapter.json", "auto/x", "server.log"):
         (project.root / name).parent.mkdir(exist_ok=True)
         (project.root / name).touch()
+    (project.root / "lora/link.json").symlink_to("../my.jinja")
+    (project.root / "loop").symlink_to("loop")
 
     def run(*command, site="", **fields):
         (project.root / "servegate.toml").write_text(f'weights = ["weights"]\n{site}')
@@ -44,6 +47,17 @@ def cli(project, monkeypatch, capsys):
         ({"args": {"--hf-overrides": {"a": {"b": "ROOT/my.jinja"}}}}, "args.--hf-overrides: ROOT/my.jinja"),
         ({"env": {"TUNED": "/opt/a.csv:ROOT/my.jinja"}}, "env.TUNED: ROOT/my.jinja"),
         ({"mounts": ["gone.jinja:/t.jinja"]}, "mounts.0: there is no ROOT/weights/gone.jinja"),
+        ({"mounts": ["../loop:/x"]}, "mounts.0: there is no ROOT/loop"),
+        ({"mounts": ["gone"], "runtime": "process"}, "mounts.0: there is no"),
+        ({"mounts": ["/dev/../dev/dri:rw"]}, "mounts.0: remove it"),
+        (
+            {"mounts": ["lora:/t", "my.jinja:/t/my.jinja"]},
+            "/t/my.jinja lies in the read-only mount of ROOT/lora",
+        ),
+        ({"mounts": ["lora:/t"], "args": "--chat-template /t/nope.jinja"}, "which has no such file"),
+        ({"mounts": ["lora:/t"], "args": "--chat-template /t/link.json"}, "where it links to /my.jinja"),
+        ({"backend": "custom", "command": ["serve", "--lora", "a=ROOT/my.jinja"]}, "command: ROOT/my.jinja"),
+        ({"env": {"TUNED": "/opt/a.csv,ROOT/my.jinja"}}, "env.TUNED: ROOT/my.jinja"),
         ({"mounts": ["my.jinja:t.jinja"]}, "mounts.0: the target must be a full path"),
         ({"mounts": ["my.jinja:/"]}, "other than /"),
         ({"mounts": ["my.jinja:/t:z"]}, "mounts.0: write source:target"),
@@ -61,7 +75,7 @@ def test_check_refuses(cli, fields, said):
     [
         {"args": "--chat-template /t.jinja", "mounts": "./my.jinja:/t.jinja:ro"},
         {"args": "--chat-template ROOT/lora/adapter.json", "mounts": ["lora"]},
-        {"args": "--chat-template ROOT/my.jinja", "site": '[container]\nmounts = ["."]'},
+        {"args": "--chat-template ROOT/my.jinja", "site": '[container]\nmounts = ["$PROJECT"]'},
         {"args": "--chat-template ./my.jinja", "runtime": "process"},
         {"args": "--chat-template my.jinja", "waive": {"host_files": "the image has the same checkout"}},
         {"args": "--chat-template examples/tools.jinja --dtype auto --log-file ROOT/server.log"},
@@ -70,6 +84,33 @@ def test_check_refuses(cli, fields, said):
 )
 def test_check_passes_without_a_warning(cli, fields):
     assert cli("check", **fields) == (0, "1 of 1 cells are valid\n")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"env": {"PYTORCH_TUNABLEOP_FILENAME": "ROOT/my.jinja"}},
+        {"backend": "custom", "command": ["sh", "-c", "cd /app && cat my.jinja; serve {port}"]},
+    ],
+)
+def test_check_only_warns_of_a_file_that_the_server_may_not_need(cli, fields):
+    status, output = cli("check", **fields)
+    assert (status, "my.jinja is a file of this machine" in output) == (0, True)
+
+
+def test_a_commands_own_file_is_mounted_unless_that_is_waived(cli, project):
+    (project.root / "serve").touch()
+    cell = {"backend": "custom", "command": ["./serve", "{port}"]}
+    assert "-v ROOT/serve:ROOT/serve:ro" in cli("plan", "--format=commands", **cell)[1]
+    waived = cli("plan", "--format=commands", waive={"host_files": "the image's own"}, **cell)[1]
+    assert ("--entrypoint ./serve" in waived, "ROOT/serve" in waived) == (True, False)
+
+
+def test_auto_does_not_hide_a_missing_mount_of_the_sites(project):
+    with (project.root / "servegate.toml").open("a") as site:
+        site.write('[container]\nmounts = ["/mnt/no such share"]')
+    project.write(a=project.process(image=IMAGE, runtime="auto"))
+    assert project.run().verdicts("a") == ["config"]
 
 
 def test_check_warns_of_a_folder_and_of_a_source_that_another_node_may_have(cli):
@@ -144,7 +185,9 @@ def test_a_custom_container_gets_its_script_and_weights_and_repro_carries_the_sm
     files = {"my.jinja": "template, ", "large": "x" * 2**21, "hub.token": "x", "notes": secret}
     for name, text in files.items():
         (root / name).write_text(text)
-    mounts = ["my.jinja:/t.jinja", "large", "hub.token", "notes"]
+    (root / "linked").mkdir()
+    (root / "linked/hf").symlink_to(root / "hub.token")
+    mounts = ["my.jinja:/t.jinja", "large", "hub.token", "notes", "linked"]
     by_path = ["sh", "-c", "cat {weights}/model.safetensors" + THEN_SERVE]
     custom = {"backend": "custom", "rehearse": False}
     project.write(

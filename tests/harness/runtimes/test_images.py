@@ -92,7 +92,8 @@ def test_two_runs_import_an_image_once_and_its_file_can_be_named(on, tmp_path):
     assert one.run("--cell-image=own.sqsh").status == 0
     assert one.result("a")["used"]["image_digest"] == str(own)
     own.write_text("cut short")
-    assert "own.sqsh is damaged" in one.run("--cell-image=own.sqsh").cases[0].text
+    (case,) = one.run("--cell-image=own.sqsh").cases
+    assert (case["verdict"], "own.sqsh cannot be read" in case["cause"]) == ("config", True)
 
 
 def test_enroot_says_what_it_cannot_do(on):

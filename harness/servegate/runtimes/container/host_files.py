@@ -1,12 +1,9 @@
-"""Which of the host's files a cell's container gets, which it names in vain, and which its results keep."""
+"""Which of the host's files a cell's container gets, and which it names in vain."""
 
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from servegate.assets import snapshots, weights
@@ -16,39 +13,24 @@ from servegate.backends.rules import HOST_FILES
 from servegate.catalog.cell import Cell
 from servegate.catalog.mounts import Mount
 from servegate.config.site import NAME, Site
-from servegate.context import Context
-from servegate.record.result import MountRecord
-from servegate.record.store import MOUNTS
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
 
 _IMAGES_OWN = re.compile(r"/(?:bin|dev|etc|lib\w*|opt|proc|run|sbin|sys|usr)(?:/|$)|/(?:var/)?(?:tmp/?)?$")
 """An image has files of its own here, so a like path on the host says nothing."""
 _OUTPUTS = (".log", ".out", ".pid")
-_KEPT_BYTES, _KEPT_FILES = 1 << 20, 200
-_PRIVATE = re.compile(
-    r"(?i)(?:^|[._-])(?:token|secrets?|credentials?|passw\w*|netrc|key|pem|env|git)(?:$|[._-])|^id_"
-)
+_MAYBE_OUTPUT = re.compile(r"(?i)[._-](?:out|output|dump|save|trace|filename)(?:$|[_-])")
 
 
 @dataclass(frozen=True)
-class Named:
-    """Something on the host that a cell names by its path."""
+class Unseen:
+    """A path that a cell names, and that its container seems to lack."""
 
-    field: str
     word: str
-    path: Path
-
-    def __str__(self) -> str:
-        kind = "folder" if self.path.is_dir() else "file"
-        return f"{self.field}: {self.word} is a {kind} of this machine, which the container will not see"
-
-    @property
-    def advice(self) -> str:
-        if self.word.startswith("/"):
-            return f"Add it to the cell, as in mounts: [{self.word}]."
-        inside = f"/mnt/{self.path.name}"
-        return f"Add it to the cell, as in mounts: [{self.word}:{inside}], and name it {inside}."
+    cause: str
+    advice: str
+    sure: bool
+    """The server will want to read it. It may make a folder, or a file for its output, by itself."""
 
 
 class HostFiles:
@@ -58,17 +40,21 @@ class HostFiles:
         self._cell, self._site = cell, site
         self._listed = [Mount.parse(text, cell.locate) for text in cell.mounts]
         self._shared = [Mount.parse(text, Path) for text in site.container.mounts]
-        self.command = tuple(self._command_word(*each) for each in enumerate(cell.command))
-        """A custom cell's, with each file of the host by the full path at which it is mounted."""
+        self.scripts = {word: file for word in cell.command if (file := self._command_file(word))}
+        """The words of a custom command that name a file of the host, each with the path that it is given."""
+        given = [mount.target for mount in (*self._shared, *self._listed)]
+        scripts = [Mount(path, path) for path in self.scripts.values() if not _within(path, given)]
+        self.own = [*self._listed, *scripts]
+        """The cell's mounts, without the site's."""
 
     def mounts(self, image_env: Mapping[str, str]) -> list[Mount]:
         """Of two with one target, the later counts."""
-        return [*self._custom_weights(image_env), *self._shared, *self._own()]
+        return [*self._custom_weights(image_env), *self._shared, *self.own]
 
     def missing(self, *, anywhere: bool = False) -> Iterator[FaultError]:
         """`anywhere`: only the project's files, which another node would lack too."""
         for number, (text, mount) in enumerate(zip(self._cell.mounts, self._listed, strict=True)):
-            if not (os.path.exists(mount.source) or (anywhere and text.startswith(("/", "~")))):  # noqa: PTH110
+            if not (os.path.exists(mount.source) or (anywhere and text.startswith(("/", "~")))):
                 advice = (
                     "Correct the path. A relative one starts beside the catalog, or in the working folder."
                 )
@@ -76,52 +62,57 @@ class HostFiles:
                     Verdict.CONFIG, f"mounts.{number}: there is no {mount.source}", advice=advice
                 )
         for number, mount in enumerate(() if anywhere else self._shared):
-            if not os.path.exists(mount.source):  # noqa: PTH110 - Path.exists raises in a closed folder
+            if not os.path.exists(mount.source):
                 cause = f"{self._site.file or NAME}: container.mounts.{number}: there is no {mount.source}"
                 yield fault_error(Verdict.CONFIG, cause, advice="Correct the path, or remove the mount.")
+        for mount in (*self._shared, *self.own):
+            if (outer := self._mount_of(mount.target.parent)) and os.path.isdir(outer.source):
+                place = outer.source / mount.target.relative_to(outer.target)
+                if not (outer.writable or os.path.lexists(place)):
+                    cause = f"mounts: {mount.target} lies in the read-only mount of {outer.source}"
+                    advice = f"Choose another target, or make {place} for it to cover."
+                    yield fault_error(Verdict.CONFIG, cause, advice=advice)
 
-    def unseen(self) -> list[Named]:
-        cell = self._cell
-        if HOST_FILES in cell.waive:
-            return []
+    def unseen(self) -> list[Unseen]:
+        cell, found = self._cell, []
         checkpoints = {cell.model.repo, *(each.repo for each in backend_for(cell).checkpoints(cell))}
-        seen = [mount.target for mount in (*self._shared, *self._own())]
-        seen += [Path(repo) for repo in checkpoints if repo.startswith("/")]
-        return [
-            Named(field, word, path)
-            for field, word in _words(cell)
-            if word not in checkpoints and (path := _host_path(word, cell)) and not _within(Path(word), seen)
-        ]
+        models = [Path(repo) for repo in checkpoints if repo.startswith("/")]
+        for field, word, sure in () if HOST_FILES in cell.waive else _words(cell):
+            if word in checkpoints or word.endswith(_OUTPUTS) or _within(Path(word), models):
+                continue
+            if mount := self._mount_of(Path(word)):
+                if why := self._lacks(mount, Path(word)):
+                    cause = f"{field}: {word} is in the mount of {mount.source}, {why}"
+                    found.append(Unseen(word, cause, "Correct the path, or mount that too.", sure))
+            elif not (field == "command" and word in self.scripts) and (path := _host_path(word, cell)):
+                kind, inside = "folder" if path.is_dir() else "file", f"/mnt/{path.name}"
+                cause = f"{field}: {word} is a {kind} of this machine, which the container will not see"
+                how = f"[{word}]" if word.startswith("/") else f"[{word}:{inside}], and name it {inside}"
+                advice = f"Add it to the cell, as in mounts: {how}. A mount that ends in :rw can be written."
+                found.append(Unseen(word, cause, advice, sure and kind == "file"))
+        return found
 
-    def keep(self, context: Context) -> list[MountRecord]:
-        """Copies the small ones into the results. The site's are each site's own affair."""
-        records = []
-        for number, mount in enumerate(self._own()):
-            record = MountRecord(source=str(mount.source), target=str(mount.target), writable=mount.writable)
-            copy = Path(MOUNTS, str(number), mount.source.name)
-            with suppress(OSError):
-                for file in [] if mount.writable else _small_files(mount.source, context.secrets):
-                    kept = context.folder / copy / file.relative_to(mount.source)
-                    kept.parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copy(file, kept)
-                record.kept = str(copy) if (context.folder / copy).exists() else None
-            records.append(record)
-        return records
+    def _mount_of(self, path: Path) -> Mount | None:
+        """The innermost that holds this path of the container."""
+        around = [mount for mount in (*self._shared, *self.own) if path.is_relative_to(mount.target)]
+        return max(reversed(around), key=lambda mount: len(mount.target.parts), default=None)
 
-    def _own(self) -> list[Mount]:
-        given = [mount.target for mount in (*self._shared, *self._listed)]
-        named = [Path(word) for number, word in enumerate(self.command) if self._command_file(number, word)]
-        return [*self._listed, *(Mount(path, path) for path in named if not _within(path, given))]
+    def _lacks(self, mount: Mount, path: Path) -> str | None:
+        """Of a plain file's name, since a server may take any other for a prefix or a pattern."""
+        file = mount.source / path.relative_to(mount.target)
+        if mount.writable or not (os.path.isdir(mount.source) and re.fullmatch(r"[\w .-]+\.\w+", path.name)):
+            return None
+        if not os.path.exists(file):
+            return "which has no such file"
+        end = Path(os.path.normpath(path.parent / file.readlink())) if file.is_symlink() else path
+        return None if self._mount_of(end) or _IMAGES_OWN.match(str(end)) else f"where it links to {end}"
 
-    def _command_word(self, number: int, word: str) -> str:
-        file = self._command_file(number, word)
-        return str(file) if file and not word.startswith("/") else word
-
-    def _command_file(self, number: int, word: str) -> Path | None:
-        file = self._cell.command_file(word)
+    def _command_file(self, word: str) -> Path | None:
         # Such a program is the image's, whatever the host has at its path.
-        program = number == 0 and word.startswith("/") and Path(word).suffix not in (".sh", ".py")
-        return file if file and not (program or _IMAGES_OWN.match(word) or word.endswith(_OUTPUTS)) else None
+        program = word == self._cell.command[0] and word.startswith("/") and not word.endswith((".sh", ".py"))
+        if program or _IMAGES_OWN.match(word) or word.endswith(_OUTPUTS) or HOST_FILES in self._cell.waive:
+            return None
+        return (file := self._cell.command_file(word)) and Path(os.path.normpath(file))
 
     def _custom_weights(self, image_env: Mapping[str, str]) -> list[Mount]:
         """What `{model}` names, if it is on this node, at the place where the server will look for it."""
@@ -153,35 +144,21 @@ def _within(path: Path, folders: Sequence[Path]) -> bool:
     return any(map(path.is_relative_to, folders))
 
 
-def _words(cell: Cell) -> Iterator[tuple[str, str]]:
-    """All that could be a path, also within JSON, NAME=path and a list with colons, each with its field."""
+def _words(cell: Cell) -> Iterator[tuple[str, str, bool]]:
+    """All that could be a path, also within JSON, NAME=path or a list, with its field and `Unseen.sure`."""
     given = [(f"args.{flag}", word) for flag, value in cell.args.items() for word in words(value)]
     given += [(f"env.{name}", value) for name, value in cell.env.items()]
-    given += [("command", word) for word in cell.command if word.startswith("-")]
+    given += [("command", word) for word in cell.command[1:]]
     for field, word in given:
-        for _, value in leaves(decoded(word)):
-            yield from (
-                ((field, part) for part in re.split("[:=]", value) if part) if isinstance(value, str) else ()
-            )
+        for text in (value for _, value in leaves(decoded(word)) if isinstance(value, str)):
+            parts = dict.fromkeys(re.split("[:=,]", text), not _MAYBE_OUTPUT.search(field))
+            # A shell's script may change its folder, or write the file.
+            within = dict.fromkeys(re.split(r"""[\s:=,;'"]""", text) if field == "command" else (), False)
+            yield from ((field, part, sure) for part, sure in (within | parts).items() if part)
 
 
 def _host_path(word: str, cell: Cell) -> Path | None:
     """A bare name, such as `auto`, is no path even where a folder happens to have it."""
-    if _IMAGES_OWN.match(word) or word.endswith(_OUTPUTS) or not ("/" in word or Path(word).suffix):
+    if _IMAGES_OWN.match(word) or "\0" in word or not ("/" in word or Path(word).suffix):
         return None
-    with suppress(OSError, ValueError, RuntimeError):
-        if (path := cell.locate(word)).is_file() or path.is_dir():
-            return path
-    return None
-
-
-def _small_files(source: Path, secrets: Sequence[str]) -> list[Path]:
-    """All of its files, or none where it is large or may hold a credential."""
-    paths = [source, *islice(source.rglob("*"), _KEPT_FILES)]
-    files = [path for path in paths if path.is_file()]
-    named = any(_PRIVATE.search(path.name) for path in paths)
-    private = named or str(source).startswith((f"{Path.home()}/.", "/run/", "/etc/"))
-    if private or len(paths) > _KEPT_FILES or sum(file.stat().st_size for file in files) > _KEPT_BYTES:
-        return []
-    needles = [secret.encode(errors="surrogateescape") for secret in secrets]
-    return [] if any(needle in file.read_bytes() for file in files for needle in needles) else files
+    return path if os.path.isfile(path := cell.locate(word)) or os.path.isdir(path) else None

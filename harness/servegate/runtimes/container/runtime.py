@@ -23,6 +23,7 @@ from servegate.runtimes.base import Download, Instance, LaunchConfig, Runtime
 from servegate.runtimes.container import overlay
 from servegate.runtimes.container.host_files import HostFiles
 from servegate.runtimes.container.images import Image, ImageStore
+from servegate.runtimes.container.kept_mounts import keep
 from servegate.runtimes.container.spec import ContainerSpec
 from servegate.secrets import without_secret_names
 
@@ -81,7 +82,11 @@ class ContainerRuntime(Runtime):
             self.reference = record.tag
         self._in(image, context)
         used.image_env = without_secret_names(self.image_env, self.site)
-        used.mounts = self._files.keep(context)
+        for word, file in self._files.scripts.items():
+            context.note(
+                f"The command's {word} is this machine's {file}; waive {HOST_FILES} for the image's."
+            )
+        used.mounts = keep(self._files.own, context.folder, context.secrets)
         self._kept = {Path(each.target): Path(each.kept) for each in used.mounts if each.kept}
         return self
 
@@ -97,7 +102,8 @@ class ContainerRuntime(Runtime):
         return partial(self.images.obtain, image) if image and not self.images.find(image) else None
 
     def launch(self, config: LaunchConfig) -> Launch:
-        cell = self.cell.model_copy(update={"command": self._files.command})
+        command = tuple(str(self._files.scripts.get(word, word)) for word in self.cell.command)
+        cell = self.cell.model_copy(update={"command": command})
         return super().launch(replace(config, cell=cell))
 
     def start(
@@ -115,8 +121,7 @@ class ContainerRuntime(Runtime):
         return [*['here=$(realpath -- "$(dirname -- "$0")")'] * bool(self._kept), *self._setup]
 
     def host_files(self) -> dict[str, tuple[str, str]]:
-        unseen = (named for named in self._files.unseen() if named.path.is_file())
-        return {named.word: (str(named), named.advice) for named in unseen}
+        return {each.word: (each.cause, each.advice) for each in self._files.unseen() if each.sure}
 
     def reclaim(self, config: LaunchConfig, folder: Path) -> None:
         if not (self.image_id and config.tag and _foreign(folder)):
@@ -142,13 +147,13 @@ class ContainerRuntime(Runtime):
             overlay.dockerfile_of(self.cell, self.cell.overlay)
         for error in self._files.missing(anywhere=True):
             raise error
-        if files := [named for named in self._files.unseen() if named.path.is_file()]:
-            advice = f"{files[0].advice} If the image has a file of its own there, waive {HOST_FILES}."
-            raise fault_error(Verdict.CONFIG, "; ".join(map(str, files)), advice=advice)
+        if unseen := [each for each in self._files.unseen() if each.sure]:
+            advice = f"{unseen[0].advice} If the container has it all the same, waive {HOST_FILES}."
+            raise fault_error(Verdict.CONFIG, "; ".join(each.cause for each in unseen), advice=advice)
 
     def warnings(self) -> list[str]:
         absent = [f"{error} on this machine; a run needs it" for error in self._files.missing()]
-        return [*absent, *(f"{each}. {each.advice}" for each in self._files.unseen() if each.path.is_dir())]
+        return [*absent, *(f"{each.cause}. {each.advice}" for each in self._files.unseen() if not each.sure)]
 
     def check_node(self) -> None:
         for error in self._files.missing():

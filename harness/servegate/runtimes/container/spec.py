@@ -1,6 +1,7 @@
 """One description of a container, from which both the real one and its command line are made."""
 
 import os
+import re
 import resource
 import shlex
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,16 @@ from typing import Self
 from servegate.catalog.mounts import Mount
 from servegate.config.site import ContainerSettings, rlimit
 from servegate.node.gpus import Gpu
+from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Bash, Tag, device_paths
 
 ROCM_LIMITS = {"memlock": -1, "stack": 67108864}
 _FEW_FILES, _AMPLE_FILES = 16384, 524288
+_WRONG_ANYWHERE = re.compile(
+    "executable file not found|unable to find group|invalid environment|minimum memory|unknown capability"
+    "|mount.*(?:not a directory|is a directory)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -102,6 +109,17 @@ class ContainerSpec:
             ["--entrypoint", self.argv[0], self.image],
             list(self.argv[1:]),
         ]
+
+
+def start_error(program: str, reason: str, advice: str) -> FaultError:
+    """`advice` is for a fault of the node."""
+    verdict = Verdict.NODE
+    if _WRONG_ANYWHERE.search(reason):
+        verdict, advice = (
+            Verdict.CONFIG,
+            "Check the cell, and [container] in servegate.toml, against the image.",
+        )
+    return fault_error(verdict, f"{program} could not start the container", evidence=reason, advice=advice)
 
 
 def mount_word(mount: Mount, text: str, here: str = "$here") -> str:

@@ -18,12 +18,11 @@ from docker.types import CancellableStream, DeviceRequest, LogConfig, Mount, Uli
 
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import ROOT_SQUASH, Exit
-from servegate.runtimes.container.spec import ContainerSpec
+from servegate.runtimes.container.spec import ContainerSpec, start_error
 from servegate.runtimes.docker.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.log_pump import pump
 
 _DRAIN_SECONDS = 2
-_BAD_COMMAND = ("executable file not found", "unable to find group", "invalid environment", "minimum memory")
 _RAISED_LIMITS = {"memlock": resource.RLIMIT_MEMLOCK, "nofile": resource.RLIMIT_NOFILE}
 # A process that is stuck in the GPU's driver outlives SIGKILL for as long as its memory drains.
 _STILL_DYING = ("did not receive an exit event", "resource busy", "timed out")
@@ -183,14 +182,12 @@ def _refused_limit(reason: str, limits: dict[str, int]) -> str | None:
 
 
 def _start_error(reason: str) -> FaultError:
-    verdict, advice = Verdict.NODE, "Run `servegate doctor` on this node."
-    if any(sign in reason.lower() for sign in _BAD_COMMAND):
-        verdict, advice = Verdict.CONFIG, "Check the cell against its image."
-    elif "bind source path does not exist" in reason:
+    advice = "Run `servegate doctor` on this node."
+    if "bind source path does not exist" in reason:
         advice = "Docker's daemon sees other folders than this process does. Give it the same ones."
     elif "mount" in reason and "permission denied" in reason.lower():
         advice = f"Docker's root may not enter that folder. {ROOT_SQUASH}"
-    return fault_error(verdict, "Docker could not start the container", evidence=reason, advice=advice)
+    return start_error("Docker", reason, advice)
 
 
 def stop_container(

@@ -19,7 +19,7 @@ from servegate.runtimes.container.program import ProgramError, call, output_of
 from servegate.runtimes.docker.images import DockerImages
 from servegate.runtimes.podman.images import PodmanImages
 
-_SUFFIXES = (".sqsh", ".squashfs")
+SUFFIXES = (".sqsh", ".squashfs")
 _LOCAL = {"dockerd": DockerImages(), "podman": PodmanImages()}
 """Where an image that no registry has may be, by enroot's name for that place."""
 
@@ -36,7 +36,7 @@ class EnrootImages(ImageStore):
 
     def file(self, digest: str) -> Path:
         """Where the image with this digest or id is, once it is imported."""
-        if digest.endswith(_SUFFIXES):
+        if digest.endswith(SUFFIXES):
             return Path(re.sub(r"^\d+@", "", digest)).absolute()
         return self.folder / f"{_file_name(digest.rpartition('@')[2])}.sqsh"
 
@@ -46,20 +46,20 @@ class EnrootImages(ImageStore):
             return f"{local[0]}://{local[1]}"
         host, name = split_registry(digest)
         tag = name.partition("@")[2] or name.removeprefix(repository(name)).lstrip(":") or "latest"
-        return f"docker://{'' if host == 'docker.io' else f'{host}#'}{repository(name)}:{tag}"
+        return f"docker://{'registry-1.docker.io' if host == 'docker.io' else host}#{repository(name)}:{tag}"
 
     def find(self, reference: str) -> Image | None:
         if not ((digest := self._last_digest(reference)) and (file := self.file(digest)).is_file()):
             return None
         env = dict(settings(file)[0])
-        if digest.endswith(_SUFFIXES):
+        if digest.endswith(SUFFIXES):
             # The id names the JIT cache, and so has to change with the file.
             return Image(f"{file.stat().st_mtime_ns}@{file}", str(file), env)
         return Image(digest, digest, env)
 
     def obtain(self, reference: str, progress: Callable[[str], None]) -> Image:
         """Only the registry can tell whether a tag has moved."""
-        if reference.endswith(_SUFFIXES):
+        if reference.endswith(SUFFIXES):
             if image := self.find(reference):
                 return image
             raise fault_error(Verdict.CONFIG, f"image: there is no {reference}", advice="Correct the path.")
@@ -131,7 +131,7 @@ class EnrootImages(ImageStore):
     def _last_digest(self, reference: str) -> str | None:
         if "@" in reference:
             return f"{repository(reference)}@{reference.partition('@')[2]}"
-        if reference.startswith("sha256:") or reference.endswith(_SUFFIXES):
+        if reference.startswith("sha256:") or reference.endswith(SUFFIXES):
             return reference
         if local := _local(reference):
             return local[1]
@@ -164,10 +164,12 @@ def settings(file: Path) -> tuple[Mapping[str, str], str]:
         try:
             call(["unsquashfs", "-no-xattrs", "-d", str(root), str(file), "etc/environment", "etc/rc"])
         except ProgramError as error:
-            advice = "Remove the file, and import the image again."
-            raise fault_error(
-                Verdict.NODE, f"{file} is damaged", evidence=str(error), advice=advice
-            ) from None
+            ours = file.name.startswith("sha256+")
+            verdict, advice = (
+                Verdict.NODE if ours else Verdict.CONFIG,
+                "Check its mode, or remove it and import it again.",
+            )
+            raise fault_error(verdict, f"{file} cannot be read", evidence=str(error), advice=advice) from None
         texts = {
             path.name: path.read_text(errors="replace")
             for path in root.glob("etc/*")

@@ -5,18 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from servegate.context import Context
-from servegate.node.locks import disk_faults
-from servegate.record.store import write_atomically
-from servegate.record.verdict import Verdict, fault_error
 from servegate.runtimes.base import Found, Instance, Runtime
 from servegate.runtimes.container.program import ProgramError, call
 from servegate.runtimes.container.runtime import ContainerRuntime
-from servegate.runtimes.container.spec import ContainerSpec, attainable, mount_word
-from servegate.runtimes.enroot.images import EnrootImages, no_overlay, settings, version
+from servegate.runtimes.container.spec import ContainerSpec, attainable, mount_word, start_error
+from servegate.runtimes.enroot.images import SUFFIXES, EnrootImages, no_overlay, settings, version
 from servegate.runtimes.process_tree import SUPPORT, ProcessInstance
 
 _RC = 'cd "$1" && shift && exec "$@"'
 """In the place of the image's own command script, which would run its entry point."""
+_PIPED = 'exec "$@" < <(echo "$0")'
+"""enroot copies a script together with its owner, which fails for a file of a shared folder."""
 _SETTINGS = ("ENROOT_LOGIN_SHELL=no", "ENROOT_MOUNT_HOME=no")
 """Whatever the site's defaults, the server starts as it would under Docker."""
 _RENDER_NODES = Path("/dev/dri")
@@ -30,13 +29,13 @@ class EnrootRuntime(ContainerRuntime):
         return EnrootImages(self.site)
 
     def prepare(self, context: Context) -> Runtime:
+        self.check_node()
+        version()
         for sentence in self._left_out():
             context.note(f"{sentence}.")
         return super().prepare(context)
 
     def start_container(self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str]) -> Instance:
-        with disk_faults(self._rc):
-            write_atomically(self._rc, f"{_RC}\n")
         spec, hidden = spec.without_values(secrets)
         marks = spec.tag.env if spec.tag else {}
         start = [word for group in self._start(spec) for word in group]
@@ -44,9 +43,8 @@ class EnrootRuntime(ContainerRuntime):
             # Once the server has started, enroot's own failures could not be told from the server's.
             call([*start, "true"], hidden)
         except ProgramError as error:
-            advice = "enroot needs squashfuse, user namespaces, and folders that this user may write to."
-            cause = "enroot could not start the container"
-            raise fault_error(Verdict.NODE, cause, evidence=str(error), advice=advice) from None
+            advice = "It needs user namespaces, squashfuse, and before release 4.1 fuse-overlayfs."
+            raise start_error("enroot", str(error), advice) from None
         for limit, value in attainable(spec.limits).items():
             if spec.limits[limit] != value:
                 self.note(f"enroot may not lift the {limit} limit here, so it was {value}.")
@@ -58,15 +56,12 @@ class EnrootRuntime(ContainerRuntime):
         return [*self._start(spec), ["env"], *variables, list(spec.argv)]
 
     def setup_commands(self) -> list[str]:
-        file, rc = shlex.quote(str(self.images.file(self.reference))), shlex.quote(str(self._rc))
-        uri = shlex.quote(self.images.uri(self.reference))
-        imported = self.images.file(self.reference).parent == self.images.folder
-        return [
-            *super().setup_commands(),
-            shlex.join(["mkdir", "-p", str(self.images.folder)]),
-            f"[ -e {rc} ] || echo {shlex.quote(_RC)} > {rc}",
-            *[f"[ -e {file} ] || enroot import --output {file} {uri}"] * imported,
-        ]
+        file = self.images.file(self.reference)
+        if file.parent != self.images.folder:
+            return super().setup_commands()
+        fetch = shlex.join(["enroot", "import", "--output", str(file), self.images.uri(self.reference)])
+        folder = shlex.join(["mkdir", "-p", str(file.parent)])
+        return [*super().setup_commands(), f"[ -e {shlex.quote(str(file))} ] || {{ {folder}; {fetch}; }}"]
 
     @classmethod
     def opens_gpus_as_user(cls) -> bool:
@@ -83,13 +78,15 @@ class EnrootRuntime(ContainerRuntime):
         super().check_files()
 
     def warnings(self) -> list[str]:
-        return [*super().warnings(), *self._left_out()]
+        image = self.cell.image or ""
+        absent = image.endswith(SUFFIXES) and not self.images.file(image).exists()
+        lacking = [f"image: there is no {image} on this machine; a run needs it"] * absent
+        return [*super().warnings(), *self._left_out(), *lacking]
 
     def check_node(self) -> None:
         if self.cell.overlay:
             raise no_overlay()
         super().check_node()
-        version()
 
     def check_registry(self, reference: str) -> str:
         return f"{reference} is not imported yet; --pull imports it"
@@ -97,10 +94,6 @@ class EnrootRuntime(ContainerRuntime):
     @classmethod
     def check_daemon(cls) -> str:
         return f"enroot {version()}"
-
-    @property
-    def _rc(self) -> Path:
-        return self.images.folder / "rc"
 
     def _left_out(self) -> list[str]:
         asked = {"memory_gb": self.cell.memory_gb, "container.capabilities": self.site.container.capabilities}
@@ -121,8 +114,9 @@ class EnrootRuntime(ContainerRuntime):
             entry = _bind(mount.source, mount.target, "rw" if mount.writable else "ro")
             mounts.append(mount_word(mount, entry, here=r"${here// /\\040}"))
         return [
+            ["bash", "-c", _PIPED, _RC],
             ["env", *_SETTINGS, "prlimit", *limits],
-            ["enroot", "start", "--root", "--rw", "--rc", str(self._rc)],
+            ["enroot", "start", "--root", "--rw", "--rc", "/dev/stdin"],
             *(["--mount", mount] for mount in mounts),
             ["--env", f"NVIDIA_VISIBLE_DEVICES={','.join(spec.nvidia) or 'void'}"],
             *(["--env", name] for name in spec.secrets),

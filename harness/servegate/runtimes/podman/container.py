@@ -14,7 +14,7 @@ from servegate.config.site import rlimit
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Exit
 from servegate.runtimes.container.program import ProgramError, call
-from servegate.runtimes.container.spec import ContainerSpec, attainable
+from servegate.runtimes.container.spec import ContainerSpec, attainable, start_error
 from servegate.runtimes.process_tree import ProcessInstance
 
 _RETRY_SECONDS = 2
@@ -89,7 +89,7 @@ class PodmanInstance(ProcessInstance):
                 return
             except ProgramError as error:
                 if (lower := _lowered(str(error), self.limits)) == self.limits:
-                    raise _start_error(str(error)) from None
+                    raise start_error("Podman", str(error), "Run `podman info` as this user.") from None
             self.limits = lower
             _remove(self._container, 0)
 
@@ -131,13 +131,6 @@ def _lowered(reason: str, limits: dict[str, int]) -> dict[str, int]:
     lower = attainable({"nproc": int(_PID_MAX.read_text()), **limits})
     refused = (n for n in lower if re.search(rf"rlimit type {rlimit(n)}\b|RLIMIT_{n.upper()}\b", reason))
     return limits | {name: lower[name] for name in refused}
-
-
-def _start_error(reason: str) -> FaultError:
-    verdict, advice = Verdict.NODE, "Run `podman info` as this user, and check [container] in servegate.toml."
-    if re.search("unable to find group|too small|minimum memory", reason.lower()):
-        verdict, advice = Verdict.CONFIG, "Check the cell against its image."
-    return fault_error(verdict, "Podman could not start the container", evidence=reason, advice=advice)
 
 
 def stop_container(

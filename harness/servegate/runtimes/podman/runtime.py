@@ -25,6 +25,7 @@ class PodmanRuntime(ContainerRuntime):
     def prepare(self, context: Context) -> Runtime:
         if self.cell.memory_gb and rootless() and "memory" not in _ask("info", "{{.Host.CgroupControllers}}"):
             context.note("Rootless Podman cannot cap memory on this node, so memory_gb was not applied.")
+            self.cell = self.cell.model_copy(update={"memory_gb": None})
         return super().prepare(context)
 
     def start_container(self, name: str, spec: ContainerSpec, log: Path, secrets: Sequence[str]) -> Instance:
