@@ -22,6 +22,7 @@ def project(tmp_path_factory):
     project.write(
         vllm=cell("vllm", accuracy={"sums": SUMS}, perf=None),
         thinking=cell("vllm", chat, args=parsers),
+        cramped=cell("sglang", chat, args="--context-length 1024 --reasoning-parser kimi_k2"),
         sglang=cell("sglang", args="--disable-radix-cache --tool-call-parser kimi_k2"),
         atom=cell("atom", args="--max-model-len 8192"),
         forced=cell("vllm", args={"--speculative-config": FORCED}),
@@ -43,6 +44,7 @@ def probes(run, cell):
     [
         ("vllm", {}),
         ("thinking", {}),
+        ("cramped", {}),
         ("sglang", {"cache": "prefix caching is off"}),
         ("atom", {"logprobs": "replies hold no logprobs"}),
         ("forced", dict.fromkeys(("sampling", "logprobs", "tools"), "forced acceptance")),
@@ -59,7 +61,7 @@ def test_each_probe_that_applies_is_green_and_the_others_say_why_not(run, cell, 
 
 def test_they_run_last_and_on_the_same_start(project, run):
     assert [case["kind"] for case in run.of("vllm")][:3] == ["accuracy", "perf", "probes"]
-    assert len(project.starts()) == 5
+    assert len(project.starts()) == 6
 
 
 def test_tools_are_tried_each_way_where_there_is_a_parser(run):

@@ -6,6 +6,7 @@ import pytest
 from scipy.stats import fisher_exact
 
 from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial, chance
+from servegate.gates.probes.plan import requests_at
 
 
 def condition(label, size, wrong):
@@ -15,12 +16,12 @@ def condition(label, size, wrong):
     )
 
 
-def reds(control_share, share, runs):
+def reds(control_share, share, runs, size=5):
     luck, count = random.Random(0), 0
     for _ in range(runs):
         ladder, control = Ladder(), condition("control", 16, lambda: luck.random() < control_share)
         count += ladder.holds(control) and ladder.fails(
-            condition("rung", 5, lambda: luck.random() < share), control
+            condition("rung", size, lambda: luck.random() < share), control
         )
     return count / runs
 
@@ -38,6 +39,10 @@ def test_a_model_that_slips_at_random_is_hardly_ever_red(share):
 
 def test_a_fault_that_spoils_half_of_the_replies_is_caught():
     assert reds(0.02, 0.5, 300) > 0.9
+
+
+def test_8_percent_wrong_is_caught_among_the_many_answers_of_a_high_concurrency():
+    assert reds(0, 0.08, 100, requests_at(256)) > 0.9
 
 
 def test_a_server_that_the_condition_broke_does_not_excuse_it():

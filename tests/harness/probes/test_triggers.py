@@ -1,12 +1,13 @@
 """Faults that a proxy plants before the stand-in, and what the probes make of each."""
 
 import json
+import math
 
 import pytest
 import requests
 
 from support import damages
-from support.planted import PLANTED, Planted, run_behind
+from support.planted import PLANTED, Planted, run_behind, was_loaded
 from support.project import Project
 from support.standin import serve
 
@@ -18,12 +19,28 @@ def with_tools(call):
     return "tools" in call.body
 
 
+def streams_tools(call):
+    return with_tools(call) and call.streamed
+
+
+def since_a_hit(call):
+    return len(set(call.proxy.prompts)) < len(call.proxy.prompts)
+
+
+def unparsed(call, choice):
+    damages.dropped_calls(call, choice)
+    damages.leaked('<tool_call>{"name": "get_weather", "arguments": {}}</tool_call>')(call, choice)
+
+
 MORE = [
     Planted("concurrency", "1", lambda call: call.in_flight == 1 and call.number > 3, damages.garbage),
     Planted("concurrency", "6", lambda call: call.in_flight >= 6, damages.http_500),
-    Planted(
-        "tools", "streamed tool call", lambda call: with_tools(call) and call.streamed, damages.dropped_calls
-    ),
+    Planted("after_load", "after load", was_loaded, damages.http_503),
+    Planted("cache", "after a cache hit", since_a_hit, damages.bangs),
+    Planted("logprobs", "NaN", lambda call: True, damages.shifted_logprobs(math.nan)),
+    Planted("tools", "streamed tool call", streams_tools, damages.dropped_calls),
+    Planted("tools", "streamed tool call", streams_tools, damages.http_400),
+    Planted("tools", "tool call", with_tools, unparsed),
     Planted("tools", "tool call", with_tools, damages.leaked("<|tool_calls_section_end|>")),
     Planted("tools", "long arguments", with_tools, damages.cut_arguments(8192)),
     Planted(
@@ -51,7 +68,7 @@ def behind(tmp_path, engine):
             project, engine.url, planted, *project.selection(), settings=SMALL.get(planted.probe)
         )
 
-    run.folder = project.results / project.id("a")
+    run.folder, run.env = project.results / project.id("a"), project.env
     return run
 
 
@@ -98,3 +115,36 @@ def test_a_model_too_weak_for_the_control_is_inconclusive(behind):
     case = behind(Planted("length", "", lambda call: call.luck < 0.8, damages.garbage))
     assert (case["verdict"], case["gate"], "trigger" in case.properties) == ("passed", "inconclusive", False)
     assert "its control (short) does not hold" in case["notes"]
+
+
+def test_a_model_with_no_chat_template_is_asked_for_json_on_completions(behind):
+    case = behind(Planted("tools", "", lambda call: "messages" in call.body, damages.http_400))
+    assert (case["verdict"], case["gate"]) == ("passed", "threshold")
+    assert "streamed long JSON schema 4/4" in case["ladder"]
+    assert "Tool calls were not tried: completions have none" in case["notes"]
+
+
+@pytest.mark.parametrize(("tokens", "verdict"), [(240, "regressed"), (0, "passed")], ids=["red", "untold"])
+def test_a_secret_in_a_reply_is_masked_also_where_the_reply_is_clipped(behind, tokens, verdict):
+    behind.env["DB_PASSWD"] = secret = "Zq81-x7Ty-Wm42-pLk9"
+    said = damages.overwritten(f" key {secret}")
+    case = behind(Planted("length", "", lambda call: call.prompt_tokens > tokens, said))
+    assert (case["verdict"], "key ***" in case.text + str(case.properties)) == (verdict, True)
+    stored = "".join(path.read_text() for path in behind.folder.parent.rglob("*.*") if path.is_file())
+    assert (secret[:8] in stored, secret[-8:] in stored) == (False, False)
+
+
+@pytest.mark.engines
+def test_a_host_tier_that_corrupts_what_it_holds_is_red_on_an_offload_hit(tmp_path):
+    project = Project(tmp_path, gpus=2)
+
+    def cell(tier):
+        fields = {"gpus": 2, "offload": {"tier": "hicache", "gb": 4}, "probes": {"after_load": {}}}
+        return project.engine("sglang", perf={}, standin={"pool": 16384, "tier": tier}, **fields)
+
+    project.write(sound=cell(None), corrupt=cell("corrupt"))
+    sound, corrupt = project.run("--cell-test=probe-after_load").cases
+    assert (sound["verdict"], sound["gate"]) == ("passed", "threshold")
+    assert sound["ladder"].endswith("offload hit 10/10")
+    assert (corrupt["verdict"], corrupt["trigger"]) == ("regressed", "offload hit")
+    assert (project.results / project.id("corrupt") / "probes/after_load/first.json").is_file()

@@ -5,6 +5,8 @@ import pytest
 from scipy.stats import binomtest
 
 from servegate.cli import main
+from servegate.gates.probes.measurement import Probe, Step
+from servegate.record.result import Outcome
 from servegate.record.verdict import Verdict
 from servegate.reports.junit import to_xml
 from servegate.reports.page.data import wilson
@@ -100,6 +102,19 @@ def test_markup_stays_text(browser, tmp_path):
     assert "default-src 'none'" in source
     assert "##[" not in source
     assert not any(line.lstrip().startswith("::") for line in source.splitlines())
+
+
+def test_a_probes_ladder_is_shown_step_by_step(browser, tmp_path):
+    rungs = [("short", 5, "held"), ("512", 3, "untold"), ("1024", 0, "failed")]
+    probe = Probe(
+        steps=[Step(label=label, right=right, asked=5, state=state) for label, right, state in rungs]
+    )
+    name = "probe-length"
+    write(tmp_path, result(Outcome(test=name, kind="probes", name=name, verdict="regressed", probes=probe)))
+    browser.open(page_of(tmp_path))
+    assert browser.text("#probes th") == name
+    shown = [browser.text(f"#probes .step.{state}") for state in ("held", "untold", "red")]
+    assert (shown, browser.errors()) == (["short 5/5", "512 3/5 ?", "1024 0/5 ✕"], [])
 
 
 def test_cells_without_a_result_are_in_the_grid(browser, tmp_path):

@@ -28,7 +28,7 @@ def stocked(tmp_path):
 
 
 def kimi_k3(project, *changes):
-    changes = (f"image={standin_image()}", "accuracy.gsm8k=null", *changes)
+    changes = (f"image={standin_image()}", "accuracy.gsm8k=null", "probes=null", *changes)
     flags = [f"--cell-data={shared_data()}", *(f"--cell-set={change}" for change in changes)]
     return project.servegate("run", "-m", "kimi_k3", *flags)
 

@@ -27,15 +27,16 @@ class Logprobs:
         """`choice`, which holds the reply's tokens from `start` to `end`, with what was asked for."""
         request, prompt = self.request, len(self.request.tokens)
         places = range(0 if request.scores_prompt and not start else prompt + start, prompt + end)
-        if request.chat:
-            return choice | {"logprobs": {"content": [self._chat_entry(place) for place in places]}}
         if request.echo and not start and not (self.vllm and request.token_ids):
             choice["text"] = (request.text or "".join(self.texts[:prompt])) + choice["text"]
         if request.token_ids:
-            choice["token_ids"] = self.ids[prompt + start : prompt + end]
+            name = "response_token_ids" if request.chat and not self.vllm else "token_ids"
+            choice[name] = self.ids[prompt + start : prompt + end]
             choice["prompt_token_ids"] = None if start else request.tokens
         if request.logprobs is not None:
-            choice["logprobs"] = self._columns(places)
+            choice["logprobs"] = (
+                {"content": list(map(self._chat_entry, places))} if request.chat else self._columns(places)
+            )
         return choice
 
     def _columns(self, places):

@@ -69,7 +69,7 @@ class Request:
     def _read_extras(self, body, dialect):
         """The fields that ATOM drops without an error (c84f29756 protocol.py:98,146), and so never sees."""
         self.echo = not self.chat and bool(body.get("echo"))
-        self.token_ids = not self.chat and bool(body.get("return_token_ids"))
+        self.token_ids = bool(body.get("return_token_ids"))
         self.logprobs = body.get("logprobs")
         if self.chat:
             self.logprobs = (body.get("top_logprobs") or 0) if self.logprobs else None

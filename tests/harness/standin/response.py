@@ -92,4 +92,7 @@ class Response:
         return {"delta": parts} if self.request.chat else {"text": parts.get("content", "")}
 
     def _event(self, choice, reason):
-        return self.envelope | {"choices": [{"index": 0, **choice, "finish_reason": reason}]}
+        # In a chat, vLLM gives the prompt's ids beside the choices.
+        lifted = self.dialect == "vllm" and self.request.chat and "prompt_token_ids" in choice
+        top = {"prompt_token_ids": choice.pop("prompt_token_ids")} if lifted else {}
+        return self.envelope | top | {"choices": [{"index": 0, **choice, "finish_reason": reason}]}

@@ -121,11 +121,16 @@ def changed(**fields):
     return BeforeEngine(lambda call: call.body.update(fields))
 
 
-@BeforeEngine
-def http_500(call):
-    raise web.HTTPInternalServerError(
-        text='{"error": {"message": "planted"}}', content_type="application/json"
-    )
+def _answered(error):
+    def damage(call):
+        raise error(text='{"error": {"message": "planted"}}', content_type="application/json")
+
+    return BeforeEngine(damage)
+
+
+http_400 = _answered(web.HTTPBadRequest)
+http_500 = _answered(web.HTTPInternalServerError)
+http_503 = _answered(web.HTTPServiceUnavailable)
 
 
 def _append(choice, text):

@@ -20,7 +20,7 @@ def _always(call):
     return True
 
 
-def _was_loaded(call):
+def was_loaded(call):
     """Once the burst has come and gone."""
     call.proxy.loaded = getattr(call.proxy, "loaded", False) or call.in_flight > 12
     return call.proxy.loaded and call.in_flight <= 8
@@ -44,7 +44,7 @@ PLANTED = [
     Planted("concurrency", "4", lambda call: call.in_flight == 4, damages.garbage),
     Planted("length", "288", lambda call: call.prompt_tokens > 240, damages.garbage),
     Planted("after_load", "during load", lambda call: call.in_flight > 12, damages.loop),
-    Planted("after_load", "after load", _was_loaded, damages.bangs),
+    Planted("after_load", "after load", was_loaded, damages.bangs),
 ]
 
 
