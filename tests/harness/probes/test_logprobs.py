@@ -1,48 +1,67 @@
-"""The limit on the distance from a baseline, which follows the cell's own noise."""
+"""The limits on logprobs, which follow the cell's own noise."""
 
 import pytest
 
+from servegate.gates.probes.gate import ProbesGate
+from servegate.gates.probes.judgement import judge_probe, trigger_of
+from servegate.gates.probes.measurement import LogprobBaseline
+
+from support.probing import engine_for_probes, probed
 from support.project import Project
 
 
 @pytest.fixture(scope="module")
-def cases(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("logprobs"))
+def measured(tmp_path_factory):
+    """Two runs on each kind of server."""
 
-    def cell(noise, shift=0, backend="vllm"):
-        standin = {"logprob_noise": noise, "logprob_shift": shift}
-        return project.engine(backend, perf={}, probes={"logprobs": {}}, standin=standin)
+    def twice(noise, shift=0):
+        with engine_for_probes(logprob_noise=noise, logprob_shift=shift) as server:
+            return [probed(server.url, tmp_path_factory.mktemp("run"), "logprobs").probe for _ in range(2)]
 
-    quiet = cell(0.02)
-    project.write(rerun=quiet, shifted=quiet, noisy=cell(0.2), turned_noisy=quiet, vanished=quiet)
+    return {"quiet": twice(0.02), "noisy": twice(0.2), "noisy_shifted": twice(0.2, 0.15), "wild": twice(1.5)}
+
+
+def judged(measured, before, now):
+    stored, probe = measured[before][0], measured[now][1]
+    baseline = LogprobBaseline(protocol=stored.protocol, runs={"first": stored.logprobs})
+    judgement = judge_probe(probe, ProbesGate.checks, baseline)
+    return judgement, trigger_of(probe, judgement)
+
+
+@pytest.mark.parametrize(("before", "now"), [("quiet", "quiet"), ("noisy", "noisy_shifted")])
+def test_a_change_within_the_baselines_noise_passes(measured, before, now):
+    judgement, _ = judged(measured, before, now)
+    assert (judgement.verdict, judgement.gate) == ("passed", "baseline")
+
+
+def test_a_server_that_has_turned_noisy_regresses_and_widens_no_limit(measured):
+    judgement, trigger = judged(measured, "quiet", "noisy")
+    assert (judgement.verdict, trigger) == ("regressed", "batch")
+    limits = [
+        [check.limit for check in it.checks] for it in (judgement, judged(measured, "quiet", "quiet")[0])
+    ]
+    assert limits[0] == limits[1]
+
+
+@pytest.mark.parametrize(("server", "gate"), [("noisy", "threshold"), ("wild", "inconclusive")])
+def test_with_no_baseline_only_noise_that_hides_the_rest_is_inconclusive(measured, server, gate):
+    judgement = judge_probe(measured[server][0], ProbesGate.checks, None)
+    assert (judgement.verdict, judgement.gate) == ("passed", gate)
+
+
+def test_a_stored_baseline_shows_logprobs_that_have_shifted_or_gone(tmp_path):
+    project = Project(tmp_path)
+
+    def cell(backend="vllm", **standin):
+        return project.engine(backend, perf={}, probes={"logprobs": {}}, standin=standin, rehearse=False)
+
+    project.write(shifted=cell(), gone=cell())
     assert project.run().status == 0
     project.servegate("baseline", "add", "results", "--to", "baselines")
-    project.write(
-        rerun=quiet,
-        shifted=cell(0.02, 0.15),
-        noisy=cell(0.2, 0.15),
-        turned_noisy=cell(0.2),
-        vanished=cell(0, backend="atom"),
-        new_and_wild=cell(1.5),
-    )
-    return {case["cell"].partition("-")[2]: case for case in project.run("--cell-baselines=baselines").cases}
-
-
-@pytest.mark.parametrize("cell", ["rerun", "noisy"])
-def test_a_change_within_the_cells_noise_passes(cases, cell):
-    assert (cases[cell]["verdict"], cases[cell]["gate"]) == ("passed", "baseline")
-
-
-@pytest.mark.parametrize(("cell", "trigger"), [("shifted", "baseline"), ("turned_noisy", "batch")])
-def test_a_change_beyond_the_baselines_noise_regresses(cases, cell, trigger):
-    assert (cases[cell]["verdict"], cases[cell]["trigger"]) == ("regressed", trigger)
-    assert "from the baseline's (limit 0.06)" in cases[cell]["cause"]
-
-
-@pytest.mark.parametrize(
-    ("cell", "why"),
-    [("new_and_wild", "which hides the rest"), ("vanished", "the baseline has logprobs, but now")],
-)
-def test_logprobs_that_are_too_noisy_or_have_gone_are_inconclusive(cases, cell, why):
-    assert (cases[cell]["verdict"], cases[cell]["gate"]) == ("passed", "inconclusive")
-    assert why in cases[cell]["notes"]
+    project.write(shifted=cell(logprob_shift=0.15), gone=cell("atom"))
+    run = project.run("--cell-baselines=baselines")
+    (shifted,), (gone,) = run.of("shifted"), run.of("gone")
+    assert (shifted["verdict"], shifted["trigger"]) == ("regressed", "baseline")
+    assert "from the baseline's (limit 0.06)" in shifted["cause"]
+    assert (gone["verdict"], gone["gate"]) == ("passed", "inconclusive")
+    assert "the baseline has logprobs, but now" in gone["notes"]

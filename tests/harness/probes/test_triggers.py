@@ -7,12 +7,13 @@ import pytest
 import requests
 
 from support import damages
+from support.faulty_proxy import faulty_proxy
 from support.planted import PLANTED, Planted, run_behind, was_loaded
+from support.probing import engine_for_probes, probed
 from support.project import Project
-from support.standin import serve
 
-TOOLS = ("--enable-auto-tool-choice", "--tool-call-parser", "kimi_k2")
-SMALL = {"concurrency": {"up_to": 8}, "after_load": {"seconds": 1}}
+SECRET = "Zq81-x7Ty-Wm42-pLk9"
+SMALL = {"cache": {"length": 2048}, "concurrency": {"up_to": 8}, "after_load": {"seconds": 0.5}}
 
 
 def with_tools(call):
@@ -24,7 +25,8 @@ def streams_tools(call):
 
 
 def since_a_hit(call):
-    return len(set(call.proxy.prompts)) < len(call.proxy.prompts)
+    call.proxy.was_hit = getattr(call.proxy, "was_hit", False) or call.hit_tokens > 1000
+    return call.proxy.was_hit
 
 
 def unparsed(call, choice):
@@ -54,84 +56,94 @@ MORE = [
 
 @pytest.fixture(scope="module")
 def engine():
-    with serve(model="acme/tiny", argv=TOOLS, context=16384, pool=32768, itl_ms=3) as server:
+    with engine_for_probes(itl_ms=1) as server:
         yield server
 
 
 @pytest.fixture
 def behind(tmp_path, engine):
+    def probe(name, when, damage, **options):
+        with faulty_proxy(engine.url, when, damage) as proxy:
+            return probed(proxy.url, tmp_path, name, SMALL.get(name), **options)
+
+    return probe
+
+
+@pytest.fixture
+def length_run(tmp_path, engine):
+    """A whole run of `length`, for what the runner and the reports add."""
     project = Project(tmp_path)
-    project.write(a=project.engine(perf={}, args=" ".join(TOOLS)))
+    project.write(a=project.engine(perf={}))
 
-    def run(planted):
-        return run_behind(
-            project, engine.url, planted, *project.selection(), settings=SMALL.get(planted.probe)
-        )
+    def run(when, damage):
+        return run_behind(project, engine.url, Planted("length", "", when, damage), *project.selection())
 
-    run.folder, run.env = project.results / project.id("a"), project.env
+    run.request, run.project = project.results / project.id("a") / "probes/length/request.json", project
     return run
 
 
 @pytest.mark.parametrize("planted", PLANTED + MORE, ids=lambda it: f"{it.probe}-{it.trigger}")
-def test_a_planted_fault_is_red_with_its_trigger(behind, planted):
-    case = behind(planted)
-    assert (case["verdict"], case["probe"], case["trigger"]) == ("regressed", planted.probe, planted.trigger)
-    assert (behind.folder / "probes" / planted.probe / "request.json").is_file()
+def test_a_planted_fault_is_red_with_its_trigger(behind, tmp_path, planted):
+    found = behind(planted.probe, planted.when, planted.damage)
+    assert (found.judgement.verdict, found.trigger) == ("regressed", planted.trigger), found.probe
+    assert (tmp_path / "probes" / planted.probe / "request.json").is_file()
 
 
-def test_a_failure_is_narrowed_down_and_shows_two_replies_and_a_request(behind, engine):
-    case = behind(Planted("length", "", lambda call: call.prompt_tokens > 5000, damages.bangs))
-    assert case["trigger"] == "5120"
+def test_a_failure_is_narrowed_down_and_shows_two_replies_and_a_request(length_run, engine):
+    case = length_run(lambda call: call.prompt_tokens > 5000, damages.bangs)
+    assert (case["verdict"], case["probe"], case["trigger"]) == ("regressed", "length", "5120")
     assert "4096 5/5, 8192 0/5 ✕" in case["ladder"]
     assert 'good, short: "' in case.text
     assert 'bad, at 5120 tokens: "!!!!' in case.text
     assert "probes/length/request.json" in case.text
-    body = json.loads((behind.folder / "probes/length/request.json").read_text())
+    body = json.loads(length_run.request.read_text())
     events = requests.post(f"{engine.url}/v1/completions", json=body, timeout=30).text.split("\n\n")
     assert 5000 < json.loads(events[-3].removeprefix("data: "))["usage"]["prompt_tokens"] <= 5120
 
 
+def test_a_server_that_dies_has_crashed_at_that_length(length_run):
+    case = length_run(lambda call: call.prompt_tokens > 3000, damages.crash)
+    assert (case["verdict"], case["trigger"]) == ("crashed", "4096")
+    assert "2048 5/5" in case["ladder"]
+    assert len(length_run.request.read_text()) > 10_000
+
+
+def test_a_model_too_weak_for_the_control_is_inconclusive_and_quoted_without_secrets(length_run):
+    length_run.project.env["DB_PASSWD"] = SECRET
+    case = length_run(lambda call: call.luck < 0.9, damages.overwritten(f" key {SECRET}"))
+    assert (case["verdict"], case["gate"], "trigger" in case.properties) == ("passed", "inconclusive", False)
+    assert "its control (short) does not hold" in case["notes"]
+    assert "key ***" in case["notes"]
+    stored = "".join(path.read_text() for path in length_run.project.results.rglob("*.*") if path.is_file())
+    assert (SECRET[:8] in stored, SECRET[-8:] in stored) == (False, False)
+
+
+def test_a_secret_that_the_server_said_is_masked_in_the_saved_request(behind, tmp_path):
+    def damage(call, choice):
+        (damages.bangs if call.extends else damages.leaked(f" key {SECRET}"))(call, choice)
+
+    found = behind("cache", lambda call: True, damage, secrets=(SECRET,))
+    saved = (tmp_path / "probes/cache/request.json").read_text()
+    assert (found.trigger, "key ***" in saved) == ("extended turn", True)
+    assert SECRET not in saved + str(found)
+
+
 def test_damage_that_lasts_is_found_though_the_long_prompt_was_answered(behind):
-    case = behind(
-        Planted("length", "", lambda call: call.longest_before > 9000 > call.prompt_tokens, damages.bangs)
-    )
-    assert (case["verdict"], case["trigger"][:8]) == ("regressed", "after 16")
+    found = behind("length", lambda call: call.longest_before > 9000 > call.prompt_tokens, damages.bangs)
+    assert (found.judgement.verdict, found.trigger[:8]) == ("regressed", "after 16")
 
 
 def test_one_reply_with_another_requests_code_is_enough(behind):
-    case = behind(Planted("concurrency", "", lambda call: call.number == 40, damages.anothers_text))
-    assert (case["verdict"], case["trigger"]) == ("regressed", "4")
-    assert "holds another request's code" in case["cause"]
-
-
-def test_a_server_that_dies_has_crashed_at_that_length(behind):
-    case = behind(Planted("length", "", lambda call: call.prompt_tokens > 3000, damages.crash))
-    assert (case["verdict"], case["trigger"]) == ("crashed", "4096")
-    assert "2048 5/5" in case["ladder"]
-    assert len((behind.folder / "probes/length/request.json").read_text()) > 10_000
-
-
-def test_a_model_too_weak_for_the_control_is_inconclusive(behind):
-    case = behind(Planted("length", "", lambda call: call.luck < 0.8, damages.garbage))
-    assert (case["verdict"], case["gate"], "trigger" in case.properties) == ("passed", "inconclusive", False)
-    assert "its control (short) does not hold" in case["notes"]
+    found = behind("concurrency", lambda call: call.number == 40, damages.anothers_text)
+    assert (found.judgement.verdict, found.trigger) == ("regressed", "4")
+    assert "holds another request's code" in found.judgement.reason
 
 
 def test_a_model_with_no_chat_template_is_asked_for_json_on_completions(behind):
-    case = behind(Planted("tools", "", lambda call: "messages" in call.body, damages.http_400))
-    assert (case["verdict"], case["gate"]) == ("passed", "threshold")
-    assert "streamed long JSON schema 4/4" in case["ladder"]
-    assert "Tool calls were not tried: completions have none" in case["notes"]
-
-
-@pytest.mark.parametrize(("tokens", "verdict"), [(240, "regressed"), (0, "passed")], ids=["red", "untold"])
-def test_a_secret_in_a_reply_is_masked_also_where_the_reply_is_clipped(behind, tokens, verdict):
-    behind.env["DB_PASSWD"] = secret = "Zq81-x7Ty-Wm42-pLk9"
-    said = damages.overwritten(f" key {secret}")
-    case = behind(Planted("length", "", lambda call: call.prompt_tokens > tokens, said))
-    assert (case["verdict"], "key ***" in case.text + str(case.properties)) == (verdict, True)
-    stored = "".join(path.read_text() for path in behind.folder.parent.rglob("*.*") if path.is_file())
-    assert (secret[:8] in stored, secret[-8:] in stored) == (False, False)
+    found = behind("tools", lambda call: "messages" in call.body, damages.http_400)
+    assert (found.judgement.verdict, found.judgement.gate) == ("passed", "threshold")
+    assert str(found.probe.steps[-1]) == "streamed long JSON schema 4/4"
+    assert found.probe.notes == ["Tool calls were not tried: completions have none."]
 
 
 @pytest.mark.engines
