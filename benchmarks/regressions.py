@@ -51,9 +51,10 @@ SPECULATION = {
     "atom": {"--method": "mtp", "--num-speculative-tokens": 3},
 }
 TIERS = {
-    "sglang": {"--enable-hierarchical-cache": True},
-    "atom": {"--kv-transfer-config": '{"kv_connector": "lmcache_offload"}'},
+    "sglang": ("hicache", {"--enable-hierarchical-cache": True}),
+    "atom": ("lmcache", {"--kv-transfer-config": '{"kv_connector": "lmcache_offload"}'}),
 }
+"""As a cell names it, and as the server is started."""
 NOTE = """\
 These are imitations: faults planted between the client and a stand-in, and no engine's own.
 For speed, a small client sends gsm8k in lm-eval's place. Its prompts share no prefix, and it gets the data
@@ -72,7 +73,7 @@ def flags(row):
     sglang = row.backend == "sglang"
     args = {"--context-length" if sglang else "--max-model-len": row.context}
     args["--max-running-requests" if sglang else "--max-num-seqs"] = max(512, row.concurrency)
-    for wanted, table in ((row.parsers, PARSERS), (row.speculation, SPECULATION), (row.offload, TIERS)):
+    for wanted, table in ((row.parsers, PARSERS), (row.speculation, SPECULATION)):
         args |= table[row.backend] if wanted else {}
     return args | ({"--enable-metrics": True} if sglang else {})
 
@@ -80,7 +81,8 @@ def flags(row):
 @contextmanager
 def afflicted(row, **pace):
     """A fresh server with the row's fault."""
-    argv = [word for flag, value in flags(row).items() for word in (flag, value) if word is not True]
+    args = flags(row) | (TIERS[row.backend][1] if row.offload else {})
+    argv = [word for flag, value in args.items() for word in (flag, value) if word is not True]
     settings = {"pool": row.pool, "metrics": 1, "record": "", "ttft_ms": 5, "itl_ms": 1, **HEALTHY_MODEL}
     with (
         serve(row.backend, MODEL, argv=argv, **settings, **pace) as server,
@@ -123,6 +125,8 @@ def probed(row):
             "probes": "all",
             "timeouts": {"stall": STALL_SECONDS} if row.damage is hang else {},
         }
+        if row.offload:
+            cell["offload"] = {"tier": TIERS[row.backend][0], "gb": 4}
         project.write(a=cell)
         selection = [f"--cell-catalog={project.catalog}", "-m", f"{project.model} and probes"]
         output, _ = project.start("run", *selection, f"--cell-url={proxy.url}").communicate()

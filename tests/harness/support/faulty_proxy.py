@@ -138,7 +138,8 @@ class FaultyProxy:
         key = None
         for end in range(BLOCK, len(call.text) + 1, BLOCK):
             key = hash((key, call.text[end - BLOCK : end]))
-            if key in self._blocks:
+            # An engine computes every token whose logprob is asked for.
+            if key in self._blocks and not call.body.get("echo"):
                 call.hit_tokens = call.prompt_tokens * end // len(call.text)
                 call.hit_age = self.tokens - self._blocks[key]
             self._blocks[key] = self.tokens
