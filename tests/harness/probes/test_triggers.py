@@ -34,6 +34,12 @@ def unparsed(call, choice):
     damages.leaked('<tool_call>{"name": "get_weather", "arguments": {}}</tool_call>')(call, choice)
 
 
+def lost_both_ways(call, choice):
+    """Only the stream shows that the model had made a call."""
+    damages.dropped_calls(call, choice)
+    damages.leaked("<|close|>" if call.streamed else "Let me see.")(call, choice)
+
+
 MORE = [
     Planted("concurrency", "1", lambda call: call.in_flight == 1 and call.number > 3, damages.garbage),
     Planted("concurrency", "6", lambda call: call.in_flight >= 6, damages.http_500),
@@ -42,6 +48,7 @@ MORE = [
     Planted("logprobs", "NaN", lambda call: True, damages.shifted_logprobs(math.nan)),
     Planted("tools", "streamed tool call", streams_tools, damages.dropped_calls),
     Planted("tools", "streamed tool call", streams_tools, damages.http_400),
+    Planted("tools", "streamed tool call", with_tools, lost_both_ways),
     Planted("tools", "tool call", with_tools, unparsed),
     Planted("tools", "tool call", with_tools, damages.leaked("<|tool_calls_section_end|>")),
     Planted("tools", "long arguments", with_tools, damages.cut_arguments(8192)),
@@ -137,6 +144,15 @@ def test_one_reply_with_another_requests_code_is_enough(behind):
     found = behind("concurrency", lambda call: call.number == 40, damages.anothers_text)
     assert (found.judgement.verdict, found.trigger) == ("regressed", "4")
     assert "holds another request's code" in found.judgement.reason
+
+
+def test_a_model_that_makes_no_call_either_way_is_inconclusive(behind):
+    def declines(call, choice):
+        damages.dropped_calls(call, choice)
+        damages.leaked("Let me see.")(call, choice)
+
+    found = behind("tools", with_tools, declines)
+    assert (found.judgement.verdict, found.judgement.gate) == ("passed", "inconclusive")
 
 
 def test_a_model_with_no_chat_template_is_asked_for_json_on_completions(behind):

@@ -151,7 +151,11 @@ class _Tools:
             if ladder.holds(control):
                 other.lenient = False
                 return not ladder.fails(other, control)
-        whole.held = None
+        # A fault may pass for the model's weakness one way, and be plain the other.
+        whole.held, streamed.lenient = None, True
+        if ladder.fails(streamed, self._plain):
+            return False
+        streamed.held = None
         ladder.notes.append(f"Nothing is known of {task.label}, which failed both ways{whole.example()}.")
         return False
 
