@@ -45,6 +45,17 @@ def test_8_percent_wrong_is_caught_among_the_many_answers_of_a_high_concurrency(
     assert reds(0, 0.08, 100, requests_at(256)) > 0.9
 
 
+@pytest.mark.parametrize(("in_control", "in_rung", "red"), [(0, 1, False), (0, 2, True), (1, 2, False)])
+def test_two_corrupt_replies_are_red_where_the_control_has_none(in_control, in_rung, red):
+    def with_corrupt(label, count):
+        grades = iter([Grade.CORRUPT, *[Grade.RIGHT] * 39] * count)
+        return Condition(label, lambda: [Trial(next(grades, Grade.RIGHT), {}, "") for _ in range(16)], 8)
+
+    ladder, control = Ladder(), with_corrupt("control", in_control)
+    assert ladder.holds(control)
+    assert ladder.fails(with_corrupt("rung", in_rung), control) is red
+
+
 def test_a_server_that_the_condition_broke_does_not_excuse_it():
     answers = iter([False] * 18)
     control, rung = (

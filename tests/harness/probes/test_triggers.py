@@ -51,6 +51,15 @@ MORE = [
     Planted("tools", "streamed tool call", with_tools, lost_both_ways),
     Planted("tools", "tool call", with_tools, unparsed),
     Planted("tools", "tool call", with_tools, damages.leaked("<|tool_calls_section_end|>")),
+    Planted(
+        "tools",
+        "tool call after a long prompt",
+        lambda call: with_tools(call) and call.prompt_tokens > 7000,
+        damages.dropped_calls,
+    ),
+    Planted(
+        "after_load", "after load", lambda call: was_loaded(call) and not call.number % 25, damages.bangs
+    ),
     Planted("tools", "long arguments", with_tools, damages.cut_arguments(8192)),
     Planted(
         "tools",

@@ -19,6 +19,8 @@ _DIGITS = 8
 _CODES = 9**_DIGITS
 _CODE = re.compile(rf"(?<!\d)\d{{{_DIGITS}}}(?!\d)")
 _SEPARATOR = re.compile(r"(?<=\d)[ ,.\-](?=\d)")
+_NAN = re.compile("!{8,}")
+"""Logits that are NaN give token 0 again and again, which most vocabularies have for `!`."""
 _ANSWER_TOKENS = {False: 12, True: 48}
 """On completions, and on chat."""
 _LEAK_BY_CHANCE = 1e-4
@@ -102,7 +104,9 @@ class Codes:
             trial = replace(self.sender.failed(question.body, answer), earlier=question.earlier)
             return replace(trial, grade=Grade.WRONG) if answer.status == 503 and not crowded else trial
         grade, remark = self._grade(question, answer), f"expected {question.code}"
-        if other := self._others_code(question, answer):
+        if _NAN.fullmatch((answer.reasoning + answer.text).strip()):
+            grade = Grade.CORRUPT
+        elif other := self._others_code(question, answer):
             grade = Grade.LEAK if self._is_leak() else Grade.WRONG
             remark = f"{other} is another request's code; {remark}"
         return Trial(grade, question.body, answer.text or answer.reasoning, remark, earlier=question.earlier)

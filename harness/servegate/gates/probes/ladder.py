@@ -29,6 +29,8 @@ class Grade(Enum):
     """Wrong in a way that a model may be on a sound server. It counts only beside the same question."""
     VOID = auto()
     """It shows nothing, as when a reasoning model ran out of tokens."""
+    CORRUPT = auto()
+    """Wrong in a way that no weak model is, as when it is only `!`. Two of them are no chance."""
     LEAK = auto()
     """It holds another request's text, which no chance explains."""
 
@@ -68,7 +70,7 @@ class Condition:
 
     def counts(self, *, lenient: bool = False) -> tuple[int, int]:
         """How many were wrong, and of how many."""
-        wrong = len(self.graded(Grade.WRONG, Grade.LEAK, *[Grade.WEAK] * (not lenient)))
+        wrong = len(self.graded(Grade.WRONG, Grade.CORRUPT, Grade.LEAK, *[Grade.WEAK] * (not lenient)))
         return wrong, wrong + len(self.graded(Grade.RIGHT))
 
     @property
@@ -151,14 +153,16 @@ class Ladder:
             if own[0] and not control.asked:
                 self.holds(control)
             wrong, asked = control.counts()
-            if chance(own, (wrong, asked)) < ALPHA:
+            if chance(own, (wrong, asked)) < ALPHA or (corrupt := self._corrupt(condition)) > 1:
                 break
             at_best = asked + (control.batches - control.asked) * len(control.trials) // max(control.asked, 1)
             least = chance(own, (wrong, at_best))
             if least < ALPHA or (least < _PROMISING and asked < min(own[1], at_best)):
                 if self._breaks(control):
                     break
-            elif condition.asked < condition.batches and (own[0] > _SUSPECT * own[1] or least < _PROMISING):
+            elif condition.asked < condition.batches and (
+                corrupt or own[0] > _SUSPECT * own[1] or least < _PROMISING
+            ):
                 self._take(condition)
             else:
                 self._pass(condition, control)
@@ -177,6 +181,11 @@ class Ladder:
                 bad, self.failures[:] = middle, self.failures[-1:]
             else:
                 good = middle
+
+    def _corrupt(self, condition: Condition) -> int:
+        """How many replies of the probe were, if one of the condition's was and none of the first control's."""
+        first, *others = (each.graded(Grade.CORRUPT) for each in self.conditions)
+        return sum(map(len, others)) if condition.graded(Grade.CORRUPT) and not first else 0
 
     def _take(self, condition: Condition) -> None:
         if condition not in self.conditions:

@@ -17,7 +17,7 @@ _STREAMS_WITHOUT_PERF = 32
 
 # Round guesses, which docs/ci.md states.
 _SECONDS_PER_TOKEN, _PREFILL_TOK_S, _CONTEXT = 0.04, 8000, 131072
-_SECONDS = {"sampling": 30, "logprobs": 15, "tools": 180}
+_SECONDS = {"sampling": 30, "logprobs": 15, "tools": 200}
 _CONTROL_SECONDS, _ANSWER_TOKENS, _PROMPT_TOKENS = 10, 26, 128
 
 

@@ -11,6 +11,7 @@ from servegate.gates.probes.plan import CACHE_PROMPTS, CONTROL, DEPTHS, lengths,
 from servegate.text import percent
 
 _BATCHES = 8
+_MANY = _BATCHES * CONTROL
 _LINGER = (4, 24)
 _LEAST_HITS = 0.1
 """Of the cache probe's tokens, of which two thirds can hit."""
@@ -22,7 +23,9 @@ def probe_length(ladder: Ladder, codes: Codes, longest: int) -> None:
         def ask() -> list[Trial]:
             # Where only some depths fail, more questions at the others would hide that.
             missed = [
-                depth for depth, trial in zip(DEPTHS, own.trials, strict=False) if trial.grade is Grade.WRONG
+                depth
+                for depth, trial in zip(DEPTHS, own.trials, strict=False)
+                if trial.grade in (Grade.WRONG, Grade.CORRUPT)
             ]
             return codes.ask(
                 [codes.question(tokens, at) for at in islice(cycle(missed or DEPTHS), len(DEPTHS))]
@@ -32,7 +35,8 @@ def probe_length(ladder: Ladder, codes: Codes, longest: int) -> None:
         own = Condition(str(tokens), ask, _BATCHES, optional=tokens > lengths(longest)[0])
         return own
 
-    control = codes.short("short", CONTROL, _BATCHES)
+    # Short questions cost little, and a large control lets a few long ones prove more.
+    control = codes.short("short", CONTROL, 4 * _BATCHES)
     if ladder.require(control):
         again = codes.short("short again", CONTROL // 2, _BATCHES)
         _climb(ladder, control, again, SHORT, lengths(longest), rung, "after {} tokens")
@@ -73,9 +77,12 @@ def _climb(
     lasting: str,
 ) -> None:
     """Up to the first size that fails. Then the control once more, as the damage may last."""
-    bad = None
+    bad, below = None, []
     for size in sizes:
-        if ladder.fails(condition := rung(size), control):
+        condition = rung(size)
+        # The rungs that held are many more answers than the control has, and show a smaller loss.
+        held = Condition(f"up to {good}", list, 1, trials=[*control.trials, *below], asked=1)
+        if ladder.fails(condition, control) or (len(below) > _MANY and ladder.fails(condition, held)):
             bad = size
             break
         if condition.refused:
@@ -83,7 +90,7 @@ def _climb(
                 f"The ladder ends early, as the server turned down {size}{condition.example()}."
             )
             break
-        good = size
+        good, below = size, [*below, *condition.trials]
     if ladder.fails(again, control, lasting.format(bad or good)):
         ladder.notes.append("The server stayed broken: it now fails the questions that it answered at first.")
     elif bad:

@@ -124,7 +124,10 @@ class ProbeRun:
             return f"{self._where(own.label)}, a reply holds another request's code"
         against = f"against {control.right} of {control.asked} ({self._where(control.label)})"
         where = self._where(failure.trigger)
-        return f"{where}: {own.right} of {own.asked} right, {against}"
+        corrupt = len(failure.condition.graded(Grade.CORRUPT))
+        return (
+            f"{where}: {own.right} of {own.asked} right{f' and {corrupt} corrupt' * bool(corrupt)}, {against}"
+        )
 
     def _where(self, label: str) -> str:
         unit = "at {} tokens" if self._name == "length" else "at concurrency {}"
@@ -146,7 +149,8 @@ class ProbeRun:
 
 
 def _bad(condition: Condition) -> Trial:
-    return next(trial for grade in (Grade.LEAK, Grade.WRONG, Grade.WEAK) for trial in condition.graded(grade))
+    grades = (Grade.LEAK, Grade.CORRUPT, Grade.WRONG, Grade.WEAK)
+    return next(trial for grade in grades for trial in condition.graded(grade))
 
 
 def _trained_context(weights: Path | None) -> int | None:

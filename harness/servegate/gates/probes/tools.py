@@ -13,6 +13,7 @@ from servegate.backends.base import Requested
 from servegate.client.client import Body, chat_body
 from servegate.client.reply import Reply, RequestError
 from servegate.gates.loops import loop_in
+from servegate.gates.probes.codes import Codes
 from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
 from servegate.gates.probes.sender import Sender
 
@@ -22,6 +23,7 @@ Grading = tuple[Grade, str]
 _LONG_CHARACTERS = 9000
 """Past the 8 KB at which a parser has cut arguments off."""
 _SHORT_TOKENS = 128
+_PROMPT_TOKENS, _FEWEST_PROMPT_TOKENS = 32768, 4096
 _BATCH, _BATCHES = 4, 6
 _CITIES = ("Paris", "Tokyo", "Lima", "Cairo", "Oslo", "Delhi", "Sydney", "Toronto", "Nairobi", "Madrid")
 _LONG_WORDS = (
@@ -122,15 +124,17 @@ class _Tools:
         ladder = self._ladder
         if not ladder.require(self._plain):
             return
-        called = False
+        called = named = False
         if not self._sender.chat or (self._enforced and not self._requested.tool_parser):
             why = "the cell sets no tool parser" if self._sender.chat else "completions have none"
             ladder.notes.append(f"Tool calls were not tried: {why}.")
         elif not (called := self._try(_CALL, _PARALLEL, _LONG)) and not ladder.failures:
             # Named, a tool gets a call even out of a small model.
-            called = self._try(_NAMED, _NAMED_LONG)
+            called = named = self._try(_NAMED, _NAMED_LONG)
             if not called and self._requested.tool_parser:
                 ladder.untold = "the model made too few sound tool calls to go by"
+        if called and not ladder.failures:
+            self._after_long_prompt(_NAMED if named else _CALL)
         if not self._try(_JSON, _LONG_JSON) and not called:
             ladder.untold = ladder.untold or "neither a tool call nor JSON could be had of the model"
 
@@ -139,6 +143,17 @@ class _Tools:
             for task in harder:
                 self._both_ways(task)
         return can
+
+    def _after_long_prompt(self, task: _Task) -> None:
+        """As an agent's calls come. A model may lose its way there, so only a fault of the server counts."""
+        tokens = min(_PROMPT_TOKENS, (self._sender.endpoint.context_length or 0) // 2)
+        if tokens < _FEWEST_PROMPT_TOKENS:
+            return
+        codes = Codes(self._sender)
+        late = replace(task, prompt=lambda: f"{codes.load(tokens)}\n\n{task.prompt()}")
+        label = "tool call after a long prompt"
+        condition = Condition(label, lambda: self._ask(late, stream=True), _BATCHES, lenient=True)
+        self._ladder.fails(condition, self._plain)
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
@@ -185,7 +200,7 @@ class _Tools:
                 trials.append(replace(trial, grade=Grade.WEAK) if reply.refused else trial)
                 continue
             grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
-            if task.named and grade is Grade.WRONG:
+            if task.named and grade in (Grade.WRONG, Grade.CORRUPT):
                 # A model that is made to call may write anything: not every parser holds it to the schema.
                 grade = Grade.WEAK
             calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls.values()]
@@ -219,7 +234,9 @@ class _Tools:
         )
         # With no call beside it, a tag may be a model's own bad try at one. With no parser, any marker stays.
         if marker and (reply.tool_calls or self._requested.tool_parser):
-            return Grade.WRONG, f"the marker {marker[0]} is in the text"
+            # A tag may be the model's own words, which a special token is not.
+            grade = Grade.CORRUPT if _SPECIAL.search(reply.text) else Grade.WRONG
+            return grade, f"the marker {marker[0]} is in the text"
         if reply.tool_calls and (tag := _TAG.search(reply.text)):
             return Grade.WRONG, f"the marker {tag[0]} is in the text"
         if task.tool and self._requested.tool_parser and _is_unparsed_call(reply.text, task.tool):
