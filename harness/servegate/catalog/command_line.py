@@ -20,6 +20,12 @@ _LAUNCHER = re.compile(r"\s*(\S*/)?(vllm|sglang|transformers|python[\d.]*(\s+-u)
 _REPO = re.compile(r"[\w.-]+/[\w.-]+")
 """Unlike `$MODEL` or a folder on the recipe's machine, a hub's repo says for sure which model is meant."""
 _FIRST_FLAG = re.compile(r"(?<!\S)--?[A-Za-z]|\Z")
+_SECOND_COMMAND = re.compile(
+    r"\S\s+(export)\s+\w+=|\S[ \t]*[\n;&]\s*(?:([A-Z][A-Z0-9_]*)=|(vllm|sglang)[ \t]+(?:serve|bench)\b"
+    r"|(python[\d.]*|pip3?|uv|docker|curl|lm[_-]eval|bash|source|cd|unset|sleep|echo)[ \t]+\S)"
+)
+"""Only known ones, as a flag's value may also start a line."""
+_ONE_COMMAND = "keep only variables and then the server's command"
 _VARIABLE = re.compile(r"(?<!\\)\$[\w({]")
 _GAP = r"(?:\s|\\(?=\s)|#[^\n]*)*+"
 _ASSIGNMENT = re.compile(
@@ -84,9 +90,12 @@ def _without_gap(text: str) -> str:
 
 def parse_flags(text: str) -> dict[str, JsonValue]:
     """Flags as `args` holds them. A leading `vllm serve MODEL` or `python -m MODULE` is dropped."""
+    groups = list(_groups(split_words(_without_launcher(text))))
+    if second := _SECOND_COMMAND.search(_masked(text)):
+        raise InputError(f"{quoted(second[second.lastindex or 0])} starts a second command; {_ONE_COMMAND}")
     flags: dict[str, JsonValue] = {}
     seen: dict[str, str] = {}
-    for flag, words in _groups(split_words(_without_launcher(text))):
+    for flag, words in groups:
         values = [_value(word) for word in words]
         value = values if len(values) > 1 else values[0] if values else True
         flag = seen.setdefault(same_key(flag), flag)
@@ -98,28 +107,34 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
 def launched(text: str) -> tuple[str | None, str | None]:
     """The backend and the model that the words before the first flag name, where they do."""
     try:
-        text = split_variables(text)[1]
+        variables, text = split_variables(text)
     except InputError:
         return None, None
     head = text.removesuffix(_without_launcher(text))
     words = [word.strip("'\"") for word in head.split() if word != "\\"]
     named = (re.match(r"(?:\S*/)?(vllm|sglang|atom|transformers)(\.|$)", word) for word in words[:4])
     backend = next((found[1] for found in named if found), None)
-    model = words[2] if words[2:] and words[1] == "serve" and _REPO.fullmatch(words[2]) else None
-    return backend, model
+    model = words[2] if words[2:] and words[1] == "serve" else ""
+    model = variables.get(model.strip("${}"), "") if model.startswith("$") else model
+    return backend, model if _REPO.fullmatch(model) else None
+
+
+def _masked(text: str) -> str:
+    """Of the same length, with nothing to be found in a comment, a quote or a line's continuation."""
+    return _PIECE.sub(lambda piece: piece["shell"] or (" " if piece["gap"] else "*") * len(piece[0]), text)
 
 
 def _without_launcher(text: str) -> str:
     text = _without_gap(text)
     launcher = _LAUNCHER.match(text)
-    flags = launcher and _FIRST_FLAG.search(text, launcher.end())
+    flags = launcher and _FIRST_FLAG.search(_masked(text), launcher.end())
     return text[flags.start() :] if flags else text
 
 
 def _groups(words: list[str]) -> Iterator[tuple[str, list[str]]]:
     if words and not _FLAG.match(words[0]):
         name, equals, _ = words[0].partition("=")
-        advice = "; variables go in env" if equals else ""
+        advice = "; variables go in env" if equals else f"; {_ONE_COMMAND}"
         raise InputError(f"expected a flag such as --max-num-seqs, not {quoted(name)}{advice}")
     starts = [n for n, word in enumerate(words) if _FLAG.match(word)]
     for start, end in pairwise([*starts, len(words)]):

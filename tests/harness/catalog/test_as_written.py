@@ -94,6 +94,8 @@ def test_a_file_means_the_same_however_it_was_saved(load, saved):
         ("--a\xa01 --a 1 --p '$x;'", {"--a": 1, "--p": "$x;"}),
         ("vllm serve $MODEL \\\n --a 1", {"--a": 1}),
         ("python3 -m sglang.launch_server --a 1", {"--a": 1}),
+        ("vllm serve m  # or add --b\n --a 1", {"--a": 1}),
+        ("--a\n vllm\n --b \\\n B=1 --c 'x\ncd y'", {"--a": "vllm", "--b": "B=1", "--c": "x\ncd y"}),
     ],
 )
 def test_a_pasted_command_line_becomes_flags(line, flags):
