@@ -103,7 +103,12 @@ class CiJob(NamedTuple):
 
 def resolved(text: str, variables: Mapping[str, str]) -> str:
     """With `$NAME`, `${NAME}` and `${NAME:-default}` filled in. Other names stay as they are."""
-    return _REFERENCE.sub(lambda found: variables.get(found[1] or found[2], found[3] or found[0]), text)
+
+    def value(found: re.Match[str]) -> str:
+        name, default = found[1] or found[2], found[3]
+        return variables.get(name, found[0]) if default is None else variables.get(name) or default
+
+    return _REFERENCE.sub(value, text)
 
 
 def _distinctive(name: str, repo: str) -> list[str]:

@@ -33,6 +33,7 @@ _ENGINES_OF = {
     **dict.fromkeys(("--speculative-config", "--additional-config"), ("vllm",)),
 }
 _FILE = re.compile(r"[\w./~-]+\.(jinja2?|json|ya?ml|py|csv)")
+_UNFILLED = re.compile(r"\$[\w({]")
 _MAX_ENTRIES_NAMED = 3
 
 
@@ -76,6 +77,8 @@ class ServerFlags:
             self._note(f"{flag} is left out, as it looks like a secret")
         else:
             self._note_file(flag, value)
+            if _UNFILLED.search(str(value)):
+                self._note(f"{flag} holds a `$`, which no shell fills in here; write the value in `args`")
             name = re.sub("^--no-", "--", name)
             self._flags.pop(name, None)
             self._flags[name] = (flag, value)
@@ -88,7 +91,7 @@ class ServerFlags:
                 self._note(f"{name} is left out; servegate leases the GPUs")
             elif looks_secret(name, value):
                 self._note(f"{name} is left out; export it, and list it under `secrets` in servegate.toml")
-            elif re.search(r"\$[\w({]", value):
+            elif _UNFILLED.search(value):
                 self._note(f"{name} is left out, as its value is filled in at run time; set it in `env`")
             else:
                 self._note_file(name, value)

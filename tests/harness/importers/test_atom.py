@@ -88,9 +88,9 @@ def test_a_client_command_gives_its_settings_and_names_those_it_cannot(imported)
 
 
 def test_variables_that_the_entry_or_its_script_defines_are_filled_in(imported):
-    command = f"{LM_EVAL} --num_fewshot ${{LM_EVAL_NUM_FEWSHOT}} --limit ${{N:-50}}"
+    command = f"{LM_EVAL} --num_fewshot ${{LM_EVAL_NUM_FEWSHOT}} --limit ${{N:-50}}${{ZEROS:-}}"
     rows = [
-        row(client_command=command),
+        row(client_command=command, env_vars="N="),
         row(client_command=command, lm_eval_num_fewshot=20, env_vars="N=7", extraArgs="--max-num-seqs $N"),
     ]
     cells = imported("atom", rows, "vllm").cells

@@ -89,6 +89,11 @@ def test_words_that_only_an_older_yaml_takes_for_booleans_stay_text(run):
     assert (cell.args, cell.env) == ({"--mode": "off"}, {"A": "on", "B": "true"})
 
 
+def test_a_variable_in_a_flag_is_named(run):
+    result = run("model: {model_id: org/M, base_args: [--download-dir, $HOME/models]}")
+    assert "--download-dir holds a `$`" in result.notes
+
+
 def test_what_the_container_needs_is_named(run):
     model = {
         "model_id": "org/M",
