@@ -70,7 +70,8 @@ def _tests(result: Result, cell: Cell, asked: list[str]) -> tuple[list[str], lis
     own, tests = [test for test in wanted if "::" in test], [test for test in wanted if test in known]
     for test in (test for test in wanted if test not in (*own, *tests)):
         if asked:
-            raise InputError(f"--test={test}: {result.cell} has the tests {', '.join(known)}")
+            names = ", ".join([*known, *(name for name in result.planned if "::" in name)])
+            raise InputError(f"--test={test}: {result.cell} has the tests {names}")
         remark(f"{test} is unknown to this servegate, and is left out")
     if wanted and not (own or tests):
         raise InputError(f"{result.cell}: none of its tests is left to run; upgrade servegate")

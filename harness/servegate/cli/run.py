@@ -58,9 +58,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def with_own_tests(paths: Sequence[str], arguments: Sequence[str]) -> list[str]:
-    """Those and the shipped ones. A -m in the user's settings would select other tests than were planned."""
+    """Those and the shipped ones. A -m or -k in the user's settings would not select what was planned."""
     paths = [f"./{path}" if path.startswith(("-", "@")) else path for path in paths]
-    return [*PYTEST, *paths, "--cell-shipped", "-m", "", *arguments]
+    return [*PYTEST, *paths, "--cell-shipped", "-m", "", "-k", "", *arguments]
 
 
 def shipped_tests(arguments: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import SUPPRESS
+from argparse import SUPPRESS, ArgumentParser
 from collections.abc import Generator
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +52,8 @@ def pytest_configure(config: pytest.Config) -> None:
     if option.pyargs and package in config.args and bundled.PYTEST_INI.parent != bundled.ROOT:
         at = config.args.index(package)
         config.args[at : at + 1] = map(str, bundled.TESTS)
+    if option.cell_shipped:
+        _select_by_the_command_line(config)
     if option.cell or option.cell_catalog or option.markers or _in_catalog(option.markexpr):
         from servegate.plugin.session import configure
 
@@ -64,6 +66,14 @@ def pytest_configure(config: pytest.Config) -> None:
         # Or else the tests that take no cell would make the run green.
         raise pytest.UsageError("\n".join(_hints(config, named=False)))
     config.stash[_CONFIGURED] = True
+
+
+def _select_by_the_command_line(config: pytest.Config) -> None:
+    """The user's `addopts` must neither add cells to a job nor change the one that `repro` runs."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    flags.add_selection_flags(parser.add_argument)
+    given = vars(parser.parse_known_args(config.invocation_params.args)[0])
+    vars(config.option).update(given if config.option.cell_again else {"cell": given["cell"]})
 
 
 def _after_refusal(config: pytest.Config) -> None:

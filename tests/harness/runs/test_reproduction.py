@@ -155,6 +155,18 @@ def test_own_tests_are_reproduced_with_the_shipped_ones_or_alone(project):
     assert (elsewhere.status, "test_mine.py: no such file" in elsewhere.output) == (4, True)
 
 
+def test_the_users_addopts_change_neither_the_selection_nor_a_reproduction(project):
+    project.write(a=project.process(perf={}), b=project.process())
+    (project.root / "test_mine.py").write_text("def test_it(server): assert server.cell.env['A'] == 'ini'")
+    addopts = f"{' '.join(project.selection('b'))} --cell-set=env.A=ini -k other"
+    (project.root / "pytest.ini").write_text(f"[pytest]\naddopts = {addopts}")
+    first = project.servegate("run", "--own-tests=.", f"--cell={project.id('a')}", "--cell-set=env.A=own")
+    folder = project.results / project.id("a")
+    for run in (first, project.servegate("repro", folder)):
+        assert (run.verdicts("a"), run.verdicts("b")) == (["regressed"], [])
+    assert "has the tests test_mine.py::test_it" in project.servegate("repro", folder, "--test=it").output
+
+
 def test_the_script_tells_how_to_run_an_own_test_on_its_server(project):
     project.write(a=project.process())
     (project.root / "test_mine.py").write_text(OWN_TESTS)
