@@ -11,12 +11,16 @@ from support.runtimes import load_into_podman, podman
 
 pytestmark = pytest.mark.engines
 
+PROBES = "--cell-set=probes={logprobs: {}, cache: {length: 256}}"
+"""All seven take too long on CPU: benchmarks/real_probes.py runs them."""
+
 
 @pytest.fixture(scope="module")
 def first(real):
     """Under Podman. The other starts, and all of vLLM's, are under Docker."""
     load_into_podman(engine_image("sglang"))
-    return main_job(real, "sglang", "--cell-runtime=podman"), real.result("sglang"), real.log("sglang")
+    run = main_job(real, "sglang", "--cell-runtime=podman", PROBES)
+    return run, real.result("sglang"), real.log("sglang")
 
 
 def struck(real, how):
@@ -29,7 +33,15 @@ def struck(real, how):
 def test_the_main_job_is_green_on_one_start(real, first):
     run, result, log = first
     cases = gate_cases(run)
-    assert [case["test"] for case in cases] == ["arithmetic", "gsm8k", "short-c1", "short-c4"]
+    assert [case["test"] for case in cases] == [
+        "arithmetic",
+        "gsm8k",
+        "short-c1",
+        "short-c4",
+        "probe-logprobs",
+        "probe-cache",
+    ]
+    assert {case["gate"] for case in cases[4:]} == {"threshold"}
     assert ({case["verdict"] for case in cases}, run.status) == ({"passed"}, 0)
     assert (log.count("The server is fired up"), result["attempts"]) == (1, [])
     assert result["used"]["components"]["sglang"] == result["used"]["settings"]["version"]

@@ -11,6 +11,8 @@ from support.traces import write_traces
 
 pytestmark = pytest.mark.engines
 
+PROBES = "--cell-set=probes={sampling: {}, logprobs: {}}"
+"""All seven take too long on CPU: benchmarks/real_probes.py runs them."""
 NOISE = 0.1
 
 
@@ -18,7 +20,7 @@ NOISE = 0.1
 def first(real):
     """Its scores become the baseline."""
     summary = real.root / "summary.md"
-    run = main_job(real, "vllm", env={"GITHUB_STEP_SUMMARY": str(summary)})
+    run = main_job(real, "vllm", PROBES, env={"GITHUB_STEP_SUMMARY": str(summary)})
     result, log = real.result("vllm"), real.log("vllm")
     real.servegate("baseline", "add", "results", "--to", "baselines")
     return run, result, log, summary.read_text()
@@ -46,7 +48,15 @@ def damaged(real, first):
 def test_the_main_job_is_green_on_one_start(real, first):
     run, result, log, summary = first
     cases = gate_cases(run)
-    assert [case["test"] for case in cases] == ["arithmetic", "gsm8k", "short-c1", "short-c4"]
+    assert [case["test"] for case in cases] == [
+        "arithmetic",
+        "gsm8k",
+        "short-c1",
+        "short-c4",
+        "probe-sampling",
+        "probe-logprobs",
+    ]
+    assert {case["gate"] for case in cases[4:]} == {"threshold"}
     assert ({case["verdict"] for case in cases}, run.status) == ({"passed"}, 0)
     assert (cases[1]["questions"], cases[3]["failed_requests"]) == ("8", "0")
     assert result["used"]["components"].keys() >= {"vllm", "torch", "transformers"}

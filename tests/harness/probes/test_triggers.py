@@ -155,11 +155,17 @@ def test_one_reply_with_another_requests_code_is_enough(behind):
     assert "holds another request's code" in found.judgement.reason
 
 
-def test_a_model_that_makes_no_call_either_way_is_inconclusive(behind):
-    def declines(call, choice):
-        damages.dropped_calls(call, choice)
-        damages.leaked("Let me see.")(call, choice)
+def declines(call, choice):
+    damages.dropped_calls(call, choice)
+    damages.leaked("Let me see.")(call, choice)
 
+
+def test_calls_that_stop_only_after_a_long_prompt_are_red(behind):
+    found = behind("tools", lambda call: with_tools(call) and call.prompt_tokens > 7000, declines)
+    assert (found.judgement.verdict, found.trigger) == ("regressed", "tool call after a long prompt")
+
+
+def test_a_model_that_makes_no_call_either_way_is_inconclusive(behind):
     found = behind("tools", with_tools, declines)
     assert (found.judgement.verdict, found.judgement.gate) == ("passed", "inconclusive")
 

@@ -183,7 +183,7 @@ class Ladder:
                 good = middle
 
     def _corrupt(self, condition: Condition) -> int:
-        """How many replies of the probe were, if one of the condition's was and none of the first control's."""
+        """The probe's corrupt replies, if the condition has one and the first control has none."""
         first, *others = (each.graded(Grade.CORRUPT) for each in self.conditions)
         return sum(map(len, others)) if condition.graded(Grade.CORRUPT) and not first else 0
 

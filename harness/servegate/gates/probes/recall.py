@@ -77,7 +77,8 @@ def _climb(
     lasting: str,
 ) -> None:
     """Up to the first size that fails. Then the control once more, as the damage may last."""
-    bad, below = None, []
+    bad = None
+    below: list[Trial] = []
     for size in sizes:
         condition = rung(size)
         # The rungs that held are many more answers than the control has, and show a smaller loss.

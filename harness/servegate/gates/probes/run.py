@@ -67,7 +67,9 @@ class ProbeRun:
             unknown = self._endpoint.dialect.stops_by_token is None
             probe_sampling(ladder, sender, _UNKNOWN_OVERSHOOT if unknown else backend.overshoot(cell))
         elif self._name == "tools":
-            probe_tools(ladder, sender, backend.requested(cell))
+            probe_tools(
+                ladder, sender, backend.requested(cell), probes.length.up_to if probes.length else None
+            )
         elif self._name == "concurrency":
             recall.probe_concurrency(ladder, Codes(sender), plan.levels(cell))
         elif self._name == "cache" and probes.cache:

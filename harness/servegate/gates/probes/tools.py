@@ -110,8 +110,9 @@ _JSON = _Task(
 _LONG_JSON = _Task("long JSON schema", lambda: f"{_route()} Reply in JSON.", _ROUTE, tokens=4 * _SHORT_TOKENS)
 
 
-def probe_tools(ladder: Ladder, sender: Sender, requested: Requested) -> None:
-    _Tools(ladder, sender, requested).run()
+def probe_tools(ladder: Ladder, sender: Sender, requested: Requested, up_to: int | None = None) -> None:
+    """`up_to` is the longest prompt that the model is known to follow."""
+    _Tools(ladder, sender, requested).run(up_to or _PROMPT_TOKENS)
 
 
 class _Tools:
@@ -120,7 +121,7 @@ class _Tools:
         self._enforced = sender.endpoint.dialect.enforces_schemas
         self._plain = Condition("plain", self._ask_plainly, _BATCHES)
 
-    def run(self) -> None:
+    def run(self, up_to: int) -> None:
         ladder = self._ladder
         if not ladder.require(self._plain):
             return
@@ -134,7 +135,7 @@ class _Tools:
             if not called and self._requested.tool_parser:
                 ladder.untold = "the model made too few sound tool calls to go by"
         if called and not ladder.failures:
-            self._after_long_prompt(_NAMED if named else _CALL)
+            self._after_long_prompt(_NAMED if named else _CALL, up_to)
         if not self._try(_JSON, _LONG_JSON) and not called:
             ladder.untold = ladder.untold or "neither a tool call nor JSON could be had of the model"
 
@@ -144,16 +145,17 @@ class _Tools:
                 self._both_ways(task)
         return can
 
-    def _after_long_prompt(self, task: _Task) -> None:
-        """As an agent's calls come. A model may lose its way there, so only a fault of the server counts."""
-        tokens = min(_PROMPT_TOKENS, (self._sender.endpoint.context_length or 0) // 2)
+    def _after_long_prompt(self, task: _Task, up_to: int) -> None:
+        """As an agent's calls come. A model that has to be made to call may well lose its way there."""
+        tokens = min(_PROMPT_TOKENS, up_to, (self._sender.endpoint.context_length or 0) // 2)
         if tokens < _FEWEST_PROMPT_TOKENS:
             return
         codes = Codes(self._sender)
         late = replace(task, prompt=lambda: f"{codes.load(tokens)}\n\n{task.prompt()}")
         label = "tool call after a long prompt"
-        condition = Condition(label, lambda: self._ask(late, stream=True), _BATCHES, lenient=True)
-        self._ladder.fails(condition, self._plain)
+        condition = Condition(label, lambda: self._ask(late, stream=True), _BATCHES, lenient=task.named)
+        short = next(each for each in self._ladder.conditions if each.label == f"streamed {task.label}")
+        self._ladder.fails(condition, self._plain if task.named else short)
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
