@@ -27,7 +27,12 @@ _SECOND_COMMAND = re.compile(
 """Only known ones, as a flag's value may also start a line."""
 _ONE_COMMAND = "keep only variables and then the server's command"
 _VARIABLE = re.compile(r"(?<!\\)\$[\w({]")
-_GAP = r"(?:\s|\\(?=\s)|#[^\n]*)*+"
+_GAP = r"(?:\s|\\(?=\s)|#[^\n]*|set(?:[ \t]+[-+][a-z]+(?:[ \t]+pipefail)?)+[ \t]*(?:;|&&)?)*+"
+"""What a script may hold before its command, and a cell has no use for."""
+_REFERENCE = r"\\.|\$(?P<brace>\{)?(?P<name>\w+)(?(brace)\})"
+_QUOTED_OR_REFERENCE = re.compile(
+    rf"""'[^']*'|(?<!\S)#[^\n]*|(?P<double>"(?:[^"\\]|\\.)*")|{_REFERENCE}""", re.DOTALL
+)
 _ASSIGNMENT = re.compile(
     rf"{_GAP}(?:(?:export|env)\s{_GAP})?(?P<name>[A-Za-z_][A-Za-z0-9_]*)="
     r"""(?P<value>(?:'[^']*'|"(?:[^"\\]|\\.)*"|\\\S|[^\s;&\\])*+)(?:\s*(?:;|&&))?""",
@@ -74,14 +79,32 @@ def split_words(text: str) -> list[str]:
 
 def split_variables(text: str) -> tuple[dict[str, str], str]:
     """The variables that a recipe sets before its command, with or without `export`, and what follows."""
-    variables, end = {}, 0
+    variables: dict[str, str] = {}
+    end = 0
     while found := _ASSIGNMENT.match(text, end):
         try:
-            variables[found["name"]] = split_words(f"={found['value']}")[0][1:]
+            value = _expanded(f"={found['value']}", variables, split=False)
+            variables[found["name"]] = split_words(value)[0][1:]
         except InputError as error:
             raise InputError(f"{found['name']}: {error}") from None
         end = found.end()
-    return variables, _without_gap(text[end:])
+    return variables, _expanded(_without_gap(text[end:]), variables, split=True)
+
+
+def _expanded(text: str, variables: dict[str, str], *, split: bool) -> str:
+    """With these variables' values in their places, as a shell would read them. Any other `$` stays."""
+
+    def in_quotes(found: re.Match[str]) -> str:
+        return f'"{shlex.quote(variables[found["name"]])}"' if found["name"] in variables else found[0]
+
+    def piece(found: re.Match[str]) -> str:
+        if found["double"]:
+            return re.sub(_REFERENCE, in_quotes, found[0], flags=re.DOTALL)
+        if (value := variables.get(found["name"])) is None:
+            return found[0]
+        return shlex.join(value.split() if split else [value])
+
+    return _QUOTED_OR_REFERENCE.sub(piece, text)
 
 
 def _without_gap(text: str) -> str:
@@ -107,7 +130,7 @@ def parse_flags(text: str) -> dict[str, JsonValue]:
 def launched(text: str) -> tuple[str | None, str | None]:
     """The backend and the model that the words before the first flag name, where they do."""
     try:
-        variables, text = split_variables(text)
+        _, text = split_variables(text)
     except InputError:
         return None, None
     head = text.removesuffix(_without_launcher(text))
@@ -115,7 +138,6 @@ def launched(text: str) -> tuple[str | None, str | None]:
     named = (re.match(r"(?:\S*/)?(vllm|sglang|atom|transformers)(\.|$)", word) for word in words[:4])
     backend = next((found[1] for found in named if found), None)
     model = words[2] if words[2:] and words[1] == "serve" else ""
-    model = variables.get(model.strip("${}"), "") if model.startswith("$") else model
     return backend, model if _REPO.fullmatch(model) else None
 
 

@@ -45,11 +45,11 @@ def _split(node: Scalar) -> tuple[Map, Scalar | ErrorNode]:
 
 
 def settled(cell: Cell, tree: Map) -> Cell:
-    """Without the recipe's address and choice of GPUs, and with as many GPUs as its sizes take."""
+    """Without the recipe's address, served name and choice of GPUs, and with as many GPUs as its sizes take."""
     if cell.backend == "custom":
         return cell
     update: dict[str, object] = {}
-    for field, leased in (("args", ADDRESS_FLAGS), ("env", VISIBILITY)):
+    for field, leased in (("args", (*ADDRESS_FLAGS, "--served-model-name")), ("env", VISIBILITY)):
         given = children(tree.items.get(field))
         gone = [key for key, node in given.items() if isinstance(node, Pasted) and same_key(key) in leased]
         if gone:

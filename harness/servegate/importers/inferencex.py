@@ -153,7 +153,9 @@ def _add_row(sweep: Sweep, roots: Sequence[Path], imported: ImportedCells, place
     if not row.srt_recipe:
         raise InputError("it names no srt-recipe, and flags are not read from shell scripts")
     path, _, selector = row.srt_recipe.partition(":")
-    variants = read_variants(_find(entry.srt_recipe_dir, path, roots), selector)
+    variants, broken = read_variants(_find(entry.srt_recipe_dir, path, roots), selector)
+    for error in broken:
+        note(f"a variant is left out: {error}")
     servers: dict[str, tuple[Variant, list[int]]] = {}
     for point in row.points():
         with imported.entry(f"{place}, concurrency {point}"):

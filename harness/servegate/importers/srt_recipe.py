@@ -109,39 +109,41 @@ def _undoubled(text: str) -> str:
     return re.sub(r"([{}])\1", r"\1", text) if "{{" in text else text
 
 
-def read_variants(file: Path, selector: str) -> dict[str, Variant]:
-    """Those that the selector names, or all of them, by name."""
+def read_variants(file: Path, selector: str) -> tuple[dict[str, Variant], list[InputError]]:
+    """Those that the selector names, or all of them, by name; and what is wrong with the unreadable ones."""
     data = read_document(file)
-    variants = {}
-    with reading(file.name):
-        for name, given in _expanded(sound(data)):
-            if not selector or selector == name or fnmatchcase(name.partition("[")[0], selector):
-                with reading(name):
-                    variants[name] = Variant.model_validate(given)
-        if selector == "base" and "base" in data:
-            variants[selector] = Variant.model_validate(data[selector])
-        if not variants:
-            raise InputError(f"has no {selector}")
-    return variants
-
-
-def _expanded(data: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(data, dict):
-        raise InputError("expected a map with `base` or `roles`")
-    names = [name for name in data if name.startswith(("override_", "zip_override_"))]
-    if not names:
-        yield "base", data.get("base", data)
-    for name in names:
-        if name.startswith("override_"):
-            yield name, _merged(data.get("base"), data[name] or {})
+        raise InputError(f"{file.name}: expected a map with `base` or `roles`")
+    keys = [key for key in data if key.startswith(("override_", "zip_override_"))]
+    variants, broken = {}, []
+    for key in keys if keys and selector != "base" else ["base"]:
+        if selector and not fnmatchcase(key, selector) and not selector.startswith(f"{key}["):
             continue
-        lengths = set(_list_lengths(data[name])) - {1}
-        if len(lengths) > 1:
-            raise InputError(
-                f"{name}: its lists differ in length; give each one value, or one for each variant"
-            )
-        for index in range(max(lengths, default=1)):
-            yield f"{name}[{index}]", _merged(data.get("base"), _slice(data[name], index))
+        try:
+            with reading(f"{file.name}: {key}"):
+                for name, given in _expanded(data, key):
+                    if not selector or selector == name or fnmatchcase(key, selector):
+                        variants[name] = Variant.model_validate(given)
+        except InputError as error:
+            broken.append(error)
+    if not variants:
+        raise broken[0] if broken else InputError(f"{file.name}: has no {selector}")
+    return variants, broken
+
+
+def _expanded(data: dict[str, Any], key: str) -> Iterator[tuple[str, Any]]:
+    if key == "base":
+        yield key, sound(data.get(key, data))
+        return
+    base, over = sound([data.get("base"), data[key] or {}])
+    if key.startswith("override_"):
+        yield key, _merged(base, over)
+        return
+    lengths = set(_list_lengths(over)) - {1}
+    if len(lengths) > 1:
+        raise InputError("its lists differ in length; give each one value, or one for each variant")
+    for index in range(max(lengths, default=1)):
+        yield f"{key}[{index}]", _merged(base, _slice(over, index))
 
 
 def _merged(base: Any, over: Any) -> Any:

@@ -1,10 +1,12 @@
 """A recipe's lines, pasted into a cell as they are."""
 
 import json
+import subprocess
 
 import pytest
 
 from servegate.backends.rules import rule_problems
+from servegate.catalog.command_line import split_variables, split_words
 from servegate.cli import main
 
 RECIPE = """\
@@ -17,11 +19,12 @@ cells:
     env: {B: own}
     args: |
       #!/bin/bash
+      set -euo pipefail
       export A="x y" B=2  # why
       export HIP_VISIBLE_DEVICES=4,5; export EMPTY=
       C=0123 \\
       vllm serve org/m \\
-        --host 0.0.0.0 --port=8000 --tensor-parallel-size=2 --max-num-seqs 4
+        --host 0.0.0.0 --port=8000 --served-model-name theirs --tensor-parallel-size=2 --max-num-seqs 4
 """
 
 
@@ -36,7 +39,7 @@ def test_a_whole_recipe_plans_on_our_address(tmp_path, capsys, newline):
         "2",
         "4",
     )
-    assert "8000" not in plan["argv"]
+    assert not {"8000", "theirs"} & set(plan["argv"])
     assert plan["env"].items() >= {"A": "x y", "B": "own", "EMPTY": "", "C": "0123"}.items()
     assert plan["env"].get("HIP_VISIBLE_DEVICES") != "4,5"
 
@@ -51,6 +54,26 @@ def test_a_whole_recipe_plans_on_our_address(tmp_path, capsys, newline):
 )
 def test_variables_may_be_set_in_any_of_the_usual_ways(cell, fields):
     assert (cell(fields).env, cell(fields).args) == ({"A": "1", "B": "2"}, {})
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--a $N --b=${N}x $MORE $NONE",
+        """--a "$MORE" --b "it is $N" --c '$N'""",
+        '--a "$JSON" --b $BOTH # $UNSET',
+        '--a "$ODD" --b $ODD',
+    ],
+)
+def test_the_recipes_own_variables_are_read_as_bash_reads_them(words):
+    lines = """set -x; N=8; export MORE="--m $N" NONE=\nJSON='{"k": "$N"}' BOTH=$N,$MORE; ODD="it's;a|b"\n"""
+    by_bash = subprocess.run(["bash", "-c", f"{lines}printf '%s\\n' {words}"], capture_output=True, text=True)
+    read = split_words(split_variables(lines + words)[1])
+    assert read == by_bash.stdout.splitlines()
+
+
+def test_a_size_may_be_a_variable(cell):
+    assert cell("args: |\n  TP=4\n  PORT=1\n  vllm serve $MODEL --port $PORT -tp ${TP}").gpus.count == 4
 
 
 @pytest.mark.parametrize(
@@ -93,7 +116,8 @@ def test_a_custom_server_keeps_its_address_and_gets_no_gpus(cells):
         ("args: |\n  vllm serve org/m\n  A=1", "'A' starts a second command"),
         ("args: |\n  vllm serve --a\n\n  # test\n  vllm bench serve --b", "'vllm' starts a second command"),
         ("args: |\n  vllm serve --a  # why\n  curl localhost", "'curl' starts a second command"),
-        ("args: |\n  set -e\n  vllm serve", "not 'set'; keep only variables and then the server's command"),
+        ("args: |\n  cd /x\n  vllm serve", "not 'cd'; keep only variables and then the server's command"),
+        ("args: A=1; vllm serve --a $AB", "'$' needs a shell"),
         ("args: python3 patch.py && vllm serve org/m", "'vllm' starts a second command"),
         ("args: HF_TOKEN=hunter2 vllm serve org/m", "env.HF_TOKEN: looks like a secret"),
     ],

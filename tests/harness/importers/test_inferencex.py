@@ -86,6 +86,13 @@ def without_ours(flags):
     return {name: values for name, values in flags.items() if name not in (*OURS, "--enable-metrics")}
 
 
+def test_an_odd_variant_is_named_and_costs_only_its_own_points(run):
+    recipe = {"base": part(), "override_a": part(CONC=4), "override_b": part(CONC=8) | {"frontend": 1}}
+    result = run({"e": entry({"conc-list": [4, 8]})}, recipe)
+    assert [cell.perf["1k1k"].concurrency for cell in result.cells] == [(4,)]
+    assert "r.yaml: override_b: frontend: expected a map" in result.notes
+
+
 def test_points_that_need_the_same_server_share_a_cell(run):
     zipped = part({"a": [1, 1, 2], "b": [[7, 8]], "gone": None}, CONC=["4", "8", "12"])
     row = {"conc-list": [], "conc-start": 4, "conc-end": 12}
