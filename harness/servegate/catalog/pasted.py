@@ -45,7 +45,7 @@ def _split(node: Scalar) -> tuple[Map, Scalar | ErrorNode]:
 
 
 def settled(cell: Cell, tree: Map) -> Cell:
-    """Without the recipe's address, served name and choice of GPUs, and with as many GPUs as its sizes take."""
+    """Without the recipe's address, served name and devices, and with as many GPUs as its sizes take."""
     if cell.backend == "custom":
         return cell
     update: dict[str, object] = {}

@@ -45,6 +45,14 @@ MORE = [
     Planted("concurrency", "6", lambda call: call.in_flight >= 6, damages.http_500),
     Planted("after_load", "after load", was_loaded, damages.http_503),
     Planted("cache", "after a cache hit", since_a_hit, damages.bangs),
+    Planted("cache", "cold", lambda call: call.prompt_tokens > 500, damages.bangs),
+    Planted(
+        "after_load",
+        "during load",
+        lambda call: call.prompt_tokens > 200 and call.number % 2,
+        damages.http_500,
+    ),
+    Planted("tools", "long arguments", lambda call: "save_note" in str(call.body), damages.http_503),
     Planted("logprobs", "NaN", lambda call: True, damages.shifted_logprobs(math.nan)),
     Planted("tools", "streamed tool call", streams_tools, damages.dropped_calls),
     Planted("tools", "streamed tool call", streams_tools, damages.http_400),
@@ -163,6 +171,26 @@ def declines(call, choice):
 def test_calls_that_stop_only_after_a_long_prompt_are_red(behind):
     found = behind("tools", lambda call: with_tools(call) and call.prompt_tokens > 7000, declines)
     assert (found.judgement.verdict, found.trigger) == ("regressed", "tool call after a long prompt")
+
+
+def test_a_long_prompt_that_is_refused_is_a_limit_and_no_fault_of_the_tools(behind):
+    found = behind("tools", lambda call: call.prompt_tokens > 7000, damages.http_400)
+    assert (found.judgement.verdict, found.judgement.gate) == ("passed", "threshold")
+    assert "turned down the long prompt" in found.probe.notes[0]
+
+
+def test_a_call_that_a_parser_may_rightly_refuse_is_the_models_mistake(behind):
+    def malformed(call, choice):
+        damages.dropped_calls(call, choice)
+        damages.leaked('<tool_call>{"name": "get_weather", "parameters": {}}</tool_call>')(call, choice)
+
+    assert behind("tools", with_tools, malformed).judgement.gate == "inconclusive"
+
+
+def test_corrupt_replies_that_the_control_has_too_are_no_pass(behind):
+    found = behind("concurrency", lambda call: not call.number % 10, damages.bangs)
+    assert (found.judgement.verdict, found.judgement.gate) == ("passed", "inconclusive")
+    assert "replies were corrupt, in its control too" in found.probe.untold
 
 
 def test_a_model_that_makes_no_call_either_way_is_inconclusive(behind):

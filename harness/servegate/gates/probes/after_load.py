@@ -8,7 +8,7 @@ from servegate import clock
 from servegate.backends.flags import integer
 from servegate.client.reply import RequestError
 from servegate.gates.probes.codes import Codes, Question
-from servegate.gates.probes.ladder import Condition, Ladder, Trial
+from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
 from servegate.gates.probes.plan import BURST_SECONDS, BURST_STREAMS
 from servegate.gates.probes.sender import Answer, Send
 from servegate.gates.probes.spec import SHORTEST
@@ -36,6 +36,8 @@ def probe_after_load(ladder: Ladder, codes: Codes, seconds: float | None, *, off
     cold = Condition("cold", lambda: codes.ask(long), 1)
     evicts = offloads and ladder.holds(cold)
     ladder.fails(Condition("during load", burst.run, 2), before)
+    if burst.broken:
+        ladder.fails(Condition("the burst's own requests", burst.trials, 1), before, "during load")
     if ladder.fails(codes.short("after load", AFTER, 4, ASKERS), before):
         # Damage that lasts is the graver finding, and explains the other.
         ladder.failures.reverse()
@@ -64,6 +66,9 @@ class _Burst:
         self.sent = 0
         """Prompt tokens whose reply has begun."""
         self.error: RequestError | None = None
+        self.broken: list[Trial] = []
+        """One for each long request that the server took and broke off."""
+        self._requests = 0
         self._tokens = self.fitting(_PROMPT_TOKENS if self.pool else _BLIND_TOKENS)
         self._streams = min(
             max(math.ceil(_POOLS * (self.pool or 0) / self._tokens), _FEWEST_STREAMS), BURST_STREAMS
@@ -78,6 +83,9 @@ class _Burst:
         answered = self._sender.run(self._run)
         self._sender.settle([*(answer for _, answer in answered), *filter(None, [self.error])])
         return [self._codes.grade(question, answer, crowded=True) for question, answer in answered]
+
+    def trials(self) -> list[Trial]:
+        return [*self.broken, *[Trial(Grade.RIGHT, {}, "")] * (self._requests - len(self.broken))]
 
     async def _run(self, send: Send) -> list[tuple[Question, Answer]]:
         answered: list[tuple[Question, Answer]] = []
@@ -110,12 +118,13 @@ class _Burst:
             self.sent, begun = self.sent + self._tokens * (not begun), True
 
         while True:
-            begun = False
-            answer = await send(
-                self._sender.prompt(self._codes.load(self._tokens), stream=True, **fields), count
-            )
-            if isinstance(answer, RequestError):
+            begun, self._requests = False, self._requests + 1
+            body = self._sender.prompt(self._codes.load(self._tokens), stream=True, **fields)
+            if isinstance(answer := await send(body, count), RequestError):
                 self.error = answer
+                if (trial := self._sender.failed(body, answer)).grade is Grade.WRONG:
+                    # The first stands for all, as each holds a long prompt.
+                    self.broken.append(self.broken[0] if self.broken else trial)
                 await asyncio.sleep(10 * _PAUSE)
 
     async def _ask(self, send: Send, answered: list[tuple[Question, Answer]]) -> None:

@@ -11,7 +11,7 @@ from pydantic import JsonValue
 from servegate.client.client import Body
 from servegate.client.reply import Reply, RequestError
 from servegate.gates.probes.ladder import Condition, Grade, Trial
-from servegate.gates.probes.sender import Answer, Sender, still_thinking
+from servegate.gates.probes.sender import Answer, Sender, is_corrupt, still_thinking
 
 SHORT = 64
 """Tokens of a control's prompt."""
@@ -19,8 +19,6 @@ _DIGITS = 8
 _CODES = 9**_DIGITS
 _CODE = re.compile(rf"(?<!\d)\d{{{_DIGITS}}}(?!\d)")
 _SEPARATOR = re.compile(r"(?<=\d)[ ,.\-](?=\d)")
-_NAN = re.compile("!{8,}")
-"""Logits that are NaN give token 0 again and again, which most vocabularies have for `!`."""
 _ANSWER_TOKENS = {False: 12, True: 48}
 """On completions, and on chat."""
 _LEAK_BY_CHANCE = 1e-4
@@ -98,13 +96,13 @@ class Codes:
         return Condition(label, lambda: self.ask([self.question() for _ in range(size)], streams), batches)
 
     def grade(self, question: Question, answer: Answer, *, crowded: bool) -> Trial:
-        """Only a `crowded` server may say that it is unavailable."""
         self._count(question, answer)
         if isinstance(answer, RequestError):
-            trial = replace(self.sender.failed(question.body, answer), earlier=question.earlier)
-            return replace(trial, grade=Grade.WRONG) if answer.status == 503 and not crowded else trial
+            return replace(
+                self.sender.failed(question.body, answer, crowded=crowded), earlier=question.earlier
+            )
         grade, remark = self._grade(question, answer), f"expected {question.code}"
-        if _NAN.fullmatch((answer.reasoning + answer.text).strip()):
+        if is_corrupt(answer):
             grade = Grade.CORRUPT
         elif other := self._others_code(question, answer):
             grade = Grade.LEAK if self._is_leak() else Grade.WRONG

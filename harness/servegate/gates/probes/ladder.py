@@ -182,6 +182,14 @@ class Ladder:
             else:
                 good = middle
 
+    def close(self) -> None:
+        """Corrupt replies that the control has too name no trigger, and are no pass either."""
+        if len(corrupt := [trial for each in self.conditions for trial in each.graded(Grade.CORRUPT)]) > 1:
+            said = printable(corrupt[0].said, 60)
+            self.untold = (
+                self.untold or f'{len(corrupt)} replies were corrupt, in its control too, as with "{said}"'
+            )
+
     def _corrupt(self, condition: Condition) -> int:
         """The probe's corrupt replies, if the condition has one and the first control has none."""
         first, *others = (each.graded(Grade.CORRUPT) for each in self.conditions)

@@ -91,7 +91,7 @@ def _climb(
                 f"The ladder ends early, as the server turned down {size}{condition.example()}."
             )
             break
-        good, below = size, [*below, *condition.trials]
+        good, below = size, below + (condition.trials if condition.held else [])
     if ladder.fails(again, control, lasting.format(bad or good)):
         ladder.notes.append("The server stayed broken: it now fails the questions that it answered at first.")
     elif bad:
@@ -136,6 +136,8 @@ def probe_cache(ladder: Ladder, codes: Codes, tokens: int) -> None:
     if not holds:
         # The first hit may have broken the server for the cold prompts after it.
         if not ladder.fails(codes.short("short again", CONTROL // 2, _BATCHES), short, "after a cache hit"):
+            if len(cold.graded(Grade.CORRUPT)) > 1:
+                ladder.fails(cold, short)
             ladder.cannot_tell(cold)
         return
     ladder.fails(hit, cold)

@@ -87,6 +87,7 @@ class ProbeRun:
             recall.probe_length(ladder, codes, min(filter(None, (up_to, room)), default=_UNKNOWN_CONTEXT))
         elif probes.after_load:
             probe_after_load(ladder, Codes(sender), probes.after_load.seconds, offloads=cell.offloads)
+        ladder.close()
         return self._of_ladder()
 
     def _logprobs(self) -> Probe:

@@ -1,6 +1,7 @@
 """Sends a probe's requests, some at once, while the watchdog looks on."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
@@ -92,10 +93,11 @@ class Sender:
         if not all(error.refused for error in errors):
             self.service.watch.settle()
 
-    def failed(self, body: Body, error: RequestError) -> Trial:
-        """A server may turn a request down, but not break one that it took."""
+    def failed(self, body: Body, error: RequestError, *, crowded: bool = True) -> Trial:
+        """A server may turn a request down, but not break one. Only a `crowded` one may be unavailable."""
         # ATOM's word for a prompt that it has no room for.
         declined = error.refused or error.status in _BUSY or "unschedulable" in error.evidence
+        declined &= crowded or error.status != 503
         said = self.endpoint.redact(error.evidence)
         return Trial(Grade.VOID if declined else Grade.WRONG, body, said, str(error), error)
 
@@ -133,6 +135,11 @@ class Sender:
                 task.cancel()
                 await asyncio.gather(task, return_exceptions=True)
             return task.result()
+
+
+def is_corrupt(reply: Reply) -> bool:
+    """Logits that are NaN give token 0 again and again, which most vocabularies have for `!`."""
+    return bool(re.fullmatch("!{8,}", (reply.reasoning + reply.text).strip()))
 
 
 def still_thinking(reply: Reply, body: Body) -> bool:

@@ -15,7 +15,7 @@ from servegate.client.reply import Reply, RequestError
 from servegate.gates.loops import loop_in
 from servegate.gates.probes.codes import Codes
 from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
-from servegate.gates.probes.sender import Sender
+from servegate.gates.probes.sender import Sender, is_corrupt
 
 Schema = dict[str, Any]
 Grading = tuple[Grade, str]
@@ -23,7 +23,7 @@ Grading = tuple[Grade, str]
 _LONG_CHARACTERS = 9000
 """Past the 8 KB at which a parser has cut arguments off."""
 _SHORT_TOKENS = 128
-_PROMPT_TOKENS, _FEWEST_PROMPT_TOKENS = 32768, 4096
+_PROMPT_TOKENS, _FEWEST_PROMPT_TOKENS, _TEMPLATE_TOKENS = 32768, 4096, 512
 _BATCH, _BATCHES = 4, 6
 _CITIES = ("Paris", "Tokyo", "Lima", "Cairo", "Oslo", "Delhi", "Sydney", "Toronto", "Nairobi", "Madrid")
 _LONG_WORDS = (
@@ -150,12 +150,21 @@ class _Tools:
         tokens = min(_PROMPT_TOKENS, up_to, (self._sender.endpoint.context_length or 0) // 2)
         if tokens < _FEWEST_PROMPT_TOKENS:
             return
+        tokens -= _TEMPLATE_TOKENS
         codes = Codes(self._sender)
         late = replace(task, prompt=lambda: f"{codes.load(tokens)}\n\n{task.prompt()}")
-        label = "tool call after a long prompt"
-        condition = Condition(label, lambda: self._ask(late, stream=True), _BATCHES, lenient=task.named)
+
+        def ask() -> list[Trial]:
+            # A pool that is smaller than the context is a limit, and no fault.
+            return self._ask(late, stream=True, refusal=Grade.VOID)
+
+        condition = Condition(
+            "tool call after a long prompt", ask, _BATCHES, lenient=task.named, optional=True
+        )
         short = next(each for each in self._ladder.conditions if each.label == f"streamed {task.label}")
         self._ladder.fails(condition, self._plain if task.named else short)
+        if condition.refused:
+            self._ladder.notes.append(f"The server turned down the long prompt{condition.example()}.")
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
@@ -192,17 +201,19 @@ class _Tools:
                 trials.append(Trial(grade, body, said, "expected some text"))
         return trials
 
-    def _ask(self, task: _Task, *, stream: bool) -> list[Trial]:
+    def _ask(self, task: _Task, *, stream: bool, refusal: Grade = Grade.WEAK) -> list[Trial]:
         bodies = [self._body(task, stream) for _ in range(_BATCH)]
         trials = []
         for body, reply in zip(bodies, self._sender.all(bodies, _BATCH), strict=True):
             if isinstance(reply, RequestError):
                 # vLLM gives a parser's exception as 400, so a refusal counts if the other way is taken.
-                trial = self._sender.failed(body, reply)
-                trials.append(replace(trial, grade=Grade.WEAK) if reply.refused else trial)
+                trial = self._sender.failed(body, reply, crowded=False)
+                trials.append(replace(trial, grade=refusal) if reply.refused else trial)
                 continue
             grade, remark = self._grade(task, reply, int(str(body["max_tokens"])))
-            if task.named and grade in (Grade.WRONG, Grade.CORRUPT):
+            if is_corrupt(reply):
+                grade = Grade.CORRUPT
+            elif task.named and grade in (Grade.WRONG, Grade.CORRUPT):
                 # A model that is made to call may write anything: not every parser holds it to the schema.
                 grade = Grade.WEAK
             calls = [f"{call.name}({call.arguments})" for call in reply.tool_calls.values()]
@@ -256,10 +267,13 @@ def _is_unparsed_call(text: str, tool: str) -> bool:
     """Between tags, and with nothing in it that a parser could object to."""
     if len(_TAG.findall(text)) < 2 or tool not in text:
         return False
+    if "{" not in text:
+        return True
     try:
-        return "{" not in text or bool(json.loads(text[text.index("{") : text.rindex("}") + 1]))
+        call = json.loads(text[text.index("{") : text.rindex("}") + 1])
     except ValueError:
         return False
+    return bool(call) and ("name" not in call or "arguments" in call)
 
 
 def _grade_calls(task: _Task, reply: Reply) -> Grading:
