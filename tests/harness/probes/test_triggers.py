@@ -179,6 +179,12 @@ def test_a_long_prompt_that_is_refused_is_a_limit_and_no_fault_of_the_tools(behi
     assert "turned down the long prompt" in found.probe.notes[0]
 
 
+def test_a_short_stretch_of_wrong_answers_in_the_burst_is_red(tmp_path, engine):
+    with faulty_proxy(engine.url, lambda call: 200 <= call.number < 220, damages.garbage) as proxy:
+        found = probed(proxy.url, tmp_path, "after_load", {"seconds": 8})
+    assert (found.judgement.verdict, found.trigger) == ("regressed", "during load")
+
+
 def test_a_call_that_a_parser_may_rightly_refuse_is_the_models_mistake(behind):
     def malformed(call, choice):
         damages.dropped_calls(call, choice)

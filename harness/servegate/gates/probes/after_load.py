@@ -8,7 +8,7 @@ from servegate import clock
 from servegate.backends.flags import integer
 from servegate.client.reply import RequestError
 from servegate.gates.probes.codes import Codes, Question
-from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
+from servegate.gates.probes.ladder import ALPHA, Condition, Grade, Ladder, Trial, chance
 from servegate.gates.probes.plan import BURST_SECONDS, BURST_STREAMS
 from servegate.gates.probes.sender import Answer, Send
 from servegate.gates.probes.spec import SHORTEST
@@ -24,6 +24,8 @@ _PROMPT_TOKENS, _BLIND_TOKENS, _OUTPUT_TOKENS = 32768, 4096, 1024
 # ATOM loads nothing under 8192 tokens back from the host.
 _EVICTED, _EVICTED_TOKENS = 10, 20000
 _PAUSE = 0.1
+_STRETCH = 16
+"""Answers in a row."""
 
 
 def probe_after_load(ladder: Ladder, codes: Codes, seconds: float | None, *, offloads: bool) -> None:
@@ -35,7 +37,9 @@ def probe_after_load(ladder: Ladder, codes: Codes, seconds: float | None, *, off
     long = [codes.question(burst.fitting(_EVICTED_TOKENS), 0) for _ in range(_EVICTED * offloads)]
     cold = Condition("cold", lambda: codes.ask(long), 1)
     evicts = offloads and ladder.holds(cold)
-    ladder.fails(Condition("during load", burst.run, 2), before)
+    during = Condition("during load", burst.run, 2)
+    if not ladder.fails(during, before):
+        _try_worst_stretch(ladder, during, before)
     if burst.broken:
         ladder.fails(Condition("the burst's own requests", burst.trials, 1), before, "during load")
     if ladder.fails(codes.short("after load", AFTER, 4, ASKERS), before):
@@ -55,6 +59,17 @@ def probe_after_load(ladder: Ladder, codes: Codes, seconds: float | None, *, off
         ladder.notes.append(
             f"The burst reached {share} of the KV pool. To fill it, raise probes.after_load.seconds."
         )
+
+
+def _try_worst_stretch(ladder: Ladder, during: Condition, before: Condition) -> None:
+    """A fault in one part of the pool spoils the answers only while that part is handed out."""
+    wrong = [trial.grade in (Grade.WRONG, Grade.CORRUPT) for trial in during.trials]
+    starts = range(len(wrong) - _STRETCH + 1)
+    worst = max(starts, key=lambda at: sum(wrong[at : at + _STRETCH]), default=0)
+    stretch = slice(worst, worst + _STRETCH)
+    # Bonferroni, as the worst of many is picked.
+    if starts and len(starts) * chance((sum(wrong[stretch]), _STRETCH), before.counts()) < ALPHA:
+        ladder.fails(Condition("its worst stretch", lambda: during.trials[stretch], 1), before, during.label)
 
 
 class _Burst:
