@@ -180,7 +180,7 @@ def test_a_long_prompt_that_is_refused_is_a_limit_and_no_fault_of_the_tools(behi
 
 
 def test_a_short_stretch_of_wrong_answers_in_the_burst_is_red(tmp_path, engine):
-    with faulty_proxy(engine.url, lambda call: 200 <= call.number < 220, damages.garbage) as proxy:
+    with faulty_proxy(engine.url, lambda call: 140 <= call.number < 170, damages.garbage) as proxy:
         found = probed(proxy.url, tmp_path, "after_load", {"seconds": 8})
     assert (found.judgement.verdict, found.trigger) == ("regressed", "during load")
 

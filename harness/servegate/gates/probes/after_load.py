@@ -73,7 +73,7 @@ def _try_worst_stretch(ladder: Ladder, during: Condition, before: Condition) -> 
 
 
 class _Burst:
-    """Long prompts with long replies, which are not graded, beside a few streams of short questions."""
+    """Long prompts with long replies, which are not graded, each beside a short question, which is."""
 
     def __init__(self, codes: Codes, seconds: float | None) -> None:
         self._codes, self._sender, self._seconds = codes, codes.sender, seconds
@@ -105,8 +105,25 @@ class _Burst:
     async def _run(self, send: Send) -> list[tuple[Question, Answer]]:
         answered: list[tuple[Question, Answer]] = []
         start, sent, self._over = clock.monotonic(), self.sent, False
-        loads = [asyncio.ensure_future(self._load(send)) for _ in range(self._streams)]
-        askers = asyncio.gather(*(self._ask(send, answered) for _ in range(ASKERS)))
+
+        async def ask() -> None:
+            question = self._codes.question()
+            answered.append((question, await send(question.body, lambda: None)))
+
+        async def keep_asking() -> None:
+            while not self._over:
+                await ask()
+                await asyncio.sleep(_PAUSE)
+
+        async def keep_loading() -> None:
+            while True:
+                # A full server takes requests in turn, so only this spreads the questions over its pool.
+                asking.append(beside := asyncio.ensure_future(ask()))
+                await self._load(send)
+                await asyncio.shield(beside)
+
+        asking = [asyncio.ensure_future(keep_asking()) for _ in range(ASKERS)]
+        loads = [asyncio.ensure_future(keep_loading()) for _ in range(self._streams)]
         try:
             while not self._is_over(clock.monotonic() - start, self.sent - sent):
                 await asyncio.sleep(_PAUSE)
@@ -115,7 +132,7 @@ class _Burst:
             # The engine drops a request whose connection is closed.
             for load in loads:
                 load.cancel()
-        await askers
+        await asyncio.gather(*asking)
         return answered
 
     def _is_over(self, seconds: float, sent: int) -> bool:
@@ -132,18 +149,11 @@ class _Burst:
             nonlocal begun
             self.sent, begun = self.sent + self._tokens * (not begun), True
 
-        while True:
-            begun, self._requests = False, self._requests + 1
-            body = self._sender.prompt(self._codes.load(self._tokens), stream=True, **fields)
-            if isinstance(answer := await send(body, count), RequestError):
-                self.error = answer
-                if (trial := self._sender.failed(body, answer)).grade is Grade.WRONG:
-                    # The first stands for all, as each holds a long prompt.
-                    self.broken.append(self.broken[0] if self.broken else trial)
-                await asyncio.sleep(10 * _PAUSE)
-
-    async def _ask(self, send: Send, answered: list[tuple[Question, Answer]]) -> None:
-        while not self._over:
-            question = self._codes.question()
-            answered.append((question, await send(question.body, lambda: None)))
-            await asyncio.sleep(_PAUSE)
+        self._requests += 1
+        body = self._sender.prompt(self._codes.load(self._tokens), stream=True, **fields)
+        if isinstance(answer := await send(body, count), RequestError):
+            self.error = answer
+            if (trial := self._sender.failed(body, answer)).grade is Grade.WRONG:
+                # The first stands for all, as each holds a long prompt.
+                self.broken.append(self.broken[0] if self.broken else trial)
+            await asyncio.sleep(10 * _PAUSE)

@@ -48,7 +48,9 @@ class ProbesGate(Gate[Probe]):
         if not (probes := cell.probes):
             return
         for name in probes.named():
-            streams = {"concurrency": plan.levels(cell)[-1], "after_load": plan.BURST_STREAMS}.get(name, 0)
+            streams = {"concurrency": plan.levels(cell)[-1], "after_load": 2 * plan.BURST_STREAMS}.get(
+                name, 0
+            )
             seconds = 0 if _ruled_out(cell, name) else plan.seconds(cell, probes, name)
             yield Case(cls.name, _PREFIX + name, agentic=cell.agentic, seconds=seconds, connections=streams)
 
