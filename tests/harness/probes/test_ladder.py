@@ -56,6 +56,15 @@ def test_two_corrupt_replies_are_red_where_the_control_has_none(in_control, in_r
     assert ladder.fails(with_corrupt("rung", in_rung), control) is red
 
 
+@pytest.mark.parametrize(("spare", "red"), [(0, False), (8, True)])
+def test_spare_batches_find_a_second_corrupt_reply(spare, red):
+    grades = iter([Grade.CORRUPT, *[Grade.RIGHT] * 39] * 2)
+    rung = Condition("rung", lambda: [Trial(next(grades), {}, "") for _ in range(4)], 4, spare=spare)
+    ladder, control = Ladder(), condition("control", 16, lambda: True)
+    assert ladder.holds(control)
+    assert ladder.fails(rung, control) is red
+
+
 def test_a_server_that_the_condition_broke_does_not_excuse_it():
     answers = iter([False] * 18)
     control, rung = (

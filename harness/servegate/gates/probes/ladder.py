@@ -60,6 +60,8 @@ class Condition:
     """Its control is an easier question, so `WEAK` does not count against it."""
     optional: bool = False
     """The server may refuse it."""
+    spare: int = 0
+    """Batches beyond `batches`, to spend in search of a second corrupt reply."""
     trials: list[Trial] = field(default_factory=list)
     asked: int = 0
     """Batches so far."""
@@ -160,7 +162,7 @@ class Ladder:
             if least < ALPHA or (least < _PROMISING and asked < min(own[1], at_best)):
                 if self._breaks(control):
                     break
-            elif condition.asked < condition.batches and (
+            elif condition.asked < condition.batches + corrupt * condition.spare and (
                 corrupt or own[0] > _SUSPECT * own[1] or least < _PROMISING
             ):
                 self._take(condition)

@@ -1,7 +1,7 @@
 """The probes that ask for a hidden code: by length, by concurrency, and from the prefix cache."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 
@@ -101,8 +101,9 @@ def _climb(
 def probe_cache(ladder: Ladder, codes: Codes, tokens: int) -> None:
     batches: list[list[list[Trial]]] = []
 
-    def fresh() -> list[Question]:
-        return [codes.question(tokens, at) for at in islice(cycle(DEPTHS), CACHE_PROMPTS)]
+    def fresh() -> Iterator[Question]:
+        """One at a time, as the count of the first brings the others nearer to their length."""
+        return (codes.question(tokens, at) for at in islice(cycle(DEPTHS), CACHE_PROMPTS))
 
     def turns(question: Question) -> list[Trial]:
         """One right after the other, before a small pool can drop the prompt."""

@@ -171,6 +171,7 @@ class _Tools:
         ladder = self._ladder
         whole = Condition(task.label, lambda: self._ask(task, stream=False), _BATCHES, lenient=True)
         streamed = Condition(f"streamed {task.label}", lambda: self._ask(task, stream=True), _BATCHES)
+        whole.spare = streamed.spare = 2 * _BATCHES
         if ladder.fails(whole, self._plain):
             return False
         for control, other in ((whole, streamed), (streamed, whole)):
