@@ -60,7 +60,7 @@ def test_two_corrupt_replies_are_red_where_the_control_has_none(in_control, in_r
 def test_spare_batches_find_a_second_corrupt_reply(spare, red):
     grades = iter([Grade.CORRUPT, *[Grade.RIGHT] * 39] * 2)
     rung = Condition("rung", lambda: [Trial(next(grades), {}, "") for _ in range(4)], 4, spare=spare)
-    ladder, control = Ladder(), condition("control", 16, lambda: True)
+    ladder, control = Ladder(), condition("control", 16, lambda: False)
     assert ladder.holds(control)
     assert ladder.fails(rung, control) is red
 

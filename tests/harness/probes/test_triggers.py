@@ -46,12 +46,6 @@ MORE = [
     Planted("after_load", "after load", was_loaded, damages.http_503),
     Planted("cache", "after a cache hit", since_a_hit, damages.bangs),
     Planted("cache", "cold", lambda call: call.prompt_tokens > 500, damages.bangs),
-    Planted(
-        "after_load",
-        "during load",
-        lambda call: call.prompt_tokens > 200 and call.number % 2,
-        damages.http_500,
-    ),
     Planted("tools", "long arguments", lambda call: "save_note" in str(call.body), damages.http_503),
     Planted("logprobs", "NaN", lambda call: True, damages.shifted_logprobs(math.nan)),
     Planted("tools", "streamed tool call", streams_tools, damages.dropped_calls),
@@ -179,9 +173,17 @@ def test_a_long_prompt_that_is_refused_is_a_limit_and_no_fault_of_the_tools(behi
     assert "turned down the long prompt" in found.probe.notes[0]
 
 
-def test_a_short_stretch_of_wrong_answers_in_the_burst_is_red(tmp_path, engine):
-    with faulty_proxy(engine.url, lambda call: 140 <= call.number < 170, damages.garbage) as proxy:
-        found = probed(proxy.url, tmp_path, "after_load", {"seconds": 8})
+@pytest.mark.parametrize(
+    ("when", "damage"),
+    [
+        (lambda call: 140 <= call.number < 170, damages.garbage),
+        (lambda call: call.prompt_tokens > 200 and call.luck < 0.8, damages.http_500),
+    ],
+    ids=["a short stretch", "its long requests"],
+)
+def test_a_fault_in_a_part_of_the_burst_is_red(tmp_path, engine, when, damage):
+    with faulty_proxy(engine.url, when, damage) as proxy:
+        found = probed(proxy.url, tmp_path, "after_load", {"seconds": 6})
     assert (found.judgement.verdict, found.trigger) == ("regressed", "during load")
 
 

@@ -54,7 +54,7 @@ def test_plan_needs_no_gpu_or_daemon_and_prints_exact_docker_lines(project):
         *(f"{k}={v}" for k, v in cell["env"].items()),
     } <= set(words)
     assert "--privileged" not in words
-    assert "1 server start, 5 tests; weights to download: 1,560 GB; roughly" in plan()
+    assert "1 server start, 9 tests; weights to download: 1,560 GB; roughly" in plan()
 
 
 def test_check_passes_the_shipped_catalog(project):
