@@ -140,7 +140,8 @@ def _engine(entry: Entry) -> EngineName:
     if not arch_of(entry.runner):
         raise InputError(f"runner {entry.runner} names no AMD GPU")
     for engine in ENGINES:
-        if engine == entry.framework.lower():
+        # On one node, mori-sglang is SGLang's own server.
+        if engine == entry.framework.lower().removeprefix("mori-"):
             return engine
     raise InputError(f"framework {entry.framework} is none of {', '.join(ENGINES)}")
 
@@ -199,16 +200,19 @@ def _identity(variant: Variant) -> str:
 
 
 def _variant_for(sweep: Sweep, point: int, variants: dict[str, Variant]) -> Variant:
-    fitting = {name: variant for name, variant in variants.items() if _fits(sweep, point, variant)}
+    misfits = {name: _misfits(sweep, point, variant) for name, variant in variants.items()}
+    fitting = {name: variant for name, variant in variants.items() if not misfits[name]}
     if not fitting:
-        raise InputError(f"no variant of {sweep.row.srt_recipe} has this concurrency and the row's sizes")
+        nearest = min(misfits, key=lambda name: (len(misfits[name]), "concurrency" in misfits[name]))
+        why = f"the nearest, {nearest}, differs in {', '.join(misfits[nearest])}"
+        raise InputError(f"no variant of {sweep.row.srt_recipe} fits; {why}")
     if len(set(map(_identity, fitting.values()))) > 1:
         raise InputError(f"{' and '.join(fitting)} all fit; name one, as in srt-recipe: FILE:override_NAME")
     return next(iter(fitting.values()))
 
 
-def _fits(sweep: Sweep, point: int, variant: Variant) -> bool:
-    """As InferenceX's launcher, infx/srt_slurm/single_node.py, tells a point's variant from the others."""
+def _misfits(sweep: Sweep, point: int, variant: Variant) -> list[str]:
+    """Where it differs from the point, as InferenceX's launcher, infx/srt_slurm/single_node.py, sees it."""
     row, client, flag = sweep.row, variant.benchmark.env, variant.flag
     ranks = flag("data-parallel-size", default=1) if sweep.engine == "vllm" else 1
     tensor = flag("tensor-parallel-size", "tp-size", default=row.tp if ranks == 1 else 1)
@@ -216,15 +220,16 @@ def _fits(sweep: Sweep, point: int, variant: Variant) -> bool:
         raise InputError(f"{row.srt_recipe}: a parallel size is not a whole number")
     experts = flag("expert-parallel-size", "ep-size", default=row.tp if flag("enable-expert-parallel") else 1)
     speculates = variant.speculates() or client.get("SPEC_DECODING", "none") != "none"
-    return (
-        client.get("CONC", str(point)) == str(point)
-        and client.get("KV_OFFLOADING", row.kv_offloading) == row.kv_offloading
-        and tensor * ranks == (variant.roles.agg.gpus or row.tp) == row.tp
-        and (experts == row.ep if sweep.engine == "sglang" else (experts != 1) == (row.ep != 1))
-        and (ranks > 1 or bool(flag("enable-dp-attention"))) == row.dp_attn
-        and flag("decode-context-parallel-size", default=1) == row.dcp_size
-        and speculates == (row.spec_decoding != "none")
-    )
+    agrees = {
+        "concurrency": client.get("CONC", str(point)) == str(point),
+        "kv-offloading": client.get("KV_OFFLOADING", row.kv_offloading) == row.kv_offloading,
+        "tp": tensor * ranks == (variant.roles.agg.gpus or row.tp) == row.tp,
+        "ep": experts == row.ep if sweep.engine == "sglang" else (experts != 1) == (row.ep != 1),
+        "dp-attn": (ranks > 1 or bool(flag("enable-dp-attention"))) == row.dp_attn,
+        "dcp-size": flag("decode-context-parallel-size", default=1) == row.dcp_size,
+        "spec-decoding": speculates == (row.spec_decoding != "none"),
+    }
+    return [key for key, holds in agrees.items() if not holds]
 
 
 def _workload(

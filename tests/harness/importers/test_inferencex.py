@@ -128,7 +128,29 @@ def test_a_row_gets_the_variant_that_has_its_sizes_or_that_it_names(run):
         (5, 2, "chat"),
     ]
     assert "row 5, concurrency 4: override_plain and override_other all fit" in result.notes
-    assert "row 6, concurrency 4: no variant of r.yaml has" in result.notes
+    assert "row 6, concurrency 4: no variant of r.yaml fits" in result.notes
+
+
+def test_a_point_without_a_variant_is_told_how_the_nearest_differs(run):
+    recipe = {"base": part(), "override_a": part(CONC=4), "override_b": part(CONC=8, KV_OFFLOADING="dram")}
+    notes = run({"e": entry({"conc-list": [4, 8, 16]}, {"ep": 2, "dp-attn": True})}, recipe).notes
+    for point, nearest, keys in (
+        (8, "b", "kv-offloading"),
+        (16, "a", "concurrency"),
+        (4, "a", "ep, dp-attn"),
+    ):
+        assert (
+            f"{point}: no variant of r.yaml fits; the nearest, override_{nearest}, differs in {keys}\n"
+            in notes
+        )
+
+
+def test_mori_sglang_on_one_node_is_sglang(run):
+    result = run(
+        {"a": entry(framework="mori-sglang"), "b": entry(framework="mori-sglang", disagg=True)}, part()
+    )
+    assert [cell.backend for cell in result.cells] == ["sglang"]
+    assert "b: it runs prefill and decode apart" in result.notes
 
 
 @pytest.mark.parametrize(("prefix", "ending"), [("dsv41flash", "062126"), ("qwen3.5", "062126_256k")])
