@@ -37,7 +37,7 @@ def _need(*programs):
 @contextmanager
 def _missing(tag):
     """Whether it has to be built. Other workers wait meanwhile, or each would tag an image of its own."""
-    with FileLock(Path(tempfile.gettempdir(), f"servegate-test-images-{os.getuid()}.lock")):
+    with FileLock(Path(tempfile.gettempdir(), f"{tag.replace('/', '-')}-{os.getuid()}.lock")):
         yield not docker("images", "-q", tag)
 
 
