@@ -35,3 +35,8 @@ RUN printf '%s\n' \
         '        raise NotImplementedError(f"sgl_kernel.{name} is not built in this image")' \
         '    return missing' \
         > /opt/sglang/lib/python3.11/site-packages/sgl_kernel.py
+
+# For prefill and decode: the router, and Mooncake, which loads the verbs library even where it uses TCP.
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends libibverbs1 && rm -rf /var/lib/apt/lists/* \
+    && UV_NO_CACHE=1 uv pip install -q --python /opt/sglang/bin/python --no-deps \
+        sglang-router==0.3.2 mooncake-transfer-engine-non-cuda==0.3.13.post1

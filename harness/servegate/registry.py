@@ -80,7 +80,9 @@ def backend(name: str) -> Backend:
 
 
 def backend_for(cell: Cell) -> Backend:
-    return backend(cell.backend)
+    """For a cell with roles, that of its workers and its router together."""
+    engine = backend(cell.backend)
+    return (cell.roles and engine.disaggregation) or engine
 
 
 @cache

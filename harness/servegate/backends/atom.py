@@ -1,5 +1,6 @@
 """ATOM's own server."""
 
+import re
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -7,11 +8,12 @@ from pydantic import JsonValue
 
 from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.disaggregation import KV_ROLES, Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import integer, number
+from servegate.backends.flags import Config, Flags, integer, number
 from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
-from servegate.backends.tiers import lmcache_in_process
+from servegate.backends.tiers import TRANSFER, lmcache_in_process
 from servegate.catalog.cell import Cell
 from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
 from servegate.client.endpoint import Dialect
@@ -19,6 +21,8 @@ from servegate.record.activity import Counters
 
 _LENGTH = "--spec-decode-acceptance-length"
 _RATE = "--spec-decode-acceptance-rate"
+_RECEIVED = re.compile(r"\[PD-TRANSITION\] seq .*?\bnum_prompt=(\d+)")
+"""A decode worker logs this for each request whose KV has come. No counter tells of it."""
 
 
 class Atom(Engine):
@@ -28,6 +32,9 @@ class Atom(Engine):
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache_in_process}
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
     draft_flag = "--draft-model"
+
+    def __init__(self) -> None:
+        self.disaggregation = AtomDisaggregation(self)
 
     def stops_at_parser(self, cell: Cell) -> bool:
         # That entry point passes unknown flags on, and builds the engine before it listens.
@@ -43,7 +50,7 @@ class Atom(Engine):
         return {
             "--model": engine.managed_model(cell, placement.path(cell.model.repo)),
             "--served-model-name": engine.managed_model(cell, None),  # older images refuse it
-            "--host": engine.managed_host(),
+            "--host": engine.managed_host(placement.host),
             "--server-port": engine.managed_port(placement.ports[0]),
             "--port": engine.managed_port(placement.ports[1]),  # the engine's own, not HTTP
             "--tensor-parallel-size": engine.managed_size(cell),
@@ -148,3 +155,35 @@ class Atom(Engine):
     def _steps(self, cell: Cell, drafted: float | None) -> float | None:
         length = self.requested(cell).draft_length
         return drafted / length if drafted is not None and length else None
+
+
+class AtomDisaggregation(Disaggregation):
+    program = ("atomesh", "launch", "--pd-disaggregation")
+    transports = ("mooncake", "mooncake_tcp", "moriio")
+    host_env = "ATOM_HOST_IP"
+    help_flag = "--help"
+
+    def transport(self, cell: Cell) -> str:
+        named = cell.transport or Flags(cell.args).config(TRANSFER).get("kv_connector") or self.transports[0]
+        return str(named).lower()
+
+    def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
+        connector, _, protocol = transport.partition("_")
+        fixed: Config = {
+            "kv_connector": connector,
+            "kv_role": KV_ROLES[str(cell.role)],
+            "handshake_port": side_port(placement.ports),
+            "http_port": placement.ports[0],
+            **({"protocol": protocol} if protocol else {}),
+        }
+        # Older images ping this, and ATOM's own CI gives each worker its own address.
+        command.fix_config("roles", TRANSFER, fixed | {"proxy_ip": placement.host})
+
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+        return {"--backend": ManagedFlag("atom", "it follows from `backend`, so remove it", "atom")}
+
+    def kv_counters(self, cell: Cell, fetch: Fetch, log: str) -> KvCounters:
+        counters, received = self.engine.counters(cell, fetch), sum(map(int, _RECEIVED.findall(log)))
+        # Only a prefill looks the cache up, and only where there is one: zero proves nothing.
+        computed = (counters.prefix_queries or 0) - (counters.prefix_hits or 0)
+        return KvCounters(counters.prompt_tokens, computed or None, received or None)

@@ -13,6 +13,7 @@ from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
 
 if TYPE_CHECKING:
+    from servegate.backends.disaggregation import Disaggregation
     from servegate.backends.rules.rule import Rule
 
 Fetch = Callable[[str], str | None]
@@ -63,6 +64,8 @@ class Backend(ABC):
     """It refuses to start on GPUs whose free memory differs much."""
     admin_key_env: str | None = None
     """The variable that sets the key without which the engine refuses its profiler's routes."""
+    disaggregation: "Disaggregation | None" = None
+    """How it splits prefill from decode. Without this, its cells can have no `roles`."""
 
     @abstractmethod
     def command(self, cell: Cell, placement: Placement) -> Command:

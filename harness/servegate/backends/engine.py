@@ -92,16 +92,12 @@ class Engine(Backend):
         managed = self.managed_flags(cell, placement)
         flags = Flags(cell.args, self.aliases, abbreviable=tuple(managed))
         command = Command(self.entry(cell, placement), flags, dict(cell.env))
-        for name, flag in managed.items():
-            for key in flags.keys(name):
-                if flag.agrees is None or not same(flags.value(key), flag.agrees):
-                    command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
-            flags.remove(name)
-            if flag.value is not None:
-                command.head += (name, *words(flag.value))
+        manage(command, managed)
         if cell.timeouts.start > _STOCK_START_LIMIT:
             command.default_env(**dict.fromkeys(self.start_limits, str(math.ceil(cell.timeouts.start))))
         self.place_drafts(flags, placement)
+        if cell.role and self.disaggregation:
+            self.disaggregation.pair(cell, placement, command)
         self._offload(cell, placement, command)
         if cell.speculation and cell.speculation.forced:
             self._follow_curve(cell, cell.speculation.forced, command)
@@ -112,7 +108,12 @@ class Engine(Backend):
         return command
 
     def _offload(self, cell: Cell, placement: Placement, command: Command) -> None:
-        if cell.offload and cell.offload.tier in self.tiers:
+        if cell.role and cell.offload and cell.offload.tier not in ("none", "hicache"):
+            message = (
+                "it and the transport are both KV connectors, which servegate does not combine; remove it"
+            )
+            command.refuse("tier_backend", ("offload", "tier"), message)
+        elif cell.offload and cell.offload.tier in self.tiers:
             self.tiers[cell.offload.tier](cell, placement, command)
         elif cell.offload and cell.offloads:
             usable = ", ".join(dict.fromkeys(("none", *self.tiers)))
@@ -134,6 +135,18 @@ class Engine(Backend):
         command.refuse("forced_curve", ("speculation", "forced"), problem)
 
 
+def manage(command: Command, managed: Mapping[str, ManagedFlag]) -> None:
+    """Put the harness's own flags in the place of the cell's."""
+    flags = command.flags
+    for name, flag in managed.items():
+        for key in flags.keys(name):
+            if flag.agrees is None or not same(flags.value(key), flag.agrees):
+                command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
+        flags.remove(name)
+        if flag.value is not None:
+            command.head += (name, *words(flag.value))
+
+
 def managed_model(cell: Cell, value: str | None) -> ManagedFlag:
     """The weights' path or the served name, both of which `args` may give as the repo."""
     repo = cell.model.repo
@@ -146,8 +159,8 @@ def managed_revision(cell: Cell, placement: Placement) -> ManagedFlag:
     return ManagedFlag(value, "set model.revision instead", cell.model.revision)
 
 
-def managed_host() -> ManagedFlag:
-    return ManagedFlag(HOST, f"servers listen on {HOST} only, so remove it", HOST)
+def managed_host(host: str = HOST) -> ManagedFlag:
+    return ManagedFlag(host, f"servers listen on {HOST} only, so remove it", HOST)
 
 
 def managed_port(port: int) -> ManagedFlag:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from pydantic import JsonValue
 
 from servegate.backends.flags import Config, Flags, decoded, leaves, merged, same, words
+from servegate.catalog.cell import Cell
+from servegate.catalog.roles import DECODE, PREFILL
 from servegate.record.result import Allocation
 from servegate.record.verdict import Verdict, fault_error
 
@@ -14,10 +16,29 @@ PORTS = 4
 """Ports leased for each server: HTTP first, then the engine's own and its sidecar's."""
 
 
+def port_count(cell: Cell) -> int:
+    """A worker has two more for each rank. They are in a row, as connectors add the rank to a first one."""
+    worker = cell.role in (PREFILL, DECODE)
+    return PORTS + 2 * worker * max(cell.gpus.count, cell.gpus.tensor_parallel or 1)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     repo: str
     revision: str | None = None
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where one process of a cell listens."""
+
+    role: str | None
+    host: str
+    ports: tuple[int, ...]
+
+    @property
+    def url(self) -> str:
+        return f"http://{self.host}:{self.ports[0]}"
 
 
 @dataclass(frozen=True)
@@ -32,6 +53,10 @@ class Placement:
     node_gpus: int = 8
     profile_dir: str | None = None
     """Where the server writes kernel traces, if they are wanted."""
+    host: str = HOST
+    """Another address only where the cell spans nodes."""
+    peers: tuple[Address, ...] = ()
+    """Every process of a cell with roles, from the moment that all have their ports."""
 
     def path(self, repo: str) -> str:
         return self.weights.get(repo, repo)
@@ -141,6 +166,7 @@ class Command:
         return Launch((*self.sidecars, server), self.offload, self.forced_acceptance)
 
     def _contradicted(self, rule: str, path: tuple[str, ...], name: str, value: JsonValue) -> None:
-        origin = "speculation.forced" if rule == "forced_curve" else "offload"
-        shown = " ".join(words(value)) or "true"
-        self.refuse(rule, path, f"{name} follows from `{origin}`, which makes it {shown}; remove it")
+        origin = {"forced_curve": "speculation.forced", "roles": "roles"}.get(rule, "offload")
+        # Ports are leased for each run.
+        made = "" if rule == "roles" else f", which makes it {' '.join(words(value)) or 'true'}"
+        self.refuse(rule, path, f"{name} follows from `{origin}`{made}; remove it")

@@ -7,17 +7,20 @@ from pydantic import JsonValue
 
 from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.disaggregation import Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import integer, number
-from servegate.backends.launch import Command, ForcedAcceptance, Placement
+from servegate.backends.flags import Flags, integer, number
+from servegate.backends.launch import Address, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import hicache
 from servegate.catalog.cell import Cell
 from servegate.catalog.parallel import PARALLEL_ALIASES
+from servegate.catalog.roles import DECODE
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
 _SIMULATED = "SGLANG_SIMULATE_ACC_LEN"
+_TRANSPORT = "--disaggregation-transfer-backend"
 _RECORDED = ("attention_backend", "chunked_prefill_size", "dp_size", "dtype", "quantization", "tp_size")
 """What else is kept of `/server_info`. It echoes every argument, API keys included."""
 _HF_MODULES = ("sglang.srt.hf_transformers", "sglang.srt.utils.hf_transformers_utils")
@@ -43,6 +46,9 @@ class Sglang(Engine):
     tiers: ClassVar[Mapping[str, Tier]] = {"hicache": hicache}
     start_limits = ("SGLANG_WARMUP_TIMEOUT",)
 
+    def __init__(self) -> None:
+        self.disaggregation = SglangDisaggregation(self)
+
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("python3", "-m", "sglang.launch_server")
 
@@ -51,7 +57,7 @@ class Sglang(Engine):
             "--model-path": engine.managed_model(cell, placement.path(cell.model.repo)),
             "--revision": engine.managed_revision(cell, placement),
             "--served-model-name": engine.managed_model(cell, cell.model.repo),
-            "--host": engine.managed_host(),
+            "--host": engine.managed_host(placement.host),
             "--port": engine.managed_port(placement.ports[0]),
             "--tp-size": engine.managed_size(cell),
             "--enable-metrics": ManagedFlag(True, "its counters are always read, so remove it", True),
@@ -140,6 +146,40 @@ class Sglang(Engine):
             version=info.get("version"),
             **{name: info.get(name) for name in _RECORDED},
         )
+
+
+class SglangDisaggregation(Disaggregation):
+    program = ("python3", "-m", "sglang_router.launch_router", "--pd-disaggregation")
+    # Not `fake`, which moves nothing.
+    transports = ("mooncake", "mooncake_tcp", "mori", "nixl", "ascend")
+    host_env = "SGLANG_HOST_IP"
+    moved_unit = "MB"
+
+    def transport(self, cell: Cell) -> str:
+        return (cell.transport or Flags(cell.args).text(_TRANSPORT) or self.transports[0]).lower()
+
+    def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
+        managed = {
+            "--disaggregation-mode": ManagedFlag(cell.role, "it follows from the role", cell.role),
+            _TRANSPORT: ManagedFlag(transport, "it follows from `transport`", transport),
+            "--disaggregation-bootstrap-port": engine.managed_port(side_port(placement.ports)),
+        }
+        engine.manage(command, managed)
+
+    def bootstrap_port(self, cell: Cell, prefill: Address) -> int:
+        return side_port(prefill.ports)
+
+    def kv_counters(self, cell: Cell, fetch: Fetch, log: str) -> KvCounters:
+        metrics = Metrics(fetch("/metrics"))
+        return KvCounters(
+            prompt_tokens=metrics.total("sglang:prompt_tokens"),
+            computed_tokens=metrics.total("sglang:realtime_tokens", _prefilled),
+            moved=None if cell.role == DECODE else metrics.total("sglang:kv_transfer_total_mb_sum"),
+        )
+
+
+def _prefilled(labels: Mapping[str, str]) -> bool:
+    return labels.get("mode") == "prefill_compute"
 
 
 def _offloaded(labels: Mapping[str, str]) -> bool:

@@ -14,7 +14,7 @@ DRAM_CAP = 2_861_022 * 2**20
 """InferenceX counts at most 3 TB of a node, so that a share means the same on any large node."""
 
 TRANSFER = "--kv-transfer-config"
-_EXTRA = "kv_connector_extra_config"
+EXTRA = "kv_connector_extra_config"
 CHUNK = "LMCACHE_CHUNK_SIZE"
 DEFAULT_CHUNK = "256"
 NO_HYBRID_MANAGER = "--disable-hybrid-kv-cache-manager"
@@ -81,10 +81,10 @@ def vllm_simple(cell: Cell, placement: Placement, command: Command) -> None:
     fixed: Config = {
         "kv_connector": "SimpleCPUOffloadConnector",
         "kv_role": "kv_both",
-        _EXTRA: {"cpu_bytes_to_use_per_rank": size},
+        EXTRA: {"cpu_bytes_to_use_per_rank": size},
     }
-    command.fix_config("tier_setting", TRANSFER, fixed, {_EXTRA: {"lazy_offload": False}})
-    if (_EXTRA, "cpu_bytes_to_use") in dict(leaves(command.flags.config(TRANSFER))):
+    command.fix_config("tier_setting", TRANSFER, fixed, {EXTRA: {"lazy_offload": False}})
+    if (EXTRA, "cpu_bytes_to_use") in dict(leaves(command.flags.config(TRANSFER))):
         message = "the size follows from `offload`; remove cpu_bytes_to_use"
         command.refuse("tier_setting", command.flags.field(TRANSFER), message)
     setting = f"cpu_bytes_to_use_per_rank={size}"
@@ -114,11 +114,11 @@ def lmcache_sidecar(cell: Cell, placement: Placement, command: Command) -> None:
     fixed: Config = {
         "kv_connector": "LMCacheMPConnector",
         "kv_role": "kv_both",
-        _EXTRA: {"lmcache.mp.host": f"tcp://{HOST}", "lmcache.mp.port": port},
+        EXTRA: {"lmcache.mp.host": f"tcp://{HOST}", "lmcache.mp.port": port},
     }
     defaults: Config = {
         "kv_connector_module_path": "lmcache.integration.vllm.lmcache_mp_connector",
-        _EXTRA: {"lmcache.mp.mq_timeout": 6000.0},
+        EXTRA: {"lmcache.mp.mq_timeout": 6000.0},
     }
     command.fix_config("tier_setting", TRANSFER, fixed, defaults)
     args: Config = {

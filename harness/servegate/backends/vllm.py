@@ -1,25 +1,29 @@
 """vLLM, with or without ATOM as a plugin."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from pydantic import JsonValue
 
 from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.disaggregation import KV_ROLES, Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import Flags, integer, number
-from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Placement
+from servegate.backends.flags import Config, Flags, integer, number
+from servegate.backends.launch import Address, Checkpoint, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
-from servegate.backends.tiers import lmcache_sidecar, vllm_gpu_only, vllm_native, vllm_simple
+from servegate.backends.tiers import EXTRA, TRANSFER, lmcache_sidecar, vllm_gpu_only, vllm_native, vllm_simple
 from servegate.catalog.cell import Cell
 from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
+from servegate.catalog.roles import DECODE, ROUTER, worker_cell
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
 SPECULATIVE = "--speculative-config"
 _NOT_WEIGHTS = ("ngram", "[ngram]", "ngram_gpu", "suffix", "mtp")
 """Methods that vLLM also accepts in place of a draft model."""
+_CONNECTORS = {"nixl": "NixlConnector", "moriio": "MoRIIOConnector", "mooncake": "MooncakeConnector"}
+"""By the router's names for them."""
 
 
 class Vllm(Engine):
@@ -49,6 +53,9 @@ class Vllm(Engine):
     }
     start_limits = ("VLLM_ENGINE_READY_TIMEOUT_S",)
 
+    def __init__(self) -> None:
+        self.disaggregation = VllmDisaggregation(self)
+
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
         return ("vllm", "serve", placement.path(cell.model.repo))
 
@@ -57,7 +64,7 @@ class Vllm(Engine):
             "--model": engine.managed_model(cell, None),
             "--revision": engine.managed_revision(cell, placement),
             "--served-model-name": engine.managed_model(cell, cell.model.repo),
-            "--host": engine.managed_host(),
+            "--host": engine.managed_host(placement.host),
             "--port": engine.managed_port(placement.ports[0]),
             "--uds": ManagedFlag(None, "the server is reached over TCP, so remove it"),
             "--tensor-parallel-size": engine.managed_size(cell),
@@ -140,3 +147,77 @@ class Vllm(Engine):
             or integer(cache.get("kv_cache_size_tokens")),
             version=document(fetch, "/version").get("version"),
         )
+
+
+class VllmDisaggregation(Disaggregation):
+    program = ("vllm-router", "--vllm-pd-disaggregation")
+    transports = tuple(_CONNECTORS)
+    host_env = "VLLM_HOST_IP"
+    no_eviction: ClassVar[Mapping[str, bool | int]] = {"--health-failure-threshold": 1_000_000}
+
+    def transport(self, cell: Cell) -> str:
+        """The connector's class name will do too."""
+        worker = worker_cell(cell, DECODE) if cell.roles else cell
+        named = (
+            cell.transport or Flags(worker.args).config(TRANSFER).get("kv_connector") or self.transports[0]
+        )
+        return str(named).lower().removesuffix("connector")
+
+    def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
+        ports, port = placement.ports, side_port(placement.ports)
+        fixed: Config = {"kv_connector": _CONNECTORS[transport], "kv_role": KV_ROLES[str(cell.role)]}
+        defaults: Config = {}
+        if transport == "nixl":
+            self.own_address(command, "VLLM_NIXL_SIDE_CHANNEL_HOST", placement)
+            command.fix_env("roles", "VLLM_NIXL_SIDE_CHANNEL_PORT", str(port))
+            # NIXL's recipes write this for both roles.
+            if command.flags.config(TRANSFER).get("kv_role") == "kv_both":
+                del fixed["kv_role"]
+        elif transport == "mooncake":
+            command.fix_env("roles", "VLLM_MOONCAKE_BOOTSTRAP_PORT", str(port))
+        else:
+            routers = (peer for peer in placement.peers if peer.role == ROUTER)
+            router = next(routers, Address(ROUTER, placement.host, ports))
+            fixed[EXTRA] = {
+                "proxy_ip": router.host,
+                "proxy_ping_port": router.ports[2],
+                "http_port": ports[0],
+                "handshake_port": port,
+                "notify_port": side_port(ports, second=True),
+            }
+            defaults = {EXTRA: {"read_mode": True}}
+            # MoRIIO finds a request's KV by the id that the router gave both workers.
+            command.default_env(VLLM_DISABLE_REQUEST_ID_RANDOMIZATION="1")
+        command.fix_config("roles", TRANSFER, fixed, defaults)
+
+    def router_first(self, cell: Cell) -> bool:
+        return self.transport(cell) == "moriio"
+
+    def bootstrap_port(self, cell: Cell, prefill: Address) -> int | None:
+        return side_port(prefill.ports) if self.transport(cell) == "mooncake" else None
+
+    def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
+        transport = self.transport(cell)
+        discovery = f"{placement.host}:{placement.ports[2]}" if self.router_first(cell) else None
+        return {
+            "--kv-connector": ManagedFlag(transport, "it follows from `transport`", transport),
+            "--vllm-discovery-address": ManagedFlag(discovery, "each run leases free ports, so remove it"),
+        }
+
+    def worker_flags(self, cell: Cell, placement: Placement) -> Iterable[str]:
+        return () if self.router_first(cell) else super().worker_flags(cell, placement)
+
+    def kv_counters(self, cell: Cell, fetch: Fetch, log: str) -> KvCounters:
+        metrics = Metrics(fetch("/metrics"))
+
+        def by_source(source: str) -> float | None:
+            return metrics.total(
+                "vllm:prompt_tokens_by_source", lambda labels: labels.get("source") == source
+            )
+
+        prompt, computed = metrics.total("vllm:prompt_tokens"), by_source("local_compute")
+        loaded = by_source("external_kv_transfer")
+        # Older releases count only the hits.
+        if loaded is None and (loaded := metrics.total("vllm:external_prefix_cache_hits")) is not None:
+            computed = prompt and prompt - loaded - (metrics.total("vllm:prefix_cache_hits") or 0)
+        return KvCounters(prompt, computed, loaded if cell.role == DECODE else None)

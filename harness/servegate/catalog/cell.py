@@ -63,6 +63,44 @@ class Gpus(Spec):
     """Defaults to `count`. Set it where data parallelism takes the other GPUs."""
 
 
+class Role(Spec):
+    """The prefill or the decode workers of a cell."""
+
+    gpus: Gpus = Gpus()
+    """Of each worker."""
+    workers: int = Field(default=1, ge=1, le=256)
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    """These replace the cell's, and null leaves one of the cell's out."""
+    env: dict[str, str | None] = Field(default_factory=dict)
+    """The same for variables."""
+
+
+class Router(Spec):
+    """The engine's own router, in front of the workers."""
+
+    image: str | None = None
+    """Defaults to the cell's."""
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    env: dict[str, str | None] = Field(default_factory=dict)
+    """These replace the cell's, which a router gets unless it has an image of its own."""
+
+
+class Roles(Spec):
+    """Separate servers for prefill and for decode, behind a router."""
+
+    prefill: Role
+    decode: Role
+    router: Router = Router()
+
+    @property
+    def of_workers(self) -> dict[str, Role]:
+        return {"prefill": self.prefill, "decode": self.decode}
+
+    @property
+    def each(self) -> dict[str, Role | Router]:
+        return {**self.of_workers, "router": self.router}
+
+
 class Timeouts(Spec):
     """In seconds."""
 
@@ -130,6 +168,8 @@ class Cell(Spec, extra="allow"):
     file: Path | None = Field(default=None, exclude=True)
     """The catalog file that defines it."""
     line: int | None = Field(default=None, exclude=True)
+    role: str | None = Field(default=None, exclude=True)
+    """Set in the copy that stands for one process of a cell with `roles`."""
 
     image: str | None = None
     """The container image, best with its digest."""
@@ -152,6 +192,10 @@ class Cell(Spec, extra="allow"):
     """The engine's flags: `true` is the bare flag, a list is several values, and a map is JSON."""
     env: dict[str, str] = Field(default_factory=dict)
     """The server's variables, each as it is written."""
+    transport: str | None = None
+    """What moves KV from prefill to decode, by the engine's own name for it."""
+    roles: Roles | None = None
+    """With these, `gpus.count` is the sum over all workers, and `args` and `env` are for each of them."""
     timeouts: Timeouts = Timeouts()
 
     rehearse: bool = True

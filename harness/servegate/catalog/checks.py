@@ -6,7 +6,8 @@ from itertools import pairwise
 
 from pydantic import JsonValue
 
-from servegate.catalog.cell import Cell, Gpus
+from servegate.catalog import roles
+from servegate.catalog.cell import Cell, Gpus, Role, Router
 from servegate.catalog.mounts import mount_problems
 from servegate.catalog.names import folder_problem, marker_problem
 from servegate.catalog.spec import FieldPath, Problems, Spec
@@ -33,17 +34,14 @@ def problems(cell: Cell) -> Problems:
         yield ("command",), f"is only for the custom backend; {cell.backend}'s flags go in args"
     if not cell.model.repo.strip():
         yield ("model", "repo"), "is empty"
-    if cell.image is not None and len(cell.image.split()) != 1:
-        yield ("image",), "must be one image reference, without spaces"
     for number, tag in enumerate(cell.tags):
         if problem := marker_problem(tag):
             yield ("tags", str(number)), problem
     yield from mount_problems(cell.mounts, ("mounts",))
     yield from _gpus(cell.gpus)
-    yield from _args(cell.args)
-    for name in cell.env:
-        if not VARIABLE.fullmatch(name):
-            yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
+    yield from roles.problems(cell)
+    for within, part in _parts(cell).items():
+        yield from (((*within, *path), message) for path, message in _launch(part))
     yield from _secrets(cell)
     yield from _gate_settings(cell)
     offload = cell.offload
@@ -57,10 +55,11 @@ def problems(cell: Cell) -> Problems:
 def warnings(cell: Cell) -> list[str]:
     """What is allowed, but seldom meant."""
     found = [
-        f"env.{name}: `$` is not expanded, so the server gets this text as written, in place of any value "
-        "that its image sets; write the whole value out"
-        for name, value in cell.env.items()
-        if _UNEXPANDED.search(value)
+        f"{'.'.join((*within, 'env', name))}: `$` is not expanded, so the server gets this text as written, "
+        "in place of any value that its image sets; write the whole value out"
+        for within, part in _parts(cell).items()
+        for name, value in part.env.items()
+        if _UNEXPANDED.search(value or "")
     ]
     if is_gpu_image(cell) and not cell.gpus.count and "count" not in cell.gpus.model_fields_set:
         fix = "write how many it needs, as in gpus: 8, or gpus: 0 if none is meant"
@@ -77,6 +76,21 @@ def is_gpu_image(cell: Cell) -> bool:
 def arch_of(text: str) -> str | None:
     """The architecture of the GPU that the text names, such as MI355X."""
     return next((arch for gpu, arch in _ARCHS.items() if gpu in text.lower()), None)
+
+
+def _parts(cell: Cell) -> dict[FieldPath, Cell | Role | Router]:
+    """All that has `args` and `env`."""
+    given = cell.roles.each if cell.roles else {}
+    return {(): cell, **{("roles", name): part for name, part in given.items()}}
+
+
+def _launch(part: Cell | Role | Router) -> Problems:
+    if not isinstance(part, Role) and part.image is not None and len(part.image.split()) != 1:
+        yield ("image",), "must be one image reference, without spaces"
+    yield from _args(part.args)
+    for name in part.env:
+        if not VARIABLE.fullmatch(name):
+            yield ("env", name.partition("=")[0]), "is not a variable's name; write NAME: value"
 
 
 def _gpus(gpus: Gpus) -> Problems:
@@ -102,12 +116,14 @@ def _args(args: Mapping[str, JsonValue]) -> Problems:
 
 
 def _secrets(cell: Cell) -> Problems:
-    places: dict[FieldPath, Mapping[str, object]] = {("env",): cell.env, ("args",): cell.args}
+    places: dict[FieldPath, Mapping[str, object]] = {
+        (*within, key): getattr(part, key) for within, part in _parts(cell).items() for key in ("env", "args")
+    }
     if cell.overlay:
         places["overlay", "args"] = cell.overlay.args
     for path, values in places.items():
         for name, value in values.items():
-            if looks_secret(name, value):
+            if value is not None and looks_secret(name, value):
                 yield (*path, name), SECRET_ADVICE
     for number, (word, following) in enumerate(pairwise((*cell.command, ""))):
         name, equals, given = word.partition("=")

@@ -45,6 +45,10 @@ def to_yaml(cells: Sequence[Cell]) -> str:
     ]
     yaml = YAML()
     yaml.width = 1 << 20
+    # A key with nothing after it is refused as a mistake.
+    yaml.representer.add_representer(
+        type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
     stream = io.StringIO()
     yaml.dump_all(map(_compact, documents), stream)
     return stream.getvalue()
@@ -60,7 +64,13 @@ def _body(cell: Cell) -> dict[str, Any]:
                 del body[key][name][spec.name_field]
     if "runtime" in cell.model_fields_set:
         body["runtime"] = cell.runtime
-    if cell.gpus.arch:
+    if cell.roles:
+        # The count follows from the roles.
+        body.pop("gpus", None)
+        body |= {"gpus": {"arch": cell.gpus.arch}} if cell.gpus.arch else {}
+        for name, role in cell.roles.of_workers.items() if cell.gpus.count else ():
+            body["roles"][name]["gpus"] = {"count": role.gpus.count} | body["roles"][name].get("gpus", {})
+    elif cell.gpus.arch:
         body["gpus"] = {"count": cell.gpus.count} | body["gpus"]
     return {"backend": cell.backend} | {key: body[key] for key in fields(Cell) if key in body}
 

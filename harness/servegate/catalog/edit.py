@@ -77,11 +77,12 @@ def _sites(file: Path, text: str) -> list[PinSite]:
         if isinstance(model, Map) and (site := _revision(text, name, model)):
             found.setdefault((site.scalar.span, site.repo), site)
         for key, cell in children(children(root).get("cells")).items():
-            image = children(cell).get("image")
-            # One with braces is a for_each pattern, which stands for several images.
-            if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
-                site = PinSite("image", f"{name}-{key.lower()}", image.text, None, image)
-                found.setdefault(image.span, site)
+            router = children(children(cell).get("roles")).get("router")
+            for image in (children(part).get("image") for part in (cell, router)):
+                # One with braces is a for_each pattern, which stands for several images.
+                if isinstance(image, Scalar) and text_of(image) and "{" not in image.text:
+                    site = PinSite("image", f"{name}-{key.lower()}", image.text, None, image)
+                    found.setdefault(image.span, site)
     return list(found.values())
 
 

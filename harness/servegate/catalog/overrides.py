@@ -1,8 +1,9 @@
 """`--cell-set KEY=VALUE`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import get_args
+from functools import reduce
+from typing import cast, get_args
 
 from pydantic import JsonValue
 
@@ -56,10 +57,11 @@ class Override:
 
     def _path_in(self, cell: Map) -> FieldPath:
         """`args.--config.key` is a key of a JSON flag where the cell has one, and otherwise a dotted flag."""
-        if self.path[0] == "args" and len(self.path) == 2:
-            flag, *inner = self.path[1].split(".")
-            if isinstance(_child(cell.items.get("args"), flag), Map):
-                return ("args", flag, *inner)
+        *args, last = self.path
+        if _section(self.path) == "args":
+            flag, *inner = last.split(".")
+            if isinstance(reduce(_child, (*args, flag), cast(Node | None, cell)), Map):
+                return (*args, flag, *inner)
         return self.path
 
     def _applies(self, cell: Map, path: FieldPath) -> bool:
@@ -80,14 +82,23 @@ class Override:
             shape = fields(shape)[key] if not named else get_args(shape)[1] if is_dict(shape) else shape
             node = _child(node, key)
         # Removing a flag or a task that is not there is more likely a typo than a wish.
+        if named and node is None and path[0] == "roles" and _section(path):
+            node = _child(cell.items.get(path[-2]), path[-1])
         return not (named and node is None and is_null(self.value))
+
+
+def _section(path: Sequence[str]) -> str | None:
+    """`args` or `env`, where the path names one flag or variable of the cell or of a role."""
+    within = path[2:] if path[0] == "roles" else path
+    return within[0] if len(within) == 2 and within[0] in ("args", "env") else None
 
 
 def _refuse_secrets(change: Map) -> None:
     """At once, since the option itself goes into the commands that a result keeps."""
-    for name, node in (children(change.items.get("env")) | children(change.items.get("args"))).items():
-        if not is_null(node) and looks_secret(name, boolean(node) or text_of(node) or None):
-            raise InputError(f"{name} {SECRET_ADVICE}")
+    for part in map(children, (change, *children(change.items.get("roles")).values())):
+        for name, node in (children(part.get("env")) | children(part.get("args"))).items():
+            if not is_null(node) and looks_secret(name, boolean(node) or text_of(node) or None):
+                raise InputError(f"{name} {SECRET_ADVICE}")
 
 
 def _nested(path: FieldPath, value: Node) -> Map:
@@ -105,8 +116,8 @@ def _resolve(keys: list[str]) -> tuple[FieldPath, list[Shape]]:
         raise InputError("this decides which cells there are, so only a catalog file can set it")
     shapes: list[Shape] = [Cell]
     for depth, key in enumerate(keys):
-        if depth == 1 and keys[0] in ("args", "env"):
-            return (keys[0], ".".join(keys[1:])), [JsonValue if keys[0] == "args" else str]
+        if section := _section(keys[: depth + 1]):
+            return (*keys[:depth], ".".join(keys[depth:])), [JsonValue if section == "args" else str]
         specs = [fields(shape) for shape in shapes if is_spec(shape)]
         inner = [known[key] for known in specs if key in known]
         inner += [get_args(shape)[1] for shape in shapes if is_dict(shape)]
@@ -121,7 +132,7 @@ def _resolve(keys: list[str]) -> tuple[FieldPath, list[Shape]]:
 
 def _value(text: str, shapes: list[Shape], path: FieldPath) -> Node:
     given = text.strip()
-    if not given and path[0] != "env":
+    if not given and _section(path) != "env" and path != ("env",):
         raise InputError("has no value; write null to remove it")
     opens = "'\"" if all(shape is str for shape in shapes) else "'\"[{"
     # Anything else is one plain value, in which '#', ': ' and '*' are only characters.

@@ -2,15 +2,22 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import TypeVar
 
 from servegate.catalog.cell import Cell, Gpus
 from servegate.catalog.checks import VISIBILITY, is_gpu_image
 from servegate.catalog.command_line import split_variables
-from servegate.catalog.parallel import ENGINES, gpus_for
+from servegate.catalog.parallel import ENGINES, gpus_for, long_name
+from servegate.catalog.roles import total_gpus, worker_cell
+from servegate.catalog.spec import Spec
 from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, same_key, text_of
 from servegate.errors import InputError
 
 ADDRESS_FLAGS = ("--host", "--port", "--server-port")
+_PAIRING_FLAGS = ("--disaggregation-bootstrap-port", "--prometheus-port", "--prometheus-host")
+_SIZES = {"count", "tensor_parallel"}
+
+P = TypeVar("P", bound=Spec)
 
 
 class Pasted(Scalar):
@@ -48,26 +55,53 @@ def settled(cell: Cell, tree: Map) -> Cell:
     """Without the recipe's address, served name and devices, and with as many GPUs as its sizes take."""
     if cell.backend == "custom":
         return cell
+    cell = _without_leased(cell, tree)
+    if not cell.roles:
+        return cell.model_copy(update={"gpus": _sized(cell)})
+    written = children(tree.items.get("roles"))
+    roles = cell.roles.model_copy(
+        update={name: _of_role(part, written.get(name), cell) for name, part in cell.roles.each.items()}
+    )
+    for name, role in roles.of_workers.items():
+        worker = worker_cell(cell.model_copy(update={"roles": roles}), name)
+        own = role.gpus.model_copy(update=_sized(worker).model_dump(include=_SIZES, exclude_unset=True))
+        roles = roles.model_copy(update={name: role.model_copy(update={"gpus": own})})
+    sized = any("count" in role.gpus.model_fields_set for role in roles.of_workers.values())
+    derived = {"count": total_gpus(roles)} if sized and "count" not in cell.gpus.model_fields_set else {}
+    return cell.model_copy(update={"roles": roles, "gpus": cell.gpus.model_copy(update=derived)})
+
+
+def _without_leased(part: P, tree: Node | None) -> P:
     update: dict[str, object] = {}
-    for field, leased in (("args", (*ADDRESS_FLAGS, "--served-model-name")), ("env", VISIBILITY)):
-        given = children(tree.items.get(field))
+    flags = (*ADDRESS_FLAGS, "--served-model-name", *(() if isinstance(part, Cell) else _PAIRING_FLAGS))
+    for field, leased in (("args", flags), ("env", VISIBILITY)):
+        given = children(children(tree).get(field))
         gone = [key for key, node in given.items() if isinstance(node, Pasted) and same_key(key) in leased]
         if gone:
-            update[field] = {key: value for key, value in getattr(cell, field).items() if key not in gone}
+            update[field] = {key: value for key, value in getattr(part, field).items() if key not in gone}
+    return part.model_copy(update=update)
+
+
+def _of_role(part: P, tree: Node | None, cell: Cell) -> P:
+    """With the nulls that take one of the cell's flags or variables away from it."""
+    part, update = _without_leased(part, tree), {}
+    for field in ("args", "env"):
+        shared, given = set(map(long_name, getattr(cell, field))), children(children(tree).get(field))
+        if nulls := [key for key, node in given.items() if is_null(node) and long_name(key) in shared]:
+            update[field] = getattr(part, field) | dict.fromkeys(nulls)
+    return part.model_copy(update=update)
+
+
+def _sized(cell: Cell) -> Gpus:
+    needed = None
     # A size that is no number is left to the engine's rules.
     with suppress(InputError):
-        if cell.backend in ENGINES and (gpus := _sized(cell)):
-            update["gpus"] = gpus
-    return cell.model_copy(update=update)
-
-
-def _sized(cell: Cell) -> Gpus | None:
-    if cell.gpus.tensor_parallel is not None or not (needed := gpus_for(cell.backend, cell.args)):
-        return None
+        needed = gpus_for(cell.backend, cell.args) if cell.backend in ENGINES else None
+    if cell.gpus.tensor_parallel is not None or not needed:
+        return cell.gpus
     if "count" in cell.gpus.model_fields_set:
         fits = cell.gpus.count == needed.count
     else:
         # A server on CPU may have a tensor-parallel size of 1 too.
         fits = (needed.tensor_parallel or needed.count) > 1 or bool(cell.gpus.arch) or is_gpu_image(cell)
-    sizes = {"count": needed.count, "tensor_parallel": needed.tensor_parallel}
-    return cell.gpus.model_copy(update=sizes) if fits else None
+    return cell.gpus.model_copy(update=needed.model_dump(include=_SIZES)) if fits else cell.gpus

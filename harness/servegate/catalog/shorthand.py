@@ -7,7 +7,7 @@ from typing import get_args
 from pydantic import JsonValue
 
 from servegate.catalog.builder import Shape, choose, fields, is_dict, is_spec, is_tuple
-from servegate.catalog.cell import Cell, gate_keys
+from servegate.catalog.cell import Cell, Role, Router, gate_keys
 from servegate.catalog.command_line import parse_flags, split_words
 from servegate.catalog.pasted import Pasted, with_variables
 from servegate.catalog.spec import Place
@@ -20,6 +20,8 @@ _EXAMPLES = {
     "env": "{NAME: value}",
     "accuracy": "{gsm8k: {threshold: 0.9}}",
     "probes": "{length: {}, cache: {}}, or all",
+    "roles": "{prefill: {gpus: 4}, decode: {gpus: 4}}",
+    **dict.fromkeys(("prefill", "decode"), "{gpus: 4, workers: 1}"),
     "model": "{name: mine, repo: org/model}",
 }
 
@@ -33,7 +35,7 @@ def expand_shorthand(node: Node, shape: Shape = Cell, name: str = "") -> Node:
     if isinstance(node, List) and is_tuple(shape):
         return List(node.place, tuple(_folded(item, name) for item in node.items))
     if isinstance(node, Map) and is_spec(shape):
-        node = with_variables(node) if shape is Cell else node
+        node = with_variables(node) if shape in (Cell, Role, Router) else node
         known = fields(shape)
         expand = _test if shape.takes_all else expand_shorthand
         items = {k: expand(v, known[k], k) if k in known else v for k, v in node.items.items()}
@@ -83,6 +85,8 @@ def _scalar(node: Scalar, shape: Shape, name: str) -> Node:
     if _is_blank(node) and is_spec(shape) and name in gate_keys():
         wanted = "all" if shape.takes_all else "{} for the defaults"
         return ErrorNode(node.place, f"has no value; write {wanted}, or null to remove it")
+    if _is_blank(node) and shape is Role:
+        return ErrorNode(node.place, "has no value; write {gpus: N}, or {} for one worker with no GPU")
     if is_null(node):
         return node
     try:

@@ -80,5 +80,7 @@ class Judgement(Record):
     samples: list[Sample] = []
     evidence: list[str] = []
     """Lines that are shown with a failure."""
+    role: str | None = None
+    """The role of a cell that a failure is put down to."""
     shortened: bool = False
     """It asked fewer questions than its threshold was set for."""

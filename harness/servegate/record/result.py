@@ -74,6 +74,23 @@ class Setting(Record):
     effective: JsonValue = None
 
 
+class ProcessRecord(Record):
+    """One worker, or the router, of a cell with roles."""
+
+    name: str
+    """Such as `prefill` or `decode-2`. Its log is NAME.log."""
+    role: str
+    host: str = ""
+    url: str = ""
+    image_digest: str | None = None
+    gpus: list[int] = []
+    """By their indices on its node."""
+    argv: list[str] = []
+    env: dict[str, str] = {}
+    settings: dict[str, JsonValue] = {}
+    """As the engine reports them."""
+
+
 class Provenance(Record):
     """What was really used."""
 
@@ -95,12 +112,16 @@ class Provenance(Record):
     drafts: dict[str, str | None] = {}
     """Repo to revision."""
     argv: list[str] = []
+    """With roles, this and `env` are the first decode worker's."""
     env: dict[str, str] = {}
+    processes: list[ProcessRecord] = []
+    """Empty for a cell without roles."""
     settings: dict[str, JsonValue] = {}
     """As the engine reports them."""
     changed_settings: dict[str, Setting] = {}
     """Those that the engine set to something other than was asked."""
     gpus: list[GpuRecord] = []
+    """Of every role, on every node."""
     driver: str | None = None
     offload: Allocation | None = None
     forced_acceptance: float | None = None

@@ -74,6 +74,10 @@ class Fault(Record):
     deterministic: bool = False
     """A retry would end the same way."""
     log_tail: list[str] = []
+    role: str | None = None
+    """`prefill`, `decode` or `router`, where one of a cell's roles failed first."""
+    host: str | None = None
+    """The node on which it happened, for a cell that spans several."""
 
 
 class FaultError(Exception):

@@ -1,15 +1,17 @@
 """Holds a cell to the rules, with no GPU, image or network."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from servegate.backends.launch import PORTS, FieldProblem, Placement
+from servegate.backends.launch import Command, FieldProblem, Placement, port_count
 from servegate.backends.rules import general, kimi, offload
 from servegate.backends.rules.rule import Rule, RuleContext, precision_rules
 from servegate.catalog.cell import Cell
-from servegate.registry import backend_for, gates
+from servegate.catalog.roles import ROUTER, field_of, router_cell, worker_cell
+from servegate.registry import backend, backend_for, gates, registered
 from servegate.text import nearest
 
-REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve")
+REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve", "roles")
 """What a backend itself refuses, because there is no command that does what the cell says."""
 HOST_FILES = "host_files"
 """The rule that a container sees each file that its cell names. It is the runtime that holds a cell to it."""
@@ -23,8 +25,23 @@ def shared_rules() -> list[Rule]:
 
 def rule_problems(cell: Cell, image_env: Mapping[str, str] | None = None) -> list[FieldProblem]:
     """What the cell breaks and has not waived. `image_env` is the image's baked environment, if known."""
-    backend = backend_for(cell)
-    command = backend.command(cell, Placement(ports=tuple(range(PORTS))))
+    if not cell.roles:
+        return _of_server(cell, image_env)
+    if not backend(cell.backend).disaggregation:
+        able = ", ".join(name for name in registered("backends") if backend(name).disaggregation)
+        return [FieldProblem("roles", ("roles",), f"{cell.backend} has no router; use one of: {able}")]
+    found = {role: _of_server(worker_cell(cell, role), image_env) for role in cell.roles.of_workers}
+    found[ROUTER] = _command(router_cell(cell)).problems
+    placed = (replace(it, field=field_of(cell, role, it.field)) for role in found for it in found[role])
+    return list(dict.fromkeys(placed))
+
+
+def _command(cell: Cell) -> Command:
+    return backend_for(cell).command(cell, Placement(ports=tuple(range(port_count(cell)))))
+
+
+def _of_server(cell: Cell, image_env: Mapping[str, str] | None) -> list[FieldProblem]:
+    backend, command = backend_for(cell), _command(cell)
     context = RuleContext(cell, backend, command, image_env)
     rules = (*shared_rules(), *backend.rules, *precision_rules(cell.model))
     found = [

@@ -4,6 +4,7 @@ from servegate.backends.flags import integer
 from servegate.backends.rules.kimi import KIMI_K3_IMAGES, block_size
 from servegate.backends.rules.rule import RuleContext, RuleSet
 from servegate.backends.tiers import CHUNK, DEFAULT_CHUNK, NO_HYBRID_MANAGER
+from servegate.catalog.roles import DECODE
 from servegate.catalog.spec import Problems
 
 _NO_LMCACHE = (*KIMI_K3_IMAGES, "vllm/vllm-openai-rocm:v0.22.0", "vllm/vllm-openai-rocm:v0.22.0@*")
@@ -21,7 +22,7 @@ def _other_tier(context: RuleContext) -> Problems:
 @RULES.rule("prefix_caching", "Without it no tier is hit and no agent trace is measured")
 def _prefix_caching(context: RuleContext) -> Problems:
     cell, asked = context.cell, context.requested.prefix_caching
-    if not (context.tiers or cell.agentic):
+    if cell.role == DECODE or not (context.tiers or cell.agentic):
         return
     if asked is False:
         flag = "--disable-radix-cache" if cell.backend == "sglang" else "--no-enable-prefix-caching"

@@ -12,6 +12,7 @@ from servegate.backends.launch import Command
 from servegate.backends.tiers import HICACHE, TRANSFER
 from servegate.catalog.cell import Cell, Model, PrecisionRule
 from servegate.catalog.spec import Problems
+from servegate.client.endpoint import Dialect
 from servegate.registry import backend_for
 
 _CONNECTORS = {
@@ -46,9 +47,15 @@ class RuleContext:
         return self.backend.requested(self.cell)
 
     @property
+    def dialect(self) -> Dialect:
+        """Of what takes the requests, which for a worker is its router."""
+        return ((self.cell.role and self.backend.disaggregation) or self.backend).dialect
+
+    @property
     def tiers(self) -> set[str]:
         """The tiers that the command turns on, whether by `offload` or by the cell's own flags."""
-        connectors = [str(value) for _, value in leaves(self.flags.config(TRANSFER))]
+        # A worker's connector is its transport.
+        connectors = [str(value) for _, value in leaves(self.flags.config(TRANSFER)) if not self.cell.role]
         found = {tier for part, tier in _CONNECTORS.items() if any(part in name for name in connectors)}
         if "--kv-offloading-size" in self.flags:
             found.add("lmcache" if self.flags.text("--kv-offloading-backend") == "lmcache" else "vllm-native")

@@ -35,8 +35,9 @@ def _context_length(context: RuleContext) -> Problems:
 
 def _token_ids(context: RuleContext) -> Problems:
     for name, load in PerfGate.workloads(context.cell).items():
-        if load.prompts == "token_ids" and not context.backend.dialect.token_ids:
-            yield ("perf", name, "prompts"), f"{context.cell.backend} takes only text; use `auto` or `text`"
+        if load.prompts == "token_ids" and not context.dialect.token_ids:
+            who = "a router" if context.cell.role else context.cell.backend
+            yield ("perf", name, "prompts"), f"{who} takes only text; use `auto` or `text`"
 
 
 class PerfGate(WorkloadGate):
