@@ -1,4 +1,4 @@
-"""A stand-in for vLLM, SGLang, ATOM and `transformers serve`. Standard library only, loopback only.
+"""A stand-in for vLLM, SGLang, ATOM and `transformers serve`. Standard library only.
 
     python3 tests/harness/standin --dialect vllm --port P [--served-model-name NAME] [ENGINE FLAGS]
 
@@ -6,7 +6,10 @@ Or by an engine's own command, with bin/ on PATH and modules/ on PYTHONPATH. The
 the draft must exist on disk:
 
     vllm serve | sglang serve | python3 -m sglang.launch_server | transformers serve
-    python -m atom.entrypoints.openai_server | lmcache server
+    python -m atom.entrypoints.openai_server | lmcache server | atomesh launch
+
+It listens on --host, or else on loopback. With an engine's own flags it is a prefill or a decode worker, for
+sglang-router, vllm-router (NixlConnector only) or atomesh (mooncake only): see transfer.py.
 
 It answers recorded questions, sums and differences (`What is 17 + 25?`), and a closing question about
 the door code with the last `door code is DIGITS` of the prompt. Given tools, it calls one for each
@@ -33,12 +36,14 @@ Each setting is a variable, STANDIN_<NAME>:
     POOL             tokens of KV on the GPU (262144)
     HOST_POOL        tokens that the host tier holds; it drops the oldest (2**30)
     TIER             off: the host tier never hits; corrupt: a hit changes the answer
+    KV               on a decode worker. recompute: it prefills the prompt itself, and only its counters
+                     tell; follow: if prefill fails in a transfer, it logs a traceback and exits 1
     METRICS          1 or 0: /metrics is there (default: vLLM, and SGLang with --enable-metrics);
                      1 also makes ATOM a newer one, with more flags: see atom.py
     API_KEY          the bearer token that /v1 routes ask for
     RECORD           a file that gets each generation request's body, one JSON a line
     STARTS           a file that gets a JSON line at each start and stop:
-                     event, time, pid, port, model, gpus
+                     event, time, pid, host, port, model, gpus, role (null without one, as for kv_both)
     CLOCK            a file that gets the time of each event: ready, request, reply, stop
     PARENT           a pid; it exits once that is no longer its parent
     FAULT            one of the faults below
@@ -53,7 +58,7 @@ Faults:
     never_ready      loads for ever
     wrong_model      serves under another name
     ignore_sigterm   only SIGKILL ends it
-    crash            exits 1 in the middle of a reply
+    crash            exits 1 in the middle of a reply; a prefill worker, in the middle of the transfer
     freeze           every reply stops for good; /health stays 200, except SGLang's
     oom              allocates until it is killed; exits 1 at 2 GB
     flood            logs invalid UTF-8 and control characters, then exits 1

@@ -256,7 +256,7 @@ def samples(engine, usage):
     """/metrics, by the lines of ffdf3bb5d metrics.py. All are there whatever the flags."""
     counts, stats = engine.counts, mtp_stats(engine)
     # ffdf3bb5d scheduler.py:695-697: without the prefix cache, no prompt is counted as a query.
-    queried = counts["prompt"] * engine.config.prefix_caching
+    queried = (counts["prompt"] - counts["received"]) * engine.config.prefix_caching
     # ffdf3bb5d scheduler.py:1673,1863: what was loaded from the host counts as cached too.
     cached = counts["gpu_hits"] + counts["host_hits"]
     yield "metrics_snapshot_available", 1  # :25
@@ -291,6 +291,13 @@ def routes(engine):
         "GET /debug/mtp_stats": lambda _: mtp_stats(engine),  # c84f29756 api_server.py:1672
         "POST /start_profile": profiler.start,  # c84f29756 api_server.py:1724
         "POST /stop_profile": profiler.stop,  # c84f29756 api_server.py:1738
+    }
+    transfer = config.flags.get("kv_transfer_config", {})
+    table["GET /kv_transfer_info"] = lambda _: {  # ffdf3bb5d api_server.py:1925-1958
+        "tp_size": config.tp,
+        "dp_size": 1,
+        "kv_role": transfer.get("kv_role"),
+        "handshake_port": transfer.get("handshake_port", 6301),
     }
     if config.metrics:  # ffdf3bb5d api_server.py:1961-1975
         info = {"model_id": config.name, "served_model_name": config.name, "tp_size": config.tp, "dp_size": 1}

@@ -3,6 +3,11 @@
 import os
 
 from standin import atom
+from standin.wire import HOST
+
+# These move KV between workers, and keep none on the host.
+TRANSPORTS = ("NixlConnector", "MooncakeConnector", "MoRIIOConnector", "mooncake", "moriio")
+ROLES = {"prefill": "prefill", "kv_producer": "prefill", "decode": "decode", "kv_consumer": "decode"}
 
 
 class Config:
@@ -14,6 +19,13 @@ class Config:
             self.name = "someone-else/another-model"
         stock_port = 30000 if dialect == "sglang" else 8000
         self.port = atom.port(flags) if dialect == "atom" else flags.get("port", stock_port)
+        self.host = flags.get("host", HOST)
+        transfer = flags.get("kv_transfer_config", {})
+        self.connector = transfer.get("kv_connector")
+        transports = self.connector in TRANSPORTS
+        self.role = ROLES.get(transfer.get("kv_role") if transports else flags.get("disaggregation_mode"))
+        if dialect == "sglang" and self.role == "decode":  # SGLang 1.0.1 pd_disaggregation_hook.py:117-143
+            flags["disable_radix_cache"] = not flags["disaggregation_decode_enable_radix_cache"]
         self.tp = flags.get("tensor_parallel_size", 1)
         self.context = self._first("max_model_len", "context_length", default=settings.context)
         asked = self._first("block_size", "page_size", default=1 if dialect == "sglang" else 16)
@@ -28,8 +40,8 @@ class Config:
             and flags.get("enable_prefix_caching", True)
             and not flags.get("disable_radix_cache")
         )
-        self.offload = bool(self._first("kv_transfer_config", "kv_offloading_size")) or bool(
-            flags.get("enable_hierarchical_cache")
+        self.offload = bool(
+            (transfer and not transports) or self._first("kv_offloading_size", "enable_hierarchical_cache")
         )
         self.api_key = flags.get("api_key", settings.api_key)
         self.metrics = _switch(settings.metrics, dialect == "vllm" or flags.get("enable_metrics"))

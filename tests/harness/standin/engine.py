@@ -6,7 +6,7 @@ import math
 import time
 from collections import Counter
 
-from standin import atom, faults
+from standin import atom, faults, transfer
 from standin.cache import PrefixCache
 from standin.journal import append, clock
 from standin.logprobs import Logprobs
@@ -16,6 +16,7 @@ from standin.response import Response
 from standin.settings import REQUEST_FAULTS
 
 ENGINE_ERROR = RefusalError(500, "EngineCore encountered an issue. See stack trace for the root cause.")
+FATAL = ("crash", "oom", "flood")
 
 
 class Engine:
@@ -28,6 +29,7 @@ class Engine:
         self.counts = Counter()
         self.ready = False
         self.frozen = False
+        self.transfer = transfer.for_engine(self)
 
     async def generate(self, exchange, *, chat):
         arrived = time.monotonic()
@@ -39,6 +41,10 @@ class Engine:
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise RefusalError(400, f"Malformed request: {error!r}") from error
         fault = self._fault()
+        if self.transfer.address or self.config.role:
+            await self._meet(exchange, request)
+        if request.parcel is not None and fault in ("http_500", "error_event"):
+            self.transfer.pack(request, None)
         if fault == "http_500" or (fault == "error_event" and not request.stream):
             raise ENGINE_ERROR.with_traceback(None)
         queued = self.slots.locked()
@@ -53,6 +59,15 @@ class Engine:
             finally:
                 self.counts.subtract(held)
 
+    async def _meet(self, exchange, request):
+        # SGLang 1.0.1 load_inquirer.py:149-171: a request that waits for the peer is a waiting one.
+        self.counts["waiting"] += 1
+        try:
+            await self._until(0)
+            await self.transfer.meet(exchange, request)
+        finally:
+            self.counts["waiting"] -= 1
+
     def _fault(self):
         """The fault that strikes the request that has just come, if any."""
         self.counts["requests"] += 1
@@ -66,15 +81,17 @@ class Engine:
 
     async def _run(self, exchange, request, fault, started):
         config, settings = self.config, self.settings
-        on_gpu, on_host = self.cache.admit(request.tokens, request.salt) if config.prefix_caching else (0, 0)
+        on_gpu, on_host = self.transfer.admit(request)
         if request.scores_prompt:  # Both engines compute every token whose logprob is asked for.
             on_gpu = on_host = 0
-        corrupt = bool(on_host) and settings.tier == "corrupt"
+        # Decode reports prefill's hits: vLLM 0.32 output_processor.py:741, ATOM ffdf3bb5d scheduler.py:1315.
+        hits = request.received["hits"] if request.received else (on_gpu, on_host)
+        corrupt = bool(hits[1]) and settings.tier == "corrupt"
         reply = self.model.reply(request, reasoning=config.reasoning and request.chat, corrupt=corrupt)
         if fault == "short_output" and request.min_tokens > 1:
             reply.tokens, reply.reason = reply.tokens[: len(reply.tokens) // 2], "eos"
         shape = atom.AtomResponse if config.dialect == "atom" else Response
-        response = shape(config, request, reply, on_gpu + on_host)
+        response = shape(config, request, reply, sum(hits))
         if request.logprobs is not None or request.echo or request.token_ids:
             response.extended = Logprobs(config.dialect, settings, request, reply.tokens).added_to
         send = exchange.events if request.stream else lambda events: None
@@ -84,9 +101,15 @@ class Engine:
         first = started + (settings.ttft_ms + settings.crowd_ms * (self.counts["running"] - 1)) / 1000
         await self._until(first)
         self.counts.update(prompt=len(request.tokens), gpu_hits=on_gpu, host_hits=on_host)
+        if request.received:
+            self.counts["received"] += len(request.tokens) - on_gpu - on_host
+        handed = {}
+        if request.parcel is not None and fault != "error_event":
+            handed = self.transfer.pack(request, hits, fatal=fault in FATAL)
+            fault = None if fault in FATAL else fault  # It strikes once decode asks for the KV.
 
         steps = self._steps(len(reply.tokens))
-        if fault in ("crash", "oom", "flood", "error_event"):
+        if fault in (*FATAL, "error_event"):
             steps, response.cut_off = steps[:1], True
         due = []
         for start, end in steps:
@@ -106,14 +129,14 @@ class Engine:
         self.counts.update(finished_output=steps[-1][1] if steps else 0)
         self.counts.update(("accepted", end - start - 1) for start, end in steps[1:])
 
-        if fault in ("crash", "oom", "flood"):
+        if fault in FATAL:
             faults.die(settings, self.journal)
         elif fault == "error_event":
             exchange.events([ENGINE_ERROR.body("vllm"), "[DONE]"], last=True)
         elif request.stream:
             exchange.events(response.closing(), last=True)
         else:
-            exchange.send(response.whole())
+            exchange.send(response.whole() | handed)
 
     def _steps(self, length):
         """The tokens of each forward pass: one, then the acceptance length's worth at a time."""

@@ -13,6 +13,8 @@ KINDS = {
     "float": {"type": float},
     "text": {},
     "optional": {"nargs": "?", "const": True},
+    "repeated": {"action": "append"},
+    "repeated words": {"action": "append", "nargs": "+"},
     "json": {"type": json.loads},
 }
 
@@ -43,18 +45,21 @@ SGLANG = {
         disable-shared-experts-fusion enable-dp-attention enable-nsa-prefill-context-parallel
         enable-hierarchical-cache skip-server-warmup enable-amd-monokernel enable-aiter-allreduce-fusion
         enable-linear-replayssm-spec speculative-use-block-verification weight-loader-prefetch-checkpoints
-        disable-cuda-graph sleep-on-idle""",
+        disable-cuda-graph sleep-on-idle enable-dp-lm-head disaggregation-decode-enable-radix-cache
+        disaggregation-decode-enable-offload-kvcache disaggregation-enable-kv-checksum""",
     "int": """port tensor-parallel-size|tp-size data-parallel-size|dp-size expert-parallel-size|ep-size
         pipeline-parallel-size|pp-size dcp-size attn-cp-size context-length page-size max-running-requests
         chunked-prefill-size max-prefill-tokens max-total-tokens cuda-graph-max-bs cuda-graph-max-bs-decode
         decode-log-interval random-seed speculative-num-steps speculative-eagle-topk hicache-size
         speculative-num-draft-tokens max-mamba-cache-size prefill-decode-interval scheduler-recv-interval
-        stream-interval tokenizer-worker-num dist-timeout nccl-port""",
+        stream-interval tokenizer-worker-num dist-timeout nccl-port disaggregation-bootstrap-port
+        num-reserved-decode-tokens disaggregation-decode-polling-interval moe-dense-tp-size""",
     "ints": "cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill",
     "float": """mem-fraction-static swa-full-tokens-ratio hicache-ratio mamba-full-memory-ratio
         watchdog-timeout""",
     "text": """model-path|model host served-model-name revision tokenizer-path attention-backend api-key
-        admin-api-key device
+        admin-api-key device disaggregation-ib-device disaggregation-decode-retraction-backup
+        load-balance-method moe-a2a-backend deepep-mode
         reasoning-parser tool-call-parser load-format quantization schedule-policy dcp-comm-backend
         nsa-decode-backend nsa-prefill-backend nsa-prefill-cp-mode speculative-draft-model-path
         speculative-draft-model-revision speculative-draft-attention-backend mamba-ssm-dtype
@@ -65,6 +70,8 @@ SGLANG = {
     ("auto", "fp8_e4m3", "fp8_e5m2", "bf16", "bfloat16"): "kv-cache-dtype speculative-draft-kv-cache-dtype",
     ("EAGLE", "EAGLE3", "NEXTN", "DSPARK", "DFLASH"): "speculative-algorithm",
     ("write_back", "write_through", "write_through_selective"): "hicache-write-policy",
+    ("null", "prefill", "decode"): "disaggregation-mode",
+    ("mooncake", "mooncake_tcp", "mori", "nixl", "ascend", "fake"): "disaggregation-transfer-backend",
     ("direct", "kernel"): "hicache-io-backend",
     ("layer_first", "page_first", "page_first_direct"): "hicache-mem-layout",
 }
@@ -78,12 +85,29 @@ LMCACHE = {
     "float": "l1-size-gb l1-init-size-gb",
     "text": "host http-host eviction-policy supported-transfer-mode",
 }
+# ATOM ffdf3bb5d atom/mesh/src/cliargs.rs:201-471
+ATOMESH = {
+    "switch": """pd-disaggregation dp-aware json-log disable-retries disable-circuit-breaker
+        disable-health-check""",
+    "int": """port prometheus-port worker-startup-timeout-secs worker-startup-check-interval
+        request-timeout-secs max-concurrent-requests queue-size queue-timeout-secs balance-abs-threshold""",
+    "float": "cache-threshold balance-rel-threshold",
+    "text": "host prometheus-host log-dir model-path tokenizer-path api-key",
+    "repeated": "decode",
+    "repeated words": "prefill",
+    ("random", "round_robin", "dp_sticky", "cache_aware", "power_of_two", "prefix_hash"): """policy
+        prefill-policy decode-policy""",
+    ("none", "idx2idx"): "atom-pd-rank-mapping-policy",
+    ("debug", "info", "warn", "error"): "log-level",
+    ("sglang", "vllm", "atom"): "backend",
+}
 TABLES = {
     "vllm": VLLM,
     "sglang": SGLANG,
     "atom": atom.JULY_FLAGS,
     "transformers": TRANSFORMERS,
     "lmcache": LMCACHE,
+    "atomesh": ATOMESH,
 }
 
 
@@ -99,6 +123,9 @@ def parse(engine, argv, *, august=False):
             parser.add_argument(*dict.fromkeys(names), **KINDS.get(kind, {"choices": kind}))
     if engine == "vllm" or august:
         argv = [_dashed(word) for word in argv]
+    # clap reads from the left, and so refuses a bad flag that comes before --help. argparse would not.
+    if engine == "atomesh" and "--help" in argv:
+        parser.parse_args(argv[: argv.index("--help")])
     flags = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
     if engine == "sglang" and "model_path" not in flags:
         parser.error("the following arguments are required: --model-path/--model")

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from standin.wire import HOST
+
 
 def log(line):
     print(line, flush=True)
@@ -18,9 +20,10 @@ def append(path, value):
 
 
 class Journal:
-    def __init__(self, path, *, port, model):
+    def __init__(self, path, *, port, model, host=HOST, role=None):
         self.path = path
         self.facts = {"pid": os.getpid(), "port": port, "model": model, "gpus": _visible_gpus()}
+        self.facts |= {"host": host, "role": role}
         self._note("start")
 
     def exit(self, status):

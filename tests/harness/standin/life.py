@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from standin import atom, faults, flags
+from standin.atomesh import Mesh
 from standin.config import Config
 from standin.engine import Engine
 from standin.journal import Journal, clock, log
@@ -20,6 +21,8 @@ def main(argv):
     settings = from_environment()
     if argv[:2] == ["lmcache", "server"]:
         server = _lmcache(flags.parse("lmcache", argv[2:]), settings)
+    elif argv[:2] == ["atomesh", "launch"]:
+        server = _atomesh(flags.parse("atomesh", argv[2:]), settings)
     elif argv[1:2] == ["serve"] and argv[0] in flags.TABLES:
         config = Config(argv[0], flags.parse(argv[0], argv[2:], august=atom.is_august(settings)), settings)
         for path in filter(None, (config.weights, config.draft)):
@@ -51,7 +54,9 @@ def _by_dialect(argv, settings):
 
 
 async def _engine(config, settings):
-    journal = Journal(settings.starts, port=config.port, model=config.name)
+    journal = Journal(
+        settings.starts, port=config.port, model=config.name, host=config.host, role=config.role
+    )
     _obey_signals(settings, journal, stubborn=settings.fault == "ignore_sigterm")
     engine = Engine(config, settings, journal)
     handle = Routes(engine).handle
@@ -60,7 +65,8 @@ async def _engine(config, settings):
         log(conflict)
         journal.exit(1)
     if config.dialect == "sglang":
-        await listen(config.port, handle)
+        await listen(config.port, handle, config.host)
+    await engine.transfer.open()
     await _connect_to_sidecar(config)
     await _idle(settings, journal, float("inf") if settings.fault == "never_ready" else settings.start_s)
     if settings.fault == "exit_start":
@@ -70,7 +76,7 @@ async def _engine(config, settings):
     engine.ready = True
     clock(settings, "ready")
     if config.dialect != "sglang":
-        await listen(config.port, handle)
+        await listen(config.port, handle, config.host)
     await _idle(settings, journal, float("inf"))
 
 
@@ -88,6 +94,20 @@ async def _lmcache(options, settings):
     await listen(port, handle)
     log(f"LMCache server is running with {options.get('l1_size_gb')} GB")
     await _idle(settings, journal, float("inf"))
+
+
+async def _atomesh(options, settings):
+    """The router. Its port opens once its workers are up. Faults and START_S are the engine's alone."""
+    host, port, mesh = options.get("host", HOST), options.get("port", 30000), Mesh(options)
+    journal = Journal(settings.starts, port=port, model="atomesh", host=host, role="router")
+    _obey_signals(settings, journal, stubborn=False)
+    idle = asyncio.create_task(_idle(settings, journal, float("inf")))
+    if problem := await mesh.await_workers():
+        log(f"Error: {problem}")
+        journal.exit(1)
+    await listen(port, mesh.handle, host)
+    log(f"Starting server on {host}:{port}")
+    await idle
 
 
 async def _internal(exchange):
@@ -139,4 +159,4 @@ def _start_lines(config):
         yield "The server is fired up and ready to roll!"
     elif config.dialect == "atom":
         yield from atom.start_lines(config)
-    yield f"Starting server on {HOST}:{config.port}"
+    yield f"Starting server on {config.host}:{config.port}"

@@ -15,10 +15,16 @@ def kv_use(engine):
     return min(1, engine.counts["held_tokens"] / engine.config.pool)
 
 
+def computed(counts):
+    return counts["prompt"] - counts["gpu_hits"] - counts["host_hits"] - counts["received"]
+
+
 def exposition(engine):
     """The text of /metrics."""
     dialect = engine.config.dialect
     common = {} if dialect == "atom" else {"model_name": engine.config.name}
+    if dialect == "sglang" and engine.config.role:
+        common["engine_type"] = engine.config.role
     lines, typed = [], set()
     samples = {"vllm": _vllm, "sglang": _sglang, "atom": atom.samples}[dialect]
     for name, value, *labels in samples(engine, kv_use(engine)):
@@ -41,12 +47,13 @@ def _vllm(engine, usage):
     yield "num_preemptions_total", 0
     yield "prefix_cache_queries_total", counts["prompt"] * config.prefix_caching
     yield "prefix_cache_hits_total", counts["gpu_hits"]
-    yield "external_prefix_cache_queries_total", (counts["prompt"] - counts["gpu_hits"]) * config.offload
-    yield "external_prefix_cache_hits_total", counts["host_hits"]
-    computed = counts["prompt"] - counts["gpu_hits"] - counts["host_hits"]
-    yield "prompt_tokens_by_source_total", computed, {"source": "local_compute"}
+    # vLLM 0.32 v1/core/sched/scheduler.py:1039-1042,1077-1081: any connector's tokens count alike.
+    external, connected = counts["host_hits"] + counts["received"], bool(config.offload or config.connector)
+    yield "external_prefix_cache_queries_total", (counts["prompt"] - counts["gpu_hits"]) * connected
+    yield "external_prefix_cache_hits_total", external
+    yield "prompt_tokens_by_source_total", computed(counts), {"source": "local_compute"}
     yield "prompt_tokens_by_source_total", counts["gpu_hits"], {"source": "local_cache_hit"}
-    yield "prompt_tokens_by_source_total", counts["host_hits"], {"source": "external_kv_transfer"}
+    yield "prompt_tokens_by_source_total", external, {"source": "external_kv_transfer"}
     effective = {
         "block_size": config.block_size,
         "cache_dtype": config.kv_dtype,
@@ -75,10 +82,11 @@ def _sglang(engine, usage):
     yield "full_token_usage", usage
     yield "max_total_num_tokens", config.pool
     yield "cache_hit_rate", (counts["gpu_hits"] + counts["host_hits"]) / max(counts["prompt"], 1)
-    computed = counts["prompt"] - counts["gpu_hits"] - counts["host_hits"]
     counters = [
-        ("realtime_tokens_total", computed, {"mode": "prefill_compute"}),
-        ("realtime_tokens_total", counts["generated"], {"mode": "decode"}),
+        ("realtime_tokens_total", computed(counts), {"mode": "prefill_compute"}),
+        ("realtime_tokens_total", counts["generated"] * (config.role != "prefill"), {"mode": "decode"}),
+        ("kv_transfer_total_mb_sum", counts["sent"] / 256),  # 4 KiB a token
+        ("kv_transfer_total_mb_count", counts["transfers"]),
         ("num_requests_total", counts["finished"]),
         ("prompt_tokens_total", counts["finished_prompt"]),
         ("generation_tokens_total", counts["finished_output"]),

@@ -24,7 +24,8 @@ class RefusalError(Exception):
 class Request:
     def __init__(self, body, config, *, chat):
         dialect = config.dialect
-        self.chat = chat
+        self.chat, self.body = chat, body
+        self.parcel = self.received = None  # See transfer.py.
         self._check(body, config)
         self.model = body.get("model", config.name) if dialect == "sglang" else config.name
         self.text, self.tokens = self._prompt(body, dialect)

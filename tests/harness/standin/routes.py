@@ -67,6 +67,9 @@ class Routes:
             table |= dict.fromkeys(["POST /tokenize", "POST /v1/tokenize"], self.tokenize)
             table |= dict.fromkeys(["GET /server_info", "GET /get_server_info"], self.sglang_info)
             table |= dict.fromkeys(["GET /flush_cache", "POST /flush_cache"], self.flush_cache)
+            # SGLang 1.0.1 http_server.py:865-904
+            model = {"model_path": config.weights, "served_model_name": config.name, "is_generation": True}
+            table |= dict.fromkeys(["GET /model_info", "GET /get_model_info"], lambda _: model)
             table["GET /v1/loads"] = self.sglang_loads
             table["GET /health_generate"] = table["GET /health"]
         elif dialect == "atom":

@@ -30,6 +30,7 @@ class Settings:
     context: int = 262144
     pool: int = 262144
     tier: str = ""
+    kv: str = ""
     host_pool: int = 2**30
     metrics: str = ""
     api_key: str = ""
@@ -49,6 +50,8 @@ def from_environment(env=os.environ):
     settings = Settings(**{field.name: field.type(text) for field, text in given.items() if text})
     if settings.fault not in ("", *START_FAULTS, *REQUEST_FAULTS):
         sys.exit(f"stand-in: unknown STANDIN_FAULT {settings.fault!r}")
+    if settings.kv not in ("", "recompute", "follow"):
+        sys.exit(f"stand-in: unknown STANDIN_KV {settings.kv!r}")
     if settings.fault_once and not is_first_start(settings.fault_once):
         settings.fault = ""
     return settings

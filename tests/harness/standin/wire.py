@@ -35,14 +35,17 @@ class Exchange:
     def open_stream(self):
         self._writer.write(_head(200, "text/event-stream; charset=utf-8", "transfer-encoding: chunked"))
 
+    def write(self, chunks):
+        self._writer.write(chunks)
+
     def events(self, events, *, last=False):
         frames = [f"data: {x if isinstance(x, str) else json.dumps(x)}\n\n".encode() for x in events]
         chunks = b"".join(b"%x\r\n%s\r\n" % (len(frame), frame) for frame in frames)
         self._writer.write(chunks + b"0\r\n\r\n" * last)
 
 
-async def listen(port, handle):
-    """Serves `await handle(exchange)` on loopback. asyncio sets TCP_NODELAY itself."""
+async def listen(port, handle, host=HOST):
+    """Serves `await handle(exchange)`. asyncio sets TCP_NODELAY itself."""
 
     async def connection(reader, writer):
         with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
@@ -54,7 +57,21 @@ async def listen(port, handle):
                 if exchange.headers.get("connection", "").lower() == "close":
                     return
 
-    return await asyncio.start_server(connection, HOST, port, backlog=2048)
+    return await asyncio.start_server(connection, host, port, backlog=2048)
+
+
+async def call(host, port, route, body=None):
+    """Sends one request, and gives the status and the connection. The reply's body ends where that does."""
+    reader, writer = await asyncio.open_connection(host, port)
+    data = b"" if body is None else json.dumps(body).encode()
+    writer.write(
+        f"{route} HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(data)}\r\n\r\n".encode() + data
+    )
+    try:
+        return int((await reader.readuntil(b"\r\n\r\n")).split()[1]), reader, writer
+    except BaseException:
+        writer.close()
+        raise
 
 
 def _head(status, kind, framing):
