@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from servegate.analysis.setup import role_settings
 from servegate.errors import InputError
 from servegate.gates.baseline import (
     Baseline,
@@ -25,6 +26,8 @@ from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind
 
 _NO_BASELINE = "this kind of test has no baseline"
+_ROLES = "roles"
+"""The key under which a run of a cell with roles keeps what each was given."""
 
 
 @dataclass
@@ -137,28 +140,41 @@ def _merge(
         conditions = each.measured.conditions(each.result.used)
         entries = baseline.entries(each.outcome.kind)
         entry = entries.setdefault(each.outcome.test, each.entry_type(protocol=conditions))
+        unlike = _unlike(baseline, entry, each.result)
         if differing := "; ".join(differences(entry.protocol, conditions)):
             other, fix = "another run given here", "add only runs of one protocol"
             if any(entry is stored for stored in stored_before):
                 other, fix = "the stored baseline", "give --replace to drop the stored runs"
             raise InputError(
-                f"{each.label}: its protocol differs from {other} ({differing}); nothing was added; {fix}"
+                f"{each.label}: its protocol differs from {other} ({differing}){unlike}; "
+                f"nothing was added; {fix}"
             )
         if each.run in entry.runs:
             update.left_out.append(f"{each.label}: it is in the baseline already")
             continue
         entry.take(each.run, each.measured, each.folder, each.masker)
         baseline.runs.setdefault(each.run, _provenance(each.result))
-        update.added.append(f"{each.label}: run {len(entry.runs)} of its baseline")
+        update.added.append(f"{each.label}: run {len(entry.runs)} of its baseline{unlike}")
     # A later release, or a gate that is not installed, names runs in its sections too.
     named = repr(baseline.model_extra)
     baseline.runs = {run: origin for run, origin in baseline.runs.items() if repr(run)[1:-1] in named}
     return len(update.added) > count
 
 
+def _unlike(baseline: Baseline, entry: BaselineEntry, result: Result) -> str:
+    """How the roles differ from those of the entry's latest run, as the end of a line."""
+    if not (latest := baseline.runs.get(max(entry.runs, default=""))):
+        return ""
+    before, now = (latest.model_extra or {}).get(_ROLES), role_settings(result)
+    if not (isinstance(before, dict) and now):
+        return f"; unlike the latest run, it has {'roles' if now else 'no roles'}" if before or now else ""
+    changes = "; ".join(differences(before, now))
+    return f"; its roles differ from the latest run's ({changes})" if changes else ""
+
+
 def _provenance(result: Result) -> BaselineRun:
-    used = result.used
-    return BaselineRun(
+    used, roles = result.used, role_settings(result)
+    run = BaselineRun(
         started=result.started,
         servegate=result.servegate,
         host=used.host,
@@ -171,6 +187,7 @@ def _provenance(result: Result) -> BaselineRun:
         command=shlex.join(used.argv),
         env=used.env,
     )
+    return run.model_copy(update={_ROLES: roles}) if roles else run
 
 
 @contextmanager

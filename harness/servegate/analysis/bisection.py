@@ -33,9 +33,11 @@ class Failure:
     measuring: bool
     """A start that fails is put on the first test too, and is not that test's failure."""
     cause: str = field(compare=False)
+    role: str | None = field(default=None, compare=False)
+    """Workers load side by side, so which of them meets a fault first is chance."""
 
     def __str__(self) -> str:
-        return f"{self.test}: {self.verdict}: {self.cause}"
+        return f"{self.test}: {self.verdict}{f' ({self.role})' if self.role else ''}: {self.cause}"
 
 
 @dataclass
@@ -145,7 +147,8 @@ def failures(result: Result) -> list[Failure]:
         if not (fault and any(earlier.fault == fault for earlier in result.outcomes[:at])):
             identity = (_exception(fault) or fault.signature) if fault else None
             measuring = outcome.kind in result.phases
-            found.append(Failure(verdict, outcome.test, identity, measuring, outcome.cause))
+            role = own.role if (own := fault or outcome.judgement) else None
+            found.append(Failure(verdict, outcome.test, identity, measuring, outcome.cause, role))
     return found
 
 

@@ -1,13 +1,12 @@
 """Sets two results side by side: how they were set up, and what each test measured."""
 
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from servegate.analysis.setup import COMPONENT, config_diff, moved, unknown
 from servegate.errors import InputError
 from servegate.gates.base import Footnote, Runs
-from servegate.gates.baseline import hardware
 from servegate.record.result import Outcome, Result
 from servegate.record.store import find_results, read_result
 from servegate.record.verdict import Verdict
@@ -15,16 +14,6 @@ from servegate.registry import gate_of_kind
 from servegate.text import escaped
 
 MEASURED = (Verdict.PASSED, Verdict.REGRESSED)
-
-COMPONENT = "component"
-FLAG = re.compile(r"--?[A-Za-z]")
-INCIDENTAL_FLAG = re.compile(r"--(host|(.+-)?port|model|model-path|served-model-name)")
-INCIDENTAL_VARIABLE = re.compile(r"(.+_)?PORT|.+_VISIBLE_DEVICES")
-SNAPSHOT = re.compile(r"/[^\s\"'=]*/models--([^/]+)/snapshots/\w+")
-VIEW = re.compile(r"(?:^/[^\"'=]*|/[^\s\"'=]*)/checkpoints-\d+/[0-9a-f]{12}(?=/)")
-"""What `assets.view` puts before a checkpoint's own path."""
-LOCAL_PORT = re.compile(r"(localhost|127\.0\.0\.1):\d+|(port\"?: ?)\d+")
-_OF_THE_LAUNCH = ("argv", "env", "hardware")
 
 
 class Side(NamedTuple):
@@ -113,19 +102,10 @@ def _header(before: Side, after: Side) -> Iterator[str]:
         yield f"No difference in {'image, argv, env, revision or hardware' if whole else 'what is known'}."
         return
     yield "What differs, A -> B:"
-    for (kind, name), (was, now) in changes.items():
-        yield f"  {f'{kind} {name}'.strip()}: {_value(was)} -> {_value(now)}"
-    moved = [kind for kind, _ in changes]
-    if "image" in moved:
-        # Its packages only say what is new in it.
-        moved = [kind for kind in moved if kind != COMPONENT]
-    if len(moved) > 1:
-        kinds = ", ".join(dict.fromkeys(moved))
+    yield from (f"  {change}" for change in changes)
+    if len(own := moved(changes)) > 1:
+        kinds = ", ".join(dict.fromkeys(own))
         yield f"Warning: more than one thing moved ({kinds}), so a change below cannot be put down to one."
-
-
-def _value(value: str | None) -> str:
-    return "unset" if value is None else value or '""'
 
 
 def _reruns(side: Side, other: Side) -> list[Result]:
@@ -139,74 +119,3 @@ def _reruns(side: Side, other: Side) -> list[Result]:
         if result.started not in taken and not config_diff(result, side.result)
         if result.used.url == side.result.used.url and hidden.issuperset(unknown(result))
     ]
-
-
-def config_diff(before: Result, after: Result) -> dict[tuple[str, str], tuple[str | None, str | None]]:
-    """By kind and name. Among what both runs recorded, without what differs between any two runs."""
-    old, new = _settings(before), _settings(after)
-    if not (before.used.image_digest and after.used.image_digest):
-        old["image", ""], new["image", ""] = before.used.image, after.used.image
-    hidden = {*unknown(before), *unknown(after)}
-    pairs = {key: (old.get(key), new.get(key)) for key in old | new if key[0] not in hidden}
-    return {key: (was, now) for key, (was, now) in pairs.items() if was != now}
-
-
-def unknown(result: Result) -> list[str]:
-    """The kinds of setting of which a run says nothing."""
-    used = result.used
-    if used.url:
-        return ["image", "revision", *_OF_THE_LAUNCH, COMPONENT]
-    unstarted = not used.argv and all(outcome.fault for outcome in result.outcomes)
-    kinds = ["revision"] if unstarted and not used.revision else []
-    kinds += _OF_THE_LAUNCH if unstarted else ()
-    return kinds if used.components else [*kinds, COMPONENT]
-
-
-def _settings(result: Result) -> dict[tuple[str, str], str | None]:
-    used = result.used
-    model = result.definition.get("model")
-    settings = {
-        ("backend", ""): result.backend,
-        ("model", ""): str(model.get("repo")) if isinstance(model, dict) else result.model,
-        ("image", ""): used.image_digest or used.image,
-        ("revision", ""): used.revision,
-        ("hardware", "GPUs"): hardware(used),
-        ("hardware", "driver"): used.driver,
-    }
-    settings |= {(COMPONENT, name): version for name, version in used.components.items()}
-    settings |= {("revision", repo): revision for repo, revision in used.drafts.items()}
-    for flag, values in _flags(result).items():
-        settings["argv", flag] = " ".join(map(_steady, values)) or "set"
-    for name, value in used.env.items():
-        if not INCIDENTAL_VARIABLE.fullmatch(name):
-            settings["env", name] = _steady(value)
-    return settings
-
-
-def _flags(result: Result) -> dict[str, list[str]]:
-    """Values by flag, so that order does not count. What precedes the first flag is the `command`."""
-    argv = list(result.used.argv)
-    template = result.definition.get("command")
-    if isinstance(template, list) and template:
-        # A custom command may hold its port anywhere, and its template says where.
-        argv[: len(template)] = [
-            part if isinstance(part, str) and "{port}" in part else given
-            for part, given in zip(template, argv, strict=False)
-        ]
-    flags: dict[str, list[str]] = {"command": []}
-    values = flags["command"]
-    for token in argv:
-        if FLAG.match(token):
-            flag, _, value = token.partition("=")
-            values = flags.setdefault(flag, [])
-            values += [value] if value else []
-        elif values is flags["command"] and values[-1:] == ["serve"] and not template:
-            values.append("MODEL")
-        else:
-            values.append(token)
-    return {flag: values for flag, values in flags.items() if not INCIDENTAL_FLAG.fullmatch(flag)}
-
-
-def _steady(value: str) -> str:
-    value = SNAPSHOT.sub(lambda path: path[1].replace("--", "/"), VIEW.sub("", value))
-    return LOCAL_PORT.sub(lambda port: f"{port[1]}:PORT" if port[1] else f"{port[2]}PORT", value)
