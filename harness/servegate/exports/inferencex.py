@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from servegate.analysis.topology import defined, transport, workers
+from servegate.catalog.roles import DECODE, PREFILL
 from servegate.exports.points import ExportedPoint
 from servegate.record.activity import Activity
-from servegate.reports.properties import defined, marks, tier
+from servegate.reports.properties import marks, tier
 from servegate.text import inert_json
 
 _LATENCIES = {"ttft": "ttft", "tpot": "tpot", "itl": "itl", "e2e": "e2el"}
@@ -30,8 +32,6 @@ def _labels(point: ExportedPoint) -> dict[str, Any]:
     # A tag such as `fp8_kv` says nothing of the weights.
     tagged = re.findall(f"'({_PRECISION})'", str(defined(result, "tags")))
     precision = tagged or re.findall(_PRECISION, f"{point.flag('--quantization')} {point.repo}".lower())
-    experts = point.gpus if point.flag("--enable-expert-parallel") else 0
-    replicas = result.backend == "vllm" and point.count("--data-parallel-size", "-dp") > 1
     speculative = point.flag(*_SPECULATIVE) or "acceptance_length" in point.figures
     return {
         "hw": (short[0] if short else gpu or "unknown").lower(),
@@ -39,27 +39,57 @@ def _labels(point: ExportedPoint) -> dict[str, Any]:
         "image": used.image or used.image_digest or "",
         "model": point.repo,
         "infmax_model_prefix": result.model.replace("_", ""),
-        "framework": result.backend,
+        "framework": f"{result.backend}-disagg" if point.roles else result.backend,
         "precision": precision[0] if precision else "unknown",
         "spec_decoding": "mtp" if speculative or used.forced_acceptance is not None else "none",
-        "disagg": False,
-        "is_multinode": False,
+        "disagg": bool(point.roles),
+        # InferenceX refuses a disaggregated run without this, even one that fits a node.
+        "is_multinode": bool(point.roles),
+        **(_roles(point) if point.roles else _parallelism(point)),
+    }
+
+
+def _parallelism(point: ExportedPoint) -> dict[str, Any]:
+    experts = point.worker_gpus if point.flag("--enable-expert-parallel") else 0
+    replicas = point.result.backend == "vllm" and point.count("--data-parallel-size", "-dp") > 1
+    return {
         "tp": point.tensor_parallel,
         "ep": experts or point.count("--ep-size", "--expert-parallel-size", "--ep"),
         "dp_attention": "true" if replicas or point.flag("--enable-dp-attention") else "false",
     }
 
 
-def _fixed(point: ExportedPoint) -> dict[str, Any]:
-    entry: dict[str, Any] = {
-        "isl": point.length("input"),
-        "osl": point.length("output"),
+def _stages(point: ExportedPoint) -> dict[str, int]:
+    return {
         "pp": point.count("--pipeline-parallel-size", "--pp-size", "-pp"),
         "dcp_size": point.count("--decode-context-parallel-size", "--dcp-size", "-dcp"),
         "pcp_size": point.count("--prefill-context-parallel-size", "-pcp"),
     }
+
+
+def _roles(point: ExportedPoint) -> dict[str, Any]:
+    entry: dict[str, Any] = {"kv_p2p_transfer": transport(point.result)}
+    for role, (count, gpus) in workers(point.result).items():
+        own = _parallelism(point.roles[role]) | _stages(point.roles[role]) | {"num_workers": count}
+        # InferenceX takes tp x pp x pcp for a worker's GPUs, so its tp includes data-parallel ranks.
+        own["tp"] = gpus // (own["pp"] * own["pcp_size"]) or own["tp"]
+        entry |= {f"{role}_{name}": value for name, value in own.items()} | {f"num_{role}_gpu": count * gpus}
+    if point.perf.agentic:
+        tp, ep, attention = (
+            [entry[f"{role}_{name}"] for role in point.roles] for name in ("tp", "ep", "dp_attention")
+        )
+        entry |= {"tp": sum(tp), "ep": max(ep), "dp_attention": "true" if "true" in attention else "false"}
+    return entry
+
+
+def _fixed(point: ExportedPoint) -> dict[str, Any]:
+    entry: dict[str, Any] = {"isl": point.length("input"), "osl": point.length("output")}
+    entry |= {} if point.roles else _stages(point)
+    # Unlike in its agentic results, InferenceX divides each side's tokens by its own role's GPUs.
+    taken = {role: count * gpus for role, (count, gpus) in workers(point.result).items()}
+    gpus = {"input": taken.get(PREFILL), "output": taken.get(DECODE)}
     for side, rate in _rates(point).items():
-        entry[f"{side}_tput_per_gpu".removeprefix("total_")] = _ratio(rate, point.gpus)
+        entry[f"{side}_tput_per_gpu".removeprefix("total_")] = _ratio(rate, gpus.get(side) or point.gpus)
     for statistic in ("mean", "median", "p90", "p99"):
         for ours, theirs in _LATENCIES.items():
             entry[f"{statistic}_{theirs}"] = _ratio(point.figures.get(f"{statistic}_{ours}_ms"), 1000)

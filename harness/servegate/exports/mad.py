@@ -2,9 +2,9 @@
 
 import csv
 import io
-import shlex
 from collections.abc import Iterable
 
+from servegate.analysis.topology import command_line, first_of_each_role, topology
 from servegate.exports.points import ExportedPoint
 from servegate.reports.properties import marks
 from servegate.text import inert, printable
@@ -28,8 +28,9 @@ METRICS = {
 
 
 def to_csv(points: Iterable[ExportedPoint]) -> str:
-    output = io.StringIO()
-    writer = csv.DictWriter(output, COLUMNS, lineterminator="\n")
+    output, points = io.StringIO(), list(points)
+    columns = (*COLUMNS, "topology") if any(point.roles for point in points) else COLUMNS
+    writer = csv.DictWriter(output, columns, lineterminator="\n")
     writer.writeheader()
     for point in points:
         labels = {name: _as_text(value) for name, value in _labels(point).items() if value is not None}
@@ -41,8 +42,8 @@ def to_csv(points: Iterable[ExportedPoint]) -> str:
 
 def _labels(point: ExportedPoint) -> dict[str, object]:
     result, perf = point.result, point.perf
-    server = [f"{name}={shlex.quote(value)}" for name, value in result.used.env.items()]
-    server.append(shlex.join(result.used.argv))
+    commands = [command_line(each.argv, each.env) for each in first_of_each_role(result).values()]
+    server = " & ".join(commands) or command_line(result.used.argv, result.used.env)
     return {
         "model": point.repo.rstrip("/").rpartition("/")[2],
         "benchmark": "agentic" if perf.agentic else "serving",
@@ -52,13 +53,14 @@ def _labels(point: ExportedPoint) -> dict[str, object]:
         "dtype": point.flag("--dtype") or "auto",
         "num_prompts": perf.requests,
         "max_concurrency": perf.concurrency,
-        "cmd": f"{' '.join(server)};{point.outcome.repro}",
+        "cmd": f"{server};{point.outcome.repro}",
         "variant": result.cell,
         "kv_cache_dtype": point.flag("--kv-cache-dtype"),
         "backend": result.backend,
         "verdict": point.outcome.verdict,
         "marks": "; ".join(marks(result, point.outcome)),
         "forced_acceptance": result.used.forced_acceptance,
+        "topology": topology(result) or None,
     }
 
 

@@ -1,13 +1,15 @@
 """The perf points that can be trusted, with the facts that label them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import JsonValue
 
+from servegate.analysis.topology import defined, whole, workers
+from servegate.catalog.roles import DECODE
 from servegate.gates.workloads.measurement import Perf
 from servegate.record.result import Outcome, Result
-from servegate.reports.properties import defined, figures, trusted
+from servegate.reports.properties import figures, trusted
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,12 @@ class ExportedPoint:
     outcome: Outcome
     perf: Perf
     figures: dict[str, float]
+    role: str = DECODE
+    """With roles, the one whose flags and sizes it gives."""
+
+    @property
+    def roles(self) -> dict[str, "ExportedPoint"]:
+        return {role: replace(self, role=role) for role in workers(self.result)}
 
     @property
     def repo(self) -> str:
@@ -25,26 +33,37 @@ class ExportedPoint:
 
     @property
     def gpus(self) -> int:
-        return len(self.result.used.gpus) or _whole(defined(self.result, "gpus", "count"))
+        """Of all roles."""
+        count = whole(defined(self.result, "gpus", "count"))
+        return count if workers(self.result) else len(self.result.used.gpus) or count
+
+    @property
+    def worker_gpus(self) -> int:
+        own = workers(self.result).get(self.role)
+        return own.gpus if own else self.gpus
 
     @property
     def tensor_parallel(self) -> int:
-        return _whole(defined(self.result, "gpus", "tensor_parallel")) or self.gpus or 1
+        within = ("roles", self.role) if workers(self.result) else ()
+        return whole(defined(self.result, *within, "gpus", "tensor_parallel")) or self.worker_gpus or 1
 
     def length(self, side: str) -> int | None:
         """Of a range its top, by which InferenceX names a workload too."""
         given = self.perf.protocol.get(side)
-        return _whole(given.get("max") if isinstance(given, dict) else given) or None
+        return whole(given.get("max") if isinstance(given, dict) else given) or None
 
     def flag(self, *names: str) -> JsonValue:
-        args = defined(self.result, "args")
-        written = args.items() if isinstance(args, dict) else ()
-        given = {key.replace("_", "-"): value for key, value in written}
-        return next((given[name] for name in names if name in given), None)
+        """A role's own comes first, even where it is null."""
+        for args in (defined(self.result, "roles", self.role, "args"), defined(self.result, "args")):
+            written = args.items() if isinstance(args, dict) else ()
+            given = {key.replace("_", "-"): value for key, value in written}
+            if found := [given[name] for name in names if name in given]:
+                return found[0]
+        return None
 
     def count(self, *names: str) -> int:
         """A flag that gives a number of ranks."""
-        return _whole(self.flag(*names)) or 1
+        return whole(self.flag(*names)) or 1
 
 
 def points(results: Iterable[Result]) -> Iterator[ExportedPoint]:
@@ -52,7 +71,3 @@ def points(results: Iterable[Result]) -> Iterator[ExportedPoint]:
         for outcome in result.outcomes:
             if isinstance(perf := outcome.measurement, Perf) and not perf.problems and trusted(outcome):
                 yield ExportedPoint(result, outcome, perf, figures(outcome))
-
-
-def _whole(value: JsonValue) -> int:
-    return int(str(value)) if str(value).isdecimal() else 0

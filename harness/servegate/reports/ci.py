@@ -83,7 +83,7 @@ def _brief(group: list[Row]) -> str:
 
 def _details(row: Row) -> str:
     fields = {
-        "Fault": phrases.whose(row),
+        "Fault": markdown(phrases.whose(row), 200),
         "Evidence": f"<code>{markdown(row['evidence'], 400)}</code>" if row["evidence"] else "",
         "Advice": markdown(row["advice"], 400, code=True),
         "Ran on": markdown(phrases.place(row), 200),
@@ -153,7 +153,8 @@ def annotations(rows: Sequence[Row]) -> list[str]:
     for group in status.incidents(row for row in complete(rows) if row.red):
         row = group[0]
         title = inert(f"{row.cell} {status.names_of(group)}".strip() + f": {row.verdict}")
-        lines = row["cause"] or row.verdict, row["evidence"], row["advice"], phrases.place(row), row["repro"]
+        place = phrases.place(row, role=True)
+        lines = row["cause"] or row.verdict, row["evidence"], row["advice"], place, row["repro"]
         message = inert("\n".join(filter(None, lines)))
         commands.append(f"::error title={title.translate(_PROPERTY)}::{message.translate(_MESSAGE)}")
     return commands

@@ -40,13 +40,23 @@ def other_culprit(outcome: Outcome) -> str:
     return "the test itself" if own else ""
 
 
+def blamed_role(outcome: Outcome) -> str:
+    fault, judgement = outcome.fault, outcome.judgement
+    return (fault and fault.role) or (judgement and judgement.role) or ""
+
+
+def with_role(whose: str, role: str) -> str:
+    return f"{whose} ({role})" if whose and role else whose
+
+
 def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[tuple[str, str]]:
     fault, judgement, used = outcome.fault, outcome.judgement, result.used
     first = next((each.test for each in result.outcomes if fault and each.fault == fault), outcome.test)
     if first != outcome.test:
         yield from (("details", f"as for {first}"), ("repro", outcome.repro))
         return
-    yield "fault", other_culprit(outcome) or WHOSE.get(outcome.verdict, "")
+    role, host = blamed_role(outcome), fault.host if fault else None
+    yield "fault", with_role(other_culprit(outcome) or WHOSE.get(outcome.verdict, ""), role)
     yield "evidence", fault.evidence if fault else ""
     if judgement and not fault:
         others = [each.text for each in judgement.checks if each.verdict.red and each.text != outcome.cause]
@@ -55,13 +65,15 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
     yield "advice", outcome.advice
     for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):
         yield "" if at else "log", f"| {line}"
+    suspects = [each for each in used.processes if each.role == role and host in (None, each.host)]
+    yield "see", ", ".join(f"{each.name}.log" for each in suspects)
     if judgement:
         yield from _answers(judgement)
     for label, file in outcome.measurement.files().items() if outcome.measurement else ():
         yield label, shown(folder / file) if folder else file
     if tries := [each.fault.verdict for each in result.attempts if each.test == outcome.test]:
         yield "retried", f"after {', '.join(tries)}"
-    yield "node", used.host + (f", Slurm job {used.slurm_job}" if used.slurm_job else "")
+    yield "node", (host or used.host) + (f", Slurm job {used.slurm_job}" if used.slurm_job else "")
     yield "artifacts", shown(folder) if folder else ""
     yield "repro", outcome.repro
 

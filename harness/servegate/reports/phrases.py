@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from servegate import registry
 from servegate.gates.base import Summary
-from servegate.reports.failure import WHOSE
+from servegate.reports.failure import WHOSE, with_role
 from servegate.reports.rows import FOREIGN, Row
 from servegate.text import number
 
@@ -92,11 +92,11 @@ def whose(row: Row) -> str:
     """Nothing is known of why a test that is not a cell's failed, or of a later release's verdict."""
     if row["kind"] == FOREIGN or row["verdict"] != row.verdict:
         return ""
-    return row["whose"] or WHOSE.get(row.verdict, "")
+    return with_role(row["whose"] or WHOSE.get(row.verdict, ""), row["role"])
 
 
-def place(row: Row) -> str:
-    parts = (("node", row["node"]), ("Slurm job", row["slurm_job"]))
+def place(row: Row, *, role: bool = False) -> str:
+    parts = (("role", row["role"] if role else ""), ("node", row["node"]), ("Slurm job", row["slurm_job"]))
     return ", ".join(f"{label} {text}" for label, text in parts if text)
 
 

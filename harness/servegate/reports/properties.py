@@ -5,15 +5,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import get_args
 
-from pydantic import JsonValue
-
+from servegate.analysis.topology import defined
 from servegate.catalog.names import is_pinned
 from servegate.gates.baseline import finite
 from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind, gates
-from servegate.reports.failure import other_culprit
+from servegate.reports.failure import blamed_role, other_culprit
 from servegate.text import printable, shown
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
@@ -37,7 +36,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "evidence": fault.evidence if fault else "; ".join(judgement.evidence if judgement else ()),
         "advice": outcome.advice,
         "whose": other_culprit(outcome),
-        "role": (fault and fault.role) or (judgement and judgement.role) or "",
+        "role": blamed_role(outcome),
         "quick_check": "passed" if result.quick_check_passed else "",
         "node": (fault and fault.host) or used.host,
         "slurm_job": used.slurm_job or "",
@@ -49,6 +48,8 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
     if stop := result.shutdown:
         texts |= {"shutdown": stop.verdict.value, "shutdown_cause": stop.cause}
         texts |= {"shutdown_evidence": stop.evidence, "shutdown_advice": stop.advice}
+        node = stop.host or used.host
+        texts |= {"shutdown_role": stop.role or "", "shutdown_node": "" if node == texts["node"] else node}
     lists = {
         "marks": marks(result, outcome),
         "changed_settings": [
@@ -142,14 +143,6 @@ def trusted(outcome: Outcome) -> bool:
     if outcome.judgement and outcome.judgement.verdict not in measured:
         return False
     return outcome.lacks_gate or outcome.verdict in (*measured, Verdict.FLAKY, Verdict.KNOWN_FAILURE)
-
-
-def defined(result: Result, *keys: str) -> JsonValue:
-    """A field of the stored cell, or None. It is not validated, so that any release's can be read."""
-    value: JsonValue = result.definition
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
 
 
 def tier(result: Result) -> str:

@@ -21,6 +21,7 @@ UNSERVED = ("served", "false")
 _UNKNOWN = "this servegate does not know the verdict"
 _LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
 _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
+_OF_A_FAULT = ("cause", "evidence", "advice", "role", "node")
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ def _split(row: Row) -> Iterator[Row]:
     own = {name: text for name, text in row.facts.items() if not name.startswith(SHUTDOWN)}
     yield replace(row, facts=own)
     facts = {name: row[name] for name in _OF_THE_CELL if row[name]}
-    facts |= {name: text for name in ("cause", "evidence", "advice") if (text := row[f"{SHUTDOWN}_{name}"])}
+    facts |= {name: text for name in _OF_A_FAULT if (text := row[f"{SHUTDOWN}_{name}"])}
     yield Row.from_properties(facts | {"test": SHUTDOWN, "verdict": row[SHUTDOWN], "gate": "none"})
 
 

@@ -67,7 +67,7 @@ def incidents(rows: Iterable[Row]) -> list[list[Row]]:
     """The rows that share one cause, as the tests of a crashed server do."""
     groups = defaultdict(list)
     for row in rows:
-        groups[row.cell, row.verdict, row["cause"], row["node"], row["slurm_job"]].append(row)
+        groups[row.cell, row.verdict, row["cause"], row["role"], row["node"], row["slurm_job"]].append(row)
     return list(groups.values())
 
 

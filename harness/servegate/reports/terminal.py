@@ -51,8 +51,10 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
 def _row_lines(row: Row, before: Row | None) -> Iterator[str]:
     measured = phrases.summary_of(row)
     if row["cause"] and (row.verdict is not Verdict.PASSED or not measured):
-        repeated = before and before["cause"] == row["cause"]
+        repeated = before and all(before[name] == row[name] for name in ("cause", "role"))
         yield "as above" if repeated else printable(row["cause"], 300)
+        if row["role"] and not repeated:
+            yield printable(phrases.place(row, role=True), 300)
     yield from phrases.measurements(row)
     # A red test's cause has given its gate.
     gates = phrases.gates(row) if measured and row.verdict is Verdict.PASSED else []

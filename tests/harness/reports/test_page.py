@@ -14,7 +14,19 @@ from servegate.reports.rows import rows_of
 from servegate.text import printable
 
 from support.browser import MISSING, chromium
-from support.results import HOSTILE, failed, fault, flipped, hostile, point, result, scored, sweep, write
+from support.results import (
+    HOSTILE,
+    failed,
+    fault,
+    flipped,
+    hostile,
+    point,
+    result,
+    scored,
+    sweep,
+    with_roles,
+    write,
+)
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +127,31 @@ def test_a_probes_ladder_is_shown_step_by_step(browser, tmp_path):
     assert browser.text("#probes th") == name
     shown = [browser.text(f"#probes .step.{state}") for state in ("held", "untold", "red")]
     assert (shown, browser.errors()) == (["short 5/5", "512 3/5 ?", "1024 0/5 ✕"], [])
+
+
+def test_a_cell_with_roles_shows_its_processes_and_which_of_them_failed(browser, tmp_path):
+    crash = failed("chat", fault(role="decode", host="node-3"))
+    write(tmp_path, with_roles(point(), crash, day=1, router={"args": {"--policy": HOSTILE}}))
+    write(tmp_path, with_roles(point()), "attempts", "1")
+    browser.open(page_of(tmp_path), width=390)
+    browser.click(".processes tr:last-child summary")
+    text = " ".join(browser.text("#cell").split())
+    for part in (
+        "20 x AMD Instinct MI355X · 1 prefill x 4 GPUs + 2 decode x 8, over mooncake",
+        "Fault the engine (decode) Node node-3",
+        "prefill node-1 GPUs 0, 1, 2, 3 prefill.log",
+        "decode-2 node-3 GPUs 0, 1, 2, 3, 4, 5, 6, 7 decode-2.log",
+        "--decode http://10.0.0.3:20200",
+        "<script>window.hacked=1</script>",
+    ):
+        assert part in text
+    assert re.findall(r"(node-\d)\s+(\d of \d)", browser.text("#nodes")) == [
+        ("node-3", "1 of 2"),
+        ("node-1", "0 of 1"),
+        ("node-2", "0 of 1"),
+    ]
+    assert browser.value("[window.hacked, document.documentElement.scrollWidth]") == [None, 390]
+    assert browser.errors() == []
 
 
 def test_cells_without_a_result_are_in_the_grid(browser, tmp_path):

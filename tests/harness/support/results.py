@@ -2,9 +2,14 @@
 
 from datetime import UTC, datetime, timedelta
 
+from servegate import registry
+from servegate.backends.launch import Address, Placement, port_count
+from servegate.catalog.cell import Cell
+from servegate.catalog.dump import definition
+from servegate.catalog.roles import members
 from servegate.record.activity import Activity, Timeline
 from servegate.record.judgement import Check, Flip, Judgement, Paired
-from servegate.record.result import Outcome, Provenance, Result
+from servegate.record.result import Outcome, ProcessRecord, Provenance, Result
 from servegate.record.store import RESULT, write_atomically
 from servegate.record.verdict import Fault, Verdict
 
@@ -135,6 +140,43 @@ def result(*outcomes, cell="kimi_k3-vllm", backend="vllm", day=0, used=None, **f
         "used": Provenance(**provenance | (used or {})),
     }
     return Result(cell=cell, backend=backend, outcomes=list(outcomes), **own | fields)
+
+
+def with_roles(*outcomes, backend="sglang", nodes=(1, 2, 3), port=20000, day=0, **given):
+    """1 prefill x 4 GPUs + 2 decode x 8, with the commands that its backend makes.
+
+    The workers take one of `nodes` each, and the router the first. `given` changes a role or the cell.
+    """
+    roles = {"prefill": {"gpus": {"count": 4}}, "decode": {"gpus": {"count": 8}, "workers": 2}, "router": {}}
+    roles = {name: role | given.pop(name, {}) for name, role in roles.items()}
+    count = sum(role.get("workers", 1) * role["gpus"]["count"] for role in roles.values() if "gpus" in role)
+    own = {
+        "model": {"name": "kimi_k3", "repo": "moonshotai/Kimi-K3"},
+        "gpus": {"count": count},
+        "roles": roles,
+    }
+    cell = Cell.model_validate({"id": f"kimi_k3-{backend}_pair", "backend": backend, **own, **given})
+    *workers, router = members(cell)
+    placed = [*((each, nodes[at % len(nodes)]) for at, each in enumerate(workers)), (router, nodes[0])]
+    peers = tuple(
+        Address(
+            each.role,
+            f"10.0.0.{node}" if len(nodes) > 1 else "127.0.0.1",
+            tuple(port + 100 * at + offset for offset in range(port_count(each.cell))),
+        )
+        for at, (each, node) in enumerate(placed)
+    )
+    processes = []
+    for (each, node), peer in zip(placed, peers, strict=True):
+        placement = Placement(peer.ports, host=peer.host, peers=peers)
+        launch = registry.backend_for(each.cell).command(each.cell, placement).launch()
+        where = {"host": f"node-{node}", "url": peer.url, "gpus": list(range(each.cell.gpus.count))}
+        started = {"argv": launch.argv, "env": launch.env, "image_digest": each.cell.image or IMAGE}
+        processes.append(ProcessRecord(name=each.name, role=each.role, **where, **started))
+    decode = next(each for each in processes if each.role == "decode")
+    gpus = [result().used.gpus[index] for each in processes for index in each.gpus]
+    used = {"processes": processes, "argv": decode.argv, "env": decode.env, "gpus": gpus}
+    return result(*outcomes, cell=cell.id, backend=backend, day=day, used=used, definition=definition(cell))
 
 
 def hostile():

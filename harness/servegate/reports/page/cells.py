@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
+from servegate.analysis.topology import hosts
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
@@ -113,13 +114,20 @@ def cells_of(inputs: Inputs) -> list[CellView]:
 
 def nodes_of(cells: Iterable[CellView]) -> list[Node]:
     """The reddest first. A skipped cell says nothing of its node."""
-    hosts: dict[str, list[Verdict]] = defaultdict(list)
+    ran: dict[str, list[Verdict]] = defaultdict(list)
     for cell in cells:
         for run in cell.runs:
             if (verdict := verdict_of(run.result)) is not Verdict.SKIPPED:
-                hosts[printable(run.result.used.host, 100) or "unknown"].append(verdict)
-    nodes = [Node(name, len(own), sum(each.red for each in own), tally(own)) for name, own in hosts.items()]
+                for host in answerable(run.result):
+                    ran[printable(host, 100) or "unknown"].append(verdict)
+    nodes = [Node(name, len(own), sum(each.red for each in own), tally(own)) for name, own in ran.items()]
     return sorted(nodes, key=lambda node: (-node.red / node.runs, -node.red, node.name))
+
+
+def answerable(result: Result) -> list[str]:
+    """The nodes that a run's verdict counts for: those that its faults name, or else all of its own."""
+    faults = [*(each.fault for each in result.outcomes if each.verdict.red), result.shutdown]
+    return list(dict.fromkeys(each.host for each in faults if each and each.host)) or hosts(result)
 
 
 def verdict_of(result: Result) -> Verdict:

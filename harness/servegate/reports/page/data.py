@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from servegate.record.result import Outcome
+from servegate.analysis.topology import command_line, topology, transport
+from servegate.record.result import Outcome, ProcessRecord
 from servegate.record.verdict import Fault, Verdict
 from servegate.reports import phrases
 from servegate.reports.inputs import Run
-from servegate.reports.page.cells import CellView, began, verdict_of, with_glyph
+from servegate.reports.page.cells import CellView, answerable, began, verdict_of, with_glyph
 from servegate.reports.properties import figures, marks, tier, trusted
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
@@ -34,14 +35,15 @@ class Detail:
     characters: int
     log_lines: int
     runs: int
+    command: int
 
 
 _DETAILS = (
-    Detail(samples=120, flips=20, characters=600, log_lines=40, runs=200),
-    Detail(samples=40, flips=6, characters=300, log_lines=20, runs=60),
-    Detail(samples=16, flips=3, characters=160, log_lines=10, runs=30),
-    Detail(samples=8, flips=1, characters=100, log_lines=5, runs=10),
-    Detail(samples=0, flips=0, characters=0, log_lines=2, runs=3),
+    Detail(samples=120, flips=20, characters=600, log_lines=40, runs=200, command=8000),
+    Detail(samples=40, flips=6, characters=300, log_lines=20, runs=60, command=4000),
+    Detail(samples=16, flips=3, characters=160, log_lines=10, runs=30, command=1000),
+    Detail(samples=8, flips=1, characters=100, log_lines=5, runs=10, command=300),
+    Detail(samples=0, flips=0, characters=0, log_lines=2, runs=3, command=0),
 )
 
 
@@ -93,6 +95,9 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
     if results:
         gpus = results[-1].used.gpus
         data["gpus"] = printable(f"{len(gpus)} x {gpus[0].model}") if gpus else ""
+        shape, over = topology(results[-1]), transport(results[-1])
+        data["topology"] = printable(f"{shape}, over {over}" if over else shape)
+        data["processes"] = [_process(each, detail) for each in results[-1].used.processes]
         data["tier"] = printable(tier(results[-1]))
         phases = dict.fromkeys(name for each in results for name in each.phases)
         totals = {name: sum(each.phases.get(name, 0) for each in results) for name in phases}
@@ -114,9 +119,16 @@ def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str,
         "tests": names_of(group),
         "verdict": with_glyph(row.verdict),
         "whose": phrases.whose(row),
+        **({"node": row["node"]} if row["role"] else {}),
         **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro")},
         "log": "\n".join(tail),
     }
+
+
+def _process(process: ProcessRecord, detail: Detail) -> list[str]:
+    command = printable(command_line(process.argv, process.env), detail.command) if detail.command else ""
+    texts = (process.name, process.host, ", ".join(map(str, process.gpus)), f"{process.name}.log")
+    return [*map(printable, texts), command]
 
 
 def _test(row: Row) -> list[Any]:
@@ -206,7 +218,8 @@ def _past(run: Run) -> list[Any]:
     image = printable(result.used.image_digest or result.used.image or "")
     label = f"{image.partition('@')[0][-40:]} {image.partition('sha256:')[2][:8]}".strip()
     when = f"{began(result):%Y-%m-%d %H:%M:%S}"
-    return [when, printable(result.used.host, 60), with_glyph(verdict_of(result)), label, scores, rates]
+    node = printable(", ".join(answerable(result)), 60)
+    return [when, node, with_glyph(verdict_of(result)), label, scores, rates]
 
 
 def _short(value: float | None, digits: int = 5) -> float | None:

@@ -90,9 +90,17 @@ function failure(each) {
   return element("div.failure",
     element("p", verdict(each.verdict), ` ${each.tests}: `, element("b", each.cause)),
     facts({
-      Fault: each.whose, Evidence: block("code", each.evidence), Advice: each.advice, Log: block("pre.log", each.log),
-      Artifacts: each.artifacts, Repro: block("pre.command", each.repro),
+      Fault: each.whose, Node: each.node, Evidence: block("code", each.evidence), Advice: each.advice,
+      Log: block("pre.log", each.log), Artifacts: each.artifacts, Repro: block("pre.command", each.repro),
     }));
+}
+
+function processes(all) {
+  const line = ([name, node, gpus, log, command]) => element("tr",
+    element("th", name), element("td", node), element("td", gpus && `GPU${gpus.includes(",") ? "s" : ""} ${gpus}`),
+    element("td", element("code", log)),
+    element("td", command && element("details", element("summary", "Command"), element("pre.command", command))));
+  return element("div.processes", element("h4", "Processes"), element("table.tests", element("tbody", all.map(line))));
 }
 
 function openCell(chip) {
@@ -104,10 +112,11 @@ function openCell(chip) {
     element("th", name), element("td", verdict(state)), element("td", lines.map((line) => element("p", line)), badges(marks))));
   panel.replaceChildren(
     element("h3", cell.id),
-    element("p.quiet", [cell.place, cell.gpus].filter(Boolean).join(" · ")),
+    element("p.quiet", [cell.place, cell.gpus, cell.topology].filter(Boolean).join(" · ")),
     element("p.quiet", element("code", cell.image)),
     ...(cell.failures ?? []).map(failure),
     element("table.tests", element("tbody", tests)),
+    ...(cell.processes ? [processes(cell.processes)] : []),
     element("ul", (cell.notes ?? []).map((note) => element("li", note))));
   panel.hidden = false;
   for (const log of panel.querySelectorAll(".log")) log.scrollTop = log.scrollHeight;
