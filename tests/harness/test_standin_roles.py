@@ -11,10 +11,12 @@ import pytest
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 
-from support.standin import engine_env, free_port, read_lines, serve
+from support.standin import STANDIN, engine_env, free_port, read_lines, serve
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the routers are installed only on Linux")
 
+# A folder, as sglang-router asks the hub for the tokenizer of any other name.
+MODEL = str(STANDIN)
 SUM = "Some words to fill a block of the cache. " * 8 + "Question: What is 17 + 25? Answer:"
 ROUTERS = {
     "sglang": "python3 -m sglang_router.launch_router --pd-disaggregation",
@@ -35,7 +37,7 @@ def worker(dialect, role, side, **settings):
     if dialect == "sglang":
         argv = ["--disaggregation-mode", role, "--disaggregation-bootstrap-port", side]
     env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(side), "SGLANG_DISAGGREGATION_HEARTBEAT_INTERVAL": "0.05"}
-    return serve(dialect, argv=argv, env=env, metrics=1, **settings)
+    return serve(dialect, MODEL, argv=argv, env=env, metrics=1, **settings)
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def is_ready(url):
 
 def post(url, timeout=60, **body):
     return requests.post(
-        f"{url}/v1/completions", json={"model": "stand-in", "prompt": SUM, **body}, timeout=timeout
+        f"{url}/v1/completions", json={"model": MODEL, "prompt": SUM, **body}, timeout=timeout
     )
 
 
