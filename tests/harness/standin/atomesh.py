@@ -19,6 +19,7 @@ class Mesh:
     def __init__(self, flags):
         self.prefill = [words[0] for words in flags.get("prefill", [])]
         self.workers = self.prefill + flags.get("decode", [])
+        self.models = None
         self.pairs = zip(itertools.cycle(self.prefill), itertools.cycle(flags.get("decode", [])))
 
     async def await_workers(self):
@@ -27,6 +28,7 @@ class Mesh:
             while not await _is_healthy(url):
                 await asyncio.sleep(0.1)
         for url in self.prefill:
+            self.models = json.loads((await _ask(url, "GET /v1/models"))[1])
             role = json.loads((await _ask(url, "GET /kv_transfer_info"))[1]).get("kv_role")
             if role != "kv_producer":
                 return f"{url} is not a prefill (kv_role={role}, expected kv_producer)"
@@ -38,6 +40,8 @@ class Mesh:
             await self._relay(exchange, route)
         elif route == "GET /health":
             exchange.send("OK")
+        elif route == "GET /v1/models":
+            exchange.send(self.models)
         elif route == "GET /readiness":  # server.rs:41-78
             exchange.send({"status": "ready", "healthy_workers": count, "total_workers": count})
         else:
@@ -48,6 +52,8 @@ class Mesh:
         body, (prefill, decode) = json.loads(exchange.body), next(self.pairs)
         if isinstance(body.get("prompt"), list) and not all(isinstance(x, str) for x in body["prompt"]):
             return exchange.send("Failed to deserialize the JSON body into the target type: prompt", 422)
+        if body.get("model") not in (None, self.models["data"][0]["id"]):
+            return _fail(exchange, 503, "model_not_found", f"Model not found: {body['model']}")
         first = {name: value for name, value in body.items() if name != "stream_options"}
         first |= {name: 1 for name in ("max_completion_tokens",) if name in body}
         params = {"do_remote_decode": True, "do_remote_prefill": False}
@@ -64,7 +70,7 @@ class Mesh:
         with closing(writer):
             if status != 200:
                 text = (await reader.read()).decode()
-                return _fail(exchange, status, "decode_error", f"Decode server error ({status}): {text}")
+                return _fail(exchange, status, "decode_error", text)
             if not body.get("stream"):
                 return exchange.send(json.loads(await reader.read()))
             exchange.open_stream()

@@ -59,7 +59,7 @@ SGLANG = {
         watchdog-timeout""",
     "text": """model-path|model host served-model-name revision tokenizer-path attention-backend api-key
         admin-api-key device disaggregation-ib-device disaggregation-decode-retraction-backup
-        load-balance-method moe-a2a-backend deepep-mode
+        load-balance-method moe-a2a-backend deepep-mode log-level
         reasoning-parser tool-call-parser load-format quantization schedule-policy dcp-comm-backend
         nsa-decode-backend nsa-prefill-backend nsa-prefill-cp-mode speculative-draft-model-path
         speculative-draft-model-revision speculative-draft-attention-backend mamba-ssm-dtype
@@ -123,13 +123,21 @@ def parse(engine, argv, *, august=False):
             parser.add_argument(*dict.fromkeys(names), **KINDS.get(kind, {"choices": kind}))
     if engine == "vllm" or august:
         argv = [_dashed(word) for word in argv]
-    # clap reads from the left, and so refuses a bad flag that comes before --help. argparse would not.
-    if engine == "atomesh" and "--help" in argv:
-        parser.parse_args(argv[: argv.index("--help")])
+    if engine == "atomesh":
+        _as_clap(parser, argv[: argv.index("--help")] if "--help" in argv else argv)
     flags = {name: value for name, value in vars(parser.parse_args(argv)).items() if value is not None}
     if engine == "sglang" and "model_path" not in flags:
         parser.error("the following arguments are required: --model-path/--model")
     return flags
+
+
+def _as_clap(parser, argv):
+    """Unlike argparse, clap refuses a repeated flag, and an unknown one that comes before --help."""
+    parser.parse_args(argv)
+    names = [word.partition("=")[0] for word in argv if word.startswith("--")]
+    for name in set(names) - {"--prefill", "--decode"}:
+        if names.count(name) > 1:
+            parser.error(f"the argument '{name}' cannot be used multiple times")
 
 
 def _dashed(word):
