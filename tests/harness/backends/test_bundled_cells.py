@@ -8,14 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from servegate.backends.launch import Placement, port_count
 from servegate.backends.rules import rule_problems
 from servegate.catalog.load import load_catalog
+from servegate.catalog.roles import ROUTER, members
 from servegate.gates.perf.spec import Range
 from servegate.registry import backend_for
 from servegate.runner.selection import named
 
 from standin.flags import parse
-from support.launches import launch_of
 
 CATALOG = load_catalog()
 SNAPSHOTS = Path(__file__).with_name("snapshots")
@@ -45,12 +46,16 @@ def lines(argv):
 
 def placed(cell):
     repos = [checkpoint.repo for checkpoint in backend_for(cell).checkpoints(cell)]
-    return launch_of(cell, weights={repo: f"/weights/{repo}" for repo in repos})
+    ports = tuple(range(9000, 9000 + port_count(cell)))
+    return backend_for(cell).launch(cell, Placement(ports, {repo: f"/weights/{repo}" for repo in repos}))
 
 
-def launch_lines(launch):
+def launch_lines(cell):
     """For each process: a heading, its variables and its command."""
-    processes = {sidecar.name: sidecar for sidecar in launch.sidecars} | {"server": launch}
+    processes = {}
+    for member in members(cell):
+        launch = placed(member.cell)
+        processes |= {sidecar.name: sidecar for sidecar in launch.sidecars} | {member.name: launch}
     return [
         line
         for name, one in processes.items()
@@ -66,7 +71,7 @@ def snapshot(model):
     """Each family's first launch in full. Of one that differs from it in values alone, the lines that do."""
     firsts, sections = {}, []
     for cell_id in (cell_id for cell_id in GPU_CELLS if CATALOG.entries[cell_id].model == model):
-        own = launch_lines(placed(cell_of(cell_id)))
+        own = launch_lines(cell_of(cell_id))
         names = tuple(line if line.startswith("#") else re.split("[ =]", line)[0] for line in own)
         first_id, first = firsts.setdefault((re.sub(r"_c\d+$", "", cell_id), names), (cell_id, own))
         if first_id == cell_id:
@@ -109,15 +114,26 @@ def test_no_snapshot_outlives_its_model():
 def test_a_gpu_cell_has_a_source_a_quick_check_and_flags_that_its_engine_takes(cell_id):
     cell = cell_of(cell_id)
     assert cell.source
-    launch = placed(cell)
-    assert cell.quick_check == (launch.forced_acceptance is None)  # forced answers are noise
-    argv = launch.argv
-    flags = parse(
-        cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]), august=cell_id != "kimi_k3-atom"
-    )
-    assert flags.get("served_model_name") == (None if cell.backend == "atom" else cell.model.repo)
-    for sidecar in launch.sidecars:
-        assert parse(sidecar.argv[0], list(sidecar.argv[2:]))["host"] == "127.0.0.1"
+    for server in (member.cell for member in members(cell) if member.role != ROUTER):
+        launch = placed(server)
+        assert cell.quick_check == (launch.forced_acceptance is None)  # forced answers are noise
+        argv = launch.argv
+        flags = parse(
+            cell.backend, list(argv[3:] if argv[1] == "-m" else argv[2:]), august=cell_id != "kimi_k3-atom"
+        )
+        assert flags.get("served_model_name") == (None if cell.backend == "atom" else cell.model.repo)
+        for sidecar in launch.sidecars:
+            assert parse(sidecar.argv[0], list(sidecar.argv[2:]))["host"] == "127.0.0.1"
+
+
+def test_the_pairs_fit_one_node_say_that_they_are_unproven_and_share_no_marker_with_another_cell():
+    pairs = [entry.cell for entry in named(CATALOG, cells=(), markexpr="prefill_decode")]
+    assert [(cell.backend, cell.gpus.count) for cell in pairs] == [("sglang", 8), ("atom", 8)]
+    assert all("never run on MI355X" in cell.note for cell in pairs)
+    others = {
+        marker for entry in CATALOG.entries.values() if not entry.cell.roles for marker in entry.markers
+    }
+    assert others.isdisjoint(marker for cell in pairs for marker in (cell.model.name, *cell.tags))
 
 
 def test_kimi_k3_names_the_four_serving_cells():
