@@ -28,8 +28,8 @@ _REQUIRED = ("backend", "image")
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("project", choices=_OPTIONS, help="whose file it is")
     text = (
-        "atom: an accuracy or perf catalog, a workflow or its matrix; mad: a config or models.json; "
-        "inferencex: a master file; vllm-recipes: a model's recipe"
+        "atom: an accuracy, perf or prefill/decode catalog, a workflow or its matrix; "
+        "mad: a config or models.json; inferencex: a master file; vllm-recipes: a model's recipe"
     )
     parser.add_argument("file", type=Path, metavar="FILE", help=text)
     parser.add_argument("--backend", choices=ENGINES, help="atom, mad: the file's engine")

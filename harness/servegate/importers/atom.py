@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt
 from servegate.catalog.cell import Speculation
 from servegate.catalog.names import tidy
 from servegate.errors import InputError
-from servegate.importers import atom_perf, lm_eval_command
+from servegate.importers import atom_mesh, atom_perf, lm_eval_command
 from servegate.importers.atom_ci import CiJob, resolved
 from servegate.importers.cells import ImportedCells, Note, Target, note_unknown
 from servegate.importers.document import read_document, reading, sound
@@ -42,13 +42,16 @@ class AtomEntry(BaseModel, extra="allow", protected_namespaces=(), coerce_number
 
 def import_atom(file: Path, imported: ImportedCells, target: Target) -> None:
     data = read_document(file)
+    if atom_mesh.holds_pairs(data):
+        atom_mesh.import_catalog(file, data, imported, target)
+        return
     if atom_perf.engine_of(data):
         atom_perf.import_catalog(file, data, imported, target)
         return
     if not (rows := _rows(data)):
         with reading(str(file)):
             sound(data)
-        expected = "a perf catalog, or a list or a matrix of maps with model_path"
+        expected = "a perf or prefill/decode catalog, or a list or a matrix of maps with model_path"
         raise InputError(f"{file}: holds no ATOM entries; expected {expected}")
     for number, given in enumerate(rows, 1):
         name = ""

@@ -133,20 +133,12 @@ class ImportedCells:
         return lambda message: self._notes.setdefault(message, {}).setdefault(entry)
 
     def add(self, repo: str, key: Sequence[str], server: ServerFlags, arch: Archs, **fields: Any) -> None:
-        """`key` is the words of the cell's key, and `fields` are the cell's other fields."""
+        """`key` is the words of the cell's key, and `fields` go over those that `server` gives."""
         model = Model(name=self._name(repo), repo=repo, revision=server.revision)
         cells = self._cells.setdefault(repo, {})
         name = _unique("_".join(filter(None, key)), cells)
-        cell = Cell(
-            id=f"{model.name}-{name}",
-            model=model,
-            backend=server.engine,
-            image=server.image,
-            gpus=server.gpus(arch),
-            args=server.args(),
-            env=server.env,
-            **fields,
-        )
+        own = {"gpus": server.gpus(arch), "args": server.args(), "env": server.env} | fields
+        cell = Cell(id=f"{model.name}-{name}", model=model, backend=server.engine, image=server.image, **own)
         if problem := next(checks.problems(cell), None):
             raise InputError(f"{'.'.join(problem[0])}: {problem[1]}")
         cells[name] = cell
@@ -172,6 +164,11 @@ class ImportedCells:
                 name = tidy(repo if "/" in repo else f"model_{repo}")
             self._names[repo] = _unique(name, taken)
         return self._names[repo]
+
+
+def image_of(reference: str) -> str:
+    """Pyxis puts # after a registry's name, and a digest where the tag goes."""
+    return reference.replace("#", "/", 1).replace(":sha256:", "@sha256:")
 
 
 def note_unknown(entry: BaseModel, note: Note, harmless: Container[str] = ()) -> None:

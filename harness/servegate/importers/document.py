@@ -79,6 +79,15 @@ def _to_python(node: Node, booleans: Mapping[str, bool]) -> Any:
     return literal(node.text, booleans) if node.plain else node.text
 
 
+def merged(base: Any, over: Any) -> Any:
+    """Maps merge, all else replaces, and null removes."""
+    if not isinstance(over, dict):
+        return over
+    below = base if isinstance(base, dict) else {}
+    both = below | {key: merged(below.get(key), value) for key, value in over.items()}
+    return {key: value for key, value in both.items() if value is not None}
+
+
 def literal(text: str, words: Mapping[str, Any]) -> Any:
     """The number or the word that the text is, or else the text."""
     value = number(text)

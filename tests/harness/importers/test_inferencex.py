@@ -60,11 +60,11 @@ def servers_of(recipe):
 def test_every_single_node_sample_plans_with_all_of_its_flags_and_variables(imported, planned):
     file = shared_data("recipes", "inferencex", "amd-master.excerpt.yaml")
     result, yaml = imported("inferencex", file), YAML(typ="safe")
+    result.cells = [cell for cell in result.cells if not cell.roles]
     plans, count = planned(result), 0
     for name, given in yaml.load(file).items():
         cells = [cell for cell in result.cells if f" {name}: " in cell.source]
         if given["multinode"]:
-            assert (cells, f"{name}: it runs prefill and decode apart" in result.notes) == ([], True)
             continue
         (path,) = {cell.source.rpartition(": benchmarks/")[2].replace("/", "-") for cell in cells}
         ours = []
@@ -147,10 +147,10 @@ def test_a_point_without_a_variant_is_told_how_the_nearest_differs(run):
 
 def test_mori_sglang_on_one_node_is_sglang(run):
     result = run(
-        {"a": entry(framework="mori-sglang"), "b": entry(framework="mori-sglang", disagg=True)}, part()
+        {"a": entry(framework="mori-sglang"), "b": entry(framework="mori-sglang", multinode=True)}, part()
     )
     assert [cell.backend for cell in result.cells] == ["sglang"]
-    assert "b: it runs prefill and decode apart" in result.notes
+    assert "b: it runs on several nodes without prefill and decode roles" in result.notes
 
 
 @pytest.mark.parametrize(("prefix", "ending"), [("dsv41flash", "062126"), ("qwen3.5", "062126_256k")])
