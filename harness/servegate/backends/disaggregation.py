@@ -126,6 +126,8 @@ class Disaggregation(Backend):
         }
         command = Command(self.program, Flags(cell.args), dict(cell.env))
         manage(command, managed)
+        # A router retitles its process, which would wipe the variables by which a kept one is found.
+        command.default_env(SPT_NOENV="1")
         command.head += tuple(self.worker_flags(cell, placement))
         return command
 
@@ -140,7 +142,9 @@ class Disaggregation(Backend):
         return self.engine.served_name(cell, placement)
 
     def checkpoints(self, cell: Cell) -> tuple[Checkpoint, ...]:
-        workers = () if cell.role else (worker_cell(cell, role) for role in KV_ROLES)
+        if cell.role:
+            return super().checkpoints(cell)
+        workers = (worker_cell(cell, role) for role in KV_ROLES)
         return tuple(dict.fromkeys(each for worker in workers for each in self.engine.checkpoints(worker)))
 
     def requested(self, cell: Cell) -> Requested:

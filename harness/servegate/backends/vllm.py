@@ -1,6 +1,7 @@
 """vLLM, with or without ATOM as a plugin."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import JsonValue
@@ -15,7 +16,7 @@ from servegate.backends.metrics import Metrics, document, known, listed_context,
 from servegate.backends.tiers import EXTRA, TRANSFER, lmcache_sidecar, vllm_gpu_only, vllm_native, vllm_simple
 from servegate.catalog.cell import Cell
 from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
-from servegate.catalog.roles import DECODE, ROUTER, worker_cell
+from servegate.catalog.roles import DECODE, PREFILL, ROUTER, worker_cell
 from servegate.client.endpoint import Dialect, show_every_token
 from servegate.record.activity import Counters
 
@@ -189,6 +190,18 @@ class VllmDisaggregation(Disaggregation):
             # MoRIIO finds a request's KV by the id that the router gave both workers.
             command.default_env(VLLM_DISABLE_REQUEST_ID_RANDOMIZATION="1")
         command.fix_config("roles", TRANSFER, fixed, defaults)
+
+    def requested(self, cell: Cell) -> Requested:
+        """Prefill reads the whole request too, and refuses tools that it cannot parse."""
+        whole, prefill = super().requested(cell), self.engine.requested(worker_cell(cell, PREFILL))
+        return replace(whole, tool_parser=whole.tool_parser and prefill.tool_parser)
+
+    def known_workers(self, fetch: Fetch) -> int | None:
+        """It does not count those that have reported to it."""
+        roles = [
+            each for role in KV_ROLES if isinstance(each := document(fetch, "/readiness").get(role), dict)
+        ]
+        return sum(integer(each.get("healthy")) or 0 for each in roles) or None
 
     def router_first(self, cell: Cell) -> bool:
         return self.transport(cell) == "moriio"

@@ -40,7 +40,7 @@ def problems(cell: Cell) -> Problems:
     yield from mount_problems(cell.mounts, ("mounts",))
     yield from _gpus(cell.gpus)
     yield from roles.problems(cell)
-    for within, part in _parts(cell).items():
+    for within, part in roles.parts(cell).items():
         yield from (((*within, *path), message) for path, message in _launch(part))
     yield from _secrets(cell)
     yield from _gate_settings(cell)
@@ -57,7 +57,7 @@ def warnings(cell: Cell) -> list[str]:
     found = [
         f"{'.'.join((*within, 'env', name))}: `$` is not expanded, so the server gets this text as written, "
         "in place of any value that its image sets; write the whole value out"
-        for within, part in _parts(cell).items()
+        for within, part in roles.parts(cell).items()
         for name, value in part.env.items()
         if _UNEXPANDED.search(value or "")
     ]
@@ -76,12 +76,6 @@ def is_gpu_image(cell: Cell) -> bool:
 def arch_of(text: str) -> str | None:
     """The architecture of the GPU that the text names, such as MI355X."""
     return next((arch for gpu, arch in _ARCHS.items() if gpu in text.lower()), None)
-
-
-def _parts(cell: Cell) -> dict[FieldPath, Cell | Role | Router]:
-    """All that has `args` and `env`."""
-    given = cell.roles.each if cell.roles else {}
-    return {(): cell, **{("roles", name): part for name, part in given.items()}}
 
 
 def _launch(part: Cell | Role | Router) -> Problems:
@@ -117,7 +111,9 @@ def _args(args: Mapping[str, JsonValue]) -> Problems:
 
 def _secrets(cell: Cell) -> Problems:
     places: dict[FieldPath, Mapping[str, object]] = {
-        (*within, key): getattr(part, key) for within, part in _parts(cell).items() for key in ("env", "args")
+        (*within, key): getattr(part, key)
+        for within, part in roles.parts(cell).items()
+        for key in ("env", "args")
     }
     if cell.overlay:
         places["overlay", "args"] = cell.overlay.args

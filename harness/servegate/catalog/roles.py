@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
-from servegate.catalog.cell import Cell, Gpus, Roles
+from servegate.catalog.cell import Cell, Gpus, Role, Roles, Router
 from servegate.catalog.parallel import long_name
 from servegate.catalog.spec import FieldPath, Problems
 
@@ -63,6 +63,12 @@ def router_cell(cell: Cell) -> Cell:
     own = {"args": _over({}, router.args), "env": _over({} if router.image else cell.env, router.env)}
     image = {"image": router.image, "overlay": None} if router.image else {}
     return cell.model_copy(update={**own, **image, "role": ROUTER, "gpus": Gpus(count=0)})
+
+
+def parts(cell: Cell) -> dict[FieldPath, Cell | Role | Router]:
+    """All that has `args` and `env`."""
+    given = cell.roles.each if cell.roles else {}
+    return {(): cell, **{("roles", name): part for name, part in given.items()}}
 
 
 def total_gpus(roles: Roles) -> int:

@@ -20,9 +20,10 @@ from servegate.catalog.load import Entry
 from servegate.cli import NOTHING_SELECTED, cells
 from servegate.config import flags
 from servegate.config.options import Options
+from servegate.config.site import Site
 from servegate.errors import InputError
 from servegate.gates.base import Case
-from servegate.node import node_lock
+from servegate.node import network, node_lock
 from servegate.node.gpus import GpuSource
 from servegate.node.host import check_host
 from servegate.node.locks import locks_folder
@@ -31,6 +32,7 @@ from servegate.node.vram import check_vram
 from servegate.progress import Display, Status
 from servegate.record.verdict import Fault, FaultError
 from servegate.registry import backend_for
+from servegate.runner import layout
 from servegate.runner.deployment import Deployment
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.planning import plan
@@ -66,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
             print(entry.id)
             own = _print_checks(_check_cell(entry, cases, options, source))
             if not own.intersection(_REHEARSAL_NEEDS):
-                rehearsal = _check_rehearsal(entry, options, source, display, interrupts, pull=args.pull)
+                rehearsal = _check_rehearsal(entry, options, display, interrupts, pull=args.pull)
                 own |= _print_checks(rehearsal)
             failed |= own
     return 1 if failed else 0
@@ -114,11 +116,18 @@ def _check_cell(
         yield _failed("catalog", error.fault)
         return
     yield from (_failed("catalog", fault) for fault in offline_faults(cell, site, options.runtime))
-    yield (fits := fit(cell, source, site))
     runtime, backend = runtime_for(cell, options.runtime, site), backend_for(cell)
+    try:
+        nodes = layout.nodes_of(cell, source, site) if cell.roles else []
+    except FaultError:
+        return
+    share = layout.share(cell, max(nodes, key=layout.gpu_count)) if nodes[1:] else cell
+    if nodes[1:]:
+        yield from _tried("network", partial(_spans, len(nodes), site))
+    yield (fits := fit(share, source, site))
     if fits.ok:
         planned = plan(cell, cases, site, source, options.runtime)
-        host = check_node(runtime, source, site, options.results, planned.launch.offload)
+        host = check_node(runtime, source, site, options.results, planned.offload, share)
         fraction = backend.requested(cell).memory_fraction
         vram = check_vram(planned.config.gpus, source, fraction, balanced=backend.balances_vram)
         # The node's own section has shown those that pass.
@@ -132,7 +141,7 @@ def _check_cell(
 
 
 def _check_rehearsal(
-    entry: Entry, options: Options, source: GpuSource, display: Display, interrupts: Interrupts, *, pull: bool
+    entry: Entry, options: Options, display: Display, interrupts: Interrupts, *, pull: bool
 ) -> Iterator[PreflightCheck]:
     """For a cell that is sound. Nothing is written among the results."""
     cell = require_sound(entry)
@@ -145,16 +154,18 @@ def _check_rehearsal(
         options = replace(options, results=Path(folder))
         context = Recorder(entry, options, []).context(Status(entry.id, display, {}))
         context.folder.mkdir()
-        chosen, deployment = runtime_for(cell, options.runtime, options.site), None
+        deployment = None
         try:
-            if not (runtime := chosen.prepare(context) if pull else chosen.find(context)):
+            deployment = Deployment(entry, context, interrupts)
+            if deployment.nodes:
+                deployment.check()
+                yield PreflightCheck("nodes", True, ", ".join(deployment.nodes))
+            if not deployment.obtain(fetch=pull):
                 yield _noted("left out, as its image or packages are not here; --pull fetches them")
                 return
-            require_sound(entry, runtime.image_env)
-            deployment = Deployment(runtime, context, source, interrupts)
             rehearsal = deployment.rehearse(wait=False)
         except FaultError as error:
-            yield _failed("rehearsal", error.fault)
+            yield _failed("nodes" if error.fault.host else "rehearsal", error.fault)
             return
         finally:
             with interrupts.allowed(False):
@@ -167,6 +178,11 @@ def _check_rehearsal(
     yield from map(_noted, rehearsal.notes)
     if rehearsal.components:
         yield PreflightCheck("components", True, ", ".join(map(" ".join, rehearsal.components.items())))
+
+
+def _spans(nodes: int, site: Site) -> str:
+    layout.require_interface(site, nodes)
+    return f"it spans {nodes} nodes, of which this one would listen at {network.address(site)}"
 
 
 def _noted(text: str) -> PreflightCheck:

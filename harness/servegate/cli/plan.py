@@ -14,6 +14,9 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from servegate import registry
+from servegate.backends.disaggregation import Disaggregation
+from servegate.backends.launch import Launch
+from servegate.catalog.cell import Cell
 from servegate.catalog.checks import warnings
 from servegate.catalog.load import Entry
 from servegate.catalog.names import filter_markers, is_pinned, positive_names
@@ -26,7 +29,10 @@ from servegate.config.site import load_site
 from servegate.errors import InputError
 from servegate.gates.base import cases_of
 from servegate.node.preflight import detect
+from servegate.record.verdict import FaultError
+from servegate.registry import backend_for
 from servegate.runner.planning import Plan, plan
+from servegate.runner.repro import shell
 from servegate.runner.selection import Chosen, catalog_for, problems_of
 from servegate.slurm.request import JobRequest, requests
 from servegate.text import counted, escaped, inert_json, inert_shell
@@ -113,8 +119,16 @@ def run(args: argparse.Namespace) -> int:
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     ordered = [by_id[each.cell] for each in asked]
     source = detect(site)
-    sound = [(entry.cell, cases) for entry, cases in ordered if entry.cell and not problems_of(entry)]
-    plans = [plan(cell, cases, site, source, forced) for cell, cases in sound]
+    plans = []
+    for entry, cases in ordered:
+        try:
+            plans += (
+                [plan(entry.cell, cases, site, source, forced)]
+                if entry.cell and not problems_of(entry)
+                else []
+            )
+        except FaultError as error:
+            remark(f"{entry.id}: {error}. {error.fault.advice}")
     if plans or args.format == "json":
         print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
     if asked and asked[0].canary:
@@ -133,7 +147,7 @@ def _matrix(asked: Sequence[JobRequest], entries: Mapping[str, Entry]) -> str:
 
 
 def _row(request: JobRequest, entry: Entry) -> dict[str, object]:
-    return request.model_dump(exclude={"stop_seconds"}) | {
+    return request.model_dump(exclude={"stop_seconds", *["nodes"] * (request.nodes == 1)}) | {
         "args": shlex.join(request.args),
         "arch": entry.cell.gpus.arch if entry.cell else (),
         "tags": entry.tags,
@@ -166,7 +180,8 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
     if plan.runtime.isolated and cell.image:
         overlay = f", with the overlay {cell.overlay.dockerfile}" if cell.overlay else ""
         yield f"  image    {cell.image}{'' if is_pinned(cell.image) else ' (unpinned)'}{overlay}"
-    if cell.offload and (allocation := plan.launch.offload):
+    yield from _role_lines(plan)
+    if cell.offload and (allocation := plan.offload):
         yield f"  offload  {allocation.tier}, {allocation.allocated_gb:,.0f} GB on this node"
     if forced := plan.launch.forced_acceptance:
         yield f"  forced   acceptance length {forced:g}"
@@ -176,19 +191,48 @@ def _plan_lines(plan: Plan) -> Iterator[str]:
             yield from (f"  {line}" for line in gate.describe(cell, cases))
 
 
+def _role_lines(plan: Plan) -> Iterator[str]:
+    cell, backend = plan.config.cell, backend_for(plan.config.cell)
+    if not (cell.roles and isinstance(backend, Disaggregation)):
+        return
+    for name, role in cell.roles.of_workers.items():
+        each = f" with {counted(role.gpus.count, 'GPU')}" if role.gpus.count else ""
+        yield f"  {name:<8} {counted(role.workers, 'worker')}{each}"
+    image = f", in {cell.roles.router.image}" if cell.roles.router.image and plan.runtime.isolated else ""
+    yield f"  router   KV moves over {backend.transport(cell)}{image}"
+    if nodes := sorted({each.node for each in plan.placed if each.node}):
+        held = (", ".join(each.member.name for each in plan.placed if each.node == node) for node in nodes)
+        yield f"  nodes    {len(nodes)}, through Slurm: {'; '.join(held)}"
+
+
 def _duration(seconds: float) -> str:
     return f"{seconds / 3600:.1f} h" if seconds >= 5400 else f"{seconds / 60:.0f} min"
 
 
 def _commands(plans: Sequence[Plan]) -> str:
     return "\n\n".join(
-        f"# {each.config.cell.id}\n{inert_shell(each.runtime.shell(each.config))}" for each in plans
+        f"# {each.config.cell.id}\n{inert_shell(shell(each.config.cell, each.placed))}" for each in plans
     )
 
 
 def _json(plans: Sequence[Plan]) -> str:
-    launches = ((each.config.cell, each.launch) for each in plans)
-    listed = [
-        {"id": cell.id, "image": cell.image, "argv": it.argv, "env": dict(it.env)} for cell, it in launches
-    ]
+    def command(cell: Cell, launch: Launch) -> dict[str, object]:
+        return {"image": cell.image, "argv": launch.argv, "env": dict(launch.env)}
+
+    listed = []
+    for each in plans:
+        cell = each.config.cell
+        processes = [
+            {
+                "name": it.member.name,
+                "role": it.member.role,
+                "node": it.node,
+                "gpus": it.member.cell.gpus.count,
+            }
+            | command(it.member.cell, it.launch)
+            for it in each.placed
+        ]
+        listed.append(
+            {"id": cell.id, **command(cell, each.launch), **({"processes": processes} if cell.roles else {})}
+        )
     return inert_json(json.dumps(listed, indent=1))

@@ -107,7 +107,7 @@ def _state(chosen: Chosen, args: argparse.Namespace, options: Options, cluster: 
             gpus=int(all(task.request.gpus for task in state.tasks)),
         )
     args.junitxml.unlink(missing_ok=True)
-    submission.begin(state, chosen, options.results)
+    submission.begin(state, chosen, options.results, options.site)
     return state
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -56,14 +57,15 @@ class Client:
 
     def command(self, path: str, watch: Watch, *, timeout: float) -> None:
         """POSTs to a control route. No tokens flow meanwhile, so only `timeout` calls it too slow."""
-        admin = Client(replace(self.endpoint, api_key=self.endpoint.admin_key or self.endpoint.api_key))
+        admin = replace(self.endpoint, api_key=self.endpoint.admin_key or self.endpoint.api_key)
 
-        def post() -> None:
-            with admin._post(path, None, timeout + 1) as response:
+        def post(url: str) -> None:
+            with Client(replace(admin, url=url))._post(path, None, timeout + 1) as response:
                 if (status := response.status_code) != 200:
                     raise RequestError(f"HTTP {status}", status=status, evidence=response.text)
 
-        run_watched(watch, post, beat=True, timeout=timeout)
+        posts = [start_thread(partial(post, url)) for url in admin.workers or [admin.url]]
+        run_watched(watch, lambda: [each.result() for each in posts], beat=True, timeout=timeout)
 
     def request(
         self, path: str, timeout: float, body: JsonValue = None, *, connect_timeout: float = 5

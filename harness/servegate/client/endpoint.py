@@ -62,6 +62,8 @@ class Endpoint:
     """For the control routes, where they have a key of their own."""
     secrets: tuple[str, ...] = field(default=(), repr=False)
     """What else the server may know, and must not be quoted on."""
+    workers: tuple[str, ...] = ()
+    """Where `url` is a router's: the URLs of the servers behind it, which have the control routes."""
 
     @property
     def headers(self) -> dict[str, str]:

@@ -70,6 +70,8 @@ class NodeSettings(Spec):
     """Seconds to wait for GPUs that another run holds."""
     keep: PositiveFloat = 3600
     """Seconds that a kept server stays up."""
+    interface: str | None = None
+    """The network interface on which a cell that spans nodes listens, such as `eth0`."""
     share_during_perf: bool = False
     """Let other cells work on the node while performance is measured."""
 

@@ -54,7 +54,7 @@ _TIMEOUT = _kind(
     "engine_timeout",
     "hung",
     "the engine gave up waiting for one of its parts",
-    "Look in server.log for the process that fell silent first.",
+    "Look in its log for the process that fell silent first.",
 )
 
 _NODE_ERRNOS = {

@@ -21,10 +21,18 @@ _USAGE = re.compile(r"^ ?[Uu]sage: ", re.MULTILINE)
 class Diagnosis:
     """Explains the failure of one instance from its exit and its log. Not for two threads at once."""
 
-    def __init__(self, instance: Instance, signatures: Signatures) -> None:
+    def __init__(
+        self,
+        instance: Instance,
+        signatures: Signatures,
+        who: str = "",
+        role: str | None = None,
+        host: str | None = None,
+    ) -> None:
         self.instance = instance
+        self.role, self.host = role, host
         self.scanner = Scanner(instance.log, signatures)
-        self._who = "the server" if instance.name == "server" else f"the {instance.name} sidecar"
+        self.who = who or ("the server" if instance.name == "server" else f"the {instance.name} sidecar")
         self._read_the_end = f"Read the end of {instance.log.name}."
         self._ready_at: int | None = None
 
@@ -40,14 +48,14 @@ class Diagnosis:
             return self._out_of_memory() if self.instance.oom_killed() else None
         if ended.lost:
             advice = "Run `servegate doctor`, then run the cell again."
-            return self._fault(Verdict.NODE, f"{self._who} was lost: {ended.lost}", ended.lost, advice)
+            return self._fault(Verdict.NODE, f"{self.who} was lost: {ended.lost}", ended.lost, advice)
         if ended.oom_killed:
             return self._out_of_memory()
         self.scanner.scan(final=True)
         killed = ended.code == 128 + signal.SIGKILL
         killed_itself = killed and self._killed_itself()
         how = "shut itself down" if killed_itself else _describe(ended)
-        event = f"{self._who} {how}{' while starting' if self._ready_at is None else ''}"
+        event = f"{self.who} {how}{' while starting' if self._ready_at is None else ''}"
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
         advice = _KILLED_ADVICE if killed and not killed_itself else self._read_the_end
@@ -71,8 +79,8 @@ class Diagnosis:
         self.scanner.scan(1, final=True)
         # One that has refused to start is merely slow to exit.
         if self._ready_at is None:
-            return self.explain(f"{self._who} never became ready", "")
-        return self.explain(f"{self._who} stopped working, though its process lives", "")
+            return self.explain(f"{self.who} never became ready", "")
+        return self.explain(f"{self.who} stopped working, though its process lives", "")
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""
@@ -138,7 +146,7 @@ class Diagnosis:
     def _out_of_memory(self) -> Fault:
         fault = self._fault(
             Verdict.CRASHED,
-            f"{self._who} ran out of host memory and was OOM-killed",
+            f"{self.who} ran out of host memory and was OOM-killed",
             "the kernel's OOM killer ended one of its processes",
             "Raise the cell's memory_gb, lower its offload budget, or free host memory.",
         )
@@ -149,7 +157,16 @@ class Diagnosis:
 
     def _fault(self, verdict: Verdict, cause: str, evidence: str, advice: str) -> Fault:
         tail = log.tail(self.instance.log)
-        return Fault(verdict=verdict, cause=cause, evidence=evidence, advice=advice, log_tail=tail)
+        advice = advice.replace("server.log", self.instance.log.name) if self.role else advice
+        return Fault(
+            verdict=verdict,
+            cause=cause,
+            evidence=evidence,
+            advice=advice,
+            log_tail=tail,
+            role=self.role,
+            host=self.host,
+        )
 
 
 def first_exit(diagnoses: Iterable[Diagnosis]) -> Fault | None:

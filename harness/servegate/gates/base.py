@@ -29,6 +29,7 @@ from servegate.record.verdict import Fault, Verdict
 if TYPE_CHECKING:
     from servegate.context import Context
     from servegate.node.gpus import Gpu
+    from servegate.serving.supervisor import RoleProcess
     from servegate.serving.telemetry import Observation
 
 M = TypeVar("M", bound=Measurement)
@@ -111,6 +112,8 @@ class Service:
     gpus: Sequence[Gpu]
     offload: Allocation | None
     forced_acceptance: float | None
+    workers: Sequence[RoleProcess] = ()
+    """Those behind the router, prefill's first, where servegate has started a cell with roles."""
 
     def complete(self, body: dict[str, JsonValue]) -> Reply:
         """One greedy generation: a chat where the body has `messages`. Raises `RequestError`."""

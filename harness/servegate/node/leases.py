@@ -84,18 +84,22 @@ class Lease:
         self._write(_LeaseInfo(who=describe_holder(self._label)))
         return None
 
-    def _take_ports(self, count: int) -> None:
+    def _take_ports(self, count: int, row: int, host: str) -> None:
+        """In rows of this length."""
         first, last = self._site.node.ports
-        ports = range(first, min(last, 65535) + 1)
+        starts = range(first, min(last, 65535) + 2 - row)
         # At random, so that a port is not reused just after its last server has stopped.
-        for port in random.SystemRandom().sample(ports, len(ports)):
-            if len(self.ports) < count and self._try_lock(port) is None:
-                if _bindable(port):
-                    self.ports += (port,)
-                else:
-                    self._unlock(port)
+        for start in random.SystemRandom().sample(starts, len(starts)):
+            if len(self.ports) >= count:
+                break
+            wanted = range(start, start + row)
+            if all(self._try_lock(port) is None and _bindable(host, port) for port in wanted):
+                self.ports += tuple(wanted)
+            else:
+                self._unlock(*self._locks.keys() & wanted)
         if len(self.ports) < count:
-            cause = f"needs {count} free ports from {first} to {last}, found {len(self.ports)}"
+            kind = "free ports in a row" if row > 1 else "free ports"
+            cause = f"needs {count} {kind} from {first} to {last}, found {len(self.ports)}"
             raise fault_error(Verdict.NODE, cause, advice="Widen node.ports in servegate.toml.")
         self._write(_LeaseInfo(who=describe_holder(self._label)))
 
@@ -128,6 +132,8 @@ def acquire(
     progress: Callable[[str], None],
     usable: Callable[[Gpu], bool] = lambda _: True,
     wait: bool = True,
+    in_a_row: bool = False,
+    host: str = HOST,
 ) -> Lease:
     """Wait for `count` of the candidates. Nobody overtakes an earlier run that wants the same GPUs.
 
@@ -149,7 +155,7 @@ def acquire(
             entry = QueueEntry(who=describe_holder(label), wants=[gpu.uuid for gpu in candidates])
             with wait_in_queue(locks_folder(site) / "lease", entry, site, progress, attempt):
                 pass
-        lease._take_ports(ports)
+        lease._take_ports(ports, ports if in_a_row else 1, host)
         lease.owner_lock = OwnerLock(site, label, lease._stack)
     except BaseException:
         lease.release()
@@ -166,8 +172,8 @@ def _describe_blockers(holders: dict[Gpu, str], waiters: Sequence[QueueEntry]) -
     return "; ".join([*parts, *(f"{entry.who} is ahead in line" for entry in waiters)])
 
 
-def _bindable(port: int) -> bool:
+def _bindable(host: str, port: int) -> bool:
     with socket.socket() as probe, suppress(OSError):
-        probe.bind((HOST, port))
+        probe.bind((host, port))
         return True
     return False

@@ -37,7 +37,7 @@ class Server:
     model: str
     """The name to send as `model`."""
     folder: Path
-    """The cell's artifacts, `server.log` among them."""
+    """The cell's artifacts, `server.log` or each role's log among them."""
     headers: dict[str, str] = field(default_factory=dict, repr=False)
     """What a request of your own needs: the API key, for `--cell-url`."""
 

@@ -25,7 +25,7 @@ NAMES = frozenset(
         *("metric", "finish_reason", "tier", "runtime", "overridden", "marks"),
         *("answers_file", "requests_file", "profile", "folder", "artifacts", "catalog", "data", "overlay"),
         *("image", "image_digest", "revision", "drafts", "components", "gpus", "driver"),
-        *("mounts", "host", "node", "slurm_job", "started"),
+        *("mounts", "host", "node", "slurm_job", "started", "role", "shutdown_role", "shutdown_node"),
     }
 )
 """Fields and junit properties that identify something. They are never masked."""

@@ -1,156 +1,140 @@
-"""One start of a cell's server: what it needs, its rehearsal, launch and readiness, and the way back."""
+"""A cell's processes on all its nodes. Every node ends a step before any begins the next."""
 
-import logging
 import os
 import secrets
-import shlex
 import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import TypeVar, cast
 
-from servegate.assets import weights
-from servegate.assets.weights import Weights
-from servegate.backends.launch import Launch, ProcessSpec
+from servegate.catalog.load import Entry
+from servegate.catalog.roles import ROUTER, Member, members
+from servegate.client.client import start_thread
+from servegate.client.endpoint import Endpoint
 from servegate.context import Context
 from servegate.diagnosis.signatures import load_signatures
 from servegate.gates.base import Service
-from servegate.node import node_lock
-from servegate.node.gpus import GpuSource
-from servegate.node.owner import Owner
-from servegate.node.vram import await_release
-from servegate.record.result import GpuRecord
-from servegate.record.verdict import Fault, FaultError
+from servegate.node import network, node_lock
+from servegate.node.gpus import Gpu, Reading
+from servegate.record.result import GpuRecord, ProcessRecord, Provenance
+from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.registry import backend_for
-from servegate.runner import keepalive, rehearsal
+from servegate.runner import layout
 from servegate.runner.interrupts import Interrupts
-from servegate.runner.preflight import check_node, checkpoints, require
+from servegate.runner.layout import Placed, main_launch
+from servegate.runner.node_deployment import NodeDeployment
+from servegate.runner.preflight import require
 from servegate.runner.rehearsal import Rehearsal
+from servegate.runner.remote_node import RemoteNode
 from servegate.runner.repro import write_script
-from servegate.runner.reservation import Reservation
-from servegate.runtimes.base import Instance, LaunchConfig, Runtime, Tag
+from servegate.runtimes.base import Instance, runtime_for
 from servegate.secrets import spellings
-from servegate.serving.readiness import await_sidecar
-from servegate.serving.supervisor import Supervisor
+from servegate.serving.roles import RolesSupervisor
+from servegate.serving.supervisor import RoleProcess, Supervisor
 
-PROFILES = "profiles"
+T = TypeVar("T")
 
-_log = logging.getLogger(__name__)
+_OF_THE_NODE = ("runtime", "image", "image_digest", "image_env", "mounts", "overlay", "revision", "drafts")
 
 
 class Deployment:
-    """`stop` undoes however much of `start` was done. `runtime` has been prepared."""
+    """`stop` undoes however much was done. After it, `prepare` and `start` make another try."""
 
-    def __init__(self, runtime: Runtime, context: Context, source: GpuSource, interrupts: Interrupts) -> None:
+    def __init__(self, entry: Entry, context: Context, interrupts: Interrupts) -> None:
+        assert entry.cell
         self.supervisor: Supervisor | None = None
-        self.weights: Sequence[Weights] = ()
+        self.weights: Path | None = None
+        """The model's folder, if this node has it."""
         self.kept = False
-        self._cell = cell = runtime.cell
+        self._cell = cell = entry.cell
         self._backend = backend_for(cell)
-        self._runtime = runtime
-        self._context = context
-        self._options = context.options
-        self._status = context.status
-        self._source = source
-        self._interrupts = interrupts
-        self._signatures = load_signatures(context.options.site)
-        self._tag = Tag(uuid.uuid4().hex, cell.id, str(Owner.me()), str(cell.timeouts.stop))
-        self._reservation = Reservation(cell, context.options.site, source, context.status.progress)
-        self._devices_untried = False
-        self._config: LaunchConfig | None = None
-        self._launch = Launch(processes=())
-        self._instances: list[Instance] = []
-        self._vram_before: dict[int, int | None] = {}
+        self._context, self._options, self._status = context, context.options, context.status
+        self._launches = runtime_for(cell, self._options.runtime, self._options.site).launches
+        self._members = members(cell) if self._launches else [Member("server", cell)]
+        spread = layout.spread(cell, self._options.site) if self._launches else {}
+        self.nodes = list(spread)
+        """Their names, where there are several."""
+        self._remote = [
+            RemoteNode(entry, its, context, name, first=name == next(iter(spread)))
+            for name, its in spread.items()
+            if name != layout.this_node()
+        ]
+        self._nodes = [cast(NodeDeployment, node) for node in self._remote]
+        if len(self._remote) < max(len(spread), 1):
+            name = layout.this_node() if spread else None
+            its = spread[name] if name else self._members
+            self._nodes.insert(0, NodeDeployment(entry, its, context, interrupts, name))
+        self._checked = self._prepared = False
+        self._placed: list[Placed] = []
 
-    def fetch_weights(self, *, small: bool = False) -> None:
-        """`small`: of a checkpoint that is not here, only the config, the tokenizer and the like."""
-        if self.weights and all(each.whole for each in self.weights):
+    def check(self) -> None:
+        """What takes seconds."""
+        if self._launches and not self._checked:
+            self._each(lambda node: node.check())
+        self._checked = True
+
+    def prepare(self) -> None:
+        """All that takes no GPU for long: the image or environment, a rehearsal, and the weights."""
+        if self._prepared:
             return
-        fetched, used = [], self._context.used
-        for checkpoint, size in checkpoints(self._cell, self._options).items():
-            with self._context.working("download", checkpoint.repo):
-                fetch = weights.fetch_small if small else partial(weights.fetch, size_gb=size)
-                fetched.append(fetch(checkpoint, self._options.site, self._status.progress))
-        self.weights = fetched
-        if fetched:
-            used.revision = fetched[0].revision
-            used.drafts = {draft.repo: draft.revision for draft in fetched[1:]}
-            if fetched[0].revision not in (None, self._cell.model.revision):
-                self._context.note(f"The model is not pinned; it resolved to {fetched[0].revision}.")
+        if self._launches:
+            with self._status.phase("preflight"):
+                self.check()
+                self._each(lambda node: node.check_weights())
+        self.obtain()
+        if self._launches:
+            self._judge(self.rehearse())
+            first = self._each(lambda node: node.fetch_weights())[0]
+            self.weights = first[0].path if first and first[0].path.exists() else None
+            self._require_alike(self._gather())
+        self._prepared = True
+
+    def obtain(self, *, fetch: bool = True) -> bool:
+        """The image or the packages. False where a node lacks them, and they are not to be fetched."""
+        return all(self._each(lambda node: node.prepare(fetch=fetch)))
 
     def rehearse(self, *, wait: bool = True) -> Rehearsal:
-        """With the cell's GPUs if they are free. Otherwise with none, so that no server loses memory to it.
-
-        Where that leaves something open, `wait` has it wait for them and try again.
-        """
-        # Of a custom command nothing is known but its container or its packages.
-        if not (self._cell.rehearse and (self._backend.loaders or self._runtime.has_packages)):
-            return Rehearsal()
-        self.fetch_weights(small=True)
-        self._reservation.take_what_is_free()
-        result = self._rehearse()
-        if result.needs_gpus and wait and not result.fault:
-            self._reserve()
-            result = self._rehearse()
-        self._devices_untried = not self._reservation.complete
-        if not all(each.whole for each in self.weights):
-            # No GPU is held during a download.
-            self._reservation.release()
-        return result
+        whole = Rehearsal()
+        for node, own in zip(self._nodes, self._each(lambda node: node.rehearse(wait=wait)), strict=True):
+            whole.add(replace(own, fault=own.fault and _at(node, own.fault)))
+        return whole
 
     def start(self, meanwhile: Callable[[], None]) -> Supervisor:
         """`meanwhile` is called again and again while the server loads, and may raise."""
-        runtime, site, progress = self._runtime, self._options.site, self._status.progress
-        if runtime.launches:
-            self._reserve()
-        if self._devices_untried and (fault := self._rehearse(engine=False).fault):
-            raise FaultError(fault)
-        self._config = config = self._place()
-        self._launch = launch = runtime.launch(config)
-        self._record(config)
-        if launch.offload:
-            require(check_node(runtime, self._source, site, self._context.folder, launch.offload))
-        admin_env = self._admin_env()
+        site, progress = self._options.site, self._status.progress
+        # In one order, so that two cells cannot each hold a node that the other waits for.
+        peers = [peer for node in self._nodes for peer in _on(node, lambda it: it.reserve())]
+        if self._remote:
+            listeners = {str(node.name): _on(node, lambda it: it.listen()) for node in self._nodes}
+            self._each(lambda node: node.reach(listeners))
+            require([network.check_reach(listeners)])
+        self._record(self._each(lambda node: node.place(peers)))
+        self._each(lambda node: node.check_pools())
         with (
             self._status.phase("start"),
-            node_lock.shared(site, progress) if runtime.launches else nullcontext(),
+            node_lock.shared(site, progress) if self._launches else nullcontext(),
         ):
-            for process in launch.processes:
-                if process.ready_url:
-                    await_sidecar(self._start(config, process), process, self._signatures, progress)
-                else:
-                    # The key stays out of the launch, which is recorded.
-                    self._start(config, replace(process, env={**process.env, **admin_env}))
-            if launch.processes:
-                # Again, with the limits that the node turned out to allow.
-                write_script(runtime, config, self._context)
-            endpoint = replace(
-                runtime.endpoint(self._context, config),
-                admin_key=next(iter(admin_env.values()), None),
-                secrets=tuple(self._context.secrets),
-            )
-            self.supervisor = supervisor = Supervisor(
-                self._cell,
-                self._backend,
-                endpoint,
-                self._instances,
-                folder=self._context.folder,
-                signatures=self._signatures,
-                gpus=self._reservation.gpus,
-                source=self._source,
-            )
+            admin_env = self._admin_env()
+            if self._cell.roles and self._launches:
+                supervisor: Supervisor = self._start_roles(admin_env, meanwhile)
+            else:
+                supervisor = self._start_server(admin_env)
+            # Again, with the limits that the node turned out to allow.
+            self._record(self._each(lambda node: node.place(peers)))
             supervisor.await_ready(progress, meanwhile)
         used = self._context.used
         used.settings, used.changed_settings = dict(supervisor.settings), supervisor.changed_settings
+        for record, worker in zip(used.processes, supervisor.workers, strict=False):
+            record.settings = worker.settings
         return supervisor
 
     @contextmanager
     def service(self, *, telemetry: bool = False) -> Iterator[Service]:
         """The ready server for a gate, from which the watchdog expects tokens meanwhile."""
-        server, launch = self.supervisor, self._launch
+        server = self.supervisor
         assert server
         with server.watch(self._status.progress, telemetry=telemetry) as watch:
             yield Service(
@@ -158,10 +142,12 @@ class Deployment:
                 watch,
                 server.settings,
                 server.counters,
-                self._reservation.gpus,
-                launch.offload,
-                launch.forced_acceptance,
+                [gpu for each in self._placed for gpu in each.gpus],
+                self._placed[0].launch.offload,
+                main_launch(self._placed).forced_acceptance,
+                server.workers,
             )
+        server.require_all()
 
     @contextmanager
     def watch_user_test(self) -> Iterator[None]:
@@ -172,7 +158,9 @@ class Deployment:
         def guard() -> None:
             while not returned.wait(0.5):
                 if supervisor.fault():
-                    self._stop_instances()
+                    # The first node has the router.
+                    with suppress(FaultError):
+                        self._nodes[0].stop_instances()
                     break
 
         with node_lock.shared(self._options.site, progress), supervisor.watch(progress, timed=False):
@@ -184,137 +172,161 @@ class Deployment:
                 thread.join()
 
     def reclaim_profiles(self) -> None:
-        """Make this user the owner of the traces that a container's root has written."""
-        if self._config and self._config.profile_dir:
-            with self._interrupts.put_off():
-                self._runtime.reclaim(self._config, self._config.profile_dir)
+        self._each(lambda node: node.reclaim_profiles())
 
     def stop(self, *, keep: float | None = None) -> Fault | None:
         """Gives what went wrong on the way, if anything did."""
-        with self._reservation.held, self._status.phase("stop"):
-            if self.supervisor:
-                self.supervisor.close()
-            self.kept = bool(keep and self._keep(keep))
-            if self.kept:
+        supervisor, self.supervisor = self.supervisor, None
+        with self._status.phase("stop"):
+            if supervisor:
+                supervisor.close()
+            if keep and supervisor and self._keep(keep, supervisor.endpoint):
                 return None
-            began = time.monotonic()
-            stuck = self._stop_instances()
-            # A container that would not go has had the time for its VRAM already.
-            unreleased = self._await_vram(time.monotonic() - began if stuck else 0)
-            self.reclaim_profiles()
-            return stuck or unreleased
+            if self._remote:
+                # Their steps end, and all that those knew with them.
+                self._checked = self._prepared = False
+            for remote in self._remote:
+                remote.dismiss()
+            faults = [(node, node.stop()) for node in self._nodes]
+            return next((_at(node, fault) for node, fault in faults if fault), None)
 
-    def _keep(self, seconds: float) -> bool:
-        """False where there is no running server of ours to keep."""
-        lease = self._reservation.lease
-        if not (lease and self.supervisor and self._instances[-1].exit() is None):
-            return False
-        timeouts, endpoint = self._cell.timeouts, self.supervisor.endpoint
-        config = keepalive.KeepAliveConfig(
-            seconds=seconds,
-            grace=timeouts.stop,
-            release=timeouts.release,
-            root=self._options.site.node.root,
-            vram_before=self._vram_before,
-        )
-        lease.hand_over(keepalive.start(self._tag.server, config, lease.owner_lock.fileno()))
-        self._status.say(
-            f"{endpoint.url} serves {endpoint.model} for {seconds / 60:g} minutes; "
-            "`servegate clean --kept` stops it sooner"
-        )
-        return True
+    def _keep(self, seconds: float, endpoint: Endpoint) -> bool:
+        if self._remote:
+            self._context.note(
+                "The server was not kept, as it spans nodes and would end with its Slurm steps."
+            )
+        elif self._nodes[0].keep(seconds):
+            self.kept = True
+            self._status.say(
+                f"{endpoint.url} serves {endpoint.model} for {seconds / 60:g} minutes; "
+                "`servegate clean --kept` stops it sooner"
+            )
+        return self.kept
+
+    def _each(self, step: Callable[[NodeDeployment], T]) -> list[T]:
+        """On all nodes at once. This node's part stays in this thread, where a signal can end it."""
+        local = self._nodes[: len(self._nodes) - len(self._remote)]
+        begun = [start_thread(partial(_on, node, step)) for node in self._nodes[len(local) :]]
+        return [*(_on(node, step) for node in local), *(future.result() for future in begun)]
+
+    def _judge(self, whole: Rehearsal) -> None:
+        self._context.used.components = whole.components
+        for note in whole.notes:
+            self._context.note(note)
+        if whole.fault:
+            self._record(self._each(lambda node: node.place()))
+            raise FaultError(whole.fault)
+
+    def _gather(self) -> list[Provenance]:
+        """What each node has used. The first one's is recorded."""
+        each = self._each(lambda node: node.provenance())
+        for name in (*_OF_THE_NODE, "driver"):
+            setattr(self._context.used, name, getattr(each[0], name))
+        return each
+
+    def _require_alike(self, each: Sequence[Provenance]) -> None:
+        for what, name in (("image", "image_digest"), ("model's revision", "revision"), ("drafts", "drafts")):
+            found = [
+                f"{node.name} has {getattr(used, name)}" for node, used in zip(self._nodes, each, strict=True)
+            ]
+            if any(getattr(used, name) != getattr(each[0], name) for used in each):
+                cause, advice = f"the nodes differ in the {what}", "Pin the cell with `servegate pin`."
+                raise fault_error(Verdict.CONFIG, cause, evidence="; ".join(found), advice=advice)
 
     def _admin_env(self) -> dict[str, str]:
         """The key without which the engine refuses its profiler's routes, under its variable."""
         variable = self._backend.admin_key_env
-        if not variable or (self._runtime.launches and not self._options.profile):
+        if not variable or (self._launches and not self._options.profile):
             return {}
-        fresh = secrets.token_hex(16) if self._runtime.launches else ""
+        fresh = secrets.token_hex(16) if self._launches else ""
         key = self._backend.admin_key(self._cell) or os.environ.get(variable) or fresh
         self._context.secrets.extend(spellings(key).difference(self._context.secrets))
         return {variable: key} if key else {}
 
-    def _reserve(self) -> None:
-        with self._status.phase("wait"):
-            checks = self._reservation.take(containers=self._runtime.isolated)
-        require(checks)
-        if noted := [check for check in checks if check.note]:
-            more = f" {len(noted) - 1} more GPUs are not empty either." if noted[1:] else ""
-            self._context.note(f"{noted[0].text}.{more}")
-        self._vram_before = {gpu.index: self._source.reading(gpu).vram_used for gpu in self._reservation.gpus}
+    def _launch(self, placed: Placed, admin_env: dict[str, str]) -> tuple[Endpoint, list[Instance]]:
+        name, hidden = placed.member.name, tuple(self._context.secrets)
+        node = next(node for node in self._nodes if node.name == placed.node)
+        instances = _on(node, lambda it: it.start(name, admin_env, hidden))
+        endpoint = _on(node, lambda it: it.endpoint(name))
+        return replace(endpoint, admin_key=next(iter(admin_env.values()), None), secrets=hidden), instances
 
-    def _rehearse(self, *, engine: bool = True) -> Rehearsal:
-        config, progress = self._place(), self._status.progress
-        (self._context.folder / f"{rehearsal.NAME}.log").unlink(missing_ok=True)
-        start = partial(self._start, config)
-        with self._context.working("rehearse"):
-            result = rehearsal.rehearse(
-                self._runtime, config, start, self._signatures, progress, engine=engine
-            )
-        self._instances.clear()
-        if result.fault:
-            self._record(config)
-        return result
-
-    def _place(self) -> LaunchConfig:
-        held, image = self._reservation, self._runtime.image_id
-        ports, node_gpus = held.lease.ports if held.lease else (), len(self._source.gpus())
-        tag = replace(self._tag, owner=str(held.lease.owner_lock.owner)) if held.lease else self._tag
-        config = LaunchConfig(
-            self._cell, self._options.site, ports, self.weights, node_gpus, held.gpus, tag=tag
+    def _start_server(self, admin_env: dict[str, str]) -> Supervisor:
+        self.supervisor = Supervisor(
+            self._cell,
+            self._backend,
+            *self._launch(self._placed[0], admin_env),
+            folder=self._context.folder,
+            signatures=load_signatures(self._options.site),
+            readings=self._readings,
         )
-        # A kept server would go on writing to a cache that we no longer hold.
-        if image and held.gpus and not self._options.keep:
-            config = replace(config, jit_cache=held.jit_cache(image))
-        if self._options.profile and self._runtime.launches:
-            (profiles := self._context.folder.resolve() / PROFILES).mkdir(exist_ok=True)
-            config = replace(config, profile_dir=profiles)
-        return config
+        return self.supervisor
 
-    def _record(self, config: LaunchConfig) -> None:
-        used, launch = self._context.used, self._runtime.launch(config)
-        if not launch.processes:
+    def _start_roles(self, admin_env: dict[str, str], meanwhile: Callable[[], None]) -> RolesSupervisor:
+        def start(placed: Placed) -> RoleProcess:
+            endpoint, (instance,) = self._launch(placed, {} if placed.member.role == ROUTER else admin_env)
+            return RoleProcess(placed.member, endpoint, instance, placed.node)
+
+        *workers, router = self._placed
+        self.supervisor = supervisor = RolesSupervisor.start(
+            self._cell,
+            [partial(start, each) for each in workers],
+            partial(start, router),
+            folder=self._context.folder,
+            signatures=load_signatures(self._options.site),
+            readings=self._readings,
+            in_doubt=lambda: any(node.in_doubt() for node in self._remote),
+            progress=self._status.progress,
+            tick=meanwhile,
+        )
+        return supervisor
+
+    def _readings(self) -> list[tuple[Gpu, Reading]]:
+        by_node = {node.name: node.readings() for node in self._nodes}
+        return [
+            (gpu, by_node[each.node].get(gpu.index, Reading())) for each in self._placed for gpu in each.gpus
+        ]
+
+    def _record(self, by_node: Sequence[Sequence[Placed]]) -> None:
+        by_name = {each.member.name: each for node in by_node for each in node}
+        self._placed = placed = [by_name[member.name] for member in self._members if member.name in by_name]
+        if not (self._launches and placed):
             return
-        used.argv, used.env = list(launch.argv), dict(launch.env)
-        used.offload, used.forced_acceptance = launch.offload, launch.forced_acceptance
-        used.driver = self._source.driver() if config.gpus else None
+        self._gather()
+        used, main = self._context.used, main_launch(placed)
+        used.argv, used.env, used.forced_acceptance = list(main.argv), dict(main.env), main.forced_acceptance
+        used.offload = placed[0].launch.offload
         used.gpus = [
-            GpuRecord(index=g.index, arch=g.arch, model=g.model, vram_bytes=g.vram_bytes) for g in config.gpus
+            GpuRecord(index=gpu.index, arch=gpu.arch, model=gpu.model, vram_bytes=gpu.vram_bytes)
+            for each in placed
+            for gpu in each.gpus
+        ]
+        used.processes = [
+            ProcessRecord(
+                name=each.member.name,
+                role=each.member.role,
+                host=each.node or used.host,
+                url=each.address.url,
+                image_digest=each.image_digest,
+                gpus=[gpu.index for gpu in each.gpus],
+                argv=list(each.launch.argv),
+                env=dict(each.launch.env),
+            )
+            for each in placed
+            if each.member.role
         ]
         self._context.save()
-        write_script(self._runtime, config, self._context)
+        write_script(self._cell, placed, *self._nodes[0].script_setup(), self._context)
 
-    def _start(self, config: LaunchConfig, process: ProcessSpec) -> Instance:
-        log, masked = self._context.folder / f"{process.name}.log", self._context.secrets
-        if process.name == rehearsal.NAME:
-            masked = rehearsal.maskable(masked)
-        _log.debug("starting the %s with %s: %s", process.name, self._runtime.name, shlex.join(process.argv))
-        # The daemon goes on creating a container after its caller has gone.
-        with self._interrupts.put_off():
-            self._instances.append(self._runtime.start(config, process, log, masked))
-        return self._instances[-1]
 
-    def _stop_instances(self) -> Fault | None:
-        grace, first = self._cell.timeouts.stop, None
-        for instance in reversed(self._instances):
-            try:
-                if not instance.stop(grace):
-                    self._context.note(f"The {instance.name} ignored SIGTERM for {grace:g} s and was killed.")
-            except FaultError as error:
-                first = first or error.fault
-        return first
+def _on(node: NodeDeployment, step: Callable[[NodeDeployment], T]) -> T:
+    try:
+        return step(node)
+    except FaultError as error:
+        raise (FaultError(_at(node, error.fault)) if node.name else error) from None
 
-    def _await_vram(self, spent: float) -> Fault | None:
-        if not (self._reservation.gpus and self._instances):
-            return None
-        check = await_release(
-            self._reservation.gpus,
-            self._source,
-            self._vram_before,
-            max(0, self._cell.timeouts.release - spent),
-            self._status.progress,
-            interrupted=lambda: bool(self._interrupts.signal),
-        )
-        if check.note:
-            self._context.note(f"{check.text}.")
-        return None if check.ok else check.error().fault
+
+def _at(node: NodeDeployment, fault: Fault) -> Fault:
+    """Naming the node, where there are several."""
+    if not node.name or fault.host:
+        return fault
+    return fault.model_copy(update={"host": node.name, "cause": f"on node {node.name}: {fault.cause}"})

@@ -17,7 +17,8 @@ from servegate.record.result import Outcome
 from servegate.record.store import BASELINE
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.runner import faults
-from servegate.runner.deployment import PROFILES, Deployment
+from servegate.runner.deployment import Deployment
+from servegate.runner.node_deployment import PROFILES
 
 R = TypeVar("R", bound=BaseModel)
 

@@ -17,6 +17,7 @@ from servegate.node.preflight import PreflightCheck
 from servegate.record.result import Allocation
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.registry import backend_for
+from servegate.runner import layout
 from servegate.runner.selection import problems_of
 from servegate.runtimes.base import Runtime, runtime_for
 
@@ -44,6 +45,7 @@ def offline_faults(cell: Cell, site: Site, forced: str | None = None) -> list[Fa
     """What a run would refuse on any node, beyond the catalog's own checks."""
     named = {(case.gate_name, case.name): case for case in all_cases(cell)}.values()
     checks: list[Callable[[], object]] = [runtime_for(cell, forced, site).check_files]
+    checks.append(partial(layout.pack, cell, layout.node_gpus(site)))
     checks += [partial(case.gate.check_inputs, cell, case, None) for case in named if case.gate]
     faults = []
     for check in checks:
@@ -55,10 +57,15 @@ def offline_faults(cell: Cell, site: Site, forced: str | None = None) -> list[Fa
 
 
 def check_node(
-    runtime: Runtime, source: GpuSource, site: Site, results: Path, pool: Allocation | None = None
+    runtime: Runtime,
+    source: GpuSource,
+    site: Site,
+    results: Path,
+    pool: Allocation | None = None,
+    share: Cell | None = None,
 ) -> list[PreflightCheck]:
-    """For a cell that fits the GPUs. `pool` is its offload tier's, once that is known."""
-    cell, isolated = runtime.cell, not runtime.opens_gpus_as_user()
+    """For a cell, or its `share` of this node, that fits the GPUs. `pool` is its offload tier's."""
+    cell, isolated = share or runtime.cell, not runtime.opens_gpus_as_user()
     most = max((case.connections for case in all_cases(cell)), default=0)
     return check_host(
         cell, source, site, results=results, allocation=pool, isolated=isolated, connections=most

@@ -30,7 +30,10 @@ from servegate.text import printable
 
 DEBUG_LOG = "debug.log"
 _log = logging.getLogger("servegate")
-_OF_THE_LAUNCH = ("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload")
+_OF_THE_LAUNCH = (
+    *("args", "env", "command", "image", "overlay", "packages", "runtime", "memory_gb", "offload"),
+    *("roles", "transport"),
+)
 
 
 class _DebugLog(logging.Handler):

@@ -11,8 +11,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
+from servegate.backends.disaggregation import Disaggregation
 from servegate.backends.flags import Flags
 from servegate.backends.launch import ProcessSpec
+from servegate.catalog.roles import ROUTER
 from servegate.diagnosis import log
 from servegate.diagnosis.signatures import Signatures
 from servegate.node.jit_cache import cache_env
@@ -33,7 +35,7 @@ _NO_GPUS = dict.fromkeys(("ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_V
 _GPU = re.compile(r"cuda|\bhip|gpu|device|rocm|driver|triton", re.IGNORECASE)
 _LOAD_ADVICE = (
     "Check the model's revision, --trust-remote-code, and the image's transformers. A run keeps the "
-    f"traceback in {NAME}.log, and `rehearse: false` skips this check."
+    "traceback in {}, and `rehearse: false` skips this check."
 )
 
 
@@ -70,6 +72,14 @@ class Rehearsal:
     needs_gpus: bool = False
     """It ran without the cell's GPUs, and might decide more with them."""
 
+    def add(self, other: "Rehearsal") -> None:
+        """That of another role, or of another node."""
+        self.components = other.components | self.components
+        self.passed += [each for each in other.passed if each not in self.passed]
+        self.notes += [each for each in other.notes if each not in self.notes]
+        self.fault = self.fault or other.fault
+        self.needs_gpus |= other.needs_gpus
+
 
 def rehearse(
     runtime: Runtime,
@@ -79,6 +89,7 @@ def rehearse(
     progress: Callable[[str], None],
     *,
     engine: bool = True,
+    name: str = NAME,
 ) -> Rehearsal:
     """Without `engine`, only the devices and the folders are tried."""
     limit = min(_LIMIT, config.cell.timeouts.start)
@@ -89,7 +100,7 @@ def rehearse(
             **(_NO_GPUS if _off_gpus(config) else {}),
             script.JOB: json.dumps(job),
         }
-        instance = start(ProcessSpec(NAME, (runtime.python(config), "-c", _RUN_SCRIPT), env))
+        instance = start(ProcessSpec(name, (runtime.python(config), "-c", _RUN_SCRIPT), env))
         try:
             ended = _await_end(instance, limit, progress)
         finally:
@@ -109,7 +120,8 @@ def _off_gpus(config: LaunchConfig) -> bool:
 
 def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bool) -> dict[str, object]:
     backend, launch = backend_for(config.cell), runtime.launch(config)
-    loaders = backend.loaders if engine else None
+    loaders, router = backend.loaders if engine else None, engine and config.cell.role == ROUTER
+    model = config.placement.path(config.cell.model.repo) if loaders else None
     devices = [
         inside if runtime.isolated else str(node) for node, inside in device_paths(config.gpus).items()
     ]
@@ -124,9 +136,12 @@ def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bo
         "caches": [*caches, *([str(config.profile_dir)] if config.profile_dir else [])],
         "checkpoints": [str(each.path) for each in config.weights],
         "files": list(runtime.host_files()),
-        "argv": launch.argv if loaders and backend.stops_at_parser(config.cell) else None,
+        "argv": launch.argv if (loaders or router) and backend.stops_at_parser(config.cell) else None,
+        # A value by which the program's own parser is told from any other.
+        "parsed": config.ports[0] if router else model,
+        "help_flag": backend.help_flag if isinstance(backend, Disaggregation) else None,
         "ports": list(config.ports),
-        "model": config.placement.path(config.cell.model.repo) if loaders else None,
+        "model": model,
         "loaders": asdict(loaders) if loaders else None,
         "trust": bool(Flags(config.cell.args).switch("--trust-remote-code")),
     }
@@ -164,6 +179,7 @@ class _Judge:
         self._runtime = runtime
         self._argv = runtime.launch(config).argv
         self._config = config
+        self._role = f"{config.cell.role}: " if config.cell.role else ""
         self._log = path
         self._signatures = signatures
         self._lines = _lines(path)
@@ -223,6 +239,10 @@ class _Judge:
         package = argv[2].partition(".")[0] if argv[1:2] == ("-m",) else None
         lacking = rf"^\S+: .*No module named '?{package}\b[\w.]*'?\)?$"
         advice = "Check that the image, or the cell's packages, fit its backend."
+        if self._config.cell.role == ROUTER:
+            advice = (
+                "Install the router beside the engine, or name an image that has it in roles.router.image."
+            )
         if unrun:
             self._refuse(Verdict.CONFIG, f"cannot run {argv[0]!r}", unrun.error, advice, "bad_command")
         elif code == 1 and package and re.search(lacking, self._last_line()):
@@ -267,7 +287,9 @@ class _Judge:
             advice = "Check the checkpoint's permissions, and that the server's home folder can be written."
             self._refuse(Verdict.NODE, cause, line.error, advice)
         elif usual and sure.get(line.origin):
-            self._refuse(Verdict.CONFIG, cause, line.error, _LOAD_ADVICE, anywhere=anywhere)
+            self._refuse(
+                Verdict.CONFIG, cause, line.error, _LOAD_ADVICE.format(self._log.name), anywhere=anywhere
+            )
         else:
             what = f"the {line.check}, which the engine may load in another way"
             self._undecided(what, line.error, anywhere=anywhere)
@@ -288,7 +310,8 @@ class _Judge:
         elif not self._rehearsal.fault:
             self._rehearsal.fault = Fault(
                 verdict=verdict,
-                cause=f"{cause} (found in the rehearsal, before any weights were loaded)",
+                role=self._config.cell.role,
+                cause=f"{self._role}{cause} (found in the rehearsal, before any weights were loaded)",
                 evidence=log.clip(evidence),
                 advice=advice,
                 signature=signature,
@@ -300,7 +323,7 @@ class _Judge:
         self._rehearsal.needs_gpus |= lacking
         said = f": {log.clip(evidence)}" if evidence else "."
         self._rehearsal.notes.append(
-            f"The rehearsal{' had no GPU and' * lacking} could not judge {what}{said}"
+            f"{self._role}The rehearsal{' had no GPU and' * lacking} could not judge {what}{said}"
         )
 
     def _last_line(self) -> str:

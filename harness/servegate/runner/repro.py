@@ -1,19 +1,20 @@
 """How to run again what ran: the command, a stand-alone script, and the cell pinned to what it used."""
 
 import shlex
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from servegate.backends.launch import HOST
+from servegate.assets.weights import Weights
+from servegate.backends.disaggregation import Disaggregation
 from servegate.catalog.cell import Cell, OverlayInput, runtime_names
 from servegate.catalog.dump import definition, from_definition
 from servegate.catalog.mounts import Mount
 from servegate.context import Context
 from servegate.errors import InputError
 from servegate.record.result import OWN, Outcome, Result
+from servegate.registry import backend_for
+from servegate.runner.layout import Placed
 from servegate.runner.recorder import Recorder
-from servegate.runtimes.base import LaunchConfig, Runtime
 from servegate.secrets import MASK
 from servegate.text import shown
 
@@ -29,21 +30,44 @@ def command(recorder: Recorder, outcome: Outcome) -> str:
     return shlex.join(["servegate", "repro", shown(recorder.folder), *only])
 
 
-def write_script(runtime: Runtime, config: LaunchConfig, context: Context) -> None:
+def write_script(
+    cell: Cell, placed: Sequence[Placed], weights: Sequence[Weights], setup: Sequence[str], context: Context
+) -> None:
     """The server alone, for a machine without servegate."""
-    lines = ["#!/usr/bin/env bash", f"# Starts the server of {config.cell.id} as servegate did.", "set -eu"]
-    if config.weights:
+    lines = ["#!/usr/bin/env bash", f"# Starts the server of {cell.id} as servegate did.", "set -eu"]
+    if weights:
         lines.append("# On another machine, change the GPUs and the folders of these checkpoints:")
-        lines += [f"#   {each.repo!r} at {each.revision}" for each in config.weights]
+        lines += [f"#   {each.repo!r} at {each.revision}" for each in weights]
+    if placed[-1].node:
+        lines.append("# Run it in a Slurm allocation. In another one, change the nodes and their addresses.")
     lines.append("# Once it is up, this runs the recorded tests on it, your own too. FOLDER holds this file.")
-    lines.append(f"#   servegate repro FOLDER --cell-url=http://{HOST}:{config.ports[0]}")
-    lines += runtime.setup_commands()
-    if runtime.launch(config).sidecars:
+    lines.append(f"#   servegate repro FOLDER --cell-url={placed[-1].address.url}")
+    lines += setup
+    if placed[-1].node:
+        lines.append("export here")
+    if placed[1:] or placed[0].launch.sidecars:
         lines.append("trap 'kill $(jobs -p)' EXIT")
-    lines.append(runtime.shell(replace(config, jit_cache=None, profile_dir=None)))
+    lines.append(shell(cell, placed))
     script = context.folder / SCRIPT
     script.write_text(context.masker.command("\n".join(lines)) + "\n", encoding="utf-8")
     script.chmod(0o755)
+
+
+def shell(cell: Cell, placed: Sequence[Placed]) -> str:
+    """Every process's launch, in their order, for bash."""
+    backend = backend_for(cell)
+    if not isinstance(backend, Disaggregation):
+        return placed[0].shell
+
+    def background(each: Placed) -> str:
+        srun = ["srun", "--nodes=1", "--ntasks=1", "--overlap", f"--nodelist={each.node}", "bash", "-c"]
+        return f"# {each.member.name}\n{shlex.join([*srun, each.shell]) if each.node else each.shell} &"
+
+    *workers, router = placed
+    waits = [f"until curl -sf -o /dev/null {each.address.url}/health; do sleep 1; done" for each in workers]
+    lines = [*map(background, workers), *waits]
+    lines.insert(0 if backend.router_first(cell) else len(lines), background(router))
+    return "\n".join([*lines, "wait -n"])
 
 
 def departures(result: Result) -> Iterator[str]:
@@ -56,7 +80,7 @@ def departures(result: Result) -> Iterator[str]:
                     yield from walk(value, known[key], f"{path}{key}.")
                 else:
                     yield f"{path}{key} is unknown to this servegate, and is left out"
-        elif MASK in str(stored) and path.startswith(("command.", "args.", "env.")):
+        elif MASK in str(stored) and path.startswith(("command.", "args.", "env.", "roles.")):
             yield f"{path[:-1]} was stored with a secret masked; give it again with --cell-set"
 
     return walk(result.definition, definition(from_definition(result.definition)), "")
@@ -73,6 +97,9 @@ def pinned(result: Result, folder: Path) -> Cell:
         "image": used.image_digest or cell.image,
         "model": cell.model.model_copy(update={"revision": used.revision or cell.model.revision}),
     }
+    if cell.roles and cell.roles.router.image and used.processes and (own := used.processes[-1].image_digest):
+        router = cell.roles.router.model_copy(update={"image": own})
+        changes["roles"] = cell.roles.model_copy(update={"router": router})
     if used.runtime in runtime_names():
         changes["runtime"] = used.runtime
     if used.argv and not used.image_digest:

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from servegate.backends.launch import PORTS
 from servegate.catalog.cell import Cell
 from servegate.config.site import Site
 from servegate.node import leases
@@ -19,16 +18,28 @@ from servegate.runtimes.orphans import sweep
 
 
 class Reservation:
-    """Taken for one start, and given back with `release`, or at the end of `held`."""
+    """Taken for one start, and given back with `release`, or at the end of `held`.
 
-    def __init__(self, cell: Cell, site: Site, source: GpuSource, progress: Callable[[str], None]) -> None:
+    `cell` counts the GPUs of all its processes on this node, and `ports` their ports.
+    """
+
+    def __init__(
+        self,
+        cell: Cell,
+        site: Site,
+        source: GpuSource,
+        progress: Callable[[str], None],
+        ports: int,
+        host: str,
+    ) -> None:
         self.lease: Lease | None = None
         self._cell = cell
         self._site = site
         self._source = source
         self._progress = progress
         self._fraction = backend_for(cell).requested(cell).memory_fraction
-        self._jit_cache: Path | None = None
+        self._ports, self._host = ports, host
+        self._jit_caches: dict[str, Path] = {}
         self.held = ExitStack()
         """Gives everything back when it ends. After an error the JIT cache counts as damaged."""
 
@@ -66,13 +77,14 @@ class Reservation:
             progress=self._progress,
         )
 
-    def jit_cache(self, image: str) -> Path:
-        self._jit_cache = self._jit_cache or self.held.enter_context(jit_cache(self._site, image))
-        return self._jit_cache
+    def jit_cache(self, image: str, process: str) -> Path:
+        if process not in self._jit_caches:
+            self._jit_caches[process] = self.held.enter_context(jit_cache(self._site, image))
+        return self._jit_caches[process]
 
     def release(self) -> None:
         self.held.close()
-        self.lease = self._jit_cache = None
+        self.lease, self._jit_caches = None, {}
 
     def _acquire(self, count: int, *, wait: bool = True) -> None:
         self.release()
@@ -81,10 +93,12 @@ class Reservation:
             label=self._cell.id,
             candidates=candidates(self._cell, self._source, self._site),
             count=count,
-            ports=PORTS,
+            ports=self._ports,
             progress=self._progress,
             usable=self._clean,
             wait=wait,
+            in_a_row=bool(self._cell.roles),
+            host=self._host,
         )
         self.held.callback(lease.release)
 

@@ -5,14 +5,11 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from servegate.assets.weights import Weights
 from servegate.catalog.cell import Cell
 from servegate.catalog.load import Entry
 from servegate.config.options import Options
 from servegate.gates.base import Case
 from servegate.node import node_lock
-from servegate.node.gpus import GpuSource, NoGpus
-from servegate.node.preflight import detect, fit
 from servegate.progress import Display, Status
 from servegate.record.result import Outcome
 from servegate.record.store import KEPT_INPUTS
@@ -22,10 +19,9 @@ from servegate.runner.deployment import Deployment
 from servegate.runner.gate_runner import GateRunner
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.prefetch import Prefetch
-from servegate.runner.preflight import check_node, check_weights, require, require_sound
+from servegate.runner.preflight import require_sound
 from servegate.runner.recorder import Recorder
 from servegate.runner.repro import SCRIPT, command
-from servegate.runtimes.base import Runtime, runtime_for
 from servegate.serving.supervisor import Supervisor
 
 
@@ -74,10 +70,7 @@ class CellRun:
         self._at_start: dict[Case, Outcome] = {}
         self._retries = options.retries
         self._first_crash: Fault | None = None
-        self._source: GpuSource = NoGpus()
         self._gates: GateRunner | None = None
-        self._prepared: tuple[Runtime, Sequence[Weights]] | None = None
-        """Kept for a retry."""
         self._deployment: Deployment | None = None
         self._supervisor: Supervisor | None = None
 
@@ -217,13 +210,10 @@ class CellRun:
 
     def _preflight(self) -> GateRunner:
         """The checks that take seconds."""
-        cell, site, note = require_sound(self.entry), self._options.site, self.recorder.note
-        self._runtime = runtime = runtime_for(cell, self._options.runtime, site)
+        cell = require_sound(self.entry)
         with self._status.phase("preflight"):
-            if runtime.launches:
-                self._source = detect(site)
-                require([fit(cell, self._source, site)], note)
-                require(check_node(runtime, self._source, site, self.recorder.folder), note)
+            self._deployment = Deployment(self.entry, self._context, self._interrupts)
+            self._deployment.check()
             gates = GateRunner(cell, self._cases, self._context, self._expected)
             try:
                 gates.preflight()
@@ -235,8 +225,10 @@ class CellRun:
 
     def _start(self, gates: GateRunner) -> None:
         self.recorder.result.quick_check_passed = False
-        deployment = self._deploy()
-        gates.warm_up(deployment.weights[0].path if deployment.weights else None)
+        deployment = self._deployment
+        assert deployment
+        deployment.prepare()
+        gates.warm_up(deployment.weights)
 
         def meanwhile() -> None:
             gates.poll()
@@ -252,27 +244,6 @@ class CellRun:
                     raise FaultError(supervisor.settle() or error.fault) from None
         self.recorder.result.quick_check_passed = bool(self._at_start)
         self._supervisor = supervisor
-
-    def _deploy(self) -> Deployment:
-        """With all that takes no GPU for long: the image or environment, a rehearsal, and the weights."""
-        cell, used = self._runtime.cell, self._context.used
-        if self._runtime.launches and not self._prepared:
-            with self._status.phase("preflight"):
-                require(check_weights(cell, self._options))
-        runtime, weights = self._prepared or (self._runtime.prepare(self._context), ())
-        self._deployment = deployment = Deployment(runtime, self._context, self._source, self._interrupts)
-        used.runtime, deployment.weights = runtime.name, weights
-        if runtime.launches and not self._prepared:
-            require_sound(self.entry, runtime.image_env)
-            rehearsal = deployment.rehearse()
-            used.components = rehearsal.components
-            for note in rehearsal.notes:
-                self.recorder.note(note)
-            if rehearsal.fault:
-                raise FaultError(rehearsal.fault)
-            deployment.fetch_weights()
-        self._prepared = runtime, deployment.weights
-        return deployment
 
     def _take(self, gates: GateRunner, case: Case, deployment: Deployment, outcome: Outcome) -> None:
         timed = bool(case.gate and case.gate.timed)
@@ -302,7 +273,7 @@ class CellRun:
         return True
 
     def _stop(self, *, keep: bool) -> None:
-        deployment, self._deployment, self._supervisor = self._deployment, None, None
+        deployment, self._supervisor = self._deployment, None
         try:
             self._prefetch.stop()
             if self._gates:

@@ -6,13 +6,13 @@ import re
 import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol, Self
 
-from servegate import registry
+from servegate import clock, registry
 from servegate.assets.weights import Weights
-from servegate.backends.launch import HOST, Launch, Placement, ProcessSpec
+from servegate.backends.launch import HOST, Address, Launch, Placement, ProcessSpec
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Endpoint
 from servegate.config.site import Site
@@ -44,13 +44,15 @@ class Exit:
     oom_killed: bool = False
     lost: str | None = None
     """The node's failing, where that is what ended it: a daemon that went away, a full disk."""
+    at: float = field(default_factory=lambda: clock.monotonic(), compare=False)
+    """When it ended, by which the first of several failures is told."""
 
 
 class Instance(Protocol):
     """A process that was started, as the watchdog sees it."""
 
     name: str
-    """`server`, or a sidecar's name."""
+    """`server`, a sidecar's name, or that of a worker or a router."""
     log: Path
     """Raw bytes, complete once `exit` has given a value."""
 
@@ -130,6 +132,12 @@ class LaunchConfig:
     profile_dir: Path | None = None
     tag: Tag | None = None
     """None in a plan."""
+    host: str = HOST
+    peers: Sequence[Address] = ()
+
+    @property
+    def address(self) -> Address:
+        return Address(self.cell.role, self.host, tuple(self.ports))
 
     @property
     def placement(self) -> Placement:
@@ -139,6 +147,8 @@ class LaunchConfig:
             dram_bytes=dram_bytes(self.site),
             node_gpus=self.node_gpus or 8,
             profile_dir=str(self.profile_dir) if self.profile_dir else None,
+            host=self.host,
+            peers=tuple(self.peers),
         )
 
     def env(self, process: ProcessSpec) -> dict[str, str]:
@@ -146,7 +156,10 @@ class LaunchConfig:
 
 
 class Runtime(ABC):
-    """An instance serves one cell. Only `name`, `start`, `command` and `servers` are required."""
+    """An instance serves one cell. Only `name`, `start`, `command` and `servers` are required.
+
+    For a cell with roles, `config.cell` is that of one worker or of the router.
+    """
 
     name: ClassVar[str]
     launches: ClassVar[bool] = True
@@ -199,9 +212,9 @@ class Runtime(ABC):
         return backend_for(config.cell).launch(config.cell, config.placement)
 
     def endpoint(self, context: Context, config: LaunchConfig) -> Endpoint:
-        backend = backend_for(self.cell)
-        name = backend.served_name(self.cell, config.placement)
-        return Endpoint(f"http://{HOST}:{config.ports[0]}", name, backend.dialect)
+        backend = backend_for(config.cell)
+        name = backend.served_name(config.cell, config.placement)
+        return Endpoint(config.address.url, name, backend.dialect)
 
     def python(self, config: LaunchConfig) -> str:
         """The interpreter that the engine's command is most likely to use."""

@@ -52,7 +52,7 @@ class ProcessRuntime(Runtime):
 
     def launch(self, config: LaunchConfig) -> Launch:
         command = tuple(str(self.cell.command_file(word) or word) for word in self.cell.command)
-        return super().launch(replace(config, cell=self.cell.model_copy(update={"command": command})))
+        return super().launch(replace(config, cell=config.cell.model_copy(update={"command": command})))
 
     def start(
         self, config: LaunchConfig, process: ProcessSpec, log: Path, secrets: Sequence[str]

@@ -12,11 +12,13 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import psutil
 
+from servegate import clock
 from servegate.record.verdict import Verdict, fault_error
 from servegate.runtimes import log_pump
 from servegate.runtimes.base import Exit
@@ -92,11 +94,11 @@ class ProcessInstance:
         self._waiter.start()
 
     def _await_exit(self) -> None:
-        code = self._process.wait()
+        code, at = self._process.wait(), clock.monotonic()
         # A child that lives on holds the pipe open.
         with suppress(subprocess.TimeoutExpired):
             self._pump.wait(_DRAIN_SECONDS)
-        self._exit = self.ending(code)
+        self._exit = replace(self.ending(code), at=at)
 
     def ending(self, code: int) -> Exit:
         return Exit(code if code >= 0 else 128 - code, lost=self._log_trouble())

@@ -18,6 +18,7 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -197,9 +198,10 @@ def _stop_after_parsing(job: dict[str, Any]) -> None:
         parsed = parse_args(*given, **named)
         options = getattr(parsed, "__dict__", {})
         # Any other parser is a wrapper's or a library's.
-        if job["model"] in [value for value in options.values() if isinstance(value, str)]:
+        if job["parsed"] in [value for value in options.values() if isinstance(value, (str, int))]:
             _report(parsed=True)
-            _load(job, options)
+            if job["model"]:
+                _load(job, options)
             _finish(components=_components())
         return parsed
 
@@ -222,6 +224,15 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(module)
 
 
+def _ask_for_help(argv: list[str]) -> None:
+    """A program that is not written in Python reads its flags up to this one. Errors get argparse's form."""
+    done = subprocess.run(argv, capture_output=True)
+    if not done.returncode:
+        _finish(parsed=True)
+    os.write(2, done.stderr.replace(b"error: ", f"{argv[0]}: error: ".encode()))
+    os._exit(done.returncode)
+
+
 def _main(job: dict[str, Any]) -> None:
     _report(started=True, hooked=not job["argv"], components=_components())
     if not _host_is_sound(job):
@@ -234,6 +245,8 @@ def _main(job: dict[str, Any]) -> None:
     Path(folder, "sitecustomize.py").write_text(job["source"], encoding="utf-8")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
     try:
+        if job["help_flag"]:
+            _ask_for_help([*job["argv"], job["help_flag"]])
         os.execvp(job["argv"][0], job["argv"])
     except OSError as error:
         _report(check="command", path=job["argv"][0], error=_words(error))

@@ -111,7 +111,7 @@ class EngineProbe(HealthProbe):
         # A gateway may hide the route, and another program will not have it. The next probes tell.
         if health.status_code not in (200, 401, 403, 404, 405, 501):
             return False
-        return (not self.endpoint.dialect.lists_model or self._lists_model()) and self._generates()
+        return (not self.endpoint.dialect.lists_model or self._lists_model()) and self.generates()
 
     def unreachable(self, error: requests.RequestException) -> None:
         super().unreachable(error)
@@ -133,7 +133,7 @@ class EngineProbe(HealthProbe):
         self.context_length = length if isinstance(length, int) and length > 0 else None
         return True
 
-    def _generates(self) -> bool:
+    def generates(self) -> bool:
         self._before_generation()
         self._set_state("a 1-token generation", "no answer yet")
         reply = self._note(self._client.one_token(self._timeout))
@@ -202,9 +202,13 @@ def await_probe(
     advice: str,
     progress: Callable[[str], None],
     tick: Callable[[], None] = lambda: None,
+    since: float | None = None,
 ) -> None:
-    """Return once the probe has succeeded. The last of `diagnoses` is of the process that it asks."""
-    deadline = clock.monotonic() + timeout
+    """Return once the probe has succeeded. The last of `diagnoses` is of the process that it asks.
+
+    `timeout` counts from `since`, or from now.
+    """
+    deadline = (clock.monotonic() if since is None else since) + timeout
     shown = None
     probe.start()
     try:
@@ -230,18 +234,18 @@ def await_probe(
     logger.debug("%s is ready", who)
 
 
-def require_log(instance: Instance, expected: Sequence[str]) -> None:
-    """Proof that a feature is active. A container's log reaches the disk a moment late."""
-    deadline = clock.monotonic() + _LOG_DELAY
-    while missing := [text for text in expected if not log.holds(instance.log, text)]:
+def require_log(instances: Sequence[Instance], expected: Sequence[str]) -> None:
+    """Proof that a feature is active, in any of their logs. A container's reaches the disk a moment late."""
+    deadline, logs = clock.monotonic() + _LOG_DELAY, [instance.log for instance in instances]
+    while missing := [text for text in expected if not any(log.holds(path, text) for path in logs)]:
         if clock.monotonic() > deadline:
             fault = Fault(
                 verdict=Verdict.CONFIG,
                 cause=f"the server is ready, but its log lacks {', '.join(map(repr, missing))}",
-                evidence=f"expect_log: {missing[0]!r} is not in {instance.log.name}",
+                evidence=f"expect_log: {missing[0]!r} is not in {' or '.join(path.name for path in logs)}",
                 advice="The feature that this text proves is not active. Check the image, args and env.",
                 deterministic=True,
-                log_tail=log.tail(instance.log),
+                log_tail=log.tail(logs[-1]),
             )
             raise FaultError(fault)
         clock.sleep(_POLL)

@@ -3,26 +3,43 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from pydantic import JsonValue
 
 from servegate.backends.base import Backend, Requested
+from servegate.backends.metrics import known
 from servegate.catalog.cell import Cell
+from servegate.catalog.roles import Member
 from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
 from servegate.diagnosis.diagnosis import Diagnosis
 from servegate.diagnosis.signatures import Signatures
-from servegate.node.gpus import Gpu, GpuSource, Reading
+from servegate.node.gpus import Reading
 from servegate.record.activity import Counters
 from servegate.record.result import Setting
 from servegate.record.verdict import Fault, FaultError
 from servegate.runtimes.base import Instance
 from servegate.serving.readiness import EngineProbe, await_probe, require_log
 from servegate.serving.telemetry import Observation
-from servegate.serving.watchdog import Watchdog, WatchMode, save_hang
+from servegate.serving.watchdog import Readings, Watchdog, WatchMode, save_hang
+
+SLOW = "If it was still loading or compiling, raise timeouts.start."
+
+
+@dataclass(frozen=True)
+class RoleProcess:
+    """A running worker or router."""
+
+    member: Member
+    endpoint: Endpoint
+    instance: Instance
+    node: str | None = None
+    """Only where the cell spans several."""
+    settings: dict[str, JsonValue] = field(default_factory=dict)
+    """A worker's, as it reported them once the cell was ready."""
 
 
 class Supervisor:
@@ -40,27 +57,27 @@ class Supervisor:
         *,
         folder: Path,
         signatures: Signatures,
-        gpus: Sequence[Gpu],
-        source: GpuSource,
+        readings: Readings = tuple,
     ) -> None:
         self.cell = cell
         self.backend = backend
         self.endpoint = endpoint
+        self.workers: Sequence[RoleProcess] = ()
+        """Those behind the router, where the cell has roles."""
         self.settings: dict[str, JsonValue] = {}
         """As the engine reported them once it was ready."""
         self.changed_settings: dict[str, Setting] = {}
         """Those that are not what the cell asked for."""
         self._fetch = Client(endpoint).fetch
-        self._engine = instances[-1] if instances else None
-        self._gpus = gpus
-        self._source = source
+        self._instances = instances
+        self._gpu_readings = readings
         self._diagnoses = [Diagnosis(instance, signatures) for instance in instances]
         self._watchdog = Watchdog(
             endpoint,
             self._diagnoses,
             stall=cell.timeouts.stall,
             read_counters=self.counters,
-            save_hang=lambda: save_hang(folder / "hang", endpoint, instances, gpus, source),
+            save_hang=lambda: save_hang(folder / "hang", {"metrics.txt": endpoint}, instances, readings),
         )
 
     def await_ready(self, progress: Callable[[str], None], tick: Callable[[], None] = lambda: None) -> None:
@@ -70,41 +87,51 @@ class Supervisor:
         def note_log_sizes() -> None:
             offsets[:] = [log.size(diagnosis.instance.log) for diagnosis in self._diagnoses]
 
-        timeout = self.cell.timeouts.start
-        probe = EngineProbe(
-            self.endpoint,
-            attached=not self._engine,
-            custom=bool(self.cell.command),
-            timeout=timeout,
-            before_generation=note_log_sizes,
-        )
         try:
-            await_probe(
-                probe,
-                self._diagnoses,
-                who="the server",
-                timeout=timeout,
-                advice="If it was still loading or compiling, raise timeouts.start.",
-                progress=progress,
-                tick=tick,
-            )
-            if self._engine:
-                require_log(self._engine, self.cell.expect_log)
+            listed = self._await_token(note_log_sizes, progress, tick)
         except FaultError as error:
             self._watchdog.fault = error.fault
             raise
         for diagnosis, offset in zip(self._diagnoses, offsets, strict=True):
             diagnosis.mark_ready(offset)
         self._watchdog.start()
-        logged = log.ends(self._engine.log) if self._engine else ""
-        self.settings = self.backend.effective(self._fetch, logged)
-        requested = self.backend.requested(self.cell)
-        lengths = (probe.context_length, self.settings.get("context_length"), requested.context_length)
+        self._read_settings(listed)
+        lengths = (self.settings.get("context_length"), self.backend.requested(self.cell).context_length)
         length = next((length for length in lengths if isinstance(length, int) and length > 0), None)
         self.endpoint = replace(self.endpoint, context_length=length)
-        if probe.context_length:
-            self.settings["context_length"] = probe.context_length
-        self.changed_settings = _changed(requested, self.settings)
+
+    def require_all(self) -> None:
+        """After a measurement: raise if a process that it may not have needed has failed."""
+
+    def _await_token(
+        self, before: Callable[[], None], progress: Callable[[str], None], tick: Callable[[], None]
+    ) -> int | None:
+        """Gives the context length that the server lists. `before` is called before each generation."""
+        timeout = self.cell.timeouts.start
+        probe = EngineProbe(
+            self.endpoint,
+            attached=not self._instances,
+            custom=bool(self.cell.command),
+            timeout=timeout,
+            before_generation=before,
+        )
+        await_probe(
+            probe,
+            self._diagnoses,
+            who="the server",
+            timeout=timeout,
+            advice=SLOW,
+            progress=progress,
+            tick=tick,
+        )
+        if self._instances:
+            require_log(self._instances[-1:], self.cell.expect_log)
+        return probe.context_length
+
+    def _read_settings(self, listed: int | None) -> None:
+        logged = log.ends(self._instances[-1].log) if self._instances else ""
+        self.settings = self.backend.effective(self._fetch, logged) | known(context_length=listed)
+        self.changed_settings = changed(self.backend.requested(self.cell), self.settings)
 
     def counters(self) -> Counters:
         """As the engine reports them now."""
@@ -132,10 +159,10 @@ class Supervisor:
         self._watchdog.close()
 
     def _readings(self) -> tuple[Reading, ...]:
-        return tuple(self._source.reading(gpu) for gpu in self._gpus)
+        return tuple(reading for _, reading in self._gpu_readings())
 
 
-def _changed(requested: Requested, settings: Mapping[str, JsonValue]) -> dict[str, Setting]:
+def changed(requested: Requested, settings: Mapping[str, JsonValue]) -> dict[str, Setting]:
     unasked = asdict(Requested())
     differences = {}
     for name, asked in asdict(requested).items():

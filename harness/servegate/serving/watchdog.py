@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -15,13 +15,16 @@ from servegate.client.client import Client, start_thread
 from servegate.client.endpoint import Endpoint
 from servegate.diagnosis import log
 from servegate.diagnosis.diagnosis import Diagnosis, first_exit
-from servegate.node.gpus import Gpu, GpuSource
+from servegate.node.gpus import Gpu, Reading
 from servegate.record.activity import Counters
 from servegate.record.store import write_atomically
 from servegate.record.verdict import Fault, Verdict
 from servegate.runtimes.base import Instance
 
 logger = logging.getLogger(__name__)
+
+Readings = Callable[[], Sequence[tuple[Gpu, Reading]]]
+"""Gives those of all a cell's GPUs."""
 
 _WORK = ("output_tokens", "computed_tokens", "spec_steps")
 _POLL = 0.2
@@ -113,7 +116,8 @@ class Watchdog:
         self.read_counters = read_counters
         self._save_hang = save_hang
         self._mode: WatchMode | None = None
-        self._refused: tuple[float, str] | None = None
+        self._ports: dict[Client, Diagnosis | None] = {self._client: diagnoses[-1] if diagnoses else None}
+        self._refused: dict[Client, tuple[float, str] | None] = {}
         self._answered = 0.0
         """When the latest of our own generations that succeeded was sent."""
         self._log_at_progress = (0.0, 0)
@@ -178,8 +182,11 @@ class Watchdog:
             self.tracker.record(self.read_counters())
 
     def _check_port(self) -> None:
-        reason = self._client.connect_error()
-        self._refused = (self._refused or (clock.monotonic(), reason)) if reason else None
+        for client in self._ports:
+            reason = client.connect_error()
+            self._refused[client] = (
+                (self._refused.get(client) or (clock.monotonic(), reason)) if reason else None
+            )
 
     def _try_generation(self) -> None:
         def attempt() -> None:
@@ -192,11 +199,18 @@ class Watchdog:
 
     def poll(self) -> None:
         """Look for a fault once."""
-        fault = first_exit(self._diagnoses) or self._fatal_line() or self._port_closed() or self._stalled()
-        if fault:
-            if fault.verdict is Verdict.HUNG:
-                self._save_hang()
-            self._set_fault(fault)
+        if (
+            fault := first_exit(self._diagnoses)
+            or self._fatal_line()
+            or self._port_closed()
+            or self._stalled()
+        ):
+            self._conclude(fault)
+
+    def _conclude(self, fault: Fault) -> None:
+        if fault.verdict is Verdict.HUNG:
+            self._save_hang()
+        self._set_fault(fault)
 
     def _fatal_line(self) -> Fault | None:
         for diagnosis in self._diagnoses:
@@ -218,14 +232,16 @@ class Watchdog:
         return None
 
     def _port_closed(self) -> Fault | None:
-        refused = self._refused
-        if refused is None or clock.monotonic() - refused[0] < _SILENCE - _SAMPLE / 2:
-            return None
-        event = f"the server at {self._endpoint.url} went away"
-        advice = "Read the server's own log."
-        if self._diagnoses:
-            return self._diagnoses[-1].explain(event, advice)
-        return Fault(verdict=Verdict.CRASHED, cause=event, evidence=refused[1], advice=advice)
+        for client, diagnosis in self._ports.items():
+            refused = self._refused.get(client)
+            if refused is None or clock.monotonic() - refused[0] < _SILENCE - _SAMPLE / 2:
+                continue
+            event = f"{diagnosis.who if diagnosis else 'the server'} at {client.endpoint.url} went away"
+            advice = "Read the server's own log."
+            if diagnosis:
+                return diagnosis.explain(event, advice)
+            return Fault(verdict=Verdict.CRASHED, cause=event, evidence=refused[1], advice=advice)
+        return None
 
     def _stalled(self) -> Fault | None:
         mode, tracker = self._mode, self.tracker
@@ -244,15 +260,22 @@ class Watchdog:
             evidence = f"its counters stood still, with {running:g} requests running and {waiting:g} waiting"
             unseen = "one step"
         advice = f"See hang/ for its state at the time. If {unseen} can take this long, raise timeouts.stall."
-        if engine:
-            return engine.hang(cause, evidence, advice, after=self._log_at_progress[1])
+        return self._hang(cause, evidence, advice)
+
+    def _hang(self, cause: str, evidence: str, advice: str) -> Fault:
+        if self._diagnoses:
+            return self._diagnoses[-1].hang(cause, evidence, advice, after=self._log_at_progress[1])
         return Fault(verdict=Verdict.HUNG, cause=cause, evidence=evidence, advice=advice)
 
 
 def save_hang(
-    folder: Path, endpoint: Endpoint, instances: Sequence[Instance], gpus: Sequence[Gpu], source: GpuSource
+    folder: Path, metrics: Mapping[str, Endpoint], instances: Sequence[Instance], readings: Readings
 ) -> None:
-    """Any of these may hang too, so they run side by side and the late ones are left behind."""
+    """Any of these may hang too, so they run side by side and the late ones are left behind.
+
+    `metrics` has the servers whose metrics are kept, by the names of their files.
+    """
+    endpoint = next(iter(metrics.values()))
     deadline = clock.monotonic() + _HANG_SECONDS
 
     def save(name: str, read: Callable[[], str | None], mask: Callable[[str], str] = endpoint.redact) -> None:
@@ -272,12 +295,11 @@ def save_hang(
         in_parallel([partial(dump, pid) for pid in instance.pids()[:_HANG_PROCESSES]])
 
     def gpu_state() -> str:
-        readings = [{"index": gpu.index, **asdict(source.reading(gpu))} for gpu in gpus]
-        return json.dumps(readings, indent=2) + "\n"
+        return json.dumps([{"index": gpu.index, **asdict(it)} for gpu, it in readings()], indent=2) + "\n"
 
     in_parallel(
         [
-            partial(save, "metrics.txt", partial(Client(endpoint).fetch, "/metrics")),
+            *(partial(save, name, partial(Client(each).fetch, "/metrics")) for name, each in metrics.items()),
             partial(save, "gpus.json", gpu_state, mask=str),
             *(partial(stacks, instance) for instance in instances),
         ]

@@ -5,6 +5,7 @@ for through its variables, which Spur passes over.
 """
 
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from pathlib import Path
 
 from servegate.config.site import Site
 from servegate.errors import InputError
-from servegate.slurm.hostlist import hostnames
+from servegate.node.hostlist import hostnames
 
 ENDED = {
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE"),
@@ -51,7 +52,14 @@ class Cluster:
             raise InputError(f"{absent} is not on PATH; submit from a Slurm host, or use `servegate run`")
 
     def queue(
-        self, script: Path, wants: Sequence[str], *, gpus: int, avoid: Sequence[str] = (), signal: str = ""
+        self,
+        script: Path,
+        wants: Sequence[str],
+        *,
+        gpus: int,
+        nodes: int = 1,
+        avoid: Sequence[str] = (),
+        signal: str = "",
     ) -> str:
         """Gives the id of a job named as its script. The site's own arguments come last, where they win.
 
@@ -67,7 +75,7 @@ class Cluster:
         }
         log = str(script.with_suffix(".log")).replace("%", "%%")
         output = _call(
-            *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--export=ALL", *wants),
+            *("sbatch", "--parsable", f"--nodes={nodes}", f"--ntasks={nodes}", "--export=ALL", *wants),
             *(f"--{flag}={value}" for flag, value in named.items() if value),
             # Slurm's own retry would hide the first attempt, and could choose the same node.
             *(word for word in config.sbatch if word != "--requeue"),
@@ -98,8 +106,13 @@ class Cluster:
         with suppress(SlurmError):
             _call("scancel", *(("--batch", "--signal=TERM") if graceful else ()), job)
 
-    def has_node_besides(self, avoid: Sequence[str]) -> bool:
-        return bool(self._nodes - {*self._unlisted, *hostnames(self._config.exclude), *avoid})
+    def nodes_besides(self, avoid: Sequence[str]) -> int:
+        return len(self._nodes - {*self._unlisted, *hostnames(self._config.exclude), *avoid})
+
+    def down(self) -> set[str]:
+        """The nodes that take no job, or do not respond."""
+        lines = _call("sinfo", "--noheader", "-N", "--format=%N %t", SINFO_ALL="1").splitlines()
+        return {line.split()[0] for line in lines if re.search(r" (down|fail|drain|drng|unk)|\*$", line)}
 
     @cached_property
     def _nodes(self) -> set[str]:

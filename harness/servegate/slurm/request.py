@@ -4,14 +4,18 @@ import glob
 import math
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from servegate.catalog.load import Entry
 from servegate.catalog.overrides import Override
+from servegate.catalog.roles import members
 from servegate.config.site import Site
 from servegate.gates.base import Case, cases_of
 from servegate.node.vram import INTERRUPTED_RELEASE
 from servegate.record import Record
+from servegate.record.verdict import FaultError
+from servegate.runner import layout
 from servegate.runner.planning import cost, duration
 from servegate.runner.selection import Chosen, problems_of
 from servegate.text import shown
@@ -34,6 +38,8 @@ class JobRequest(Record):
     args: list[str]
     """For `servegate run`: this cell alone, with the selection's filters and flags."""
     gpus: int = 0
+    """On each node."""
+    nodes: int = 1
     minutes: int = _BROKEN_MINUTES
     exclusive: bool = False
     stop_seconds: int = 0
@@ -58,7 +64,10 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
     cell, words = entry.cell, _run_args(entry, cases, args)
     if cell is None:
         return JobRequest(cell=entry.id, args=words)
-    limits = cell.timeouts
+    limits, nodes = cell.timeouts, [members(cell)]
+    # A worker that is too large gets its verdict without a job.
+    with suppress(FaultError):
+        nodes = layout.pack(cell, layout.node_gpus(site))
     fetching = _FETCH_SECONDS + (cell.model.size_gb or 0) / _DOWNLOAD_GB_S
     tests = duration(cell, cases) - duration(cell, [])
     run = limits.start + _MARGIN * tests + limits.stall + limits.stop + 2 * limits.release
@@ -66,7 +75,8 @@ def _request(entry: Entry, cases: Sequence[Case], args: Namespace, site: Site) -
     return JobRequest(
         cell=entry.id,
         args=words,
-        gpus=cell.gpus.count,
+        gpus=max(map(layout.gpu_count, nodes)),
+        nodes=len(nodes),
         minutes=math.ceil((fetching + args.cell_repeat * (1 + args.cell_retries) * run) / 60),
         # A host tier takes memory that Slurm does not see, as Docker starts it outside the job.
         exclusive=timed or cell.offloads,

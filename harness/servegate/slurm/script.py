@@ -36,6 +36,7 @@ trap 'stop {time_limit}' {warning}
 trap 'stop {cancel}' TERM INT HUP
 note job "$SLURM_JOB_ID"
 note node "$SLURMD_NODENAME"
+note nodes "$SLURM_JOB_NODELIST"
 {run} &
 pid=$!
 [ -z "$stopped" ] || kill -TERM "$pid"
@@ -66,6 +67,8 @@ class Notes:
     stopped: str = ""
     status: int | None = None
     """None unless the script reached its end."""
+    nodes: str = ""
+    """All of the job's, as Slurm lists them."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,13 @@ class Script:
     def notes(self) -> Notes:
         noted = dict(line.partition("=")[::2] for line in _lines(self.path.with_suffix(".notes")))
         status = int(noted["status"]) if noted.get("status", "").isdecimal() else None
-        return Notes(noted.get("job", ""), noted.get("node", ""), noted.get("stopped", ""), status)
+        return Notes(
+            noted.get("job", ""),
+            noted.get("node", ""),
+            noted.get("stopped", ""),
+            status,
+            noted.get("nodes", ""),
+        )
 
     def write(self, body: str, site: Site) -> None:
         """The rest of the environment, secrets included, reaches the job through Slurm and no file."""
@@ -166,8 +175,11 @@ class AuxiliaryJobs:
                 f"See {shown(script.log)}; --no-probe skips this check"
             )
 
-    def clean(self, name: str, node: str, *, gpus: int) -> None:
-        """A job of its own, since Slurm kills all that the dead one could have left running for this."""
+    def clean(self, name: str, node: str, *, gpus: int, wait: bool = True) -> None:
+        """A job of its own, since Slurm kills all that the dead one could have left running for this.
+
+        Without `wait` it is for a node that is down, and runs if that comes back within a day.
+        """
         script = self._script(name, [_servegate(self.site, "clean")])
         wants = ["--time=10", f"--nodelist={node}", "--deadline=now+1day"]
         try:
@@ -175,8 +187,8 @@ class AuxiliaryJobs:
         except SlurmError as error:
             self.say(f"run `servegate clean` on {node}, as Slurm refused a job for that: {error}")
             return
-        self.say(f"job {job} removes what was left on {node}")
-        self.cleaning.append(script)
+        self.say(f"job {job} removes what was left on {node}{'' if wait else ', once that is back'}")
+        self.cleaning.extend([script] * wait)
 
     def await_clean(self, script: Script) -> None:
         if self._await(script) is None:

@@ -17,11 +17,13 @@ from servegate.config.options import Options
 from servegate.config.site import Site
 from servegate.errors import InputError
 from servegate.gates.base import Case
+from servegate.node.hostlist import hostnames
 from servegate.record.result import Attempt, Result
 from servegate.record.store import last_attempt, read_result, set_aside
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
 from servegate.reports.rows import Row, rows_of
 from servegate.reports.status import tally
+from servegate.runner import layout
 from servegate.runner.interrupts import Interrupts
 from servegate.runner.preflight import require_sound
 from servegate.runner.recorder import Recorder
@@ -41,6 +43,7 @@ _MAY_STILL_WRITE = ("COMPLETED", "FAILED", "NODE_FAIL", "")
 _KILL_SECONDS = 8
 """Spur lists a job as cancelled at once, and kills it 5 s later. Until then its server is no orphan."""
 _SLACK_SECONDS = 60
+_SIGNALLED = 128
 _SILENT_POLLS = 60
 """Without an answer from the controller, before we give up."""
 _STUCK_SECONDS = 900
@@ -139,7 +142,7 @@ class Submission:
         self.state.save(self._results)
         try:
             job.id = self._cluster.queue(
-                script.path, wants, gpus=request.gpus, avoid=task.avoid, signal=signal
+                script.path, wants, gpus=request.gpus, nodes=request.nodes, avoid=task.avoid, signal=signal
             )
         except SlurmError as error:
             # One that timed out may be queued all the same; the next polls tell.
@@ -233,28 +236,38 @@ class Submission:
         notes, fault = script.notes(), job_fault(job, script)
         result = store_result(task, self._folder(task), fault, job=job, failed=notes.status != 0)
         task.job = None
-        if notes.node and notes.status is None and job.state not in LOST:
-            self._auxiliary.clean(f"{job.name}-clean", notes.node, gpus=min(task.request.gpus, 1))
-        if not self._worth_another_node(task, job, result):
+        failed = [(each.test, each.fault) for each in result.outcomes if each.fault and each.verdict.red]
+        node, gpus = job.node, min(task.request.gpus, 1)
+        if task.request.nodes > 1:
+            nodes, down = hostnames(notes.nodes), set()
+            with suppress(SlurmError):
+                down = self._cluster.down() & nodes
+            node = next((why.host for _, why in failed if why.host), min(down, default=node))
+            # The steps on the other nodes may have been killed with the job, or before they were done.
+            unclean = notes.status is None or notes.status > _SIGNALLED or notes.stopped or result.shutdown
+            for each in sorted(nodes) if unclean else ():
+                self._auxiliary.clean(f"{job.name}-clean-{each}", each, gpus=gpus, wait=each not in down)
+        elif notes.node and notes.status is None and job.state not in LOST:
+            self._auxiliary.clean(f"{job.name}-clean", notes.node, gpus=gpus)
+        if not self._worth_another_node(task, job, node, result):
             self._finish(task, result)
             return
-        failed = [(each.test, each.fault) for each in result.outcomes if each.fault and each.verdict.red]
-        self._say(f"{task.request.cell}: node: {failed[0][1].cause}; trying a node other than {job.node}")
+        self._say(f"{task.request.cell}: node: {failed[0][1].cause}; trying a node other than {node}")
         folder = set_aside(self._folder(task))
-        task.attempts += [Attempt(test=test, fault=why, host=job.node, folder=folder) for test, why in failed]
-        task.avoid.append(job.node)
+        task.attempts += [Attempt(test=test, fault=why, host=node, folder=folder) for test, why in failed]
+        task.avoid.append(node)
         self.state.save(self._results)
 
-    def _worth_another_node(self, task: Task, job: Job, result: Result) -> bool:
+    def _worth_another_node(self, task: Task, job: Job, node: str, result: Result) -> bool:
         """Never where another red verdict stands, which a second try could wash out."""
         spent = len(task.avoid) >= self._site.slurm.retries
         node_failed = any(outcome.verdict is Verdict.NODE for outcome in result.outcomes)
-        if spent or job.called_off or not job.node or not node_failed:
+        if spent or job.called_off or not node or not node_failed:
             return False
         if any(row.verdict.red and row.verdict is not Verdict.NODE for row in self._rows(task, result)):
             return False
         try:
-            return self._cluster.has_node_besides([*task.avoid, job.node])
+            return self._cluster.nodes_besides([*task.avoid, node]) >= task.request.nodes
         except SlurmError:
             return True
 
@@ -283,14 +296,15 @@ def new_state(chosen: Chosen, args: Namespace, options: Options) -> State:
     return State(key=hashlib.sha256(asked.encode()).hexdigest(), token=uuid.uuid4().hex[:8], tasks=tasks)
 
 
-def begin(state: State, chosen: Chosen, results: Path) -> None:
+def begin(state: State, chosen: Chosen, results: Path, site: Site) -> None:
     """No earlier result may pass for a job's own. A broken cell gets its verdict without a node."""
     entries = {entry.id: entry for entry, _ in chosen}
     for task in state.tasks:
         folder = results / task.request.cell
         set_aside(folder)
         try:
-            require_sound(entries[task.request.cell])
+            cell = require_sound(entries[task.request.cell])
+            layout.require_interface(site, len(layout.pack(cell, layout.node_gpus(site))))
         except FaultError as error:
             task.verdicts = [outcome.verdict for outcome in store_result(task, folder, error.fault).outcomes]
     state.save(results)

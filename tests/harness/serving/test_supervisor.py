@@ -9,7 +9,6 @@ import requests
 from servegate.catalog.cell import Cell, Model
 from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint
-from servegate.node.gpus import NoGpus
 from servegate.registry import backend_for
 from servegate.runtimes.process_tree import ProcessInstance
 from servegate.serving.supervisor import Supervisor
@@ -35,9 +34,7 @@ def supervised(folder, dialect, stall=60, **settings):
     ]
     engine = ProcessInstance("server", argv, settings_env(**settings), folder / "server.log")
     endpoint = Endpoint(f"http://127.0.0.1:{port}", "m", backend.dialect)
-    supervisor = Supervisor(
-        cell, backend, endpoint, [engine], folder=folder, signatures=SIGNATURES, gpus=[], source=NoGpus()
-    )
+    supervisor = Supervisor(cell, backend, endpoint, [engine], folder=folder, signatures=SIGNATURES)
     try:
         supervisor.await_ready(quiet)
         yield supervisor

@@ -1,6 +1,6 @@
 import pytest
 
-from servegate.slurm.hostlist import hostnames
+from servegate.node.hostlist import hostnames
 
 
 @pytest.mark.parametrize(

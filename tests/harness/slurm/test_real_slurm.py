@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from servegate.slurm.hostlist import hostnames
+from servegate.node.hostlist import hostnames
 
 from support.project import POINT, Project, until
 from support.slurm import private_slurm

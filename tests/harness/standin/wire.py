@@ -51,6 +51,8 @@ async def listen(port, handle, host=HOST):
         with closing(writer), suppress(ConnectionError, asyncio.IncompleteReadError):
             while True:
                 exchange = Exchange(await reader.readuntil(b"\r\n\r\n"), reader, writer)
+                if exchange.method == "PRI":  # SGLang's router tries gRPC first.
+                    return
                 exchange.body = await reader.readexactly(int(exchange.headers.get("content-length", 0)))
                 await handle(exchange)
                 await writer.drain()

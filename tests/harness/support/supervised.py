@@ -12,7 +12,6 @@ from servegate.catalog.cell import Cell, Model
 from servegate.client.endpoint import Dialect, Endpoint
 from servegate.config.site import Site
 from servegate.diagnosis.signatures import load_signatures
-from servegate.node.gpus import NoGpus
 from servegate.record.activity import Counters
 from servegate.record.verdict import FaultError
 from servegate.serving.supervisor import Supervisor
@@ -62,8 +61,7 @@ class Scenario:
             [self.engine] if instances is None else instances,
             folder=self.folder,
             signatures=SIGNATURES,
-            gpus=gpus,
-            source=source or NoGpus(),
+            readings=lambda: [(gpu, source.reading(gpu)) for gpu in gpus],
         )
         self.supervisors.append(supervisor)
         return supervisor

@@ -16,7 +16,6 @@ from servegate.gates.base import Case
 from servegate.gates.traces import corpus, tap
 from servegate.gates.traces.replay import Replay
 from servegate.gates.traces.spec import Traces
-from servegate.node.gpus import NoGpus
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
 from servegate.runtimes.process_tree import process_env
@@ -55,8 +54,6 @@ def replaying(folder, traces, *, duration=15, stall=60, key=None, **settings):
             [],
             folder=folder,
             signatures=SIGNATURES,
-            gpus=[],
-            source=NoGpus(),
         )
         try:
             supervisor.await_ready(quiet)

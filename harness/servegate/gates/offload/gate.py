@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
+from servegate.catalog.roles import PREFILL
 from servegate.gates.base import Case, Gate, Service, Summary
 from servegate.gates.judgement import JudgementBuilder
 from servegate.gates.offload.proof import OffloadProof, prove_offload
 from servegate.record.judgement import Check, Judgement
-from servegate.record.verdict import Verdict
+from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
 from servegate.text import number
 
 CHECKS = ("host_hits", "answers")
@@ -43,15 +44,24 @@ class OffloadGate(Gate[OffloadProof]):
         from servegate.client.client import Client
         from servegate.diagnosis import log
 
+        prefill = [worker for worker in service.workers if worker.member.role == PREFILL]
+        if self.cell.roles and len(prefill) != 1:
+            cause = (
+                "the proof needs one prefill worker of ours, as a router may send a prompt again to another"
+            )
+            raise FaultError(Fault(verdict=Verdict.SKIPPED, cause=cause, signature=NOT_APPLICABLE))
+        cell, endpoint, path = self.cell, service.endpoint, self.context.folder / "server.log"
+        if prefill:
+            cell, endpoint, path = prefill[0].member.cell, prefill[0].endpoint, prefill[0].instance.log
         # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
         proof = prove_offload(service, random.getrandbits(64))
         proof.tier_tokens = tier_tokens(
-            self.cell,
+            cell,
             service.offload,
             pool=integer(service.settings.get("kv_pool_tokens")),
-            vram_bytes=sum(gpu.vram_bytes for gpu in service.gpus),
-            log=log.ends(self.context.folder / "server.log"),
-            metrics=Client(service.endpoint).fetch("/metrics"),
+            vram_bytes=sum(gpu.vram_bytes for gpu in service.gpus[: cell.gpus.count]),
+            log=log.ends(path),
+            metrics=Client(endpoint).fetch("/metrics"),
         )
         return proof
 

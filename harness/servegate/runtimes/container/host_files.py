@@ -12,6 +12,7 @@ from servegate.backends.launch import Checkpoint
 from servegate.backends.rules import HOST_FILES
 from servegate.catalog.cell import Cell
 from servegate.catalog.mounts import Mount
+from servegate.catalog.roles import parts
 from servegate.config.site import NAME, Site
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
@@ -146,15 +147,18 @@ def _within(path: Path, folders: Sequence[Path]) -> bool:
 
 def _words(cell: Cell) -> Iterator[tuple[str, str, bool]]:
     """All that could be a path, also within JSON, NAME=path or a list, with its field and `Unseen.sure`."""
-    given = [(f"args.{flag}", word) for flag, value in cell.args.items() for word in words(value)]
-    given += [(f"env.{name}", value) for name, value in cell.env.items()]
+    given = []
+    for within, part in parts(cell).items():
+        args, env = (".".join((*within, key)) for key in ("args", "env"))
+        given += [(f"{args}.{flag}", word) for flag, value in part.args.items() for word in words(value)]
+        given += [(f"{env}.{name}", value or "") for name, value in part.env.items()]
     given += [("command", word) for word in cell.command[1:]]
     for field, word in given:
         for text in (value for _, value in leaves(decoded(word)) if isinstance(value, str)):
-            parts = dict.fromkeys(re.split("[:=,]", text), not _MAYBE_OUTPUT.search(field))
+            pieces = dict.fromkeys(re.split("[:=,]", text), not _MAYBE_OUTPUT.search(field))
             # A shell's script may change its folder, or write the file.
-            within = dict.fromkeys(re.split(r"""[\s:=,;'"]""", text) if field == "command" else (), False)
-            yield from ((field, part, sure) for part, sure in (within | parts).items() if part)
+            inner = dict.fromkeys(re.split(r"""[\s:=,;'"]""", text) if field == "command" else (), False)
+            yield from ((field, piece, sure) for piece, sure in (inner | pieces).items() if piece)
 
 
 def _host_path(word: str, cell: Cell) -> Path | None:

@@ -103,7 +103,7 @@ class ContainerRuntime(Runtime):
 
     def launch(self, config: LaunchConfig) -> Launch:
         command = tuple(str(self._files.scripts.get(word, word)) for word in self.cell.command)
-        cell = self.cell.model_copy(update={"command": command})
+        cell = config.cell.model_copy(update={"command": command})
         return super().launch(replace(config, cell=cell))
 
     def start(

@@ -16,6 +16,7 @@ from docker.errors import APIError, NotFound
 from docker.models.containers import Container
 from docker.types import CancellableStream, DeviceRequest, LogConfig, Mount, Ulimit
 
+from servegate import clock
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import ROOT_SQUASH, Exit
 from servegate.runtimes.container.spec import ContainerSpec, start_error
@@ -133,10 +134,10 @@ class ContainerInstance:
         except ERRORS as error:
             self._exit = Exit(None, lost=f"the Docker daemon went away: {explanation(error)}")
             return
-        size = -1
+        size, at = -1, clock.monotonic()
         while self._pump.is_alive() and size != (size := self._log_size()):
             self._pump.join(_DRAIN_SECONDS)
-        self._exit = Exit(code, self.oom_killed(), self._log_trouble)
+        self._exit = Exit(code, self.oom_killed(), self._log_trouble, at)
 
     def _log_size(self) -> int:
         return self.log.stat().st_size if self.log.exists() else 0

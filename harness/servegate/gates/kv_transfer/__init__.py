@@ -1,0 +1,1 @@
+"""Proves that decode workers get their KV from prefill workers."""
