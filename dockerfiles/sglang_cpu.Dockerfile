@@ -37,6 +37,7 @@ RUN printf '%s\n' \
         > /opt/sglang/lib/python3.11/site-packages/sgl_kernel.py
 
 # For prefill and decode: the router, and Mooncake, which loads the verbs library even where it uses TCP.
-RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends libibverbs1 && rm -rf /var/lib/apt/lists/* \
+RUN apt-get update -qq && apt-get install -y -qq --no-install-recommends libcurl4 libibverbs1 libnuma1 \
+    && rm -rf /var/lib/apt/lists/* \
     && UV_NO_CACHE=1 uv pip install -q --python /opt/sglang/bin/python --no-deps \
-        sglang-router==0.3.2 mooncake-transfer-engine-non-cuda==0.3.13.post1
+        sglang-router==0.3.2 orjson==3.13.0 mooncake-transfer-engine-non-cuda==0.3.13.post1

@@ -15,7 +15,7 @@ from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
 from servegate.backends.tiers import TRANSFER, lmcache_in_process
 from servegate.catalog.cell import Cell
-from servegate.catalog.parallel import PARALLEL_ALIASES, TENSOR_ALIASES
+from servegate.catalog.parallel import DATA_PARALLEL, PARALLEL_ALIASES, TENSOR_ALIASES
 from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
 
@@ -23,6 +23,7 @@ _LENGTH = "--spec-decode-acceptance-length"
 _RATE = "--spec-decode-acceptance-rate"
 _RECEIVED = re.compile(r"\[PD-TRANSITION\] seq .*?\bnum_prompt=(\d+)")
 """A decode worker logs this for each request whose KV has come. No counter tells of it."""
+_PREFILLED = re.compile(r"Scheduled prefill batch: \d+ reqs, (\d+) new tokens")
 
 
 class Atom(Engine):
@@ -160,6 +161,7 @@ class Atom(Engine):
 class AtomDisaggregation(Disaggregation):
     program = ("atomesh", "launch", "--pd-disaggregation")
     transports = ("mooncake", "mooncake_tcp", "moriio")
+    tiers = ("lmcache",)
     host_env = "ATOM_HOST_IP"
     help_flag = "--help"
 
@@ -178,6 +180,12 @@ class AtomDisaggregation(Disaggregation):
         }
         # Older images ping this, and ATOM's own CI gives each worker its own address.
         command.fix_config("roles", TRANSFER, fixed | {"proxy_ip": placement.host})
+        # Only where it is used, as the port is part of the key of ATOM's compile cache.
+        if (command.flags.integer(DATA_PARALLEL) or 1) > 1 or "--enable-dp-attention" in command.flags:
+            command.fix_env("roles", "ATOM_DP_MASTER_PORT", str(side_port(placement.ports, second=True)))
+
+    def joined(self, transport: Config, tier: Config) -> Config:
+        return {"kv_connector": "multi", "connectors": [transport, tier]}
 
     def managed_flags(self, cell: Cell, placement: Placement) -> dict[str, ManagedFlag]:
         return {"--backend": ManagedFlag("atom", "it follows from `backend`, so remove it", "atom")}
@@ -185,5 +193,6 @@ class AtomDisaggregation(Disaggregation):
     def kv_counters(self, cell: Cell, fetch: Fetch, log: str) -> KvCounters:
         counters, received = self.engine.counters(cell, fetch), sum(map(int, _RECEIVED.findall(log)))
         # Only a prefill looks the cache up, and only where there is one: zero proves nothing.
-        computed = (counters.prefix_queries or 0) - (counters.prefix_hits or 0)
+        looked_up = (counters.prefix_queries or 0) - (counters.prefix_hits or 0)
+        computed = max(looked_up, sum(map(int, _PREFILLED.findall(log))))
         return KvCounters(counters.prompt_tokens, computed or None, received or None)

@@ -1,24 +1,28 @@
 """Prefill and decode workers behind an engine's router, as one backend."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from servegate.backends.base import Backend, Fetch, Requested
 from servegate.backends.engine import ManagedFlag, manage, managed_host, managed_port
-from servegate.backends.flags import Flags
+from servegate.backends.flags import Config, Flags
 from servegate.backends.launch import HOST, PORTS, Address, Checkpoint, Command, Placement
 from servegate.backends.metrics import document
+from servegate.backends.tiers import TRANSFER
 from servegate.catalog.cell import Cell
 from servegate.catalog.parallel import DATA_PARALLEL
-from servegate.catalog.roles import DECODE, PREFILL, worker_cell
+from servegate.catalog.roles import DECODE, ONE_NODE, PREFILL, worker_cell
 from servegate.record.activity import Counters
 from servegate.text import hint, quoted
 
 KV_ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
-ONE_NODE = "a worker must fit one node, as servegate starts each with one command on one node"
 
+_LIBRARIES = {
+    **dict.fromkeys(("mooncake", "mooncake_tcp"), "mooncake.engine"),
+    **dict.fromkeys(("mori", "moriio"), "mori.io"),
+}
 _OF_PREFILL = ("prompt_tokens", "prefix_hits", "prefix_queries", "offload_hits")
 _OF_DECODE = ("output_tokens", "spec_steps", "spec_drafted", "spec_accepted")
 _OF_BOTH = ("running", "computed_tokens", "preemptions")
@@ -44,6 +48,8 @@ class Disaggregation(Backend):
     """The first is the default."""
     host_env: ClassVar[str]
     """The variable with the address that a worker gives its peers."""
+    tiers: ClassVar[tuple[str, ...]]
+    """The offload tiers that a prefill worker can have beside its transport."""
     moved_unit: ClassVar[str] = "tokens"
     help_flag: ClassVar[str | None] = None
     """For a router that is not written in Python: the flag at which it stops, once it has read the others."""
@@ -66,6 +72,14 @@ class Disaggregation(Backend):
 
     def transport(self, cell: Cell) -> str:
         return (cell.transport or self.transports[0]).lower()
+
+    def library(self, cell: Cell) -> str | None:
+        """The module that a worker imports for its transport, where that is known."""
+        return _LIBRARIES.get(self.transport(cell))
+
+    def joined(self, transport: Config, tier: Config) -> Config:
+        """The connector that runs both of these, where a tier is a KV connector as the transport is."""
+        return transport
 
     def bootstrap_port(self, cell: Cell, prefill: Address) -> int | None:
         """The port that the router is told beside a prefill worker's URL."""
@@ -90,7 +104,7 @@ class Disaggregation(Backend):
         count = document(fetch, "/readiness").get("healthy_workers")
         return count if isinstance(count, int) else None
 
-    def pair(self, cell: Cell, placement: Placement, command: Command) -> None:
+    def pair(self, cell: Cell, placement: Placement, command: Command, add_tier: Callable[[], None]) -> None:
         flags, transport = command.flags, self.transport(cell)
         if transport not in self.transports:
             message = f"{cell.backend} has no transport {quoted(transport)}{hint(transport, self.transports)}"
@@ -103,6 +117,15 @@ class Disaggregation(Backend):
             command.refuse("roles", flags.field(local), f"{ONE_NODE}; use more workers instead")
         self.own_address(command, self.host_env, placement)
         self.connect(cell, placement, command, transport)
+        if cell.offload and cell.offloads and cell.offload.tier not in self.tiers:
+            message = f"with roles, {cell.backend} has only these tiers: {', '.join(('none', *self.tiers))}"
+            command.refuse("tier_backend", ("offload", "tier"), message)
+            return
+        own = flags.config(TRANSFER)
+        flags.remove(TRANSFER)
+        add_tier()
+        if own:
+            flags.set(TRANSFER, self.joined(own, flags.config(TRANSFER)) if TRANSFER in flags else own)
 
     def own_address(self, command: Command, variable: str, placement: Placement) -> None:
         """A cell may name loopback, as one does that it extends."""

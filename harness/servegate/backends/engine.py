@@ -97,8 +97,11 @@ class Engine(Backend):
             command.default_env(**dict.fromkeys(self.start_limits, str(math.ceil(cell.timeouts.start))))
         self.place_drafts(flags, placement)
         if cell.role and self.disaggregation:
-            self.disaggregation.pair(cell, placement, command)
-        self._offload(cell, placement, command)
+            self.disaggregation.pair(
+                cell, placement, command, lambda: self._offload(cell, placement, command)
+            )
+        else:
+            self._offload(cell, placement, command)
         if cell.speculation and cell.speculation.forced:
             self._follow_curve(cell, cell.speculation.forced, command)
         if forced := self.forced(command):
@@ -108,12 +111,7 @@ class Engine(Backend):
         return command
 
     def _offload(self, cell: Cell, placement: Placement, command: Command) -> None:
-        if cell.role and cell.offload and cell.offload.tier not in ("none", "hicache"):
-            message = (
-                "it and the transport are both KV connectors, which servegate does not combine; remove it"
-            )
-            command.refuse("tier_backend", ("offload", "tier"), message)
-        elif cell.offload and cell.offload.tier in self.tiers:
+        if cell.offload and cell.offload.tier in self.tiers:
             self.tiers[cell.offload.tier](cell, placement, command)
         elif cell.offload and cell.offloads:
             usable = ", ".join(dict.fromkeys(("none", *self.tiers)))

@@ -152,6 +152,7 @@ class SglangDisaggregation(Disaggregation):
     program = ("python3", "-m", "sglang_router.launch_router", "--pd-disaggregation")
     # Not `fake`, which moves nothing.
     transports = ("mooncake", "mooncake_tcp", "mori", "nixl", "ascend")
+    tiers = ("hicache",)
     host_env = "SGLANG_HOST_IP"
     moved_unit = "MB"
 

@@ -153,6 +153,7 @@ class Vllm(Engine):
 class VllmDisaggregation(Disaggregation):
     program = ("vllm-router", "--vllm-pd-disaggregation")
     transports = tuple(_CONNECTORS)
+    tiers = ("vllm-simple",)
     host_env = "VLLM_HOST_IP"
     no_eviction: ClassVar[Mapping[str, bool | int]] = {"--health-failure-threshold": 1_000_000}
 
@@ -202,6 +203,13 @@ class VllmDisaggregation(Disaggregation):
             each for role in KV_ROLES if isinstance(each := document(fetch, "/readiness").get(role), dict)
         ]
         return sum(integer(each.get("healthy")) or 0 for each in roles) or None
+
+    def joined(self, transport: Config, tier: Config) -> Config:
+        return {
+            "kv_connector": "MultiConnector",
+            "kv_role": "kv_both",
+            EXTRA: {"connectors": [transport, tier]},
+        }
 
     def router_first(self, cell: Cell) -> bool:
         return self.transport(cell) == "moriio"

@@ -9,6 +9,9 @@ from servegate.catalog.parallel import long_name
 from servegate.catalog.spec import FieldPath, Problems
 
 PREFILL, DECODE, ROUTER = "prefill", "decode", "router"
+ONE_NODE = "a worker must fit one node, as servegate starts each with one command on one node"
+
+_MOST_GPUS = 1024
 
 V = TypeVar("V")
 
@@ -97,7 +100,9 @@ def problems(cell: Cell) -> Problems:
     if cell.gpus.tensor_parallel is not None:
         yield ("gpus", "tensor_parallel"), "belongs to a role; move it to roles.prefill and roles.decode"
     for name, role in cell.roles.of_workers.items():
-        if role.gpus.arch:
+        if max(role.gpus.count, role.gpus.tensor_parallel or 0) > _MOST_GPUS:
+            yield ("roles", name, "gpus"), f"is more than any node has; {ONE_NODE}"
+        elif role.gpus.arch:
             yield ("roles", name, "gpus", "arch"), "is the same for all roles; move it to the cell's gpus"
         elif (total or cell.gpus.arch) and "count" not in role.gpus.model_fields_set:
             yield ("roles", name, "gpus"), "is required; write how many GPUs one of its workers takes"

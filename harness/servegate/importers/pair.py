@@ -6,12 +6,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, JsonValue
 
-from servegate.backends.disaggregation import ONE_NODE
 from servegate.backends.flags import decoded
 from servegate.backends.tiers import EXTRA, TRANSFER
 from servegate.catalog.cell import Gpus, Role, Roles, Router
 from servegate.catalog.parallel import long_name
-from servegate.catalog.roles import total_gpus
+from servegate.catalog.roles import ONE_NODE, total_gpus
 from servegate.errors import InputError
 from servegate.importers.cells import Archs, Note, ServerFlags, Target
 from servegate.registry import backend

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from servegate.backends.disaggregation import ONE_NODE
 from servegate.backends.launch import Address, Launch
 from servegate.catalog.cell import Cell
-from servegate.catalog.roles import DECODE, Member, members
+from servegate.catalog.roles import DECODE, ONE_NODE, Member, members
 from servegate.config.site import NAME, Site
 from servegate.node.gpus import Gpu, GpuSource
 from servegate.node.hostlist import hostnames

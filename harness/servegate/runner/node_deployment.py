@@ -90,7 +90,7 @@ class NodeDeployment:
                 fits, advice=f"{fits.advice} `servegate submit` spreads its roles over Slurm's nodes."
             )
         require([fits], note)
-        workers = (member.cell for member in self._members if member.role not in (None, ROUTER))
+        workers = (member.cell for member in self._members if member.role and member.cell.gpus.count)
         require(filter(None, (check_capacity(each, self._source.gpus()) for each in workers)), note)
         require(check_node(self._runtime, self._source, site, self._context.folder, share=self._share), note)
         self._host = network.address(site) if self.name else HOST

@@ -37,6 +37,10 @@ _LOAD_ADVICE = (
     "Check the model's revision, --trust-remote-code, and the image's transformers. A run keeps the "
     "traceback in {}, and `rehearse: false` skips this check."
 )
+_LIBRARY_ADVICE = (
+    "Use an image that has the transport, or another `transport`. "
+    "The host's RDMA libraries come from container.mounts in servegate.toml."
+)
 
 
 class _Line(BaseModel):
@@ -121,6 +125,7 @@ def _off_gpus(config: LaunchConfig) -> bool:
 def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bool) -> dict[str, object]:
     backend, launch = backend_for(config.cell), runtime.launch(config)
     loaders, router = backend.loaders if engine else None, engine and config.cell.role == ROUTER
+    pairing = backend.disaggregation
     model = config.placement.path(config.cell.model.repo) if loaders else None
     devices = [
         inside if runtime.isolated else str(node) for node, inside in device_paths(config.gpus).items()
@@ -139,6 +144,7 @@ def _job(runtime: Runtime, config: LaunchConfig, scratch: str | None, engine: bo
         "argv": launch.argv if (loaders or router) and backend.stops_at_parser(config.cell) else None,
         # A value by which the program's own parser is told from any other.
         "parsed": config.ports[0] if router else model,
+        "library": pairing.library(config.cell) if loaders and config.cell.role and pairing else None,
         "help_flag": backend.help_flag if isinstance(backend, Disaggregation) else None,
         "ports": list(config.ports),
         "model": model,
@@ -211,6 +217,9 @@ class _Judge:
             rehearsal.passed += [line.loaded for line in lines if line.loaded]
             for line in filter(None, map(failed.get, ("config", "tokenizer"))):
                 self._load_failure(line)
+            if unloaded := failed.get("transport"):
+                cause, anywhere = f"{unloaded.path} cannot be imported", not _GPU.search(unloaded.error)
+                self._refuse(Verdict.CONFIG, cause, unloaded.error, _LIBRARY_ADVICE, anywhere=anywhere)
         return rehearsal
 
     def _host_failure(self, line: _Line) -> None:
@@ -250,6 +259,8 @@ class _Judge:
             self._refuse(Verdict.CONFIG, cause, self._last_line(), advice, "missing_module")
         elif refusals:
             self._bad_flag(refusals[-1])
+        elif code in (1, 127) and self._config.cell.role == ROUTER:
+            self._refuse(Verdict.CONFIG, "its program does not start", self._last_line(), advice)
         else:
             how = "was not seen to parse them" if code is None else f"exited with code {code} before that"
             self._undecided(f"the flags, as the engine {how}", self._last_line(), anywhere=False)

@@ -182,6 +182,14 @@ def _load(job: dict[str, Any], options: dict[str, Any]) -> None:
             _report(check=step, path=folder, error=_explained(error), origin=_origin(error, folder), **facts)
         else:
             _report(loaded=step)
+    # With none of its loaders it is another engine than we know, which may have other libraries.
+    if job["library"] and _loader(job["loaders"]["config"]):
+        try:
+            importlib.import_module(job["library"])
+        except ImportError as error:
+            _report(check="transport", path=job["library"], error=_words(error))
+        else:
+            _report(loaded="transport")
 
 
 def _finish(**facts: object) -> None:

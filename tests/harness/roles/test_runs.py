@@ -65,13 +65,12 @@ def test_a_decode_worker_that_recomputes_the_prompt_is_red_though_its_answers_ar
             backend, accuracy={"sums": SUMS}, perf={}, standin=standin, roles=given, rehearse=False
         )
 
-    project.write(sglang=cell("sglang"), vllm=cell("vllm"), atom=cell("atom", metrics=1), silent=cell("atom"))
+    project.write(sglang=cell("sglang"), vllm=cell("vllm"), atom=cell("atom"))
     run = project.run()
     for backend in ("sglang", "vllm", "atom"):
         proof, sums = run.of(backend)
         assert (proof["verdict"], proof["role"], sums["verdict"]) == ("regressed", "decode", "passed")
         assert proof["cause"].startswith("decode recomputed")
-    assert (run.of("silent")[0]["verdict"], run.of("silent")[0]["gate"]) == ("passed", "inconclusive")
 
 
 def test_a_bad_flag_of_any_role_is_found_before_a_worker_starts(project):

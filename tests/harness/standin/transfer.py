@@ -211,7 +211,12 @@ class Atom(Nixl):
 
     def admit(self, request):
         # scheduler.py:1231-1233,1328-1330: it never gets to the cache's counters, at :1863.
-        return (0, 0) if request.received else super().admit(request)
+        if request.received:
+            return 0, 0
+        hits = super().admit(request)
+        # scheduler.py:1375-1380
+        log(f"Scheduled prefill batch: 1 reqs, {len(request.tokens) - sum(hits)} new tokens")
+        return hits
 
     def _announce(self, request, hits):
         params = {  # mooncake_connector.py:421-440

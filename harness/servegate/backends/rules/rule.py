@@ -54,9 +54,11 @@ class RuleContext:
     @property
     def tiers(self) -> set[str]:
         """The tiers that the command turns on, whether by `offload` or by the cell's own flags."""
-        # A worker's connector is its transport.
-        connectors = [str(value) for _, value in leaves(self.flags.config(TRANSFER)) if not self.cell.role]
+        connectors = [str(value) for _, value in leaves(self.flags.config(TRANSFER))]
         found = {tier for part, tier in _CONNECTORS.items() if any(part in name for name in connectors)}
+        if self.cell.role:
+            # That is its transport.
+            found.discard("mooncake")
         if "--kv-offloading-size" in self.flags:
             found.add("lmcache" if self.flags.text("--kv-offloading-backend") == "lmcache" else "vllm-native")
         if HICACHE in self.flags:
