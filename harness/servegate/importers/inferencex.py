@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from servegate.backends.disaggregation import ONE_NODE
 from servegate.catalog.checks import arch_of
 from servegate.catalog.parallel import ENGINES, EngineName
+from servegate.catalog.roles import ONE_NODE
 from servegate.errors import InputError
 from servegate.gates.perf.spec import FixedLength
 from servegate.gates.traces.spec import Traces
@@ -225,6 +225,7 @@ def _add_pair(sweep: Sweep, row: PairRow, roots: Sequence[Path], imported: Impor
     offload = variant.take_offload(sweep.scenario.dram_utilization)
     prefill, decode = (variant.worker(role, sweep.target, note) for role in ("prefill", "decode"))
     fields = pair_fields(prefill, decode, variant.router(sweep.target, note), sweep.arch)
+    fields["offload"] = fields["offload"] or offload
     layouts = _layout("prefill", row.prefill, prefill, note), _layout("decode", row.decode, decode, note)
     key = [f"{prefill.workers}p{decode.workers}d", *dict.fromkeys(layouts), *row.features()]
     # Agent traces have a row for each concurrency.
@@ -236,7 +237,7 @@ def _add_pair(sweep: Sweep, row: PairRow, roots: Sequence[Path], imported: Impor
             note(f"additional-settings {name} is left out; it is a setting of InferenceX's own launcher")
     if isinstance(router := sweep.entry.router, dict) and "version" in router:
         note(f"the router is the one in the image, which may not be version {router['version']}")
-    _add(sweep, recipe, variant, points, key, prefill, imported, offload=offload, **fields)
+    _add(sweep, recipe, variant, points, key, prefill, imported, **fields)
 
 
 def _layout(role: str, said: Workers, member: Member, note: Note) -> str:

@@ -6,13 +6,15 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, JsonValue
 
-from servegate.backends.flags import decoded
+from servegate.backends.flags import Config, decoded
 from servegate.backends.tiers import EXTRA, TRANSFER
-from servegate.catalog.cell import Gpus, Role, Roles, Router
+from servegate.catalog.cell import Gpus, Offload, Role, Roles, Router
 from servegate.catalog.parallel import long_name
 from servegate.catalog.roles import ONE_NODE, total_gpus
 from servegate.errors import InputError
 from servegate.importers.cells import Archs, Note, ServerFlags, Target
+from servegate.importers.document import reading
+from servegate.importers.joined import JOINERS, split, take_tier
 from servegate.registry import backend
 
 V = TypeVar("V")
@@ -46,6 +48,7 @@ class Member(ServerFlags):
         super().__init__(target, note)
         self.workers = workers
         self.transport: str | None = None
+        self.tier: Config | None = None
 
     def add_flag(self, flag: str, value: JsonValue) -> None:
         name = long_name(flag)
@@ -66,15 +69,19 @@ class Member(ServerFlags):
         pairing = backend(self.engine).disaggregation
         known = pairing.transports if pairing else ()
         self.transport = connector.lower().removesuffix("connector")
-        if re.search("multi|lmcache|offload", self.transport):
-            why = "and HiCache is the only tier that a cell with roles can have"
-            raise InputError(f"its KV connector {connector} adds an offload tier to the transport, {why}")
         if self.transport not in known:
             raise InputError(f"its transport {connector} is none of {self.engine}'s: {', '.join(known)}")
+
+    def take_offload(self) -> Offload | None:
+        """In place of the variables that size the tier, so call it once all are added."""
+        return None if self.tier is None else take_tier(self.tier, self, self._note)
 
     def _add_connector(self, config: JsonValue) -> None:
         if not isinstance(config, dict):
             raise InputError(f"{TRANSFER} is not a JSON object")
+        self.tier = None
+        if config.get("kv_connector") in JOINERS:
+            config, self.tier = split(config, self.engine, self._note)
         rest = _unowned(config)
         if connector := rest.pop("kv_connector", None):
             self.use(f"{connector}_tcp" if rest.get("protocol") == "tcp" else str(connector))
@@ -96,6 +103,10 @@ def pair_fields(prefill: Member, decode: Member, router: Router, arch: Archs) ->
     if prefill.transport != decode.transport:
         first, second = (role.transport or "the default" for role in (prefill, decode))
         raise InputError(f"prefill's transport is {first}, and decode's is {second}; a cell has one")
+    if decode.tier is not None:
+        raise InputError("decode has an offload tier, and a cell gives one only to prefill")
+    with reading("prefill"):
+        offload = prefill.take_offload()
     args, env = _shared(prefill.args(), decode.args()), _shared(prefill.env, decode.env)
 
     def role(member: Member) -> Role:
@@ -104,7 +115,8 @@ def pair_fields(prefill: Member, decode: Member, router: Router, arch: Archs) ->
 
     roles = Roles(prefill=role(prefill), decode=role(decode), router=router)
     gpus = Gpus(count=total_gpus(roles), arch=arch)
-    return {"args": args, "env": env, "gpus": gpus, "roles": roles, "transport": prefill.transport}
+    fields = {"args": args, "env": env, "gpus": gpus, "roles": roles}
+    return fields | {"transport": prefill.transport, "offload": offload}
 
 
 def _unowned(config: dict[str, JsonValue]) -> dict[str, JsonValue]:

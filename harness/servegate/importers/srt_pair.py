@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, JsonValue, PositiveInt
 
+from servegate.backends.tiers import TRANSFER
 from servegate.catalog.cell import Offload, Router
 from servegate.errors import InputError
 from servegate.importers.cells import Note, Target, image_of, note_unknown
@@ -59,6 +60,10 @@ class PairVariant(Recipe):
             if target.engine == "atom":
                 member.add_flag("-tp", given)
                 member.use("mooncake_tcp" if engine.mooncake_protocol == "tcp" else "mooncake")
+                if extra := role.args.pop("extra-kv-connectors", None):
+                    parts: list[JsonValue] = [{"kv_connector": member.transport}]
+                    parts += extra if isinstance(extra, list) else [extra]
+                    member.add_flag(TRANSFER, {"kv_connector": "multi", "connectors": parts})
             elif target.engine == "vllm":
                 connector = role.args.pop("connector", None) or engine.connector or "nixl"
                 role.args.setdefault("kv-transfer-config", {"kv_connector": connector})

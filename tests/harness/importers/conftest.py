@@ -1,5 +1,7 @@
 import argparse
 import json
+import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,5 +55,21 @@ def planned(capsys):
         selection = [f"--cell={cell.id}" for cell in result.cells]
         assert main(["plan", f"--cell-catalog={result.file}", *selection, "--format=json"]) == 0
         return {entry["id"]: entry for entry in json.loads(capsys.readouterr().out)}
+
+    return plan
+
+
+@pytest.fixture
+def prefill_command(capsys):
+    """The variables and the KV connector that `servegate plan` gives a cell's prefill worker."""
+
+    def plan(cell):
+        assert main(["plan", f"--cell-catalog={cell.file}", f"--cell={cell.id}", "--format=commands"]) == 0
+        commands = capsys.readouterr().out.replace("\\\n", " ").splitlines()
+        words = shlex.split(next(line for line in commands if "kv_producer" in line))
+        if words[0] == "srun":
+            words = shlex.split(words[words.index("-c") + 1])
+        env = dict(word.split("=", 1) for word in words if re.match(r"[A-Z_]+=", word))
+        return env, json.loads(words[words.index("--kv-transfer-config") + 1])
 
     return plan

@@ -107,9 +107,22 @@ def test_a_connector_keeps_its_settings_but_no_address(run):
     assert "To mend" not in result.notes
 
 
+def test_lmcache_beside_the_transport_becomes_the_tier_at_its_own_size(run, prefill_command):
+    parts = [{"kv_connector": "mooncake", "proxy_ip": "${ROLE_IP}"}, {"kv_connector": "lmcache_offload"}]
+    row = transfer(kv_connector="multi", connectors=parts)
+    row["env"]["prefill"] |= {"LMCACHE_LOCAL_CPU": "True", "LMCACHE_MAX_LOCAL_CPU_SIZE": 256}
+    result = run(row, server={"common_args": {"enable_prefix_caching": True}})
+    (cell,) = result.cells
+    assert (cell.offload.tier, cell.roles.prefill.env) == ("lmcache", {})
+    env, config = prefill_command(cell)
+    assert env["LMCACHE_MAX_LOCAL_CPU_SIZE"] == "256"
+    assert [each["kv_connector"] for each in config["connectors"]] == ["mooncake", "lmcache_offload"]
+    assert "To mend" not in result.notes
+
+
 def test_odd_entries_are_named_and_the_rest_are_imported(run):
     rows = {
-        "prefill: its KV connector multi adds an offload tier": transfer(kv_connector="multi"),
+        "prefill: its KV connector multi joins nothing": transfer(kv_connector="multi"),
         "it starts one server for both roles": {"pd_worker_layout": "aggregated"},
         "decode: a worker has 16 GPUs, and a node 8": {"decode": {"tp": 16}},
         "decode.tp: ": {"decode": {"tp": "x"}},

@@ -3,6 +3,7 @@ import json
 import pytest
 from ruamel.yaml import YAML
 
+from servegate.backends.tiers import EXTRA
 from servegate.catalog.load import load_catalog
 from servegate.catalog.roles import worker_cell
 from servegate.errors import InputError
@@ -49,7 +50,7 @@ def samples(imported):
 
 def test_each_flag_and_variable_of_the_samples_is_kept_or_named(samples):
     cells = [cell for cell in samples.cells if cell.roles]
-    assert [(cell.transport, cell.gpus.count) for cell in cells] == [("mori", 8), *[("mooncake", 16)] * 4]
+    assert [(cell.transport, cell.gpus.count) for cell in cells] == [("mori", 8), *[("mooncake", 16)] * 5]
     for cell in cells:
         path, _, variant = cell.source.rpartition(": recipes/")[2].replace("/", "-").partition(":")
         file = shared_data("recipes", "inferencex", f"multi_node-srt-slurm-recipes-{path}")
@@ -61,10 +62,19 @@ def test_each_flag_and_variable_of_the_samples_is_kept_or_named(samples):
             args = worker.args | sizes | {"--disaggregation-transfer-backend": cell.transport}
             for field, prefix, ours in (("args", "--", args), ("env", "", worker.env)):
                 given = {k: v for layer in layers for k, v in layer["roles"][role].get(field, {}).items()}
+                given.pop("extra-kv-connectors", None)
                 for key, value in given.items():
                     assert ours.get(prefix + key) == value or f"  {prefix}{key} is left out" in samples.notes
     assert "@fabric" not in samples.file.read_text()
-    assert "row 5: prefill: its KV connector lmcache_offload adds an offload tier" in samples.notes
+
+
+def test_the_samples_lmcache_keeps_its_size_and_its_settings_become_variables(samples, prefill_command):
+    (cell,) = [cell for cell in samples.cells if cell.roles and cell.offload]
+    env, config = prefill_command(cell)
+    assert [each["kv_connector"] for each in config["connectors"]] == ["mooncake", "lmcache_offload"]
+    assert (env["LMCACHE_MAX_LOCAL_CPU_SIZE"], env["OFFLOAD_MAX_PENDING_SAVES"]) == ("187", "8")
+    assert (env["LMCACHE_RETRIEVE_LOCATIONS"], env.get("LMCACHE_LOCAL_DISK")) == ("LocalCPUBackend", None)
+    assert "offload_layout of lmcache_offload is left out" in samples.notes
 
 
 def test_the_shipped_sglang_pair_is_its_recipe(samples):
@@ -143,6 +153,34 @@ def connector(config):
     return recipe("vllm", {"args": {"kv-transfer-config": config}})
 
 
+def joined(store="SimpleCPUOffloadConnector", **settings):
+    parts = [{"kv_connector": "NixlConnector"}, {"kv_connector": store, EXTRA: settings}]
+    return {"kv_connector": "MultiConnector", EXTRA: {"connectors": parts}}
+
+
+def lmcache(**settings):
+    tier = {"kv_connector": "lmcache_offload"} | {f"lmcache.{key}": value for key, value in settings.items()}
+    return {"args": {"extra-kv-connectors": [tier]}}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "size"),
+    [
+        ({"cpu_bytes_to_use": 2**39}, 2**38),
+        ({"cpu_bytes_to_use": 1, "cpu_bytes_to_use_per_rank": 137438953473}, 137438953473),
+    ],
+)
+def test_vllms_simple_offload_becomes_the_tier_at_its_own_size(run, prefill_command, sizes, size):
+    config = joined(lazy_offload=True, **sizes) | {"kv_load_failure_policy": "recompute"}
+    args = {"kv-transfer-config": json.dumps(config), "tensor-parallel-size": 2, "data-parallel-size": 2}
+    result = run(recipe("vllm", {"args": args}), "vllm")
+    transport, tier = prefill_command(result.cells[0])[1][EXTRA]["connectors"]
+    assert (transport["kv_connector"], tier[EXTRA]["cpu_bytes_to_use_per_rank"]) == ("NixlConnector", size)
+    assert "lazy_offload of Simple" in result.notes
+    assert "kv_load_failure_policy of MultiConnector" in result.notes
+    assert "To mend" not in result.notes
+
+
 @pytest.mark.parametrize(
     ("given", "framework", "message"),
     [
@@ -157,7 +195,14 @@ def connector(config):
         (recipe(decode={"nodes": "many"}), "sglang", "roles.decode.nodes"),
         ({"roles": {"agg": {}}}, "sglang", "roles.prefill: is required"),
         ({"base": recipe(), "override_a": {}, "override_b": {}}, "sglang", "several variants; name one"),
-        (connector({"kv_connector": "MultiConnector"}), "vllm", "adds an offload tier"),
+        (connector({"kv_connector": "MultiConnector"}), "vllm", "joins nothing"),
+        (connector(joined("MooncakeStoreConnector")), "vllm", "joins NixlConnector and MooncakeStore"),
+        (connector(joined(kv_offload_backend="disk")), "vllm", "is only host memory"),
+        (connector(joined()), "vllm", "prefill: its offload tier needs a size"),
+        (recipe("atom", lmcache(max_local_cpu_size="@dram.per-gpu-gb")), "atom", "and has @dram"),
+        (recipe("atom", lmcache(local_disk="/nvme")), "atom", "another store, LMCACHE_LOCAL_DISK"),
+        (recipe("atom", lmcache(local_cpu=False)), "atom", "LMCACHE_LOCAL_CPU off"),
+        (recipe("atom", decode=lmcache()), "atom", "decode has an offload tier"),
         (connector({"kv_connector": "Other"}), "vllm", "its transport Other is none of vllm's"),
         (connector("{"), "vllm", "is not a JSON object"),
     ],

@@ -292,12 +292,11 @@ def routes(engine):
         "POST /start_profile": profiler.start,  # c84f29756 api_server.py:1724
         "POST /stop_profile": profiler.stop,  # c84f29756 api_server.py:1738
     }
-    transfer = config.flags.get("kv_transfer_config", {})
     table["GET /kv_transfer_info"] = lambda _: {  # ffdf3bb5d api_server.py:1925-1958
         "tp_size": config.tp,
         "dp_size": 1,
-        "kv_role": transfer.get("kv_role"),
-        "handshake_port": transfer.get("handshake_port", 6301),
+        "kv_role": config.transfer.get("kv_role"),
+        "handshake_port": config.transfer.get("handshake_port", 6301),
     }
     if config.metrics:  # ffdf3bb5d api_server.py:1961-1975
         info = {"model_id": config.name, "served_model_name": config.name, "tp_size": config.tp, "dp_size": 1}

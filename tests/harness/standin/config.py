@@ -20,10 +20,12 @@ class Config:
         stock_port = 30000 if dialect == "sglang" else 8000
         self.port = atom.port(flags) if dialect == "atom" else flags.get("port", stock_port)
         self.host = flags.get("host", HOST)
-        transfer = flags.get("kv_transfer_config", {})
-        self.connector = transfer.get("kv_connector")
-        transports = self.connector in TRANSPORTS
-        self.role = ROLES.get(transfer.get("kv_role") if transports else flags.get("disaggregation_mode"))
+        connectors = _connectors(dialect, flags.get("kv_transfer_config", {}))
+        stores = [each for each in connectors if each and each.get("kv_connector") not in TRANSPORTS]
+        self.transfer = next((each for each in connectors if each not in stores), connectors[0])
+        self.connector = self.transfer.get("kv_connector")
+        mode = self.transfer.get("kv_role") if self.connector in TRANSPORTS else None
+        self.role = ROLES.get(mode or flags.get("disaggregation_mode"))
         if dialect == "sglang" and self.role == "decode":  # SGLang 1.0.1 pd_disaggregation_hook.py:117-143
             flags["disable_radix_cache"] = not flags["disaggregation_decode_enable_radix_cache"]
         self.tp = flags.get("tensor_parallel_size", 1)
@@ -40,9 +42,7 @@ class Config:
             and flags.get("enable_prefix_caching", True)
             and not flags.get("disable_radix_cache")
         )
-        self.offload = bool(
-            (transfer and not transports) or self._first("kv_offloading_size", "enable_hierarchical_cache")
-        )
+        self.offload = bool(stores or self._first("kv_offloading_size", "enable_hierarchical_cache"))
         self.api_key = flags.get("api_key", settings.api_key)
         self.metrics = _switch(settings.metrics, dialect == "vllm" or flags.get("enable_metrics"))
         built_in = dialect == "atom" and atom.thinks(self)
@@ -76,6 +76,13 @@ class Config:
         if "method" in flags:
             return atom.speculation(flags)
         return None, 0, None
+
+
+def _connectors(dialect, given):
+    """Joined ones all see each request: vLLM 0.32 multi_connector.py:231,434, ATOM ffdf3bb5d's :328-349."""
+    if (dialect, given.get("kv_connector")) == ("vllm", "MultiConnector"):
+        return given["kv_connector_extra_config"]["connectors"]
+    return given["connectors"] if (dialect, given.get("kv_connector")) == ("atom", "multi") else [given]
 
 
 def _switch(setting, default):

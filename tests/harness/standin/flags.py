@@ -46,7 +46,8 @@ SGLANG = {
         enable-hierarchical-cache skip-server-warmup enable-amd-monokernel enable-aiter-allreduce-fusion
         enable-linear-replayssm-spec speculative-use-block-verification weight-loader-prefetch-checkpoints
         disable-cuda-graph sleep-on-idle enable-dp-lm-head disaggregation-decode-enable-radix-cache
-        disaggregation-decode-enable-offload-kvcache disaggregation-enable-kv-checksum""",
+        disaggregation-decode-enable-offload-kvcache disaggregation-enable-kv-checksum
+        prefill-round-robin-balance""",
     "int": """port tensor-parallel-size|tp-size data-parallel-size|dp-size expert-parallel-size|ep-size
         pipeline-parallel-size|pp-size dcp-size attn-cp-size context-length page-size max-running-requests
         chunked-prefill-size max-prefill-tokens max-total-tokens cuda-graph-max-bs cuda-graph-max-bs-decode

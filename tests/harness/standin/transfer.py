@@ -195,7 +195,7 @@ class Atom(Nixl):
 
     def __init__(self, engine):
         super().__init__(engine)
-        port = self.config.flags["kv_transfer_config"].get("handshake_port", 6301)
+        port = self.config.transfer.get("handshake_port", 6301)
         self.address = (os.environ.get("ATOM_HOST_IP", HOST), port) if self.config.role == "prefill" else None
 
     async def _receive(self, exchange, request, params):
