@@ -77,6 +77,10 @@ class Disaggregation(Backend):
         """The module that a worker imports for its transport, where that is known."""
         return _LIBRARIES.get(self.transport(cell))
 
+    def alone(self, cell: Cell) -> Config | None:
+        """The body fields with which a prefill worker answers by itself. None where it must not be asked."""
+        return None if self.transport(cell) == "moriio" else {}
+
     def joined(self, transport: Config, tier: Config) -> Config:
         """The connector that runs both of these, where a tier is a KV connector as the transport is."""
         return transport

@@ -9,7 +9,7 @@ from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
 from servegate.backends.disaggregation import Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import Flags, integer, number
+from servegate.backends.flags import Config, Flags, integer, number
 from servegate.backends.launch import Address, Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, listed_context, logged
 from servegate.backends.tiers import hicache
@@ -166,6 +166,10 @@ class SglangDisaggregation(Disaggregation):
             "--disaggregation-bootstrap-port": engine.managed_port(side_port(placement.ports)),
         }
         engine.manage(command, managed)
+
+    def alone(self, cell: Cell) -> Config:
+        # SGLang's own mark for a request with no decode worker. Nothing is sent to that address.
+        return {"bootstrap_host": "2.2.2.2", "bootstrap_room": 0}
 
     def bootstrap_port(self, cell: Cell, prefill: Address) -> int:
         return side_port(prefill.ports)

@@ -205,7 +205,9 @@ class VllmDisaggregation(Disaggregation):
         return sum(integer(each.get("healthy")) or 0 for each in roles) or None
 
     def joined(self, transport: Config, tier: Config) -> Config:
-        return {
+        # The scheduler reads this from the outermost.
+        policy = known(kv_load_failure_policy=transport.get("kv_load_failure_policy"))
+        return policy | {
             "kv_connector": "MultiConnector",
             "kv_role": "kv_both",
             EXTRA: {"connectors": [transport, tier]},

@@ -66,7 +66,15 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
     for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):
         yield "" if at else "log", f"| {line}"
     suspects = [each for each in used.processes if each.role == role and host in (None, each.host)]
-    yield "see", ", ".join(f"{each.name}.log" for each in suspects)
+    # One that failed its rehearsal has no other log.
+    logs = ((f"{each.name}.log", f"rehearsal-{each.name}.log") for each in suspects)
+    yield (
+        "see",
+        ", ".join(
+            tried if folder and not (folder / own).exists() and (folder / tried).exists() else own
+            for own, tried in logs
+        ),
+    )
     if judgement:
         yield from _answers(judgement)
     for label, file in outcome.measurement.files().items() if outcome.measurement else ():

@@ -21,7 +21,13 @@ TOOLS = {
 
 @pytest.mark.parametrize("backend", ["sglang", "vllm", "atom"])
 def test_every_gate_passes_through_the_router_and_nothing_is_counted_twice(node, backend):
-    probes = {"length": {"up_to": 2048}, "concurrency": {"up_to": 4}, "sampling": {}, "tools": {}}
+    probes = {
+        "length": {"up_to": 2048},
+        "concurrency": {"up_to": 4},
+        "sampling": {},
+        "tools": {},
+        "logprobs": {},
+    }
     cell = node.engine(
         backend,
         accuracy={"sums": SUMS},

@@ -113,7 +113,7 @@ class Sglang(Transfer):
             )
         if room is None and request.max_tokens > 1:  # managers/scheduler.py:4089-4099
             raise RefusalError(400, "A prefill request without a bootstrap host has no decode to continue it")
-        if room is None:
+        if room is None or request.body.get("bootstrap_host") == "2.2.2.2":  # disaggregation/prefill.py:630
             return
         try:
             await (self._await_decode if prefill else self._await_prefill)(exchange, request, room)

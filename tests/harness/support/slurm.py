@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from support.network import Host
 from support.project import until
 
 NODES = ("n1", "n2")
@@ -19,9 +20,9 @@ GPUS = 2
 
 _CONF = """\
 ClusterName=private
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}({address})
 SlurmctldPort={port}
-CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+{binding}
 SlurmUser={user}
 SlurmdUser={user}
 AuthType=auth/none
@@ -49,12 +50,19 @@ PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
 
 
 class Slurm:
-    def __init__(self, folder):
-        self.folder = Path(folder)
+    def __init__(self, folder, hosts):
+        self.folder, self.hosts = Path(folder), hosts
+        self.login, *self.nodes = hosts
         self.env = {"SLURM_CONF": str(self.folder / "slurm.conf")}
 
     def call(self, *argv):
-        done = subprocess.run(argv, env=os.environ | self.env, capture_output=True, text=True, timeout=60)
+        done = subprocess.run(
+            [*self.hosts[self.login].prefix, *argv],
+            env=os.environ | self.env,
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
         return done.stdout
 
     def queue(self):
@@ -62,7 +70,7 @@ class Slurm:
         return self.call("squeue", "--noheader", "--format=%i").split()
 
     def idle(self):
-        return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(NODES)
+        return self.call("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * len(self.nodes)
 
 
 def script_slurm(folder, fates):
@@ -83,10 +91,10 @@ def _free_ports(count):
 
 
 @contextmanager
-def _daemon(slurm, *argv):
+def _daemon(slurm, host, *argv):
     quiet = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     with subprocess.Popen(
-        ["setpriv", "--pdeathsig=TERM", *argv], env=os.environ | slurm.env, **quiet
+        [*slurm.hosts[host].prefix, "setpriv", "--pdeathsig=TERM", *argv], env=os.environ | slurm.env, **quiet
     ) as process:
         try:
             yield
@@ -102,26 +110,30 @@ def _daemon(slurm, *argv):
 
 
 @contextmanager
-def private_slurm(folder, *, kill_wait):
-    slurm = Slurm(folder)
-    host = socket.gethostname().partition(".")[0]
-    port, *ports = _free_ports(1 + len(NODES))
+def private_slurm(folder, *, kill_wait, hosts=None):
+    """On loopback, or on `hosts` of support.network, the first of which has the controller."""
+    here = socket.gethostname().partition(".")[0]
+    slurm = Slurm(folder, hosts or dict.fromkeys((here, *NODES), Host("127.0.0.1")))
+    port, *ports = _free_ports(len(slurm.hosts))
     nodes = "\n".join(
-        f"NodeName={name} NodeHostname={host} NodeAddr=127.0.0.1 Port={own} CPUs=4 Gres=gpu:{GPUS}"
-        for name, own in zip(NODES, ports, strict=True)
+        f"NodeName={name} NodeHostname={name if hosts else here} NodeAddr={slurm.hosts[name].address} "
+        f"Port={own} CPUs=4 Gres=gpu:{GPUS}"
+        for name, own in zip(slurm.nodes, ports, strict=True)
     )
-    for name in ("state", *(f"spool-{node}" for node in NODES)):
+    for name in ("state", *(f"spool-{node}" for node in slurm.nodes)):
         (slurm.folder / name).mkdir(parents=True)
-    settings = {"host": host, "port": port, "user": getpass.getuser(), "kill_wait": kill_wait}
+    settings = {"host": slurm.login, "port": port, "user": getpass.getuser(), "kill_wait": kill_wait}
+    settings["address"] = slurm.hosts[slurm.login].address
+    settings["binding"] = "" if hosts else "CommunicationParameters=NoInAddrAny,NoCtldInAddrAny"
     (slurm.folder / "slurm.conf").write_text(_CONF.format(folder=slurm.folder, nodes=nodes, **settings))
     # Slurm wants a device file for each GPU, and only looks whether it is there.
     for index in range(GPUS):
         (slurm.folder / f"gpu{index}").symlink_to("/dev/null")
     (slurm.folder / "gres.conf").write_text(f"Name=gpu File={slurm.folder}/gpu[0-{GPUS - 1}]\n")
     with ExitStack() as stack:
-        stack.enter_context(_daemon(slurm, "slurmctld", "-D", "-c"))
-        for node in NODES:
-            stack.enter_context(_daemon(slurm, "slurmd", "-D", "-N", node))
+        stack.enter_context(_daemon(slurm, slurm.login, "slurmctld", "-D", "-c"))
+        for node in slurm.nodes:
+            stack.enter_context(_daemon(slurm, node, "slurmd", "-D", "-N", node))
         until(slurm.idle, 60)
         try:
             yield slurm

@@ -59,15 +59,15 @@ def passages_hash() -> str:
     return hashlib.sha256("\n\n".join(passages()).encode()).hexdigest()[:12]
 
 
-def measure_logprobs(sender: Sender) -> tuple[Logprobs, Worst]:
-    """Raises `UnsupportedError` or `NanError`."""
-    _score(sender, passages()[:1], 1)
+def measure_logprobs(sender: Sender, scorer: Sender) -> tuple[Logprobs, Worst]:
+    """`sender` generates, and `scorer` gives prompts' logprobs. Raises `UnsupportedError` or `NanError`."""
+    _score(scorer, passages()[:1], 1)
     generated = _generate(sender)
-    fixed = _score(sender, passages(), 1)
+    fixed = _score(scorer, passages(), 1)
     # Other neighbours in the batch, and so other kernels. Healthy MoE routing magnifies that difference.
-    pairs = list(zip(fixed, _score(sender, passages(), _STREAMS), strict=True))
+    pairs = list(zip(fixed, _score(scorer, passages(), _STREAMS), strict=True))
     noise = [gap for one, other in pairs for gap in _gaps(one.logprobs[1:], other.logprobs[1:])]
-    again = _score_again(sender, generated)
+    again = _score_again(scorer, generated)
     decode = [_gaps(one.logprobs, other.logprobs) for one, other in zip(generated, again, strict=True)]
     if sum(map(len, decode)) < _FEWEST:
         raise UnsupportedError("the server made too few tokens that can be scored again as they were made")
@@ -115,7 +115,7 @@ def _score_again(sender: Sender, generated: Sequence[_Scored]) -> list[_Scored]:
             ]
         except UnsupportedError:
             pass
-    if sender.chat:
+    if "messages" in generated[0].request:
         raise UnsupportedError(
             "a chat can be scored again only as token ids, which the server does not give or take"
         )

@@ -2,8 +2,10 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from servegate.backends.disaggregation import Disaggregation
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
 from servegate.client.client import Body
@@ -13,7 +15,7 @@ from servegate.gates.probes import plan, recall
 from servegate.gates.probes.after_load import probe_after_load
 from servegate.gates.probes.codes import Codes
 from servegate.gates.probes.ladder import Condition, Failure, Grade, Ladder, Trial
-from servegate.gates.probes.logprobs import NanError, measure_logprobs, passages_hash
+from servegate.gates.probes.logprobs import NanError, UnsupportedError, measure_logprobs, passages_hash
 from servegate.gates.probes.measurement import Probe
 from servegate.gates.probes.sampling import probe_sampling
 from servegate.gates.probes.sender import Sender
@@ -92,7 +94,7 @@ class ProbeRun:
 
     def _logprobs(self) -> Probe:
         try:
-            logprobs, worst = measure_logprobs(self._sender)
+            logprobs, worst = measure_logprobs(self._sender, self._scorer())
         except NanError as error:
             failure = f"the logprobs hold NaN: {self._endpoint.excerpt(str(error))}"
             return Probe(failures=[failure], trigger="NaN", requests=self._save(None, self._sender.last))
@@ -102,6 +104,15 @@ class ProbeRun:
             evidence=list(map(self._endpoint.redact, worst.evidence)),
             requests=self._save(worst.generated, worst.scored),
         )
+
+    def _scorer(self) -> Sender:
+        """Behind a router only a prefill worker reads a prompt, and no router passes its logprobs on."""
+        backend, service = backend_for(self._cell), self._sender.service
+        if not isinstance(backend, Disaggregation):
+            return self._sender
+        if not service.workers or (fields := backend.alone(self._cell)) is None:
+            raise UnsupportedError("a prompt's logprobs need a prefill worker that can be asked by itself")
+        return Sender(replace(service, endpoint=service.workers[0].endpoint), "completions", fields=fields)
 
     def _of_ladder(self) -> Probe:
         ladder, redact = self._ladder, self._endpoint.redact

@@ -30,7 +30,11 @@ _BUSY = (408, 429, 503)
 
 
 class Sender:
-    def __init__(self, service: Service, api: str | None, *, prefer_chat: bool = False) -> None:
+    def __init__(
+        self, service: Service, api: str | None, *, prefer_chat: bool = False, fields: Body | None = None
+    ) -> None:
+        """`fields` go into every body."""
+        self._fields = fields or {}
         self.service, self.endpoint = service, service.endpoint
         self.last: Body | None = None
         """The latest request, for a server that dies."""
@@ -62,7 +66,7 @@ class Sender:
 
     def body(self, fields: Body, *, stream: bool = True) -> Body:
         """Whole, as it is sent. Greedy, unless the fields say otherwise."""
-        body = Client(self.endpoint).greedy(fields)
+        body = Client(self.endpoint).greedy(self._fields | fields)
         return streamed(body, self.endpoint) if stream else body
 
     def prompt(self, text: str, *, stream: bool = True, **fields: JsonValue) -> Body:
