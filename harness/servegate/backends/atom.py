@@ -10,7 +10,7 @@ from servegate.backends import engine
 from servegate.backends.base import Fetch, Loaders, Requested
 from servegate.backends.disaggregation import KV_ROLES, Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
-from servegate.backends.flags import Config, Flags, integer, number
+from servegate.backends.flags import Config, integer, number
 from servegate.backends.launch import Command, ForcedAcceptance, Placement
 from servegate.backends.metrics import Metrics, document, known, logged
 from servegate.backends.tiers import TRANSFER, lmcache_in_process
@@ -164,10 +164,6 @@ class AtomDisaggregation(Disaggregation):
     tiers = ("lmcache",)
     host_env = "ATOM_HOST_IP"
     help_flag = "--help"
-
-    def transport(self, cell: Cell) -> str:
-        named = cell.transport or Flags(cell.args).config(TRANSFER).get("kv_connector") or self.transports[0]
-        return str(named).lower()
 
     def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
         connector, _, protocol = transport.partition("_")

@@ -71,7 +71,14 @@ class Disaggregation(Backend):
         """Of one worker. `log` is what it has written since the first of two readings."""
 
     def transport(self, cell: Cell) -> str:
-        return (cell.transport or self.transports[0]).lower()
+        """Of a worker, or of a whole cell. vLLM's name for one is that of a class."""
+        worker = worker_cell(cell, DECODE) if cell.roles else cell
+        named = cell.transport or self.named_transport(Flags(worker.args)) or self.transports[0]
+        return named.lower().removesuffix("connector")
+
+    def named_transport(self, flags: Flags) -> str | None:
+        """Where a worker's own flags choose it."""
+        return str(flags.config(TRANSFER).get("kv_connector") or "")
 
     def library(self, cell: Cell) -> str | None:
         """The module that a worker imports for its transport, where that is known."""

@@ -156,14 +156,19 @@ class SglangDisaggregation(Disaggregation):
     host_env = "SGLANG_HOST_IP"
     moved_unit = "MB"
 
-    def transport(self, cell: Cell) -> str:
-        return (cell.transport or Flags(cell.args).text(_TRANSPORT) or self.transports[0]).lower()
+    def named_transport(self, flags: Flags) -> str | None:
+        return flags.text(_TRANSPORT)
 
     def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
         managed = {
             "--disaggregation-mode": ManagedFlag(cell.role, "it follows from the role", cell.role),
             _TRANSPORT: ManagedFlag(transport, "it follows from `transport`", transport),
             "--disaggregation-bootstrap-port": engine.managed_port(side_port(placement.ports)),
+            "--base-gpu-id": ManagedFlag(None, "each worker sees only its own GPUs, so remove it", 0),
+            **dict.fromkeys(
+                ("--nccl-port", "--dist-init-addr"),
+                ManagedFlag(None, "workers may share a node, so remove it"),
+            ),
         }
         engine.manage(command, managed)
 

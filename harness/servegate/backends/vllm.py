@@ -157,14 +157,6 @@ class VllmDisaggregation(Disaggregation):
     host_env = "VLLM_HOST_IP"
     no_eviction: ClassVar[Mapping[str, bool | int]] = {"--health-failure-threshold": 1_000_000}
 
-    def transport(self, cell: Cell) -> str:
-        """The connector's class name will do too."""
-        worker = worker_cell(cell, DECODE) if cell.roles else cell
-        named = (
-            cell.transport or Flags(worker.args).config(TRANSFER).get("kv_connector") or self.transports[0]
-        )
-        return str(named).lower().removesuffix("connector")
-
     def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
         ports, port = placement.ports, side_port(placement.ports)
         fixed: Config = {"kv_connector": _CONNECTORS[transport], "kv_role": KV_ROLES[str(cell.role)]}

@@ -82,7 +82,7 @@ class Router(Spec):
     """Defaults to the cell's."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     env: dict[str, str | None] = Field(default_factory=dict)
-    """These replace the cell's, which a router gets unless it has an image of its own."""
+    """These replace the cell's, which the router gets too."""
 
 
 class Roles(Spec):

@@ -14,7 +14,10 @@ from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_nu
 from servegate.errors import InputError
 
 ADDRESS_FLAGS = ("--host", "--port", "--server-port")
-_PAIRING_FLAGS = ("--disaggregation-bootstrap-port", "--prometheus-port", "--prometheus-host")
+_PAIRING_FLAGS = (
+    *("--disaggregation-bootstrap-port", "--base-gpu-id", "--nccl-port", "--dist-init-addr"),
+    *("--prefill", "--decode", "--prometheus-port", "--prometheus-host"),
+)
 _SIZES = {"count", "tensor_parallel"}
 
 P = TypeVar("P", bound=Spec)
@@ -73,7 +76,11 @@ def settled(cell: Cell, tree: Map) -> Cell:
 
 def _without_leased(part: P, tree: Node | None) -> P:
     update: dict[str, object] = {}
-    flags = (*ADDRESS_FLAGS, "--served-model-name", *(() if isinstance(part, Cell) else _PAIRING_FLAGS))
+    flags = (
+        *ADDRESS_FLAGS,
+        "--served-model-name",
+        *(() if isinstance(part, Cell) and not part.roles else _PAIRING_FLAGS),
+    )
     for field, leased in (("args", flags), ("env", VISIBILITY)):
         given = children(children(tree).get(field))
         gone = [key for key, node in given.items() if isinstance(node, Pasted) and same_key(key) in leased]

@@ -63,7 +63,10 @@ def router_cell(cell: Cell) -> Cell:
     """It keeps `roles`, by which its backend is the router's."""
     assert cell.roles
     router = cell.roles.router
-    own = {"args": _over({}, router.args), "env": _over({} if router.image else cell.env, router.env)}
+    # Decode's flags may name the transport.
+    decode = cell.roles.decode.model_copy(update={"args": worker_cell(cell, DECODE).args})
+    own: dict[str, object] = {"args": _over({}, router.args), "env": _over(cell.env, router.env)}
+    own["roles"] = cell.roles.model_copy(update={DECODE: decode})
     image = {"image": router.image, "overlay": None} if router.image else {}
     return cell.model_copy(update={**own, **image, "role": ROUTER, "gpus": Gpus(count=0)})
 

@@ -118,7 +118,7 @@ def _check_cell(
     yield from (_failed("catalog", fault) for fault in offline_faults(cell, site, options.runtime))
     runtime, backend = runtime_for(cell, options.runtime, site), backend_for(cell)
     try:
-        nodes = layout.nodes_of(cell, source, site) if cell.roles else []
+        nodes = layout.nodes_of(cell, source, site)
     except FaultError:
         return
     share = layout.share(cell, max(nodes, key=layout.gpu_count)) if nodes[1:] else cell

@@ -162,6 +162,8 @@ class Gate(ABC, Generic[M]):
     """It measures speed: it has the node to itself, with telemetry, and a fault voids its figures."""
     at_start: ClassVar[bool] = False
     """It is part of each start, which its failure ends. It is a test only in a cell that has no other."""
+    precondition: ClassVar[bool] = False
+    """Other gates mean nothing if it fails. Where only those are selected, it is part of the start."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):

@@ -26,8 +26,8 @@ _FABRIC = re.compile(
 _OWNED = re.compile(
     r"(SGLANG|VLLM|ATOM)_HOST_IP|VLLM_NIXL_SIDE_CHANNEL_(HOST|PORT)|VLLM_MOONCAKE_BOOTSTRAP_PORT"
     r"|ATOM_DP_(MASTER|BASE)_PORT|HF_HOME|(HF|HUGGINGFACE)_HUB_CACHE"
-    r"|--(disaggregation-(mode|bootstrap-port)|nccl-port|prometheus-(host|port)|(vllm-)?pd-disaggregation)"
-    r"|--(prefill|decode|worker-urls|backend|kv-connector|vllm-discovery-address)"
+    r"|--(disaggregation-(mode|bootstrap-port)|nccl-port|base-gpu-id|dist-init-addr|prometheus-(host|port))"
+    r"|--((vllm-)?pd-disaggregation|prefill|decode|worker-urls|backend|kv-connector|vllm-discovery-address)"
 )
 _OWNED_KEYS = ("kv_role", "proxy_ip", "proxy_ping_port", "http_port", "handshake_port", "notify_port")
 _HIDES_FAILURE = re.compile(r"--(disable-(retries|circuit-breaker|health-check)|(health|retry|cb)-.*)")

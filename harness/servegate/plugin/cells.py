@@ -299,6 +299,8 @@ def _fault(
 ) -> Fault | None:
     if report.skipped and not hasattr(report, "wasxfail"):
         return None
+    if _SERVED in item.stash and report.when == "call":
+        run.await_health()
     if _SERVED in item.stash and (fault := run.server_fault(suspect=not report.passed)):
         return fault
     if not report.failed:

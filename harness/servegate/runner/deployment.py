@@ -106,7 +106,8 @@ class Deployment:
         """`meanwhile` is called again and again while the server loads, and may raise."""
         site, progress = self._options.site, self._status.progress
         # In one order, so that two cells cannot each hold a node that the other waits for.
-        peers = [peer for node in self._nodes for peer in _on(node, lambda it: it.reserve())]
+        in_order = sorted(self._nodes, key=lambda node: str(node.name))
+        peers = [peer for node in in_order for peer in _on(node, lambda it: it.reserve())]
         if self._remote:
             listeners = {str(node.name): _on(node, lambda it: it.listen()) for node in self._nodes}
             self._each(lambda node: node.reach(listeners))

@@ -31,7 +31,12 @@ class GateRunner:
     ) -> None:
         self.left_out: dict[Case, Fault] = {}
         """Cases that are not measured, with the reason, while the others go on."""
-        self.at_start = [case for case in all_cases(cell) if case.gate and case.gate.at_start]
+        unselected = [case for case in all_cases(cell) if case not in cases and any(it.gate for it in cases)]
+        self.at_start = [
+            case
+            for case in all_cases(cell)
+            if case.gate and (case.gate.at_start or (case.gate.precondition and case in unselected))
+        ]
         self._context = context
         baseline = self._baseline(cell, cases)
         self._gates: dict[Case, Gate[Any]] = {
@@ -102,7 +107,10 @@ class GateRunner:
             self._skip(case, error)
             return None
         if outcome.verdict.red:
-            raise fault_error(outcome.verdict, outcome.cause, advice=outcome.advice)
+            role = outcome.judgement.role if outcome.judgement else None
+            raise FaultError(
+                Fault(verdict=outcome.verdict, cause=outcome.cause, advice=outcome.advice, role=role)
+            )
         return outcome
 
     def judge(self, case: Case, checks: Collection[str]) -> Judgement:

@@ -74,7 +74,7 @@ def pack(cell: Cell, gpus: int) -> list[list[Member]]:
 
 def nodes_of(cell: Cell, source: GpuSource, site: Site) -> list[list[Member]]:
     """On the site's nodes, or on this one if it is larger."""
-    return pack(cell, max(len(candidates(cell, source, site)), node_gpus(site)))
+    return pack(cell, max(len(candidates(cell, source, site)) if cell.roles else 0, node_gpus(site)))
 
 
 def gpu_count(node: Sequence[Member]) -> int:

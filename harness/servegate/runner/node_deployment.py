@@ -27,7 +27,7 @@ from servegate.node.owner import Owner
 from servegate.node.preflight import check_capacity, detect, fit
 from servegate.node.vram import await_release
 from servegate.record.result import Provenance
-from servegate.record.verdict import Fault, FaultError
+from servegate.record.verdict import Fault, FaultError, Verdict
 from servegate.registry import backend_for
 from servegate.runner import keepalive, layout, rehearsal
 from servegate.runner.interrupts import Interrupts
@@ -85,10 +85,10 @@ class NodeDeployment:
         """What takes seconds."""
         site, note = self._site, self._context.note
         fits = fit(self._share, self._source, site)
-        if self._cell.roles and not self.name and self._cell.gpus.count > layout.node_gpus(site):
-            fits = replace(
-                fits, advice=f"{fits.advice} `servegate submit` spreads its roles over Slurm's nodes."
-            )
+        if not self.name and (nodes := len(layout.nodes_of(self._cell, self._source, site))) > 1:
+            text = f"needs a Slurm allocation of {nodes} nodes for its roles: it {fits.text}"
+            advice = f"`servegate submit` takes one, as does `salloc --nodes={nodes}`."
+            fits = replace(fits, text=text, advice=advice) if fits.verdict is Verdict.SKIPPED else fits
         require([fits], note)
         workers = (member.cell for member in self._members if member.role and member.cell.gpus.count)
         require(filter(None, (check_capacity(each, self._source.gpus()) for each in workers)), note)
@@ -352,7 +352,9 @@ class NodeDeployment:
         grace = self._cell.timeouts.stop
         try:
             if not instance.stop(grace):
-                self._context.note(f"The {instance.name} ignored SIGTERM for {grace:g} s and was killed.")
+                titles = {member.name: member.title for member in self._members}
+                who = titles.get(instance.name, f"the {instance.name}").capitalize()
+                self._context.note(f"{who} ignored SIGTERM for {grace:g} s and was killed.")
         except FaultError as error:
             return error.fault
         return None

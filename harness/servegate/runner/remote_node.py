@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
@@ -94,11 +94,11 @@ class RemoteNode:
             return None
         step.dismiss()
         try:
-            fault: Fault | None = step.stopped.result()
+            with closing(step):
+                fault: Fault | None = step.stopped.result()
         except FaultError as error:
+            # Only now that the step is gone are its processes orphans.
             return self._clean(error.fault) if step.began else None
-        finally:
-            step.close()
         return fault
 
     def _clean(self, lost: Fault) -> Fault | None:

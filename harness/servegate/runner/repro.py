@@ -64,8 +64,10 @@ def shell(cell: Cell, placed: Sequence[Placed]) -> str:
         return f"# {each.member.name}\n{shlex.join([*srun, each.shell]) if each.node else each.shell} &"
 
     *workers, router = placed
-    waits = [f"until curl -sf -o /dev/null {each.address.url}/health; do sleep 1; done" for each in workers]
-    lines = [*map(background, workers), *waits]
+    checks = " && ".join(f"curl -sf -o /dev/null {each.address.url}/health" for each in workers)
+    started = len(workers) + backend.router_first(cell)
+    wait = f'until {checks}; do\n  sleep 1\n  [ "$(jobs -rp | wc -l)" = {started} ] || exit 1\ndone'
+    lines = [*map(background, workers), wait]
     lines.insert(0 if backend.router_first(cell) else len(lines), background(router))
     return "\n".join([*lines, "wait -n"])
 

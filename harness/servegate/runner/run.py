@@ -136,6 +136,12 @@ class CellRun:
             self.fault = self._supervisor.settle() if suspect else self._supervisor.fault()
         return self.fault
 
+    def await_health(self) -> None:
+        """After a user's test, so that `server_fault` knows of a process that the test did not need."""
+        with suppress(FaultError, KeyboardInterrupt), self._interrupts.allowed():
+            if self._supervisor:
+                self._supervisor.require_all()
+
     def record(self, outcome: Outcome) -> Outcome:
         crash, self._first_crash = self._first_crash, None
         outcome.repro = outcome.repro or command(self.recorder, outcome)
@@ -242,7 +248,9 @@ class CellRun:
                         self._at_start[case] = outcome
                 except FaultError as error:
                     raise FaultError(supervisor.settle() or error.fault) from None
-        self.recorder.result.quick_check_passed = bool(self._at_start)
+        self.recorder.result.quick_check_passed = any(
+            case.gate and case.gate.at_start for case in self._at_start
+        )
         self._supervisor = supervisor
 
     def _take(self, gates: GateRunner, case: Case, deployment: Deployment, outcome: Outcome) -> None:

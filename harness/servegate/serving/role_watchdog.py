@@ -15,6 +15,7 @@ from servegate.diagnosis.diagnosis import Diagnosis
 from servegate.diagnosis.signatures import Signatures
 from servegate.record.activity import Counters
 from servegate.record.verdict import Fault, Verdict
+from servegate.registry import backend_for
 from servegate.serving.supervisor import RoleProcess
 from servegate.serving.watchdog import Watchdog
 
@@ -94,7 +95,7 @@ class Processes:
             while not done.is_set():
                 try:
                     if client.request("/health", _HEALTH_SECONDS).ok or process is self.all[-1]:
-                        if generate and process is not self.all[-1]:
+                        if generate and _may_be_asked(process):
                             client.one_token(seconds)
                         return
                 except requests.RequestException:
@@ -114,6 +115,11 @@ class Processes:
             return silent
         finally:
             done.set()
+
+
+def _may_be_asked(process: RoleProcess) -> bool:
+    pairing = backend_for(process.member.cell).disaggregation
+    return pairing is not None and pairing.alone(process.member.cell) is not None
 
 
 def _failed_at(diagnosis: Diagnosis) -> float:

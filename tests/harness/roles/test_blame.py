@@ -12,6 +12,15 @@ pytestmark = pytest.mark.engines
 ROLES = ("prefill", "decode", "router")
 BUSY = {"busy": POINT | {"requests": 100000}}
 """Prefill is needed until the end, as it is not by a few long replies."""
+OWN_TEST = """
+import json, os, pathlib
+
+def test_kills(server):
+    used = json.loads((server.folder / "result.json").read_text())["used"]
+    port = used["processes"][2]["url"].split(":")[2]
+    starts = map(json.loads, pathlib.Path("starts.jsonl").read_text().splitlines())
+    os.kill(next(each["pid"] for each in starts if each["port"] == int(port)), 9)
+"""
 
 
 def pair(project, backend, perf=BUSY, **fields):
@@ -76,3 +85,11 @@ def test_a_frozen_worker_that_the_test_did_not_need_is_still_red(project):
     run = project.finish(process)
     assert ending(run, "pair") == ("hung", "prefill")
     assert run.of("pair")[-1]["cause"] == "the prefill worker does not answer"
+
+
+def test_a_worker_that_dies_as_a_users_test_ends_makes_it_red(project):
+    project.write(pair=pair(project, "sglang", {}, roles=roles(decode={"workers": 2})))
+    (project.root / "test_own.py").write_text(OWN_TEST)
+    run = project.run("--own-tests=test_own.py", "-k", "test_kills")
+    assert [(case["verdict"], case["role"]) for case in run.cases] == [("crashed", "decode")]
+    assert run.cases[0]["cause"].startswith("decode worker 2 was killed")

@@ -78,6 +78,9 @@ def test_a_decode_worker_that_recomputes_the_prompt_is_red_though_its_answers_ar
         assert (proof["verdict"], proof["role"], sums["verdict"]) == ("regressed", "decode", "passed")
         assert proof["cause"].startswith("decode recomputed")
 
+    (alone,) = project.servegate("run", *project.selection("vllm"), "-k", "sums").cases
+    assert (alone["test"], alone["verdict"], alone["role"]) == ("sums", "regressed", "decode")
+
 
 def test_a_bad_flag_of_any_role_is_found_before_a_worker_starts(project):
     bad = {"args": {"--no-such-flag": 1}}
@@ -102,7 +105,15 @@ def test_the_workers_load_side_by_side_and_the_first_to_fail_ends_the_start(proj
     run = project.run()
     assert {(case["verdict"], case["role"]) for case in run.cases} == {("crashed", "decode")}
     assert run.cases[0]["cause"] == "the decode worker exited with code 1 while starting"
+    script = subprocess.run([project.results / project.id("pair") / "repro.sh"], env=project.env, timeout=60)
+    assert script.returncode == 1
     project.assert_clean(containers=False)
+
+
+def test_roles_that_need_more_nodes_are_skipped_outside_an_allocation(node):
+    node.write(pair=node.engine("sglang", roles=roles(8)))
+    case = node.run().cases[0]
+    assert (case["verdict"], "needs a Slurm allocation of 2 nodes" in case["cause"]) == ("skipped", True)
 
 
 def test_a_router_hides_no_failed_request(project):

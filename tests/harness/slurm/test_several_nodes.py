@@ -50,7 +50,14 @@ class Cluster(Project):
     def contained(self):
         """Podman's containers are outside the job, as Docker's are."""
         load_into_podman(standin_image())
-        return self.container(backend="atom", runtime="podman", perf=BUSY, roles=roles(GPUS), rehearse=False)
+        return self.container(
+            backend="atom",
+            runtime="podman",
+            perf=BUSY,
+            roles=roles(GPUS),
+            rehearse=False,
+            timeouts={"stall": 15},
+        )
 
     def program(self, node, word):
         ours = (each for each in psutil.process_iter(["environ", "cmdline"]) if each.info["cmdline"])
@@ -150,7 +157,7 @@ def test_a_worker_that_is_killed_on_the_other_node_is_named_with_it(cluster):
     cluster.assert_clean()
 
 
-@pytest.mark.parametrize("how", ["scancel", "kill pytest", "kill the step"])
+@pytest.mark.parametrize("how", ["scancel", "kill pytest", "freeze the step"])
 @pytest.mark.docker
 def test_every_node_is_left_clean(cluster, how):
     cluster.amend("[slurm]", "[slurm]\nretries = 0")
@@ -163,7 +170,7 @@ def test_every_node_is_left_clean(cluster, how):
         elif how == "kill pytest":
             cluster.program(placed["router"]["host"], "-m pytest").kill()
         else:
-            cluster.program(placed["decode"]["host"], "node_step").kill()
+            cluster.program(placed["decode"]["host"], "node_step").suspend()
     assert cluster.finish(process).cases[-1]["verdict"] == ("cancelled" if how == "scancel" else "node")
     cluster.assert_clean()
 

@@ -27,9 +27,12 @@ def rule_problems(cell: Cell, image_env: Mapping[str, str] | None = None) -> lis
     """What the cell breaks and has not waived. `image_env` is the image's baked environment, if known."""
     if not cell.roles:
         return _of_server(cell, image_env)
-    if not backend(cell.backend).disaggregation:
+    if not (pairing := backend(cell.backend).disaggregation):
         able = ", ".join(name for name in registered("backends") if backend(name).disaggregation)
         return [FieldProblem("roles", ("roles",), f"{cell.backend} has no router; use one of: {able}")]
+    if len(named := {pairing.transport(worker_cell(cell, role)) for role in cell.roles.of_workers}) > 1:
+        message = f"the roles' flags give them {' and '.join(sorted(named))}; set this to the one for both"
+        return [FieldProblem("roles", ("transport",), message)]
     found = {role: _of_server(worker_cell(cell, role), image_env) for role in cell.roles.of_workers}
     found[ROUTER] = _command(router_cell(cell)).problems
     placed = (replace(it, field=field_of(cell, role, it.field)) for role in found for it in found[role])

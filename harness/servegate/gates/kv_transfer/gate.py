@@ -18,13 +18,14 @@ _ADVICE = "Look for a failed transfer in the workers' logs, and check the transp
 
 
 class KvTransferGate(Gate[KvTransfer]):
-    """It has no key of its own. Its marker is accuracy's, since no score would show a recomputed prompt."""
+    """It has no key of its own. No score would show a recomputed prompt."""
 
     name = "kv_transfer"
     marker = "accuracy"
     settings_type = None
     measurement_type = KvTransfer
     order = 5
+    precondition = True
 
     @classmethod
     def cases(cls, cell: Cell) -> Iterable[Case]:
@@ -41,18 +42,20 @@ class KvTransferGate(Gate[KvTransfer]):
         return prove_transfer(service, backend)
 
     def judge(self, measured: KvTransfer, checks: Collection[str]) -> Judgement:
-        builder, (verdict, role, text) = JudgementBuilder(), _finding(measured)
-        basis = "inconclusive" if verdict is None else "threshold"
-        builder.add(
-            Check(metric="kv_moved", gate=basis, verdict=verdict or Verdict.PASSED, text=text), _ADVICE
-        )
-        if idle := [each.name for each in measured.workers if each.prompt_tokens == 0]:
-            builder.notes.append(f"The router sent none of the prompts to {', '.join(idle)}.")
-        return builder.close().model_copy(update={"role": role})
+        return judge_transfer(measured)
 
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> list[str]:
         return ["check    kv_transfer: decode gets its KV from prefill"]
+
+
+def judge_transfer(measured: KvTransfer) -> Judgement:
+    builder, (verdict, role, text) = JudgementBuilder(), _finding(measured)
+    basis = "inconclusive" if verdict is None else "threshold"
+    builder.add(Check(metric="kv_moved", gate=basis, verdict=verdict or Verdict.PASSED, text=text), _ADVICE)
+    if idle := [each.name for each in measured.workers if each.prompt_tokens == 0]:
+        builder.notes.append(f"The router sent none of the prompts to {', '.join(idle)}.")
+    return builder.close().model_copy(update={"role": role})
 
 
 def _finding(proof: KvTransfer) -> tuple[Verdict | None, str | None, str]:
