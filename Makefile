@@ -34,7 +34,7 @@ test: setup
 
 # Real engines run last, and one at a time.
 test-engines: setup
-	$(BIN)/pytest tests/harness --ignore=tests/harness/engines -m engines -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest tests/harness --ignore=tests/harness/engines -m engines -n 4 --dist loadfile $(ARGS)
 	$(BIN)/pytest tests/harness/engines $(ARGS)
 
 lock: setup

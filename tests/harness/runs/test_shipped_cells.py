@@ -55,7 +55,7 @@ def test_the_kimi_k3_cells_blame_a_partitioned_node(stocked):
 
 
 @pytest.mark.engines
-@pytest.mark.parametrize("model", sorted({cell.model.name for cell in CELLS}))
+@pytest.mark.parametrize("model", sorted({cell.model.name for cell in CELLS if not cell.roles}))
 def test_every_shipped_cell_starts_and_serves(stocked, model):
     ids = [cell.id for cell in CELLS if cell.model.name == model]
     changes = {
@@ -75,6 +75,17 @@ def test_every_shipped_cell_starts_and_serves(stocked, model):
     flags = [f"--cell-set={key}={value}" for key, value in changes.items()]
     run = stocked.servegate("run", *(f"--cell={each}" for each in ids), *flags, "-k", "short", timeout=1200)
     assert {case["cell"]: case["verdict"] for case in run.cases} == dict.fromkeys(ids, "passed")
+
+
+@pytest.mark.engines
+def test_the_shipped_cells_with_roles_start_and_move_kv(stocked):
+    """As processes, since the stand-in's image does not have SGLang's router."""
+    changes = [f"--cell-set=env.{name}={value}" for name, value in engine_env(metrics=1).items()]
+    run = stocked.servegate(
+        "run", "-m", "prefill_decode", "-k", "kv_transfer", "--cell-runtime=process", *changes
+    )
+    assert [(case["verdict"], case["gate"]) for case in run.cases] == [("passed", "threshold")] * 2
+    assert {case["cell"] for case in run.cases} == {cell.id for cell in CELLS if cell.roles}
 
 
 @pytest.mark.parametrize(
