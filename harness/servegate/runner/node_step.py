@@ -121,6 +121,7 @@ class _Program:
         self._sending = threading.RLock()
         self._sent: dict[Path, int] = {}
         self._noted = 0
+        self._readings: Mapping[int, Reading] = {}
         self._progress = ""
         self._heard = clock.monotonic()
 
@@ -160,6 +161,7 @@ class _Program:
 
     def _keep_reporting(self) -> None:
         start_thread(self._await_silence)
+        start_thread(self._read_gpus)
         while True:
             if not self._report():
                 clock.sleep(_REPORT_SECONDS)
@@ -169,6 +171,12 @@ class _Program:
         while clock.monotonic() - self._heard < self._setup.silence:
             clock.sleep(1)
         self._end()
+
+    def _read_gpus(self) -> None:
+        """Apart from the reports too, as a GPU that hangs may hold up a reading."""
+        while True:
+            self._readings = self._node.readings()
+            clock.sleep(1)
 
     def _end(self) -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
@@ -196,7 +204,7 @@ class _Program:
                     if more
                     else {name: replace(ended, at=ended.at - now) for name, ended in exits.items()},
                     [each.name for each in instances if not ending and each.oom_killed()],
-                    self._node.readings(),
+                    self._readings,
                     ending,
                 )
             )
