@@ -335,13 +335,13 @@ def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
     cached(site.weights[0], files=CODE)
     cell = Cell(id="m-c", model=Model(name="m", repo=REPO, revision=COMMIT), backend="vllm")
     planned = plan(cell, [], site, NoGpus(), "docker")
-    making, server = planned.runtime.shell(planned.config).split("\ndocker run")
+    making, server = planned.placed[0].shell.split("\ndocker run")
     assert not site.cache.exists()
     subprocess.run(["bash", "-ec", f"{making}\n{making}"], check=True)
     path = planned.config.weights[0].path
     assert (contents(path), links(path)) == (CODE, SHARDS)
     assert str(path) in server
-    assert planned.runtime.shell(planned.config) == f"docker run{server}"
+    assert planned.placed[0].shell == f"docker run{server}"
     assert fetch(PINNED, site, print).path == path
 
 
