@@ -53,6 +53,8 @@ class Case:
     """A round guess, for plans and for Slurm's time limit."""
     connections: int = field(default=0, compare=False)
     """The most that it holds open at once."""
+    rate: float | None = None
+    search: bool = False
 
     @property
     def gate(self) -> type[Gate[Any]] | None:
@@ -71,6 +73,8 @@ class Case:
         # Gates that know nothing of each other may be given the same names.
         added = self.gate and self.gate.fixture == ANY_GATE and self.name != self.gate_name
         name = f"{self.gate_name}-{self.name}" if added else self.name
+        if self.rate or self.search:
+            return f"{name}-search" if self.search else f"{name}-r{self.rate:g}"
         return name if self.concurrency is None else f"{name}-c{self.concurrency}"
 
     @property
@@ -79,7 +83,7 @@ class Case:
 
     def outcome(self, verdict: Verdict, fault: Fault | None = None) -> Outcome:
         names = {"test": self.test, "kind": self.kind, "name": self.name, "concurrency": self.concurrency}
-        return Outcome.model_validate(names | {"verdict": verdict, "fault": fault})
+        return Outcome.model_validate(names | {"rate": self.rate, "verdict": verdict, "fault": fault})
 
 
 @dataclass(frozen=True)

@@ -173,12 +173,13 @@ class Outcome(Record):
     """One test: a gate's, with its measurement under the name of its `kind`, or a user's own."""
 
     test: str
-    """`gsm8k` for a task, `8k1k-c8` for a point."""
+    """`gsm8k` for a task, `8k1k-c8` or `8k1k-r2` for a point, `8k1k-search` for a search."""
     kind: str
     """A later release may have more kinds, as it may have more verdicts and gates."""
     name: str = ""
     """Its name under the gate's key. For a user's test that judged a measurement again, that one's `test`."""
     concurrency: int | None = None
+    rate: float | None = None
     verdict: StoredVerdict
     fault: Fault | None = None
     judgement: Judgement | None = None

@@ -77,6 +77,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
 
 def figures(outcome: Outcome) -> dict[str, float]:
     found: dict[str, float | None] = {"concurrency": outcome.concurrency, "seconds": outcome.seconds or None}
+    found["rate"] = outcome.rate
     if outcome.activity:
         counters = outcome.activity.counters
         found |= {"hit_rate": counters.hit_rate, "acceptance_rate": counters.acceptance_rate}

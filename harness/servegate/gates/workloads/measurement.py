@@ -7,19 +7,52 @@ from pydantic import Field, FiniteFloat, JsonValue
 
 from servegate.gates.baseline import BaselineEntry, finite
 from servegate.gates.workloads.spec import METRICS
+from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Measurement, Outcome, Provenance
 
 
+class Step(Record):
+    """One concurrency that a search tried."""
+
+    concurrency: int
+    passed: bool
+    full: bool
+    """It was not cut short."""
+    sent: int
+    counted: int
+    missed: int
+    """Of those that were counted."""
+    failed: int
+    """Of those that were sent."""
+
+
+class Bracket(Record):
+    """What a search found."""
+
+    capacity: int
+    """0 where the lowest of the range missed the objective."""
+    missed_at: int | None
+    """None where the highest met it."""
+    steps: list[Step]
+
+
 class Perf(Measurement):
-    """One workload at one concurrency."""
+    """One workload at one concurrency or rate. Of a search, the step at its capacity, or else its lowest."""
 
     protocol: dict[str, JsonValue]
     """The workload and the client: all that must be equal before two points are compared."""
     concurrency: int
+    """For a rate, the most that were in flight."""
+    rate: float | None = None
+    overload: str | None = None
+    """How it showed that the server did not keep up with the rate."""
+    search: Bracket | None = None
     agentic: bool = False
     requests: int
     failed_requests: int
+    abandoned_requests: int = 0
+    """Those that the client gave up. They are among `requests`, and not among `failed_requests`."""
     input_tokens: int = 0
     output_tokens: int = 0
     seconds: float = 0
@@ -34,12 +67,25 @@ class Perf(Measurement):
     requests_file: str | None = None
     """Relative to the cell's folder."""
 
+    @property
+    def partial(self) -> bool:
+        return bool(self.overload)
+
+    @property
+    def answered(self) -> int:
+        return self.requests - self.failed_requests - self.abandoned_requests
+
     def figures(self) -> dict[str, float]:
-        counts = {name: getattr(self, name) for name in ("concurrency", "requests", "failed_requests")}
-        return counts | {name: self.metrics[name] for name in METRICS if name in self.metrics}
+        found = {"rate": self.rate} if self.rate else {"concurrency": self.concurrency}
+        found |= {"requests": self.requests, "failed_requests": self.failed_requests}
+        found |= {name: self.metrics[name] for name in METRICS if name in self.metrics}
+        if self.search and "capacity" in found:
+            found["capacity"] = self.search.capacity
+            found |= {"capacity_missed_at": self.search.missed_at} if self.search.missed_at else {}
+        return found
 
     def marks(self, outcome: Outcome, used: Provenance) -> list[str]:
-        return [] if self.comparable else ["not comparable"]
+        return ["not comparable"] * (not self.comparable) + ["overloaded"] * bool(self.overload)
 
     def conditions(self, used: Provenance) -> dict[str, JsonValue]:
         return self.conditions_on([gpu.model for gpu in used.gpus], used.forced_acceptance)
