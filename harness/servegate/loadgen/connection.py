@@ -1,11 +1,13 @@
 """The hot path: an HTTP connection that stamps the bytes it receives and leaves them for later."""
 
 import asyncio
+import socket
+import ssl
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from time import monotonic
-from typing import cast
+from typing import Any
 from urllib.parse import quote, urlsplit
 
 import httptools
@@ -13,6 +15,7 @@ import httptools
 from servegate.client.tls import tls_context
 from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.stream import StreamTimer
+from servegate.loadgen.wire import KernelClock, Wire
 
 _CONNECT_TIMEOUT = 30
 _CONNECTS_AT_ONCE = 64
@@ -29,9 +32,15 @@ class Exchange:
     spec: RequestSpec
     reply: StreamTimer
     connection: "Connection | None" = None
+    due: float | None = None
     sent: float = 0
+    written: float = 0
+    """When the last of the request left."""
+    stamped: bool = False
+    """The kernel timed all of the reply."""
     connect_seconds: float | None = None
     dispatch_seconds: float = 0
+    """For how long this process kept it from being sent."""
     status: int = 0
     broken: str | None = None
 
@@ -44,38 +53,39 @@ class Backlog:
         self.size = 0
 
 
-class Connection(asyncio.Protocol):
+class Connection:
     """Carries one request at a time, and puts the body of its reply in the backlog."""
 
-    _transport: asyncio.Transport
     _ended: "asyncio.Future[float]"
 
-    def __init__(self, backlog: Backlog) -> None:
-        self.open = True
+    def __init__(self, wire: Wire, backlog: Backlog, setup_seconds: float) -> None:
         self.reusable = False
-        self.setup_seconds: float | None = None
-        self._backlog = backlog
+        self._setup_seconds: float | None = setup_seconds
+        self._wire, self._backlog = wire, backlog
         self._parser = httptools.HttpResponseParser(self)
         self._exchange: Exchange | None = None
-        self._now = 0.0
         self._framed = False
+        wire.listen(self._received, self._lost)
+
+    @property
+    def open(self) -> bool:
+        return self._wire.open
 
     def send(self, exchange: Exchange, request: bytes) -> "asyncio.Future[float]":
         """The future gives the time at which the response ended, well or badly."""
         self._exchange, exchange.connection = exchange, self
         self._framed = self.reusable = False
         self._ended = asyncio.get_running_loop().create_future()
-        exchange.connect_seconds, self.setup_seconds = self.setup_seconds, None
-        exchange.sent = monotonic()
-        self._transport.write(request)
+        exchange.connect_seconds, self._setup_seconds = self._setup_seconds, None
+        exchange.sent = self._wire.write(request)
         return self._ended
 
     def close(self) -> None:
-        self.open = False
-        self._transport.abort()
+        self._wire.close()
 
-    def abandon(self, exchange: Exchange) -> None:
+    def abandon(self, exchange: Exchange, why: str) -> None:
         if self._exchange is exchange:
+            self._end(why, monotonic())
             self.close()
 
     def conclude(self, exchange: Exchange) -> None:
@@ -84,29 +94,21 @@ class Connection(asyncio.Protocol):
             self._end(None)
             self.close()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self._now = monotonic()
+    def _received(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self._end(f"the reply is not valid HTTP: {error}")
             self.close()
 
-    def eof_received(self) -> None:
-        self.open = False
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.open, self._now = False, monotonic()
+    def _lost(self, error: OSError | None) -> None:
         if self._exchange is None:
             return
-        if exc is None and self._exchange.status and not self._framed:
+        if error is None and self._exchange.status and not self._framed:
             self._end(None)
         else:
             when = "in the middle of its reply" if self._exchange.status else "without a reply"
-            self._end(f"the server closed the connection {when}" + (f" ({exc})" if exc else ""))
+            self._end(f"the server closed the connection {when}" + (f" ({error})" if error else ""))
 
     def on_message_begin(self) -> None:
         if self._exchange is None:
@@ -121,7 +123,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         if self._exchange is not None:
-            self._backlog.pieces.append((self._exchange, self._now, body))
+            self._backlog.pieces.append((self._exchange, self._wire.at, body))
             self._backlog.size += len(body)
 
     def on_message_complete(self) -> None:
@@ -129,12 +131,13 @@ class Connection(asyncio.Protocol):
             self.reusable = self._exchange.status == 200 and self._parser.should_keep_alive()
             self._end(None)
 
-    def _end(self, broken: str | None) -> None:
+    def _end(self, broken: str | None, at: float | None = None) -> None:
         if self._exchange is not None:
-            exchange, self._exchange = self._exchange, None
-            exchange.broken = broken
-            self._backlog.pieces.append((exchange, self._now, None))
-            self._ended.set_result(self._now)
+            exchange, self._exchange, wire = self._exchange, None, self._wire
+            exchange.broken, exchange.written, exchange.stamped = broken, wire.written, wire.stamped
+            self._backlog.pieces.append((exchange, at or wire.at, None))
+            if not self._ended.cancelled():
+                self._ended.set_result(at or wire.at)
 
 
 class ConnectionPool:
@@ -145,16 +148,17 @@ class ConnectionPool:
     Hence no connection is used twice before one has been seen to stay open.
     """
 
-    def __init__(self, target: Target, backlog: Backlog) -> None:
+    def __init__(self, target: Target, backlog: Backlog, clock: KernelClock) -> None:
         url = urlsplit(target.url)
         self._host = url.hostname or ""
         self._port = url.port or (443 if url.scheme == "https" else 80)
         self._tls = tls_context() if url.scheme == "https" else None
-        self._backlog = backlog
+        self._backlog, self._clock = backlog, clock
+        self._addresses: list[Any] = []
         self._keeps_alive = False
         self._keep_alive_probe: asyncio.Task[None] | None = None
-        self._spares: list[Connection] = []
-        self._spares_expire = 0.0
+        self._spares: deque[tuple[Connection, float]] = deque()
+        """Idle connections and when each expires, the oldest first."""
         self._retired: list[Connection] = []
         route = "chat/completions" if target.chat else "completions"
         headers = {
@@ -173,49 +177,76 @@ class ConnectionPool:
 
     async def connect(self) -> Connection:
         """Raises `OSError`."""
-        began = monotonic()
+        began, failure = monotonic(), OSError("the host has no address")
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            _, connection = await asyncio.get_running_loop().create_connection(
-                lambda: Connection(self._backlog), self._host, self._port, ssl=self._tls
+            self._addresses = self._addresses or await asyncio.get_running_loop().getaddrinfo(
+                self._host, self._port, type=socket.SOCK_STREAM
             )
-        connection.setup_seconds = monotonic() - began
-        return connection
+            for family, *_, address in self._addresses:
+                with ExitStack() as unless_connected:
+                    try:
+                        wire = Wire(family, self._clock)
+                        unless_connected.callback(wire.close)
+                        await wire.connect(address, self._tls, self._host)
+                    except ssl.SSLError:
+                        raise
+                    except OSError as error:
+                        failure = error
+                        continue
+                    unless_connected.pop_all()
+                    return Connection(wire, self._backlog, monotonic() - began)
+        raise failure
 
-    async def open(self, slots: int) -> list[Connection | None]:
-        """A connection for each concurrency slot. A slot left without one tries again when it starts."""
-        # Many slots that all connect anew after their first reply would hold up each other's first tokens.
-        spares = slots if slots > _FEW_SLOTS and self._keep_alive_probe is None else 0
-        opened: list[Connection] = []
-        waiting = iter(range(slots + spares))
+    async def stock(self, count: int) -> None:
+        """Open connections until `count` are spare, or one fails. Whoever finds none tries again."""
+        while self._spares and self._spares[0][1] < monotonic():
+            self._spares.popleft()[0].close()
+        missing = range(count - len(self._spares))
+        waiting = iter(missing)
 
         async def open_some() -> None:
             with suppress(OSError):
                 for _ in waiting:
-                    opened.append(await self.connect())
+                    self._spares.append((await self.connect(), monotonic() + _SPARE_SECONDS))
 
-        self._spares_expire = monotonic() + _SPARE_SECONDS
-        await asyncio.gather(*(open_some() for _ in range(_CONNECTS_AT_ONCE)))
-        self._spares = opened[slots:]
-        return [*opened[:slots], *[None] * (slots - len(opened))]
+        await asyncio.gather(*(open_some() for _ in missing[:_CONNECTS_AT_ONCE]))
+
+    async def open(self, slots: int) -> list[Connection | None]:
+        """A connection for each concurrency slot. A slot left without one tries again when it starts."""
+        # Many slots that all connect anew after their first reply would hold up each other's first tokens.
+        await self.stock(2 * slots if slots > _FEW_SLOTS and self._keep_alive_probe is None else slots)
+        return [self._spares.popleft()[0] if self._spares else None for _ in range(slots)]
+
+    def spare(self) -> Connection | None:
+        while self._spares and monotonic() < self._spares[-1][1]:
+            if (connection := self._spares.pop()[0]).open:
+                return connection
+        return None
 
     def after(self, connection: Connection) -> Connection | None:
         """What carries a slot's next request, now that `connection` has had its reply."""
         if connection.reusable and self._keeps_alive:
             return connection
-        spare = self._spares.pop() if self._spares and monotonic() < self._spares_expire else None
-        if connection.reusable and self._keep_alive_probe is None:
-            self._keep_alive_probe = asyncio.create_task(self._probe_keep_alive(connection))
-        elif spare:
+        if (spare := self.spare()) and self._keep_alive_probe:
             self._retired.append(connection)  # Closing takes time too.
         else:
-            connection.close()
+            self.release(connection)
         return spare
+
+    def release(self, connection: Connection) -> None:
+        if connection.reusable and self._keeps_alive:
+            self._spares.append((connection, monotonic() + _SPARE_SECONDS))
+        elif connection.reusable and self._keep_alive_probe is None:
+            self._keep_alive_probe = asyncio.create_task(self._probe_keep_alive(connection))
+        else:
+            connection.close()
 
     async def close_idle(self) -> None:
         """End a batch with no connection open."""
-        for connection in (*self._spares, *self._retired):
-            connection.close()
-        self._spares, self._retired = [], []
+        while self._spares:
+            self._spares.pop()[0].close()
+        while self._retired:
+            self._retired.pop().close()
         if self._keep_alive_probe:
             await self._keep_alive_probe
 

@@ -5,16 +5,25 @@ from dataclasses import dataclass, field
 
 from servegate.loadgen.prompts import RequestSpec, Target
 
-CONNECT, GO = "connect", "go"
+CONNECT, STOP = "connect", "stop"
+ABANDONED = "abandoned: the load was stopped before the reply had ended"
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A worker encodes a batch when it comes, opens connections on CONNECT and sends on GO."""
+    """A worker encodes a batch when it comes, opens connections on CONNECT and sends on `Go`."""
 
     target: Target
     specs: list[RequestSpec]
     concurrency: int
+    due: list[float] | None = None
+    """For each request, in rising order, the seconds after `Go`. `concurrency` is then only a cap."""
+
+
+@dataclass(frozen=True)
+class Go:
+    at: float
+    """What `due` counts from, on the monotonic clock."""
 
 
 @dataclass(slots=True)
@@ -22,7 +31,7 @@ class RequestRow:
     """One request, as it went. The fields are the keys of a line of requests.jsonl."""
 
     started: float
-    """Seconds, on any clock that all rows of a point share."""
+    """Seconds, on any clock that all rows of a point share. At a rate: when it was due."""
     e2e_ms: float
     """Until the last token, or until the request failed."""
     ttft_ms: float | None = None
@@ -41,9 +50,13 @@ class RequestRow:
     connect_ms: float | None = None
     """Only where a connection was opened for this request."""
     ttft_doubt_ms: float = 0
-    """How late the client may have been in seeing the first token."""
+    """How late the client may have been in timing the first token, and at a rate in sending."""
     e2e_doubt_ms: float = 0
-    """How late it may have been in seeing the last, plus how late it was in sending."""
+    """How late it may have been in timing the last, plus how late it was in sending."""
+    queued_ms: float | None = None
+    """Only at a rate: how long after `started` it was sent."""
+    abandoned: bool = False
+    """The client hung up on it, at an overload or because it had seen enough. `error` says so."""
 
     @property
     def ended(self) -> float:
@@ -70,6 +83,8 @@ class ClientLoadStats:
     """The sum of the lags that are more than the scheduler's usual jitter."""
     frozen_seconds: float
     """The sum of the lags in which it cannot have been running at all."""
+    kernel_stamps: bool = True
+    """The kernel timed the replies' arrival, not the worker."""
 
 
 @dataclass
@@ -77,12 +92,19 @@ class BatchResult:
     rows: list[RequestRow] = field(default_factory=list)
     gaps_ms: "array[float]" = field(default_factory=lambda: array("f"))
     load_stats: list[ClientLoadStats] = field(default_factory=list)
+    overloaded: bool = False
+    """A request fell due while as many were in flight as the cap allows, which ended the batch."""
+
+    @property
+    def kernel_stamps(self) -> bool:
+        return all(stats.kernel_stamps for stats in self.load_stats)
 
 
 @dataclass
 class Report(BatchResult):
     """What is new since a worker's last one. Sent several times a second, whatever happens."""
 
-    tokens_arrived: bool = False
+    alive: bool = False
+    """Tokens arrived, or none was owed."""
     done: bool = False
     """The last command has been carried out."""

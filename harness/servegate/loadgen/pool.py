@@ -3,13 +3,13 @@
 import math
 import os
 import resource
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
 from servegate.client.endpoint import Watch
-from servegate.loadgen.messages import CONNECT, GO, Batch, BatchResult, Report
+from servegate.loadgen.messages import CONNECT, STOP, Batch, BatchResult, Go, Report, RequestRow
 from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.worker import generate_load
 from servegate.record.verdict import Verdict, fault_error
@@ -21,6 +21,10 @@ _SPARE_FILES = 64
 _POLL_SECONDS = 0.1
 _QUIET_SECONDS = 1
 _SILENT_SECONDS = 120
+# Time for every worker to hear of the start before its first request is due.
+_NOTICE_SECONDS = 0.02
+
+Enough = Callable[[Sequence[RequestRow]], bool]
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
@@ -51,28 +55,61 @@ class WorkerPool:
         self._planned = 0
         self._workers = [Worker("the load client", generate_load) for _ in range(processes)]
 
-    def load(self, target: Target, specs: Sequence[RequestSpec], watch: Watch) -> None:
-        """Split the requests and the concurrency among the workers, which encode the requests."""
-        count = len(self._workers)
-        shares: list[list[RequestSpec]] = [[] for _ in self._workers]
-        for number, spec in enumerate(specs):
-            shares[number % self._concurrency % count].append(spec)
-        self._planned = len(specs)
-        slots = [len(range(number, self._concurrency, count)) for number in range(count)]
-        self._execute([Batch(target, *share) for share in zip(shares, slots, strict=True)], watch)
+    def load(
+        self,
+        target: Target,
+        specs: Sequence[RequestSpec],
+        watch: Watch,
+        *,
+        concurrency: int | None = None,
+        due: Sequence[float] | None = None,
+    ) -> None:
+        """Split the requests and the concurrency, which is at most the pool's, among the workers.
 
-    def run(self, watch: Watch, noun: str) -> BatchResult:
-        """Send what was loaded. Connections are opened only now, so that none sits idle for long."""
+        `due` has, for each request, the seconds after the start at which it is sent, whatever the server
+        does. The concurrency is then a cap, and a worker that would exceed its share of it ends the batch.
+        """
+        concurrency, count = concurrency or self._concurrency, len(self._workers)
+        assert concurrency <= self._concurrency
+        assert due is None or len(due) == len(specs)
+        order = sorted(range(len(specs)), key=due.__getitem__) if due else range(len(specs))
+        shares: list[list[int]] = [[] for _ in self._workers]
+        for turn, number in enumerate(order):
+            shares[turn % concurrency % count].append(number)
+        self._planned = len(specs)
+        batches = [
+            Batch(
+                target,
+                [specs[number] for number in share],
+                len(range(worker, concurrency, count)),
+                [due[number] for number in share] if due else None,
+            )
+            for worker, share in enumerate(shares)
+        ]
+        self._execute(batches, watch)
+
+    def run(self, watch: Watch, noun: str, *, enough: Enough | None = None) -> BatchResult:
+        """Send what was loaded. Connections are opened only now, so that none sits idle for long.
+
+        `enough` is shown the rows so far, several times a second. Once it is true, nothing more is sent,
+        and what is in flight is abandoned.
+        """
         self._execute([CONNECT] * len(self._workers), watch)
-        return self._execute([GO] * len(self._workers), watch, noun)
+        return self._execute([Go(monotonic() + _NOTICE_SECONDS)] * len(self._workers), watch, noun, enough)
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
 
-    def _execute(self, commands: Sequence[Batch | str], watch: Watch, noun: str | None = None) -> BatchResult:
+    def _execute(
+        self,
+        commands: Sequence[Batch | Go | str],
+        watch: Watch,
+        noun: str | None = None,
+        enough: Enough | None = None,
+    ) -> BatchResult:
         """Wait until every worker has done its command. With a `noun`, requests are in flight."""
-        result, busy, shown, checked = BatchResult(), set(self._workers), -1, 0.0
+        result, busy, shown, checked, stopped = BatchResult(), set(self._workers), -1, 0.0, False
         for worker, command in zip(self._workers, commands, strict=True):
             worker.send(command)
         heard = dict.fromkeys(self._workers, monotonic())
@@ -86,7 +123,8 @@ class WorkerPool:
                     result.rows += report.rows
                     result.gaps_ms += report.gaps_ms
                     result.load_stats += report.load_stats
-                    alive |= report.tokens_arrived
+                    result.overloaded |= report.overloaded
+                    alive |= report.alive
                     if report.done:
                         busy.discard(worker)
             if (silence := monotonic() - min(heard.values())) > _SILENT_SECONDS:
@@ -101,6 +139,10 @@ class WorkerPool:
             if monotonic() - checked >= _POLL_SECONDS:
                 checked = monotonic()
                 watch.check()
+                if not stopped and (result.overloaded or (enough and enough(result.rows))):
+                    stopped = True
+                    for worker in busy:
+                        worker.send(STOP)
             if noun and shown != len(result.rows):
                 shown = len(result.rows)
                 watch.progress(f"{shown}/{self._planned} {noun}")

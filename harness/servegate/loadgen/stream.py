@@ -20,6 +20,8 @@ class StreamTimer:
         self.first: float | None = None
         self.last: float | None = None
         """The last text, or the finish reason if that came later: a token may have no text."""
+        self.crowded = False
+        """More came in the same read after the first text, whose stamp may therefore be too late."""
         self.gaps_ms = array("f")
         self.chunks = 0
         self._size = self._opening_size = self._opening_chunks = 0
@@ -49,10 +51,13 @@ class StreamTimer:
             if line.startswith(self._head) and line.endswith(self._tail) and self._is_plain(line):
                 self._count_text(at, len(line) - len(self._head) - len(self._tail))
             elif line.startswith(b"data:"):
+                self.crowded |= at == self.first
                 self._read_data(line[5:], at)
             elif line or self._data:
+                self.crowded |= at == self.first and bool(line.strip())
                 self._read_other(line.strip())
         if rest:
+            self.crowded |= at == self.first
             self._line += rest
             if len(self._line) > _LONGEST_LINE:
                 self._line.clear()
@@ -110,6 +115,7 @@ class StreamTimer:
         self._size += size
         if at == self.first:
             self._opening_size, self._opening_chunks = self._size, self.chunks
+            self.crowded |= self.chunks > 1
         if self.chunks > self._most_chunks:
             self.fail("the stream runs on far beyond `max_tokens`")
 

@@ -8,16 +8,26 @@ import signal
 import traceback
 from array import array
 from bisect import bisect_right
-from collections import deque
+from collections.abc import Coroutine, Iterator
 from time import monotonic, process_time
 from typing import Any
 
 import uvloop
 
 from servegate.loadgen.connection import Backlog, Connection, ConnectionPool, Exchange
-from servegate.loadgen.messages import CONNECT, GO, Batch, ClientLoadStats, Report, RequestRow
+from servegate.loadgen.messages import (
+    ABANDONED,
+    CONNECT,
+    STOP,
+    Batch,
+    ClientLoadStats,
+    Go,
+    Report,
+    RequestRow,
+)
 from servegate.loadgen.prompts import Prompts, RequestSpec
 from servegate.loadgen.stream import StreamTimer
+from servegate.loadgen.wire import KernelClock
 from servegate.worker import Channel
 
 GIVE_UP_AFTER = 32
@@ -29,6 +39,11 @@ _FROZEN = 0.100
 _REPORT_SECONDS = 0.1
 _SLICE_SECONDS = 0.0002
 _MOST_BACKLOG = 32 << 20
+_SENDS_AT_ONCE = 128
+# At a rate, a request's connection is opened this long before it is due.
+_LEAD_SECONDS = 0.5
+
+Request = tuple[RequestSpec, list[bytes | memoryview]]
 
 
 class LoopLag:
@@ -48,7 +63,7 @@ class LoopLag:
         before = max(0, bisect_right(self._ticks, at) - 1)
         return max(self._lags[before], at - self._ticks[before] - TICK)
 
-    def load_stats(self) -> ClientLoadStats:
+    def load_stats(self, kernel_stamps: bool = True) -> ClientLoadStats:
         self.tick(monotonic())
         seconds = self._ticks[-1] - self._ticks[0]
         return ClientLoadStats(
@@ -58,6 +73,7 @@ class LoopLag:
             max_lag_ms=1000 * max(self._lags),
             lost_seconds=sum(lag for lag in self._lags if lag > _JITTER),
             frozen_seconds=sum(lag for lag in self._lags if lag > _FROZEN),
+            kernel_stamps=kernel_stamps,
         )
 
 
@@ -71,69 +87,175 @@ class LoadGenerator:
         self._report = Report()
         self._reported = 0.0
         self._lag = LoopLag()
+        self._clock = KernelClock()
         self._server: ConnectionPool | None = None
-        self._requests: deque[tuple[RequestSpec, list[bytes | memoryview]]] = deque()
+        self._requests: Iterator[Request] = iter(())
+        self._due: list[float] | None = None
+        self._slots = 0
         self._connections: list[Connection | None] = []
-        self._failures = 0
-        self._parsing = False
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._in_flight = self._failures = 0
+        self._parsing = self._awaiting_due = False
+        self._alarm = asyncio.Event()
+        self._loop.add_signal_handler(signal.SIGALRM, self._alarm.set)
         self._tick()
 
     async def execute(self, command: object) -> None:
         if isinstance(command, Batch):
             self._load(command)
+        elif command == CONNECT and self._server and self._due:
+            await self._server.stock(min(self._slots, bisect_right(self._due, _LEAD_SECONDS)))
         elif command == CONNECT and self._server:
-            self._connections = await self._server.open(len(self._connections))
-        elif command == GO and self._server:
-            await self._go(self._server)
+            self._connections = await self._server.open(self._slots)
+        elif isinstance(command, Go) and self._server and self._slots:
+            await self._go(self._server, command.at)
         self._report.done = True
         self._send_report()
 
+    def stop(self) -> None:
+        """Send no more, and abandon what is in flight."""
+        self._requests = iter(())
+        for task in self._tasks:
+            task.cancel()
+
     def _load(self, batch: Batch) -> None:
-        server = self._server = self._server or ConnectionPool(batch.target, self._backlog)
+        server = self._server = self._server or ConnectionPool(batch.target, self._backlog, self._clock)
         prompts = Prompts(batch.target, longest=max((spec.units for spec in batch.specs), default=0))
-        self._requests = deque((spec, server.request(prompts.body(spec))) for spec in batch.specs)
-        self._connections = [None] * min(batch.concurrency, len(batch.specs))
-        self._failures = 0
+        requests = ((spec, server.request(prompts.body(spec))) for spec in batch.specs)
+        # At a rate there is time to encode each request while it is not yet due.
+        self._requests = requests if batch.due else iter(list(requests))
+        self._due, self._slots = batch.due, min(batch.concurrency, len(batch.specs))
+        self._in_flight = self._failures = 0
         # Spares the measurement a collector's walk over all that was just built.
+        gc.unfreeze()
         gc.collect()
         gc.freeze()
 
-    async def _go(self, server: ConnectionPool) -> None:
+    async def _go(self, server: ConnectionPool, start: float) -> None:
         self._lag = LoopLag()
-        await asyncio.gather(*(self._run_slot(server, connection) for connection in self._connections))
-        self._report.load_stats.append(self._lag.load_stats())
+        if self._due:
+            self._spawn(self._keep_schedule(server, start, self._due))
+        else:
+            self._spawn(self._start_slots(server))
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        self._report.load_stats.append(self._lag.load_stats(self._clock.was_used()))
+        while self._connections:
+            if connection := self._connections.pop():
+                connection.close()
         while self._backlog.pieces:
             await asyncio.sleep(TICK)
         await server.close_idle()
 
-    async def _run_slot(self, server: ConnectionPool, connection: Connection | None) -> None:
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.result()  # An error here ends the process.
+
+    async def _start_slots(self, server: ConnectionPool) -> None:
+        began = monotonic()
+        for number in range(1, self._slots + 1):
+            self._spawn(self._run_slot(server, began))
+            if number % _SENDS_AT_ONCE == 0:
+                await asyncio.sleep(0)  # First tokens must be read before second ones take their stamps.
+
+    async def _run_slot(self, server: ConnectionPool, free: float) -> None:
         """One concurrency slot: it sends the next request as soon as the last reply has ended."""
-        free: float | None = None
-        while self._requests:
-            spec, parts = self._requests.popleft()
-            exchange = Exchange(spec, StreamTimer(spec.output), sent=monotonic())
-            try:
-                if connection is None or not connection.open:
-                    connection, free = await server.connect(), None
-                    if not connection.open:
-                        raise ConnectionResetError("the server closed the connection at once")
-            except OSError as error:
-                exchange.broken = f"cannot connect: {str(error) or 'timed out'}"
-                self._backlog.pieces.append((exchange, monotonic(), None))
-                await asyncio.sleep(TICK)
-                continue
+        connection = self._connections.pop()
+        try:
+            while request := next(self._requests, None):
+                used, free = await self._send(server, connection, request, free)
+                if not used:
+                    await asyncio.sleep(TICK)
+                connection = used and server.after(used)
+        finally:
+            if connection:
+                connection.close()
+
+    async def _keep_schedule(self, server: ConnectionPool, start: float, due: list[float]) -> None:
+        """Send each request when it is due, until one finds the cap reached."""
+        stocking = self._spawn(self._keep_stocked(server, start, due))
+        for seconds in due:
+            if not (request := next(self._requests, None)):
+                break
+            await self._sleep_until(start + seconds)
+            if self._in_flight >= self._slots:
+                self._report.overloaded = True
+                self.stop()
+                break
+            self._in_flight += 1
+            self._spawn(self._send_due(server, request, start + seconds))
+        stocking.cancel()
+
+    async def _sleep_until(self, moment: float) -> None:
+        """By a signal: the loop's timers count whole milliseconds, which would show in every latency."""
+        self._awaiting_due = True
+        try:
+            await asyncio.sleep(0)
+            while (left := moment - monotonic()) > 0:
+                self._alarm.clear()
+                signal.setitimer(signal.ITIMER_REAL, left)
+                await self._alarm.wait()
+        finally:
+            self._awaiting_due = False
+
+    async def _keep_stocked(self, server: ConnectionPool, start: float, due: list[float]) -> None:
+        while True:
+            now = monotonic() - start
+            soon = bisect_right(due, now + _LEAD_SECONDS) - bisect_right(due, now - TICK)
+            await server.stock(min(self._slots, soon))
+            await asyncio.sleep(_LEAD_SECONDS / 20)
+
+    async def _send_due(self, server: ConnectionPool, request: Request, due: float) -> None:
+        used, _ = await self._send(server, server.spare(), request, due)
+        self._in_flight -= 1
+        if used:
+            server.release(used)
+
+    async def _send(
+        self, server: ConnectionPool, connection: Connection | None, request: Request, ready: float
+    ) -> tuple[Connection | None, float]:
+        """Carry a request that could have gone at `ready`. Gives the connection used, and when it ended."""
+        spec, parts = request
+        exchange = Exchange(spec, StreamTimer(spec.output), due=ready if self._due else None)
+        began = exchange.sent = monotonic()
+        connecting = 0.0
+        try:
+            if connection is None or not connection.open:
+                connection = await server.connect()
+                now = monotonic()
+                connecting = max(0, now - began - self._lag.timing_error(now))
             ended = connection.send(exchange, b"".join(parts))
-            if free is not None:
-                exchange.dispatch_seconds = exchange.sent - free
-            free = await ended
-            connection = server.after(connection)
-        if connection:
-            connection.close()
+            exchange.dispatch_seconds = exchange.sent - ready - connecting
+            return connection, await ended
+        except OSError as error:
+            self._end_unsent(exchange, f"cannot connect: {str(error) or 'timed out'}")
+            return None, monotonic()
+        except asyncio.CancelledError:
+            if exchange.connection:
+                exchange.connection.abandon(exchange, ABANDONED)
+                exchange.connection.close()
+            else:
+                exchange.dispatch_seconds = began - ready
+                self._end_unsent(exchange, ABANDONED)
+            raise
+
+    def _end_unsent(self, exchange: Exchange, why: str) -> None:
+        exchange.broken = why
+        self._backlog.pieces.append((exchange, monotonic(), None))
 
     def _tick(self) -> None:
         now = monotonic()
         self._loop.call_later(TICK, self._tick)
         self._lag.tick(now)
+        self._clock.sync()
+        self._report.alive |= self._awaiting_due and not self._in_flight
         if not self._parsing:
             self._parse_backlog()
         if now - self._reported > _REPORT_SECONDS:
@@ -153,9 +275,9 @@ class LoadGenerator:
             reply = exchange.reply
             reply.feed(data, at)
             if reply.error and exchange.connection:
-                exchange.connection.abandon(exchange)
+                exchange.connection.abandon(exchange, reply.error)
             elif reply.last == at:
-                report.tokens_arrived = True
+                report.alive = True
             if reply.done and exchange.connection:
                 exchange.connection.conclude(exchange)
         self._parsing = bool(pieces)
@@ -163,12 +285,14 @@ class LoadGenerator:
             self._loop.call_soon(self._parse_backlog)
 
     def _finish(self, exchange: Exchange, at: float) -> None:
-        reply, spec, sent = exchange.reply, exchange.spec, exchange.sent
+        reply, spec, sent, error = exchange.reply, exchange.spec, exchange.sent, self._lag.timing_error
         reply.end(at, exchange.status, exchange.broken)
+        started = exchange.due or sent
         last = at if reply.error or reply.last is None else reply.last
+        writing = min(error(exchange.written), max(0, exchange.written - sent))
         row = RequestRow(
-            started=sent,
-            e2e_ms=(last - sent) * 1000,
+            started=started,
+            e2e_ms=(last - started) * 1000,
             error=reply.error,
             index=spec.index,
             asked_input=spec.input,
@@ -176,20 +300,26 @@ class LoadGenerator:
             chunks=reply.chunks,
             opening_tokens=reply.opening_tokens(),
             finish_reason=reply.finish_reason,
-            e2e_doubt_ms=(min(self._lag.timing_error(last), last - sent) + exchange.dispatch_seconds) * 1000,
+            # The last token is in doubt on any clock, as the end of the stream follows it.
+            e2e_doubt_ms=(min(error(last) + writing, last - sent) + exchange.dispatch_seconds) * 1000,
+            abandoned=reply.error == ABANDONED,
         )
         row.input_tokens, row.output_tokens = reply.usage or (0, 0)
         if exchange.connect_seconds is not None:
             row.connect_ms = exchange.connect_seconds * 1000
+        if exchange.due:
+            row.queued_ms = (sent - started) * 1000
+            row.ttft_doubt_ms = exchange.dispatch_seconds * 1000
         if reply.first is not None:
-            row.ttft_ms = (reply.first - sent) * 1000
-            row.ttft_doubt_ms = min(self._lag.timing_error(reply.first) * 1000, row.ttft_ms)
+            row.ttft_ms = (reply.first - started) * 1000
+            reading = 0 if exchange.stamped and not reply.crowded else error(reply.first)
+            row.ttft_doubt_ms += min(reading + writing, reply.first - sent) * 1000
         self._report.rows.append(row)
         if reply.error is None:
             self._report.gaps_ms += reply.gaps_ms
         self._failures = self._failures + 1 if reply.error else 0
         if self._failures >= GIVE_UP_AFTER:
-            self._requests.clear()
+            self._requests = iter(())
 
     def _send_report(self) -> None:
         self._parent.send(self._report)
@@ -204,16 +334,21 @@ def _exit_on_error(_loop: asyncio.AbstractEventLoop, context: dict[str, Any]) ->
 
 
 async def _serve(parent: Channel) -> None:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop, commands = asyncio.get_running_loop(), asyncio.Queue[object]()
     loop.set_exception_handler(_exit_on_error)
-    loop.add_reader(parent.socket, readable.set)
     generator = LoadGenerator(parent)
-    while True:
-        readable.clear()
-        # Before waiting: the first command may have been read along with the worker's own start.
+
+    def listen() -> None:
         while command := parent.receive(0):
-            await generator.execute(command)
-        await readable.wait()
+            if command == STOP:
+                generator.stop()
+            else:
+                commands.put_nowait(command)
+
+    loop.add_reader(parent.socket, listen)
+    listen()  # The first command may have been read along with the worker's own start.
+    while True:
+        await generator.execute(await commands.get())
 
 
 def generate_load(parent: Channel) -> None:

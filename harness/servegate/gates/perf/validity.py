@@ -17,7 +17,7 @@ _SATURATED = 0.9
 
 
 def failures(rows: Sequence[RequestRow], planned: int, noun: str = "requests") -> list[str]:
-    failed = [row for row in rows if row.error is not None]
+    failed = [row for row in rows if row.error is not None and not row.abandoned]
     if not failed:
         return []
     unsent = f", so the other {planned - len(rows)} were not sent" if len(rows) < planned else ""
@@ -102,14 +102,26 @@ def client_stats(rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStat
     }
 
 
+def unstamped(load_stats: Sequence[ClientLoadStats]) -> list[str]:
+    """A note: the check on the client holds on either clock."""
+    if all(stats.kernel_stamps for stats in load_stats):
+        return []
+    return [
+        "this kernel gave no receive timestamps, so tokens were timed when the load client read them, "
+        "and its own delay is part of every latency"
+    ]
+
+
 def bottleneck(
     rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]
 ) -> tuple[list[str], list[str]]:
     """Problems and notes. A problem is a delay that is large beside a figure and not brief."""
-    good = [row for row in rows if row.error is None and row.ttft_ms is not None]
+    # Abandoned requests count, because a client that sends its arrears at once can cause an overload.
+    good = [row for row in rows if row.abandoned or (row.error is None and row.ttft_ms is not None)]
     if not good:
         return [], []
-    ttft, e2e = fmean(row.ttft_ms or 0 for row in good), fmean(row.e2e_ms for row in good)
+    notes = unstamped(load_stats)
+    ttft, e2e = fmean(row.ttft_ms or row.e2e_ms for row in good), fmean(row.e2e_ms for row in good)
     distorted = [
         (timing_error, f"its own delay may be {timing_error:.1f} ms of the mean {name} of {figure:.1f} ms")
         for name, figure, timing_error, share in (
@@ -128,5 +140,5 @@ def bottleneck(
             why = f"it stood still for {stats.frozen_seconds:.1f} s of {stats.seconds:.1f} s"
         else:
             continue
-        return [f"the load client was the bottleneck: {why}; give it more free cores"], []
-    return [], [f"the load client was briefly held up: {effect}"] if timing_error > 1 else []
+        return [f"the load client was the bottleneck: {why}; give it more free cores"], notes
+    return [], notes + ([f"the load client was briefly held up: {effect}"] if timing_error > 1 else [])
