@@ -51,7 +51,7 @@ class Override:
         keys = tuple(_leaves(self.key, self.value))
         cell = merge(cell, _nested(path, self.value))
         for key in keys:
-            if key.startswith("perf.") and key.endswith(".concurrency"):
+            if key.startswith("perf.") and key.endswith((".concurrency", ".rate", ".search")):
                 cell = _drop_leftover_limits(cell, key.split(".")[1])
         return cell, keys
 
@@ -153,16 +153,27 @@ def _leaves(key: str, node: Node) -> Iterator[str]:
         yield from _leaves(f"{key}.{name}", child)
 
 
+def _level(text: str) -> float | None:
+    try:
+        return float(text)
+    except ValueError:
+        return None
+
+
 def _drop_leftover_limits(cell: Map, name: str) -> Map:
     """The file's limits for the points that are no longer run."""
     workload = children(children(cell.items.get("perf")).get(name))
-    listed = workload.get("concurrency")
-    points = [text_of(item) for item in listed.items] if isinstance(listed, List) else ["1"]
+    listed = next(
+        (node for key in ("rate", "concurrency") if isinstance(node := workload.get(key), List)), None
+    )
+    points = (
+        [_level(text_of(item)) for item in listed.items] if listed else [1] * is_null(workload.get("search"))
+    )
     null = Scalar(OPTION, "null")
     for side in ("at_least", "at_most"):
         for metric, limit in children(workload.get(side)).items():
             written = (key for key, value in children(limit).items() if value.place != OPTION)
-            leftover = [key for key in written if key.isdecimal() and key not in points]
+            leftover = [key for key in written if _level(key) not in (None, *points)]
             if leftover:
                 nulls = Map(OPTION, dict.fromkeys(leftover, null))
                 emptied = len(leftover) == len(children(limit))

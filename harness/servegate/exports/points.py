@@ -67,7 +67,13 @@ class ExportedPoint:
 
 
 def points(results: Iterable[Result]) -> Iterator[ExportedPoint]:
+    """Those of a set concurrency, by which both formats name a point."""
     for result in results:
         for outcome in result.outcomes:
-            if isinstance(perf := outcome.measurement, Perf) and not perf.problems and trusted(outcome):
+            perf = outcome.measurement
+            if (
+                isinstance(perf, Perf)
+                and not (perf.problems or perf.rate or perf.search)
+                and trusted(outcome)
+            ):
                 yield ExportedPoint(result, outcome, perf, figures(outcome))

@@ -61,6 +61,10 @@ class Case:
         return registry.gates().get(self.gate_name)
 
     @property
+    def level(self) -> float | None:
+        return self.rate or self.concurrency
+
+    @property
     def kind(self) -> str:
         return self.gate.kind if self.gate else OWN
 

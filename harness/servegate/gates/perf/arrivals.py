@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from random import Random
 from statistics import median
 
-from servegate.loadgen.messages import RequestRow
+from servegate.loadgen.messages import BatchResult, RequestRow
 
 _FEWEST_ROWS = 16
 _SIGMAS = 3
@@ -35,6 +35,14 @@ def backlog(rows: Sequence[RequestRow], rate: float, burstiness: float) -> str |
     if quarters[-1] - quarters[0] < least_ms or any(b - a < least_ms / 6 for a, b in pairwise(quarters)):
         return None
     return f"the wait for a first token kept growing, from {quarters[0]:.0f} to {quarters[-1]:.0f} ms"
+
+
+def overload(result: BatchResult, rate: float, burstiness: float, cap: int) -> str | None:
+    """How it showed, if the server did not keep up."""
+    if result.overloaded:
+        return f"the requests in flight reached the limit of {cap}"
+    cut_short = "its queue kept growing" if any(row.abandoned for row in result.rows) else None
+    return backlog(result.rows, rate, burstiness) or cut_short
 
 
 def hopeless(rows: Sequence[RequestRow], rate: float, burstiness: float) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -21,8 +22,20 @@ if TYPE_CHECKING:
 
 # Round guesses, which docs/ci.md states.
 _SECONDS_PER_TOKEN, _PREFILL_TOK_S = 0.04, 8000
+_SEARCH_ROUNDS = 30
 _PROFILED_TOKENS = 32
 """A trace grows with every decode step."""
+
+
+def _seconds(workload: FixedLength, requests: int, streams: float) -> float:
+    decode = math.ceil(requests / math.ceil(streams)) * bounds(workload.output)[1] * _SECONDS_PER_TOKEN
+    return decode + requests * bounds(workload.input)[1] / _PREFILL_TOK_S
+
+
+def _search_seconds(workload: FixedLength) -> float:
+    """As if it ended at a quarter of its range's top."""
+    streams = max(1, workload.streams_at(None) // 4)
+    return _seconds(workload, max(_SEARCH_ROUNDS * streams, 4 * (workload.requests or 100)), streams)
 
 
 def _context_length(context: RuleContext) -> Problems:
@@ -52,18 +65,40 @@ class PerfGate(WorkloadGate):
 
     settings: FixedLength
     _point: Point | None = None
+    _streams = 1
 
     @classmethod
-    def seconds(cls, workload: FixedLength, concurrency: int) -> float:
-        warmup = concurrency if workload.warmup is None else workload.warmup
-        requests = (workload.requests or 10 * concurrency) + warmup
-        decode = math.ceil(requests / concurrency) * bounds(workload.output)[1] * _SECONDS_PER_TOKEN
-        return decode + requests * bounds(workload.input)[1] / _PREFILL_TOK_S
+    def cases_of(cls, name: str, workload: FixedLength) -> Iterator[Case]:
+        if workload.search:
+            yield Case(
+                cls.name,
+                name,
+                seconds=_search_seconds(workload),
+                connections=workload.streams_at(None),
+                search=True,
+            )
+        for level in workload.levels.values:
+            requests, warmup = workload.requests_at(level), workload.warmup_at(level)
+            case = Case(cls.name, name, connections=workload.streams_at(level))
+            if workload.rate:
+                # The warm-up, the arrivals, and the last reply.
+                seconds = _seconds(workload, warmup, level) + requests / level + _seconds(workload, 1, 1)
+                yield replace(case, rate=level, seconds=seconds)
+            else:
+                yield replace(
+                    case, concurrency=int(level), seconds=_seconds(workload, requests + warmup, level)
+                )
 
     @classmethod
     def describe_workload(cls, cell: Cell, workload: FixedLength) -> str:
         lengths = (workload.input, workload.output)
-        return "{} in, {} out".format(*(f"{n.min}-{n.max}" if isinstance(n, Range) else n for n in lengths))
+        text = "{} in, {} out".format(*(f"{n.min}-{n.max}" if isinstance(n, Range) else n for n in lengths))
+        if workload.search and workload.objective:
+            low, high = workload.search.concurrency
+            return (
+                f"{text}, search of concurrency {low} to {high} for attainment {workload.objective.share:g}"
+            )
+        return text if workload.burstiness == 1 else f"{text}, burstiness {workload.burstiness:g}"
 
     def warm_up(self) -> None:
         self._point = self._point or self._new_point(self.settings, self.case)
@@ -71,14 +106,18 @@ class PerfGate(WorkloadGate):
 
     def run(self, service: Service) -> Perf:
         self._point = self._point or self._new_point(self.settings, self.case)
-        return self._point.run(service.endpoint, service.watch)
+        perf = self._point.run(service.endpoint, service.watch)
+        self._streams = max(1, perf.concurrency)
+        return perf
 
     def profile(self, service: Service) -> bool:
         """One short, unmeasured round of the point's requests, under the engine's profiler."""
         from servegate.gates.perf.point import profiling
 
-        short = {"requests": self.case.concurrency, "warmup": 0, "output": _PROFILED_TOKENS}
-        case = replace(self.case, name=f"{self.case.name}-profiled")
+        streams = self.case.concurrency or self._streams
+        short = {"requests": streams, "warmup": 0, "output": _PROFILED_TOKENS, "rate": None, "search": None}
+        name = self.case.name if self.case.concurrency else self.case.test
+        case = Case(self.name, f"{name}-profiled", streams)
         self._point = self._new_point(self.settings.model_copy(update=short), case)
         try:
             with profiling(service.endpoint, service.watch):

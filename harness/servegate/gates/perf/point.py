@@ -1,8 +1,9 @@
-"""One fixed-length workload at one concurrency: its prompts' calibration, its run and its profile."""
+"""One fixed-length workload at one load, or its search: its prompts' calibration, its run and its profile."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from random import Random
 from typing import Any
@@ -15,12 +16,15 @@ from servegate.client.endpoint import Endpoint, Watch
 from servegate.client.reply import RequestError
 from servegate.context import Context
 from servegate.gates.base import Case
-from servegate.gates.perf import validity
+from servegate.gates.perf import arrivals, validity
+from servegate.gates.perf.search import Trial, search
 from servegate.gates.perf.spec import FixedLength, Range, bounds
-from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.metrics import metrics, record_requests
+from servegate.gates.workloads.measurement import Perf, Step
+from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests, seconds
+from servegate.gates.workloads.objective import attained
+from servegate.gates.workloads.spec import LATENCIES
 from servegate.loadgen.messages import BatchResult, RequestRow
-from servegate.loadgen.pool import WorkerPool, processes_for, usable_cores
+from servegate.loadgen.pool import Enough, WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale, Target
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.registry import backend_for
@@ -29,6 +33,9 @@ CLIENT = "servegate-1"
 """To be raised by any change to prompts or timing after which old figures no longer compare."""
 
 _ERROR_LENGTH = 300
+_MEASURED = "measured"
+
+Send = Callable[..., BatchResult]
 
 _SHORT, _LONGER = 16, 48
 _REFINEMENTS = 3
@@ -45,11 +52,10 @@ class Point:
     """Measures a workload: calibrates the prompts, warms up, and times the requests."""
 
     def __init__(self, spec: FixedLength, case: Case, cell: Cell, context: Context) -> None:
-        assert case.concurrency
         self._spec, self._case, self._cell, self._context = spec, case, cell, context
-        self._concurrency, self._dialect = case.concurrency, backend_for(cell).dialect
-        self._requests = spec.requests or 10 * case.concurrency
-        self._warmup = case.concurrency if spec.warmup is None else spec.warmup
+        self._level = spec.search.concurrency[0] if spec.search else case.level or 1
+        self._concurrency, self._dialect = spec.streams_at(self._level), backend_for(cell).dialect
+        self._requests, self._warmup = spec.requests_at(self._level), spec.warmup_at(self._level)
         self._token_ids = self._dialect.token_ids and spec.api == "completions" and spec.prompts != "text"
         self._pool: WorkerPool | None = None
 
@@ -111,30 +117,115 @@ class Point:
             problems = validity.failures(probes, len(probes), "requests to calibrate the prompts")
             return self._perf(probes[-1:], problems=problems)
 
+        def send(
+            noun: str, count: int, streams: int, due: list[float] | None = None, enough: Enough | None = None
+        ) -> BatchResult:
+            specs = self._request_specs(endpoint, scale, noun, count)
+            pool.load(target, specs, watch, concurrency=streams, due=due)
+            with watch.measuring() if noun == _MEASURED else nullcontext():
+                result = pool.run(
+                    watch, "requests" if noun == _MEASURED else f"{noun} requests", enough=enough
+                )
+            return _redacted(result, endpoint)
+
         warmup = BatchResult()
         if self._warmup:
-            pool.load(target, self._request_specs(endpoint, scale, "warm-up", self._warmup), watch)
-            warmup = _redacted(pool.run(watch, "warm-up requests"), endpoint)
-        pool.load(target, self._request_specs(endpoint, scale, "measured", self._requests), watch)
-        with watch.measuring():
-            result = pool.run(watch, "requests")
-        rows = _redacted(result, endpoint).rows
-        overshoot = backend_for(self._cell).overshoot(self._cell)
+            warmup = send("warm-up", self._warmup, min(math.ceil(self._level), self._concurrency))
+        problems = validity.failures(warmup.rows, self._warmup, "warm-up requests")
+        if not self._spec.search:
+            perf = self._one_level(send, scale, problems)
+        elif problems:
+            return self._perf(warmup.rows, problems=[problems[0] + self._hint(warmup.rows)])
+        else:
+            with watch.measuring():
+                perf = self._search(send, scale)
+        if perf.search or perf.abandoned_requests:
+            # A server may work on after a hang-up. This waits behind what is left, so that no test has to.
+            send("closing", 1, 1)
+        return perf
+
+    def _one_level(self, send: Send, scale: Scale, warmup_problems: list[str]) -> Perf:
+        rate, burstiness, overload = self._case.rate, self._spec.burstiness, None
+        if rate:
+            due = arrivals.due_times(rate, burstiness, self._requests, self._context.options.seed)
+            hopeless = partial(arrivals.hopeless, rate=rate, burstiness=burstiness)
+            result = send(_MEASURED, self._requests, self._concurrency, due, hopeless)
+            overload = arrivals.overload(result, rate, burstiness, self._concurrency)
+        else:
+            result = send(_MEASURED, self._requests, self._concurrency)
+        rows = result.rows
         client_problems, notes = validity.bottleneck(rows, result.load_stats)
         problems = [
-            *(failed + self._hint(rows) for failed in validity.failures(rows, self._requests)),
-            *validity.failures(warmup.rows, self._warmup, "warm-up requests"),
-            *validity.wrong_lengths(rows, None if self._token_ids else scale, overshoot),
+            *(
+                []
+                if self._spec.allows_failures(self._level) and _any_answered(rows)
+                else self._failures(rows)
+            ),
+            *warmup_problems,
+            *self._wrong_lengths(rows, scale),
             *validity.too_few(self._requests, self._concurrency),
             *client_problems,
         ]
+        found = metrics(rows, gpus=self._cell.gpus.count, gaps_ms=result.gaps_ms)
+        found |= attained(rows, self._spec.objective, asked=self._requests, window=seconds(rows))
+        if any(row.abandoned for row in rows):
+            # Those that ended are the fast ones.
+            found = {name: value for name, value in found.items() if name not in (*LATENCIES, "user_tok_s")}
         return self._perf(
             rows,
             problems=problems,
-            metrics=metrics(rows, gpus=self._cell.gpus.count, gaps_ms=result.gaps_ms),
+            metrics=found,
             notes=notes + validity.unstreamed(rows) + validity.bundled(rows),
             client=validity.client_stats(rows, result.load_stats),
+            overload=overload,
+            concurrency=peak_concurrency(rows) if rate else self._concurrency,
         )
+
+    def _search(self, send: Send, scale: Scale) -> Perf:
+        spec, objective = self._spec, self._spec.objective
+        assert spec.search
+        assert objective
+        low, high = spec.search.concurrency
+        tried: dict[int, tuple[Trial, BatchResult]] = {}
+
+        def run(concurrency: int, full: bool) -> Step:
+            trial = Trial(concurrency, objective, spec.requests, full=full)
+            result = send(f"c{concurrency}", trial.planned, concurrency, None, trial.enough)
+            tried[concurrency] = trial, result
+            return trial.step(result.rows)
+
+        floor, ceiling = (spec.limits_at(side, None).get("capacity", 0) for side in ("at_least", "at_most"))
+        found = search(low, high, run, (math.ceil(floor), math.floor(ceiling) + 1))
+        trial, result = tried[found.capacity or low]
+        rows = list(filter(trial.counts, result.rows))
+        # The answer rests on the two ends of the bracket.
+        ends = [tried[level][1] for level in (found.capacity, found.missed_at) if level]
+        client = [validity.bottleneck(end.rows, end.load_stats) for end in ends]
+        problems = [
+            *([] if _any_answered(result.rows) else self._failures(result.rows)),
+            *self._wrong_lengths([row for end in ends for row in end.rows], scale),
+            *(problem for problems, _ in client for problem in problems),
+        ]
+        # Uncounted requests overlap both ends of the counted ones, so this is the time that these alone took.
+        window = sum(row.e2e_ms for row in rows) / 1000 / trial.concurrency
+        figures = metrics(rows, gpus=self._cell.gpus.count, gaps_ms=result.gaps_ms, window=window)
+        figures |= attained(rows, objective, asked=len(rows), window=window)
+        return self._perf(
+            rows or result.rows,
+            problems=problems,
+            metrics=figures | {"capacity": found.capacity},
+            notes=client[0][1] + validity.unstreamed(rows) + validity.bundled(rows),
+            client=validity.client_stats(result.rows, result.load_stats),
+            search=found,
+            concurrency=trial.concurrency,
+        )
+
+    def _failures(self, rows: Sequence[RequestRow]) -> list[str]:
+        return [failed + self._hint(rows) for failed in validity.failures(rows, self._requests)]
+
+    def _wrong_lengths(self, rows: Sequence[RequestRow], scale: Scale) -> list[str]:
+        overshoot = backend_for(self._cell).overshoot(self._cell)
+        return validity.wrong_lengths(rows, None if self._token_ids else scale, overshoot)
 
     def _hint(self, rows: Sequence[RequestRow]) -> str:
         """Readiness is shown with a text prompt, so token ids may be all that the server fails on."""
@@ -166,6 +257,11 @@ class Point:
         return {name: value for name, value in fields.items() if name not in self._dialect.unsupported}
 
     def _perf(self, rows: Sequence[RequestRow], **fields: Any) -> Perf:
+        spec = self._spec
+        load: dict[str, JsonValue] = {"burstiness": spec.burstiness} if spec.rate else {}
+        if spec.search and spec.objective:
+            load = {"search": list(spec.search.concurrency), "share": spec.objective.share}
+            load["requests"] = spec.requests
         return record_requests(
             rows,
             self._context.folder,
@@ -179,10 +275,16 @@ class Point:
                 "shared_prefix": self._spec.shared_prefix,
                 "requests": self._requests,
                 "warmup": self._warmup,
+                **spec.objective_protocol(),
+                **load,
             },
-            concurrency=self._concurrency,
-            **fields,
+            rate=self._case.rate,
+            **{"concurrency": math.ceil(self._level)} | fields,
         )
+
+
+def _any_answered(rows: Sequence[RequestRow]) -> bool:
+    return any(row.error is None for row in rows)
 
 
 def _length(length: int | Range) -> JsonValue:

@@ -9,16 +9,19 @@ from servegate.gates.workloads.spec import Objective
 from servegate.loadgen.messages import RequestRow
 
 RESOLUTION = 1.04
-_ROUNDS = 10
-_FEWEST_MISSES, _MOST_FOR_MISSES = 5, 500
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10
+_AMPLE = 400
+_FEWEST_MISSES = 5
 _FEWEST_FOR_A_LOOK = 8
+_SIGMAS = 2.5
 
 
 def full_count(concurrency: int, share: float, requests: int | None) -> int:
-    """The requests that decide a step. By default, enough for its share to allow a few misses."""
+    """The most requests that a step counts. By default, enough for its share to allow a few misses."""
     if requests:
         return max(requests, concurrency)
-    return max(_ROUNDS * concurrency, round(_FEWEST_MISSES / max(1 - share, _FEWEST_MISSES / _MOST_FOR_MISSES)))
+    for_misses = round(_FEWEST_MISSES / max(1 - share, _FEWEST_MISSES / _AMPLE))
+    return max(for_misses, _FEWEST_ROUNDS * concurrency, min(_MOST_ROUNDS * concurrency, _AMPLE))
 
 
 class Trial:
@@ -32,28 +35,28 @@ class Trial:
         self.concurrency, self._objective, self._full = concurrency, objective, full
         self.count = full_count(concurrency, objective.share, requests)
         self.planned = self.count + 3 * concurrency
-        self._allowed = math.floor((1 - objective.share) * self.count + 1e-9)
         self._met: dict[int, bool] = {}
         self._read = self._misses = self._unbroken = 0
-        self._passed: bool | None = None
 
     def counts(self, row: RequestRow) -> bool:
         return 0 <= row.index - self.concurrency < self.count and not row.abandoned
 
     def enough(self, rows: Sequence[RequestRow]) -> bool:
         """`rows` may only grow, at its end."""
-        for row in filter(self.counts, rows[self._read :]):
-            self._take(row)
+        self._take(rows[self._read :])
         self._read = len(rows)
-        return self._passed is not None
+        return self._verdict() is not None
 
     def step(self, rows: Sequence[RequestRow]) -> Step:
-        """From all rows, in any order. It is a miss where the client gave up before it was decided."""
-        for row in filter(self.counts, rows):
-            self._take(row)
+        """From all rows, in any order."""
+        self._take(rows)
+        passed = self._verdict()
+        if passed is None:
+            # The rows that came in while it was being stopped undid its verdict, or the client gave up.
+            passed = self._unbroken >= self._round and self._misses <= self._allowed(len(self._met))
         return Step(
             concurrency=self.concurrency,
-            passed=bool(self._passed),
+            passed=passed and not (self._full and self._unbroken < self.count),
             full=self._unbroken == self.count,
             sent=len(rows),
             counted=len(self._met),
@@ -61,38 +64,57 @@ class Trial:
             failed=sum(row.error is not None and not row.abandoned for row in rows),
         )
 
-    def _take(self, row: RequestRow) -> None:
-        if (number := row.index - self.concurrency) in self._met:
-            return
-        self._met[number] = meets(row, self._objective)
-        self._misses += not self._met[number]
-        # Fast requests end first, so a pass rests only on an unbroken run of those that were sent.
+    @property
+    def _round(self) -> int:
+        return max(self.concurrency, _FEWEST_FOR_A_LOOK)
+
+    def _allowed(self, count: int) -> float:
+        return (1 - self._objective.share) * count + 1e-9
+
+    def _take(self, rows: Sequence[RequestRow]) -> None:
+        for row in filter(self.counts, rows):
+            if (number := row.index - self.concurrency) not in self._met:
+                self._met[number] = meets(row, self._objective)
+                self._misses += not self._met[number]
         while self._unbroken in self._met:
             self._unbroken += 1
-        looked = not self._full and self._unbroken >= max(self.concurrency, _FEWEST_FOR_A_LOOK)
-        plain = looked and self._misses <= (1 - self._objective.share) / 2 * self._unbroken
-        if self._misses > self._allowed:
-            self._passed = False
-        elif plain or self._unbroken == self.count:
-            self._passed = True
+
+    def _verdict(self) -> bool | None:
+        if self._misses > self._allowed(self.count):
+            return False
+        if self._unbroken == self.count:
+            return True
+        # Fast requests end first, so only an unbroken run of those that were sent is a fair sample.
+        if self._unbroken < self._round:
+            return None
+        allowed = self._allowed(len(self._met))
+        if self._misses > allowed + _SIGMAS * math.sqrt(allowed) + 1:
+            return False
+        return True if not self._full and self._misses <= self._allowed(self._unbroken) / 2 else None
 
 
 def search(low: int, high: int, run: Callable[[int, bool], Step], limits: Collection[int] = ()) -> Bracket:
-    """`run` takes a concurrency, and whether to count in full. None of `limits` is left inside the bracket."""
+    """`run` takes a concurrency, and whether to count in full. No limit is left inside the bracket."""
     steps: list[Step] = []
     while True:
         latest = {step.concurrency: step for step in steps}
         above = min((level for level, step in latest.items() if not step.passed), default=None)
         below = max((level for level in latest if above is None or level < above), default=0)
+        misses = sum(step.concurrency == above and not step.passed for step in steps)
         if level := _between(below, above, low, high, limits):
             steps.append(run(level, False))
+        elif above and misses == 1 and not (below and _near_the_edge(latest[below])):
+            # One stall fails a step, and would hide all above it.
+            steps.append(run(above, True))
         elif below and not latest[below].full:
             steps.append(run(below, True))
-        elif above and sum(step.concurrency == above and not step.passed for step in steps) == 1:
-            # One stall fails a step, and would hide everything above it.
-            steps.append(run(above, True))
         else:
             return Bracket(capacity=below, missed_at=above, steps=steps)
+
+
+def _near_the_edge(step: Step) -> bool:
+    """Its misses were too many for it to pass early."""
+    return step.full and step.missed > 0
 
 
 def _between(below: int, above: int | None, low: int, high: int, limits: Collection[int]) -> int | None:

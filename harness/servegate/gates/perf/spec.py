@@ -46,7 +46,13 @@ class FixedLength(Workload):
 
     @property
     def levels(self) -> Levels:
-        return Levels("search", ()) if self.search else Levels("rate", self.rate) if self.rate else super().levels
+        return (
+            Levels("search", ())
+            if self.search
+            else Levels("rate", self.rate)
+            if self.rate
+            else super().levels
+        )
 
     def requests_at(self, level: float) -> int:
         usual = max(_RATE_REQUESTS, _RATE_SECONDS * level) if self.rate else 10 * level
@@ -106,7 +112,10 @@ class FixedLength(Workload):
             return
         yield from too_large("search", ends[1], MOST_STREAMS)
         # A ceiling at the top could never be missed.
-        for side, limits, top in (("at_least", self.at_least, ends[1]), ("at_most", self.at_most, ends[1] - 1)):
+        for side, limits, top in (
+            ("at_least", self.at_least, ends[1]),
+            ("at_most", self.at_most, ends[1] - 1),
+        ):
             if isinstance(limit := limits.get("capacity"), float) and not ends[0] <= limit <= top:
                 yield (side, "capacity"), f"a search of {list(ends)} cannot decide {limit:g}; widen its range"
 

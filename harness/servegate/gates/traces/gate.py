@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -38,15 +38,15 @@ class TracesGate(WorkloadGate):
     """Has AgentX replay the traces, where `PerfGate` uses our own load client."""
 
     name = "traces"
-    agentic = True
     settings_type = dict[str, Traces]
     rules = (Rule("corpus_context", "Dropping the longest traces changes the workload", _corpus_context),)
 
     settings: Traces
 
     @classmethod
-    def seconds(cls, workload: Traces, concurrency: int) -> float:
-        return workload.duration + min(workload.duration, _WARMUP_SECONDS)
+    def cases_of(cls, name: str, workload: Traces) -> Iterator[Case]:
+        seconds = workload.duration + min(workload.duration, _WARMUP_SECONDS)
+        return (Case(cls.name, name, level, True, seconds, level) for level in workload.concurrency)
 
     @classmethod
     def describe_workload(cls, cell: Cell, workload: Traces) -> str:

@@ -20,7 +20,8 @@ from servegate.gates.traces.agentx import AgentX
 from servegate.gates.traces.records import Traffic, read_records
 from servegate.gates.traces.spec import Traces
 from servegate.gates.workloads.measurement import Perf
-from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests
+from servegate.gates.workloads.metrics import metrics, peak_concurrency, record_requests, seconds
+from servegate.gates.workloads.objective import attained
 from servegate.record.masking import Masker
 from servegate.record.store import write_atomically
 from servegate.record.verdict import FaultError, Verdict, fault_error
@@ -198,6 +199,7 @@ class Replay:
             unfinished = f"AgentX did not finish (exit code {ended.code})"
             problems.append(f"{unfinished}: see {self._subfolder}/agentx.log")
         figures = metrics(rows, gpus=self._cell.gpus.count, gaps_ms=records.gaps_ms)
+        figures |= attained(rows, self._spec.objective, asked=traffic.profiled.sent, window=seconds(rows))
         if any(row.error is None for row in rows) and records.theoretical_hit_rate is not None:
             figures["theoretical_hit_rate"] = records.theoretical_hit_rate
         departures = self._departures(dropped)
@@ -221,12 +223,13 @@ class Replay:
                 "seed": self._seed,
                 "warmup_per_lane": agentx.WARMUP_PER_LANE,
                 "tokenizer": self._spec.tokenizer,
+                **self._spec.objective_protocol(),
             },
             concurrency=self._case.concurrency,
             agentic=True,
             metrics=figures,
             problems=problems,
-            notes=comparison + validity.notes(records, traffic),
+            notes=comparison + validity.notes(records, traffic, missed=bool(self._spec.objective)),
             comparable=not departures,
             client={name: value for name, value in client.items() if value is not None},
         )

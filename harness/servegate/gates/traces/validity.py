@@ -46,10 +46,12 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
     return found + [f"AgentX calls the run invalid: {reason}" for reason in records.objections]
 
 
-def notes(records: Records, traffic: Traffic) -> list[str]:
+def notes(records: Records, traffic: Traffic, *, missed: bool = False) -> list[str]:
+    """`missed` where there is an objective for unfinished requests to miss."""
+    counted = "count only as misses of the objective" if missed else "are not counted"
     overflows = traffic.warmup.overflows + traffic.profiled.overflows
     counts = (
-        (traffic.profiled.waiting, "were still running when the window closed, and are not counted"),
+        (traffic.profiled.waiting, f"were still running when the window closed, and {counted}"),
         (overflows, "overflowed the context, which ended their sessions"),
     )
     found = [f"{count} of the requests {text}" for count, text in counts if count]

@@ -9,7 +9,12 @@ from servegate.text import counted
 
 FIXED_BANDS = {"output_tok_s": 0.10, "median_ttft_ms": 0.25, "median_tpot_ms": 0.10}
 """The gated metrics, each with its band where the noise is unknown. A wider band is "too noisy"."""
+OBJECTIVE_BANDS = {"attainment": 0.10, "goodput_s": 0.10}
+SEARCH_BANDS = {"capacity": 0.15}
+"""A search's other figures are of whichever concurrency it ended on, so they do not compare."""
+_BANDS = FIXED_BANDS | OBJECTIVE_BANDS | SEARCH_BANDS
 SMALLEST_DROP = 0.03
+SMALLEST_CAPACITY_DROP = 0.10
 CELL_ALPHA = 0.008
 """Shared among a cell's points and metrics. Under 1%, which leaves room for noise that is not normal."""
 QUIET = 0.015
@@ -76,7 +81,7 @@ class Band:
 def band(metric: str, values: Collection[float], noise: Noise, points: int) -> Band:
     """A prediction bound for one more run of a point whose baseline runs gave `values`."""
     sign = -1 if higher_is_better(metric) else 1
-    fixed = abs(math.log1p(sign * FIXED_BANDS[metric]))
+    fixed = abs(math.log1p(sign * _BANDS[metric]))
     spread = noise.sd * math.sqrt(1 + 1 / len(values))
     if noise.degrees == 0:
         reach, basis = fixed, "a fixed band, as the baseline has one run"
@@ -88,11 +93,15 @@ def band(metric: str, values: Collection[float], noise: Noise, points: int) -> B
             reach = capped
             if capped == fixed:
                 basis = "a fixed band, as the baseline has too few runs to measure the noise"
-    reach = max(reach, abs(math.log1p(sign * SMALLEST_DROP)))
+    smallest = SMALLEST_CAPACITY_DROP if metric in SEARCH_BANDS else SMALLEST_DROP
+    reach = max(reach, abs(math.log1p(sign * smallest)))
     reference = math.exp(fmean(map(math.log, values)))
     # An absurd spread must not overflow.
     factor = math.exp(sign * min(reach, 20))
     worse, better = reference * factor, reference / factor
+    if metric in SEARCH_BANDS and reference > 2.5 and worse > reference - 1:
+        # A server on the edge between two whole numbers gives either.
+        worse, better, basis = reference - 1, reference + 1, "one stream"
     return Band(reference, worse, better, basis, too_noisy=reach > fixed, fixed=reach == fixed)
 
 

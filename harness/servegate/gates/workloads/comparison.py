@@ -14,8 +14,17 @@ from servegate.gates.baseline import differences
 from servegate.gates.judgement import figure
 from servegate.gates.workloads.band import SMALLEST_DROP, Noise, higher_is_better, t_quantile
 from servegate.gates.workloads.measurement import Perf
+from servegate.gates.workloads.spec import OF_OBJECTIVE
 
-METRICS = ("output_tok_s", "total_tok_s", "median_ttft_ms", "median_tpot_ms", "median_e2e_ms", "p99_ttft_ms")
+METRICS = (
+    "output_tok_s",
+    "total_tok_s",
+    "median_ttft_ms",
+    "median_tpot_ms",
+    "median_e2e_ms",
+    "p99_ttft_ms",
+    *OF_OBJECTIVE,
+)
 COLUMNS = ("input_tokens", "output_tokens", "ttft_ms", "tpot_ms", "e2e_ms")
 CONFIDENCE = 0.95
 ONE_RUN = Footnote(
@@ -36,6 +45,15 @@ def compare_points(test: str, before: Runs[Perf], after: Runs[Perf]) -> Iterator
     if any(not difference.startswith("prompts:") for difference in differing):
         yield f"{test}: not compared: the workloads differ ({'; '.join(differing)})"
         return
+    if overloaded := [
+        f"{name} was overloaded" for name, side in (("A", old), ("B", new)) if side[0].overload
+    ]:
+        yield f"{test}: not compared: {' and '.join(overloaded)}"
+        return
+    old, new = ([run for run in side if not run.overload] for side in (old, new))
+    if len(old) == len(new) == 1 and old[0].search:
+        yield f"{test}: capacity {_bracket(old[0])} -> {_bracket(new[0])}"
+        return
     if len(old) == len(new) == 1:
         lines = list(_between_requests(before, after))
         yield from (f"{test}:", *[ONE_RUN] * bool(lines))
@@ -47,12 +65,21 @@ def compare_points(test: str, before: Runs[Perf], after: Runs[Perf]) -> Iterator
     yield from (f"  note: the same lengths were sent in another form ({each})" for each in differing)
 
 
-def _line(metric: str, old: float, new: float, error: float, degrees: float) -> str:
+def _bracket(perf: Perf) -> str:
+    if not perf.search:
+        return "unknown"
+    above = perf.search.missed_at
+    return f"{perf.search.capacity} ({f'{above} misses the objective' if above else 'or more'})"
+
+
+def _line(
+    metric: str, old: float, new: float, error: float, degrees: float, lack: str = "too few per-request rows"
+) -> str:
     """`error` is the standard error of the change's logarithm."""
     change = new / old - 1
     row = f"  {metric:<16}{figure(old):>10}{figure(new):>10} {change:>+8.1%}  "
     if not degrees:
-        return f"{row}none: too few per-request rows"
+        return f"{row}none: {lack}"
     factor = math.exp(error * t_quantile(degrees, (1 + CONFIDENCE) / 2))
     low, high = new / old / factor - 1, new / old * factor - 1
     row += f"{low:+.1%} to {high:+.1%}"
@@ -63,7 +90,7 @@ def _line(metric: str, old: float, new: float, error: float, degrees: float) -> 
 
 def _between_runs(*sides: Sequence[Perf]) -> Iterator[str]:
     """Student's t over whole runs. One side at least must have several."""
-    for metric in METRICS:
+    for metric in ("capacity",) if sides[0][0].search else METRICS:
         old, new = ([value for run in side if (value := run.metrics.get(metric, 0)) > 0] for side in sides)
         if old and new:
             noise = Noise.pooled(
@@ -79,7 +106,10 @@ def _between_requests(*sides: Runs[Perf]) -> Iterator[str]:
     rows = [read_rows(side.folder, side.measurements[0]) for side in sides]
     for metric in METRICS:
         old, new = (side.measurements[0].metrics.get(metric, 0) for side in sides)
-        if old > 0 and new > 0:
+        if metric in OF_OBJECTIVE or (metric.endswith("tok_s") and sides[0].measurements[0].rate):
+            if old > 0 and metric in sides[1].measurements[0].metrics:
+                yield _line(metric, old, new, 0, 0, "it takes several runs")
+        elif old > 0 and new > 0:
             errors, degrees = zip(*(_error(metric, side) for side in rows), strict=True)
             yield _line(metric, old, new, math.hypot(*errors), min(degrees))
 

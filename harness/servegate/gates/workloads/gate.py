@@ -1,18 +1,30 @@
-"""A model still serves fast: one test for each concurrency of each workload under a cell's `perf`."""
+"""A model still serves fast: one test for each point of each workload under a cell's `perf`."""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, get_args
+from typing import Any, get_args
 
 from servegate.catalog.cell import Cell
 from servegate.gates.base import Case, Gate, Runs, Service, Summary
 from servegate.gates.workloads.judgement import judge_perf
-from servegate.gates.workloads.measurement import Perf, PointBaseline
+from servegate.gates.workloads.measurement import Perf, PointBaseline, Step
 from servegate.record.judgement import Judgement
+from servegate.record.result import Outcome
 from servegate.text import number, percent
 
 
 def _details(figures: Mapping[str, float]) -> Iterator[str]:
+    if (capacity := figures.get("capacity")) is not None:
+        above = figures.get("capacity_missed_at")
+        found = f"capacity {number(capacity)}"
+        yield (
+            f"{found} ({number(above)} misses the objective)"
+            if above
+            else f"{found} or more (the range's top)"
+        )
+    if "attainment" in figures and "goodput_s" in figures:
+        yield f"attainment {percent(figures['attainment'], 1)}"
+        yield f"goodput {number(figures['goodput_s'])} requests/s"
     if "joules_per_token" in figures and "joules_per_token_limit" not in figures:
         yield f"{number(figures['joules_per_token'])} J/token"
     ideal, hits = figures.get("theoretical_hit_rate"), figures.get("hit_rate")
@@ -22,6 +34,12 @@ def _details(figures: Mapping[str, float]) -> Iterator[str]:
         yield f"hit rate {percent(hits, 1)}"
     if failed := figures.get("failed_requests"):
         yield f"{number(failed)} of {number(figures.get('requests', 0))} requests failed"
+
+
+def _step(step: Step) -> str:
+    failed = f", {step.failed} failed" if step.failed else ""
+    inside = f"{step.counted - step.missed}/{step.counted}"
+    return f"{step.concurrency} {'met' if step.passed else 'missed'} ({inside}{failed})"
 
 
 class WorkloadGate(Gate[Perf]):
@@ -51,12 +69,10 @@ class WorkloadGate(Gate[Perf]):
     test = "tests/perf/test_perf.py::test_perf"
     order = 40
     timed = True
-    agentic: ClassVar[bool] = False
 
     @classmethod
     @abstractmethod
-    def seconds(cls, workload: Any, concurrency: int) -> float:
-        """A round guess at one point's time."""
+    def cases_of(cls, name: str, workload: Any) -> Iterator[Case]: ...
 
     @classmethod
     @abstractmethod
@@ -73,12 +89,10 @@ class WorkloadGate(Gate[Perf]):
     @classmethod
     def cases(cls, cell: Cell) -> Iterator[Case]:
         for name, load in cls.workloads(cell).items():
-            for level in load.concurrency:
-                yield Case(cls.name, name, level, cls.agentic, cls.seconds(load, level), level)
+            yield from cls.cases_of(name, load)
 
     def lacking_limit(self) -> str | None:
-        limits = [*self.settings.at_least.values(), *self.settings.at_most.values()]
-        if any(not isinstance(limit, dict) or self.case.concurrency in limit for limit in limits):
+        if any(self.settings.limits_at(side, self.case.level) for side in ("at_least", "at_most")):
             return None
         return f"`perf.{self.case.name}.at_least` or `at_most`"
 
@@ -86,8 +100,12 @@ class WorkloadGate(Gate[Perf]):
         perf, activity = self.run(service), service.watch.activity()
         if activity.counters.hit_rate is not None:
             perf.metrics["hit_rate"] = activity.counters.hit_rate
-        if activity.energy and activity.energy.joules is not None and perf.output_tokens:
+        # Energy also went into tokens that these did not count.
+        whole = not (perf.search or perf.abandoned_requests)
+        if activity.energy and activity.energy.joules is not None and perf.output_tokens and whole:
             perf.metrics["joules_per_token"] = activity.energy.joules / perf.output_tokens
+        if perf.search:
+            perf.notes.append(f"steps: {', '.join(map(_step, perf.search.steps))}")
         self._counters = activity.counters
         self._conditions = perf.conditions_on([gpu.model for gpu in service.gpus], service.forced_acceptance)
         return perf
@@ -97,7 +115,7 @@ class WorkloadGate(Gate[Perf]):
             self.settings.model_copy(update={} if "limits" in checks else {"at_least": {}, "at_most": {}}),
             measured,
             test=self.case.test,
-            points=sum(len(workload.concurrency) for workload in self.cell.perf.values()),
+            points=sum(len(workload.levels.values) or 1 for workload in self.cell.perf.values()),
             conditions=self._conditions,
             baseline=self.baseline if "baseline" in checks else None,
             counters=self._counters,
@@ -106,10 +124,23 @@ class WorkloadGate(Gate[Perf]):
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterator[str]:
         for name, load in cls.workloads(cell).items():
-            if levels := ", ".join(str(case.concurrency) for case in cases if case.name == name):
-                limits = ", ".join([*load.at_least, *load.at_most])
-                rest = f"concurrency {levels}, {f'limits on {limits}' if limits else 'no limits'}"
-                yield f"perf     {name}: {cls.describe_workload(cell, load)}, {rest}"
+            if not (own := [case for case in cases if case.name == name]):
+                continue
+            parts = [cls.describe_workload(cell, load)]
+            if levels := ", ".join(f"{case.level:g}" for case in own if case.level):
+                parts.append(f"{load.levels.key} {levels}")
+            if load.objective:
+                parts.append(
+                    "objective " + " and ".join(f"{k} {v:g}" for k, v in load.objective.limits.items())
+                )
+            limits = ", ".join([*load.at_least, *load.at_most])
+            yield f"perf     {name}: {', '.join(parts)}, {f'limits on {limits}' if limits else 'no limits'}"
+
+    @classmethod
+    def properties(cls, outcome: Outcome) -> Mapping[str, str]:
+        if not (perf := outcome.perf):
+            return {}
+        return {"overload": perf.overload or "", "thin_percentiles": ", ".join(perf.thin_percentiles)}
 
     @classmethod
     def compare(cls, test: str, before: Runs[Perf], after: Runs[Perf]) -> Iterator[str]:

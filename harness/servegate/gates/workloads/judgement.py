@@ -6,9 +6,17 @@ from pydantic import JsonValue
 
 from servegate.gates.baseline import Baseline, differences
 from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
-from servegate.gates.workloads.band import FIXED_BANDS, Band, Noise, band, higher_is_better
-from servegate.gates.workloads.measurement import Perf, PointBaseline
-from servegate.gates.workloads.spec import Workload
+from servegate.gates.workloads.band import (
+    FIXED_BANDS,
+    OBJECTIVE_BANDS,
+    SEARCH_BANDS,
+    Band,
+    Noise,
+    band,
+    higher_is_better,
+)
+from servegate.gates.workloads.measurement import ENOUGH_REQUESTS, Perf, PointBaseline
+from servegate.gates.workloads.spec import THROUGHPUTS, Workload
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
@@ -16,6 +24,7 @@ from servegate.record.verdict import Verdict
 READ_ROWS = "Read their errors in the per-request rows, and the server's log."
 LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
 MISSED = "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
+OVERLOADED = f"Lower the rate, or find what the server can take with a `search`. {MISSED}"
 
 
 def judge_perf(
@@ -34,6 +43,8 @@ def judge_perf(
     if builder.checks:
         return builder.close("none", "")
 
+    if perf.overload:
+        builder.notes.append(f"{_overloaded(perf).capitalize()}.")
     _check_limits(builder, spec, perf)
     gate: GateBasis = "threshold" if builder.checks else "none"
     reasons = [check.text for check in builder.checks]
@@ -45,10 +56,19 @@ def judge_perf(
         builder.notes.append(f"Not compared with the baseline: {why}.")
         reasons.append(f"not compared with the baseline: {why}")
         gate = "inconclusive" if gate == "none" else gate
+    elif baseline and perf.overload:
+        text = f"{_overloaded(perf)}; the baseline's runs kept up"
+        builder.add(Check(metric="overload", gate="baseline", verdict=Verdict.REGRESSED, text=text), LOCATE)
     elif baseline:
         gate, reason = _check_baseline(builder, stored, test, perf, points)
         reasons.append(reason)
-    return builder.close(gate, "; ".join(reasons) or "measured, ungated")
+    return builder.close(
+        gate, "; ".join(reasons) or f"{'overloaded' if perf.overload else 'measured'}, ungated"
+    )
+
+
+def _overloaded(perf: Perf) -> str:
+    return f"the server was overloaded at {perf.rate:g} requests a second: {perf.overload}"
 
 
 def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, counters: Counters) -> None:
@@ -58,16 +78,17 @@ def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, count
 
     for problem in perf.problems:
         refuse("validity", problem, READ_ROWS if perf.failed_requests else "")
-    if perf.failed_requests and not perf.agentic:
+    if perf.failed_requests and not (perf.agentic or spec.allows_failures(perf.rate or perf.concurrency)):
         text = f"{perf.failed_requests} of {perf.requests} requests failed"
         refuse("failed_requests", text, READ_ROWS, perf.failed_requests)
     if perf.requests == 0:
         refuse("requests", "no request was measured", "Read the server's log.")
     elif (common := spec.shared_tokens()) and counters.prefix_hits:
-        prompt = perf.input_tokens / perf.requests
-        shared = min(common, 0.75 * prompt) * perf.requests
+        answered = max(1, perf.answered)
+        sent = sum(step.sent for step in perf.search.steps) if perf.search else perf.requests
+        shared = min(common, 0.75 * perf.input_tokens / answered or common) * sent
         # A preempted request finds its own tokens in the cache when it resumes.
-        resumed = (counters.preemptions or 0) * (perf.input_tokens + perf.output_tokens) / perf.requests
+        resumed = (counters.preemptions or 0) * (perf.input_tokens + perf.output_tokens) / answered
         if counters.prefix_hits > shared + resumed:
             refuse(
                 "prefix_hits",
@@ -80,14 +101,17 @@ def _check_validity(builder: JudgementBuilder, spec: Workload, perf: Perf, count
 
 
 def _check_limits(builder: JudgementBuilder, spec: Workload, perf: Perf) -> None:
-    for setting, limits, sign in (("at_least", spec.at_least, 1), ("at_most", spec.at_most, -1)):
-        for metric, given in limits.items():
-            limit = given.get(perf.concurrency) if isinstance(given, dict) else given
-            if limit is None:
-                continue
+    for setting, sign in (("at_least", 1), ("at_most", -1)):
+        for metric, limit in spec.limits_at(setting, perf.rate or perf.concurrency).items():
             value = perf.metrics.get(metric)
             check = Check(metric=metric, gate="threshold", verdict=Verdict.INVALID, text="", limit=limit)
             kind, side = ("floor", "below") if sign > 0 else ("ceiling", "above")
+            # Only a throughput that was reached all the same is no property of how long the overload lasted.
+            if perf.overload and not (sign > 0 and metric in THROUGHPUTS and (value or 0) >= limit):
+                check.value, check.verdict = value, Verdict.REGRESSED
+                check.text = f"{_overloaded(perf)}, so {metric} misses its {kind} of {figure(limit)}"
+                builder.add(check, OVERLOADED)
+                continue
             if value is None or not math.isfinite(value):
                 check.text = f"{metric} is unavailable, so its {kind} of {figure(limit)} cannot be checked"
                 builder.add(check, f"Remove `{setting}.{metric}`, or run where it can be measured.")
@@ -97,6 +121,11 @@ def _check_limits(builder: JudgementBuilder, spec: Workload, perf: Perf) -> None
             check.value, check.verdict = value, Verdict.PASSED if met else Verdict.REGRESSED
             check.text = f"{metric} {shown} {'meets' if met else f'is {side}'} its {kind} of {edge}"
             builder.add(check, MISSED)
+            if (statistic := metric[:3]) in perf.thin_percentiles and "itl" not in metric:
+                builder.notes.append(
+                    f"{metric} rests on only {perf.answered} requests, "
+                    f"and a {statistic} needs {ENOUGH_REQUESTS[statistic]}."
+                )
 
 
 def _check_baseline(
@@ -104,7 +133,7 @@ def _check_baseline(
 ) -> tuple[GateBasis, str]:
     """Adds a check for each gated metric, and gives the gate and the reason of a pass."""
     changes, noisy, suspect = [], [], False
-    for metric, fixed in FIXED_BANDS.items():
+    for metric, fixed in (SEARCH_BANDS if perf.search else FIXED_BANDS | OBJECTIVE_BANDS).items():
         values, value = stored[test].values(metric), perf.metrics.get(metric)
         if not values:
             continue

@@ -11,6 +11,9 @@ from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Measurement, Outcome, Provenance
 
+ENOUGH_REQUESTS = {"p90": 44, "p95": 90, "p99": 459}
+"""With fewer, a server that is slow that often shows no slow request in over 1% of runs. MLPerf's rule."""
+
 
 class Step(Record):
     """One concurrency that a search tried."""
@@ -74,6 +77,10 @@ class Perf(Measurement):
     @property
     def answered(self) -> int:
         return self.requests - self.failed_requests - self.abandoned_requests
+
+    @property
+    def thin_percentiles(self) -> list[str]:
+        return [name for name, enough in ENOUGH_REQUESTS.items() if 0 < self.answered < enough]
 
     def figures(self) -> dict[str, float]:
         found = {"rate": self.rate} if self.rate else {"concurrency": self.concurrency}

@@ -28,7 +28,8 @@ def record_requests(rows: Sequence[RequestRow], folder: Path, subfolder: str, **
     good = [row for row in rows if row.error is None]
     return Perf(
         requests=len(rows),
-        failed_requests=len(rows) - len(good),
+        failed_requests=_failed(rows),
+        abandoned_requests=sum(row.abandoned for row in rows),
         input_tokens=sum(row.input_tokens for row in good),
         output_tokens=sum(row.output_tokens for row in good),
         seconds=seconds(rows),
@@ -37,7 +38,9 @@ def record_requests(rows: Sequence[RequestRow], folder: Path, subfolder: str, **
     )
 
 
-def metrics(rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] = ()) -> dict[str, float]:
+def metrics(
+    rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] = (), window: float = 0
+) -> dict[str, float]:
     """Keyed as `spec.METRICS`, without those that the rows cannot give.
 
     `gaps_ms` are the times between chunks. Failed requests add to the window and the error rate alone.
@@ -45,12 +48,12 @@ def metrics(rows: Sequence[RequestRow], *, gpus: int, gaps_ms: Sequence[float] =
     if not rows:
         return {}
     good = [row for row in rows if row.error is None]
-    found = {"error_rate": (len(rows) - len(good)) / len(rows)}
+    found = {"error_rate": _failed(rows) / len(rows)}
     found |= _spread("ttft", [row.ttft_ms for row in good if row.ttft_ms is not None])
     found |= _spread("tpot", [tpot for row in good if (tpot := row.tpot_ms) is not None])
     found |= _spread("itl", gaps_ms)
     found |= _spread("e2e", [row.e2e_ms for row in good])
-    if good and (window := seconds(rows)) > 0:
+    if good and (window := window or seconds(rows)) > 0:
         found["request_s"] = len(good) / window
         found["output_tok_s"] = sum(row.output_tokens for row in good) / window
         found["total_tok_s"] = sum(row.input_tokens + row.output_tokens for row in good) / window
@@ -73,10 +76,14 @@ def peak_concurrency(rows: Sequence[RequestRow]) -> int:
     return max(accumulate(change for _, change in steps), default=0)
 
 
+def _failed(rows: Sequence[RequestRow]) -> int:
+    return sum(row.error is not None and not row.abandoned for row in rows)
+
+
 def _spread(name: str, values: Sequence[float]) -> dict[str, float]:
     if not len(values):
         return {}
     sample = np.asarray(values)
-    median, p90, p99 = np.percentile(sample, (50, 90, 99))
-    figures = {"mean": sample.mean(dtype=np.float64), "median": median, "p90": p90, "p99": p99}
+    median, p90, p95, p99 = np.percentile(sample, (50, 90, 95, 99))
+    figures = {"mean": sample.mean(dtype=np.float64), "median": median, "p90": p90, "p95": p95, "p99": p99}
     return {f"{statistic}_{name}_ms": float(value) for statistic, value in figures.items()}

@@ -12,7 +12,9 @@ def meets(row: RequestRow, objective: Objective) -> bool:
     ttft, tpot = row.e2e_ms if row.ttft_ms is None else row.ttft_ms, row.tpot_ms
     if tpot is None:
         # A reply in one piece must come no later than a streamed one would have had to end.
-        tpot = (row.e2e_ms - (objective.ttft_ms or 0)) / (row.output_tokens - 1) if row.output_tokens > 1 else 0
+        tpot = (
+            (row.e2e_ms - (objective.ttft_ms or 0)) / (row.output_tokens - 1) if row.output_tokens > 1 else 0
+        )
     pairs = ((ttft, objective.ttft_ms), (tpot, objective.tpot_ms), (row.e2e_ms, objective.e2e_ms))
     return all(limit is None or value <= limit for value, limit in pairs)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, Field, PlainSerializer, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, Field, JsonValue, PlainSerializer, PositiveFloat, PositiveInt
 
 from servegate.catalog.spec import Problems, Spec
 from servegate.text import hint
@@ -66,6 +66,13 @@ class Workload(Spec):
         found = {name: limit.get(level) if isinstance(limit, dict) else limit for name, limit in given}
         return {name: limit for name, limit in found.items() if limit is not None}
 
+    def allows_failures(self, level: float | None) -> bool:
+        """Whether a failed request is only a miss, since something bounds the share of misses."""
+        return self.levels.key == "search" or "attainment" in self.limits_at("at_least", level)
+
+    def objective_protocol(self) -> dict[str, JsonValue]:
+        return {"objective": {**self.objective.limits}} if self.objective else {}
+
     def problems(self) -> Problems:
         key, points = self.levels
         if not self.concurrency:
@@ -84,7 +91,7 @@ class Workload(Spec):
     def _limit_problems(self, metric: str, limit: float | dict[float, float]) -> Problems:
         key, points = self.levels
         if metric not in METRICS:
-            yield (), f"unknown metric{hint(metric, METRICS)}"
+            yield (), "unknown metric" + (hint(metric, METRICS) or f"; choose from {', '.join(METRICS)}")
         if metric in OF_OBJECTIVE and not self.objective:
             yield (), "needs an objective, as in objective: {ttft_ms: 2000, tpot_ms: 50}"
         if metric == "capacity" and key != "search":
