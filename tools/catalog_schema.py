@@ -32,6 +32,8 @@ _NULL = {"type": "null"}
 _TEXT = {"type": ["string", "number", "boolean"]}
 _PATTERN = {"$ref": "#/$defs/Pattern"}
 _NAME = {"type": ["string", "number"], "pattern": "^[A-Za-z0-9_]+$"}
+_SWEPT = {"anyOf": [{"type": "array", "items": {"anyOf": [_TEXT, _NULL]}, "minItems": 1}, _TEXT, _NULL]}
+_PAIRED = {"type": "object", "additionalProperties": _SWEPT, "minProperties": 1}
 _DIRECTIVES: dict[str, Schema] = {
     "extends": {
         "type": ["string", "number", "null"],
@@ -39,9 +41,14 @@ _DIRECTIVES: dict[str, Schema] = {
     },
     "abstract": {"type": "boolean", "description": "Only a base for `extends`, and no cell itself."},
     "for_each": {
-        "type": ["object", "null"],
-        "additionalProperties": {"anyOf": [{"type": "array", "items": _TEXT, "minItems": 1}, _TEXT, _NULL]},
-        "description": 'One cell for each value: {c: [8, 16]} gives <key>_c8 and <key>_c16, and fills "{c}".',
+        "type": ["object", "array", "null"],
+        "additionalProperties": {
+            "anyOf": [_SWEPT, {"type": "array", "items": {"anyOf": [_PAIRED, _SWEPT]}, "minItems": 1}]
+        },
+        "items": _PAIRED,
+        "minItems": 1,
+        "description": 'One cell for each value: {c: [8, 16]} gives <key>_c8 and <key>_c16, and fills "{c}". '
+        "[true, false] sweeps a switch, and [{tp: 4, c: 8}, {tp: 8, c: 16}] gives only those pairs.",
     },
 }
 

@@ -14,12 +14,13 @@ from servegate.catalog.tree import same_key
 from servegate.errors import InputError
 from servegate.text import quoted
 
-_FLAG = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
+_FLAG = re.compile(r"(--?[A-Za-z]|--\{\w+\})([\w.+-]|\{\w+\})*(=|$)")
+"""`for_each` may fill a part of a flag's name."""
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _LAUNCHER = re.compile(r"\s*(\S*/)?(vllm|sglang|transformers|python[\d.]*(\s+-u)?(\s+-m)?)(?!\S)")
 _REPO = re.compile(r"[\w.-]+/[\w.-]+")
 """Unlike `$MODEL` or a folder on the recipe's machine, a hub's repo says for sure which model is meant."""
-_FIRST_FLAG = re.compile(r"(?<!\S)--?[A-Za-z]|\Z")
+_FIRST_FLAG = re.compile(r"(?<!\S)(--?[A-Za-z]|--\{)|\Z")
 _SECOND_COMMAND = re.compile(
     r"\S\s+(export)\s+\w+=|\S[ \t]*[\n;&]\s*(?:([A-Z][A-Z0-9_]*)=|(vllm|sglang)[ \t]+(?:serve|bench)\b"
     r"|(python[\d.]*|pip3?|uv|docker|curl|lm[_-]eval|bash|source|cd|unset|sleep|echo)[ \t]+\S)"

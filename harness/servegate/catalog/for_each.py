@@ -1,24 +1,19 @@
 """Expands a cell into one for each value of its `for_each`."""
 
 import ast
-import math
 import operator
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import product
 from typing import Any
 
+from servegate.catalog.axes import Values, combinations, suffix
+from servegate.catalog.builder import boolean
 from servegate.catalog.command_line import number
-from servegate.catalog.names import tidy
-from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, message_of
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, text_of
 from servegate.errors import InputError
 from servegate.text import hint, quoted
 
-Values = Mapping[str, Scalar]
-
-MAX_EXPANSION = 256
-_FILLED_LATER = ("port", "host", "model")
 _BRACES = re.compile(r"(?<!\$)\{([\w\s+\-*/%(),.]{1,200})\}")
 _OPERATORS: dict[type[ast.operator], Callable[[Any, Any], float]] = {
     ast.Add: operator.add,
@@ -33,10 +28,7 @@ _FUNCTIONS: dict[str, Callable[..., float]] = {"min": min, "max": max}
 
 def variants(cell: Map) -> Iterator[tuple[str, Values]]:
     """The suffix of each id, and the values that go with it."""
-    axes = _axes(cell.items.get("for_each"))
-    for chosen in product(*axes.values()):
-        values = dict(zip(axes, chosen, strict=True))
-        yield "".join(f"_{name}{tidy(value.text)}" for name, value in values.items()), values
+    return ((suffix(values), values) for values in combinations(cell.items.get("for_each")))
 
 
 def fill(cell: Map, values: Values) -> Map:
@@ -44,37 +36,30 @@ def fill(cell: Map, values: Values) -> Map:
     return _fill_map(cell, values) if values else cell
 
 
-def _axes(node: Node | None) -> dict[str, list[Scalar]]:
-    if is_null(node):
-        return {}
-    if not isinstance(node, Map):
-        raise InputError(message_of(node, "expected a map, as in {c: [8, 16]}"))
-    axes = {}
-    for name, given in node.items.items():
-        if isinstance(given, ErrorNode):
-            raise InputError(f"{name}: {given.message}")
-        if is_null(given) or name == "source":
-            continue
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", name) or name in (*_FILLED_LATER, *_FUNCTIONS):
-            raise InputError(f"{quoted(name)} cannot name a value; choose a name such as c")
-        items = given.items if isinstance(given, List) else (given,)
-        axes[name] = [item for item in items if isinstance(item, Scalar) and not is_null(item)]
-        if not items or len({tidy(item.text) for item in axes[name]}) != len(items):
-            raise InputError(f"{name} needs a list of distinct numbers or words, as in [8, 16]")
-    if math.prod(map(len, axes.values())) > MAX_EXPANSION:
-        raise InputError(f"expands past the limit of {MAX_EXPANSION} cells")
-    return axes
-
-
-def _fill_map(node: Map, values: Values) -> Map:
+def _fill_map(node: Map, values: Values, *, flags: bool = False) -> Map:
     items = {}
     for key, child in node.items.items():
-        name = _fill(Scalar(child.place, key), values)
-        if isinstance(name, Scalar):
-            items[name.text] = _fill(child, values)
-        else:
+        name = _fill_text(Scalar(child.place, key), values)
+        if not isinstance(name, Scalar):
             items[key] = name
+        elif key == "args" and isinstance(child, Map):
+            items[key] = _fill_map(child, values, flags=True)
+        else:
+            filled = _fill(child, values)
+            items[name.text] = _switch(filled) if flags and _is_pattern(child) else filled
     return Map(node.place, items)
+
+
+def _is_pattern(node: Node) -> bool:
+    return bool(_BRACES.fullmatch(text_of(node)))
+
+
+def _switch(value: Node) -> Node:
+    """`false` leaves a flag out, as null does."""
+    if text_of(value) == "null":
+        fix = "to sweep a switch, write [true, false] in for_each, without quotes"
+        return ErrorNode(value.place, f"would be given the word null; {fix}")
+    return Scalar(value.place, "null") if boolean(value) is False else value
 
 
 def _fill(node: Node, values: Values) -> Node:
@@ -83,18 +68,29 @@ def _fill(node: Node, values: Values) -> Node:
             return ErrorNode(node.place, f'YAML reads {{{key}}} as a map; write "{{{key}}}"')
         return _fill_map(node, values)
     if isinstance(node, List):
-        return List(node.place, tuple(_fill(item, values) for item in node.items))
+        filled = ((item, _fill(item, values)) for item in node.items)
+        return List(node.place, tuple(new for old, new in filled if is_null(old) or not is_null(new)))
     if not isinstance(node, Scalar):
         return node
     try:
         if (whole := _BRACES.fullmatch(node.text)) and (value := _evaluate(whole[1], values)):
             return replace(value, place=node.place)
-        text = _BRACES.sub(
-            lambda found: (_evaluate(found[1], values) or Scalar(node.place, found[0])).text, node.text
-        )
     except InputError as error:
         return ErrorNode(node.place, str(error))
-    return replace(node, text=text)
+    return _fill_text(node, values)
+
+
+def _fill_text(node: Scalar, values: Values) -> Node:
+    def text(found: re.Match[str]) -> str:
+        value = _evaluate(found[1], values)
+        if value and is_null(value):
+            raise InputError(f'{found[0]} is null, which can only be a whole value; write "" for no text')
+        return value.text if value else found[0]
+
+    try:
+        return replace(node, text=_BRACES.sub(text, node.text))
+    except InputError as error:
+        return ErrorNode(node.place, str(error))
 
 
 def _evaluate(expression: str, values: Values) -> Scalar | None:
@@ -121,6 +117,8 @@ def _arithmetic(node: ast.expr, values: Values) -> float:
             raise InputError(f"'{name}' is not in for_each{hint(name, values)}")
         case ast.Name(id=name) if (value := number(values[name].text)) is not None:
             return value
+        case ast.Attribute(value=ast.Name(id=group), attr=name):
+            raise InputError(f"a paired value goes by its own name; write {name} for {group}.{name}")
         case ast.UnaryOp(op=ast.USub()):
             return -_arithmetic(node.operand, values)
         case ast.BinOp(op=op) if type(op) in _OPERATORS:

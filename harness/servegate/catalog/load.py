@@ -7,6 +7,7 @@ from pathlib import Path
 
 from servegate import bundled as shipped
 from servegate.catalog import checks, for_each
+from servegate.catalog.axes import Values
 from servegate.catalog.builder import build
 from servegate.catalog.cell import Cell
 from servegate.catalog.definition import Definition, Document, read_definitions
@@ -168,7 +169,7 @@ def _entries(
             continue
         file = definition.document.file
         merged = Merged(definition.body, definition.document.model, ())
-        variants: list[tuple[str, for_each.Values]] = []
+        variants: list[tuple[str, Values]] = []
         if spent[file] <= MAX_VALUES:
             merged = inheritance.merged(definition)
             try:
