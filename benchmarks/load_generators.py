@@ -2,15 +2,17 @@
 
 import json
 import os
+import re
 import secrets
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 from children import child
 
 from servegate.catalog.cell import Cell, Model
@@ -44,6 +46,7 @@ class Figures:
     ttft_ms: float
     tpot_ms: float
     tok_s: float
+    peak_mb: float | None = None
 
 
 Generator = Callable[[Load], Figures]
@@ -60,6 +63,29 @@ class Unwatched:
         return nullcontext()
 
 
+class Sampler(Unwatched):
+    """Reads the workers' high-water marks of memory while they are still there."""
+
+    def __init__(self) -> None:
+        self._others = psutil.Process().children()
+        self._peaks: dict[int, float] = {}
+
+    def check(self) -> None:
+        for worker in psutil.Process().children():
+            if worker not in self._others:
+                with suppress(OSError):
+                    self._peaks[worker.pid] = max(self._peaks.get(worker.pid, 0), _peak_mb(worker.pid))
+
+    def peaks_mb(self) -> tuple[float, float]:
+        """Of this process since it began, and of its workers together."""
+        return _peak_mb(os.getpid()), sum(self._peaks.values())
+
+
+def _peak_mb(pid: int) -> float:
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0
+
+
 def measure(load: Load, watch: Unwatched) -> Perf:
     spec = FixedLength(input=load.input, output=load.output, requests=load.requests, warmup=0)
     with tempfile.TemporaryDirectory() as folder:
@@ -70,10 +96,11 @@ def measure(load: Load, watch: Unwatched) -> Perf:
 
 
 def servegate(load: Load) -> Figures:
-    perf = measure(load, Unwatched())
+    perf = measure(load, sampler := Sampler())
     if perf.problems:
         raise RunError("; ".join(perf.problems))
-    return Figures(*(perf.metrics[name] for name in ("mean_ttft_ms", "mean_tpot_ms", "output_tok_s")))
+    ttft, tpot, tok_s = (perf.metrics[name] for name in ("mean_ttft_ms", "mean_tpot_ms", "output_tok_s"))
+    return Figures(ttft, tpot, tok_s, sum(sampler.peaks_mb()))
 
 
 def vllm_bench(command: str, tokenizer: str, load: Load) -> Figures:
@@ -119,6 +146,23 @@ def aiperf(command: str, tokenizer: str, load: Load) -> Figures:
     # Its inter-token latency is a mean for each request, which is what the others call TPOT.
     names = ("time_to_first_token", "inter_token_latency", "output_token_throughput")
     return Figures(*(result[name]["avg"] for name in names))
+
+
+def guidellm(command: str, tokenizer: str, load: Load) -> Figures:
+    options = {
+        "--backend": f"kind=openai_http,target={load.url},model={load.model},request_format=/v1/completions",
+        "--tokenizer": f"kind=huggingface_auto,model={tokenizer}",
+        "--data": f"kind=synthetic_text,prompt_tokens={load.input},output_tokens={load.output}",
+        "--profile": f"kind=concurrent,streams={load.streams}",
+        "--constraint": f"kind=max_requests,count={load.requests}",
+        "--output": "kind=json,path=result.json",
+    }
+    report = json.loads(_run([command, "run", "--disable-console"], options, "result.json"))
+    result = report["benchmarks"][0]["metrics"]
+    _check_count(result["request_totals"]["successful"], load)
+    # Its inter-token latency is the one that leaves out the first token, as the others' TPOT does.
+    names = ("time_to_first_token_ms", "inter_token_latency_ms", "output_tokens_per_second")
+    return Figures(*(result[name]["successful"]["mean"] for name in names))
 
 
 def _run(argv: Sequence[str], options: dict[str, object], result: str) -> str:

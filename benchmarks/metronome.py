@@ -1,6 +1,7 @@
 """Builds and runs metronome.c, a streaming server that knows its own timing."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import requests
 from children import child
 
-SOURCE = Path(__file__).resolve().parents[2] / "shared" / "tools" / "metronome.c"
+SOURCE = Path(__file__).with_suffix(".c")
 MODEL = "metronome"
 
 
@@ -31,19 +32,20 @@ class Metronome:
 
 
 @contextmanager
-def metronome(source: Path, ttft_ms: float, itl_ms: float) -> Iterator[Metronome]:
+def metronome(ttft_ms: float, itl_ms: float) -> Iterator[Metronome]:
     """Pins the server to one core, and this process and its later children to another."""
     cores = os.sched_getaffinity(0)
     if len(cores) < 2:
         sys.exit("This needs two cores: one for the server and one for the client.")
-    if not source.is_file():
-        sys.exit(f"{source} is not there; give its path with --metronome.")
+    # The server and the peers inherit it, and need a file for each stream.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder) / "metronome"
         try:
-            subprocess.run(["cc", "-O2", "-o", binary, source], check=True, timeout=120)
+            subprocess.run(["cc", "-O2", "-o", binary, SOURCE], check=True, timeout=120)
         except (OSError, subprocess.SubprocessError) as error:
-            sys.exit(f"Cannot compile {source}: {error}")
+            sys.exit(f"Cannot compile {SOURCE}: {error}")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         with child([binary, port, ttft_ms, itl_ms]) as process:
