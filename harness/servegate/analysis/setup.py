@@ -21,6 +21,7 @@ LOCAL_PORT = re.compile(r"(localhost|127\.0\.0\.1):\d+|(port\"?: ?)\d+")
 _OF_THE_LAUNCH = ("argv", "env", "hardware")
 _WIRING = ("--prefill", "--decode", "--prometheus-host")
 """A router's flags that hold only addresses."""
+_ADDRESS = re.compile(r"(?<![\w.])\d{1,3}(\.\d{1,3}){3}(?![\w.])(:\d+)?")
 _URL_HOST = re.compile(r"//(\[.*\]|[^/:]+)")
 _OF_THE_TRANSPORT = re.compile(
     r"--(disaggregation-transfer-backend|kv-transfer-config|kv-connector|vllm-discovery-address)"
@@ -93,6 +94,42 @@ def role_settings(result: Result) -> dict[str, str]:
     parts = [("", {("transport", ""): transport(result)}), *_of_each_role(result).items()]
     parts += _launches(result).items()
     return {_label(role, *key): value for role, own in parts for key, value in own.items() if value}
+
+
+def differing(results: Sequence[Result]) -> list[list[str]]:
+    """For each run, its value of every setting that is not the same in all that recorded it."""
+    with_roles = any(map(workers, results))
+    runs = []
+    for result in results:
+        parts = [("", _of_the_cell(result)), *_of_each_role(result).items()]
+        launches = _launches(result)
+        parts += launches.items() if with_roles else [("", launches[DECODE])]
+        runs.append({(role, *key): value for role, own in parts for key, value in own.items()})
+        if not all(each.used.image_digest for each in results):
+            runs[-1]["", "image", ""] = result.used.image
+    hidden = [{COMPONENT, *unknown(result)} for result in results]
+    found: list[dict[tuple[str, str | None], list[str]]] = [{} for _ in results]
+    for key in dict.fromkeys(key for run in runs for key in run):
+        role, kind, name = key
+        values = {at: run.get(key) for at, run in enumerate(runs) if kind not in hidden[at]}
+        if len({value and _ADDRESS.sub("HOST", value) for value in values.values()}) > 1:
+            for at, value in values.items():
+                if role != ROUTER or workers(results[at]):
+                    found[at].setdefault((kind, _setting(kind, name, value)), []).append(role)
+    return [
+        [_label("+".join(roles), text) for (_, text), roles in own.items() if text]
+        + [f"not recorded: {', '.join(kinds)}" for kinds in [sorted(unseen - {COMPONENT})] if kinds]
+        for own, unseen in zip(found, hidden, strict=True)
+    ]
+
+
+def _setting(kind: str, name: str, value: str | None) -> str | None:
+    if value is None:
+        return {"argv": f"without {name}", "env": f"{name} unset"}.get(kind)
+    value = _ADDRESS.sub("HOST", value)
+    if kind == "argv" and value == "set":
+        return name
+    return f"{name}={value}" if kind == "env" else _label(name or kind, value)
 
 
 def unknown(result: Result) -> list[str]:

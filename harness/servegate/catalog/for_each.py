@@ -37,7 +37,7 @@ def fill(cell: Map, values: Values) -> Map:
 
 
 def _fill_map(node: Map, values: Values, *, flags: bool = False) -> Map:
-    items = {}
+    items: dict[str, Node] = {}
     for key, child in node.items.items():
         name = _fill_text(Scalar(child.place, key), values)
         if not isinstance(name, Scalar):

@@ -25,7 +25,7 @@ COMMANDS = {
     "import": "turn ATOM's or MAD's configs into catalog YAML",
     "report": "make a summary, junit file, page or export from results",
     "baseline": "store runs as the baseline for later ones",
-    "compare": "show what differs between two results",
+    "compare": "show what differs between two results, or rank a sweep",
     "bisect": "find the first bad image",
     "submit": "run each cell as a Slurm job",
 }

@@ -23,7 +23,7 @@ from servegate.gates.baseline import Baseline, BaselineEntry
 from servegate.gates.judgement import figure
 from servegate.record.activity import Counters
 from servegate.record.judgement import Judgement
-from servegate.record.result import OWN, Allocation, Measurement, Outcome
+from servegate.record.result import OWN, Allocation, Measurement, Outcome, Result
 from servegate.record.verdict import Fault, Verdict
 
 if TYPE_CHECKING:
@@ -136,6 +136,27 @@ class Runs(NamedTuple, Generic[M]):
     folder: Path
     measurements: Sequence[M]
     """The latest first, then those of earlier runs that were set up the same."""
+
+
+class Standing(NamedTuple):
+    """One test's figure, for `servegate compare --best`."""
+
+    value: float
+    higher_is_better: bool
+    workload: Mapping[str, JsonValue]
+    """All that must be equal before two are ranked together."""
+    load: str = ""
+    """Given where only those at one load are alike."""
+    objection: str = ""
+    """Why it cannot win, even where it passed."""
+    marks: Sequence[str] = ()
+
+
+class Lead(NamedTuple):
+    """Whether one test is ahead of another by more than noise, and the grounds."""
+
+    clear: bool
+    text: str
 
 
 class Footnote(str):
@@ -270,6 +291,19 @@ class Gate(ABC, Generic[M]):
         for name, value in old.items():
             if value is not None and (now := new.get(name)) is not None:
                 yield f"  {name}: {figure(value)} -> {figure(now)}"
+
+    @classmethod
+    def standing(cls, metric: str, result: Result, outcome: Outcome) -> Standing | None:
+        """None where the test cannot be ranked by the metric. By default, only a `score` can."""
+        measured = outcome.measurement
+        if metric != "score" or not measured or (value := measured.figures().get(metric)) is None:
+            return None
+        return Standing(value, True, {**measured.protocol, "questions": measured.figures().get("questions")})
+
+    @classmethod
+    def lead(cls, metric: str, first: Runs[M], second: Runs[M]) -> Lead | None:
+        """For the leaders of `servegate compare --best`. None where these runs cannot tell."""
+        return None
 
 
 def all_cases(cell: Cell) -> list[Case]:

@@ -22,6 +22,7 @@ from servegate.runner.selection import problems_of
 
 from support.data import CHECKOUT, shared_data
 from support.project import Project
+from support.results import sweep
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 UPSTREAM = {
@@ -95,6 +96,8 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
         project.write(a=project.process())
         project.run()
         shutil.copytree(project.results, tmp_path / "artifacts" / "job")
+    if page.name == "gates.md":
+        sweep(project.results)
     for path, source in UPSTREAM.items() if page.name == "import.md" else ():
         (tmp_path / path).parent.mkdir(parents=True)
         shutil.copy(shared_data(source), tmp_path / path)

@@ -33,7 +33,7 @@ ONE_RUN = Footnote(
 )
 RESAMPLES = 400
 FEWEST_ROWS = 4
-FEWEST_ROWS_FOR_P99 = 300
+FEWEST_ROWS_FOR_A_TAIL = {"p90": 30, "p95": 60, "p99": 300}
 
 Rows = dict[str, NDArray[np.float64]]
 
@@ -110,7 +110,7 @@ def _between_requests(*sides: Runs[Perf]) -> Iterator[str]:
             if old > 0 and metric in sides[1].measurements[0].metrics:
                 yield _line(metric, old, new, 0, 0, "it takes several runs")
         elif old > 0 and new > 0:
-            errors, degrees = zip(*(_error(metric, side) for side in rows), strict=True)
+            errors, degrees = zip(*(log_error(metric, side) for side in rows), strict=True)
             yield _line(metric, old, new, math.hypot(*errors), min(degrees))
 
 
@@ -125,7 +125,7 @@ def read_rows(folder: Path, perf: Perf) -> Rows:
         return {name: np.empty(0) for name in COLUMNS}
 
 
-def _error(metric: str, rows: Rows) -> tuple[float, int]:
+def log_error(metric: str, rows: Rows) -> tuple[float, int]:
     """The standard error of a metric's logarithm and its degrees of freedom: 0 where it cannot be had."""
     statistic, _, column = metric.partition("_")
     if column == "tok_s":
@@ -136,7 +136,7 @@ def _error(metric: str, rows: Rows) -> tuple[float, int]:
         sample = rows[column][np.newaxis]
     sample = sample[:, (sample > 0).all(axis=0)]
     count = sample.shape[1]
-    if count < (FEWEST_ROWS_FOR_P99 if statistic == "p99" else FEWEST_ROWS):
+    if count < FEWEST_ROWS_FOR_A_TAIL.get(statistic, FEWEST_ROWS):
         return 0, 0
     rng = np.random.default_rng(0)
     logs = []
@@ -144,6 +144,8 @@ def _error(metric: str, rows: Rows) -> tuple[float, int]:
         drawn = sample[:, rng.integers(count, size=count)]
         if column == "tok_s":
             logs.append(math.log(drawn[0].sum() / drawn[1].sum()))
+        elif statistic == "mean":
+            logs.append(math.log(drawn.mean()))
         else:
-            logs.append(math.log(np.percentile(drawn, 99 if statistic == "p99" else 50)))
+            logs.append(math.log(np.percentile(drawn, 50 if statistic == "median" else int(statistic[1:]))))
     return stdev(logs), count - 1

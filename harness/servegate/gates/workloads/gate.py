@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 from servegate.catalog.cell import Cell
-from servegate.gates.base import Case, Gate, Runs, Service, Summary
+from servegate.gates.base import Case, Gate, Lead, Runs, Service, Standing, Summary
 from servegate.gates.workloads.judgement import judge_perf
 from servegate.gates.workloads.measurement import Perf, PointBaseline, Step
 from servegate.record.judgement import Judgement
-from servegate.record.result import Outcome
+from servegate.record.result import Outcome, Result
 from servegate.text import number, percent
 
 
@@ -148,3 +148,15 @@ class WorkloadGate(Gate[Perf]):
         from servegate.gates.workloads.comparison import compare_points
 
         return compare_points(test, before, after)
+
+    @classmethod
+    def standing(cls, metric: str, result: Result, outcome: Outcome) -> Standing | None:
+        from servegate.gates.workloads.ranking import standing
+
+        return standing(metric, result, outcome)
+
+    @classmethod
+    def lead(cls, metric: str, first: Runs[Perf], second: Runs[Perf]) -> Lead | None:
+        from servegate.gates.workloads.ranking import lead
+
+        return lead(metric, first, second)
