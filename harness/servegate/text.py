@@ -73,6 +73,11 @@ def inert_xml(text: str) -> str:
     return text.replace("##[", "##&#91;")
 
 
+def inert_csv(field: str) -> str:
+    """A spreadsheet runs a field that starts like a formula."""
+    return f"'{field}" if field.startswith(("=", "+", "-", "@")) else field
+
+
 def markdown(text: str, limit: int = 500, *, code: bool = False) -> str:
     """Inline Markdown that renders as `text`, in a table too, with no link or mention.
 

@@ -1,4 +1,4 @@
-"""Make a summary, a junit file, a page or an export from junit files and results folders."""
+"""Make a summary, a junit file, a page, a table or an export from junit files and results folders."""
 
 import argparse
 import sys
@@ -8,6 +8,7 @@ from servegate.cli import remark
 from servegate.errors import InputError
 from servegate.exports import inferencex, mad
 from servegate.exports.points import points
+from servegate.reports import table
 from servegate.reports.ci import annotations, summary
 from servegate.reports.inputs import Inputs, gather, read_planned
 from servegate.reports.junit import to_xml
@@ -20,7 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     text = "a junit file, a results folder, or a folder that holds either"
     add("inputs", nargs="*", type=Path, metavar="INPUT", help=text)
-    add("--format", choices=("markdown", "junit", "html", "mad", "inferencex"), default="markdown")
+    forms = ("markdown", "junit", "html", "json", "csv", "mad", "inferencex")
+    add("--format", choices=forms, default="markdown")
     add("-o", "--output", type=Path, metavar="FILE", help="instead of standard output")
     text = "the output of `servegate plan --format json` or `github`; its cells with no result are red"
     add("--planned", type=Path, metavar="FILE", help=text)
@@ -49,6 +51,8 @@ def _render(inputs: Inputs, form: str) -> str:
         return summary(inputs.rows)
     if form == "junit":
         return to_xml(inputs.rows)
+    if form in ("json", "csv"):
+        return table.to_json(inputs.rows) if form == "json" else table.to_csv(inputs.rows)
     if form == "html":
         # Here, so that the text formats do not wait for jinja2.
         from servegate.reports.page.document import page
@@ -60,8 +64,10 @@ def _render(inputs: Inputs, form: str) -> str:
         )
     results = [each.result for each in inputs.runs]
     trusted = list(points(results))
-    ran = sum(outcome.kind == "perf" for result in results for outcome in result.outcomes)
-    if count := ran - len(trusted):
+    ran = [outcome for result in results for outcome in result.outcomes if outcome.kind == "perf"]
+    if unset := sum(outcome.concurrency is None for outcome in ran):
+        remark(f"left out {counted(unset, 'perf test')} with no set concurrency, which this format needs")
+    if count := len(ran) - unset - len(trusted):
         remark(f"left out {counted(count, 'perf point')} with no measurement to trust")
     return mad.to_csv(trusted) if form == "mad" else inferencex.to_json(trusted)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from servegate.analysis.topology import command_line, first_of_each_role, topology
 from servegate.exports.points import ExportedPoint
 from servegate.reports.properties import marks
-from servegate.text import inert, printable
+from servegate.text import inert, inert_csv, printable
 
 COLUMNS = (
     *("hf_pipeline_tag", "model", "benchmark", "tp", "inp", "out", "dtype", "num_prompts", "max_concurrency"),
@@ -65,6 +65,4 @@ def _labels(point: ExportedPoint) -> dict[str, object]:
 
 
 def _as_text(value: object) -> str:
-    """A spreadsheet runs a field that starts like a formula."""
-    text = printable(str(value), 20_000)
-    return f"'{text}" if text.startswith(("=", "+", "-", "@")) else text
+    return inert_csv(printable(str(value), 20_000))

@@ -19,7 +19,7 @@ FOREIGN = "foreign"
 UNSERVED = ("served", "false")
 """The property of a user's test that had no server, and so measured nothing."""
 _UNKNOWN = "this servegate does not know the verdict"
-_LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
+LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
 _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
 _OF_A_FAULT = ("cause", "evidence", "advice", "role", "node")
 
@@ -42,8 +42,7 @@ class Row:
         cls, given: Mapping[str, str], detail: str = "", names: tuple[str, str] | None = None
     ) -> "Row":
         facts = dict.fromkeys(ALWAYS, "") | {
-            printable(name, 100): printable(value, 8000, lines=name in _LISTS)
-            for name, value in given.items()
+            printable(name, 100): printable(value, 8000, lines=name in LISTS) for name, value in given.items()
         }
         verdict, cause = read_verdict(facts["verdict"]), facts.get("cause", "")
         if verdict != facts["verdict"] and not cause.startswith(_UNKNOWN):

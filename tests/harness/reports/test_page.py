@@ -82,6 +82,23 @@ def test_the_page_shows_a_run_with_no_error_and_no_request(browser, week):
     assert browser.requests() == [week.as_uri()]
 
 
+def test_a_sweep_is_one_chart_with_its_objective_and_each_cell_has_its_command(browser, tmp_path):
+    definition = {"perf": {"8k1k": {"objective": {"ttft_ms": 900, "share": 0.9}}}}
+    for seqs in (16, 8):
+        points = [point(8 * rate, speed=seqs / 8, rate=rate) for rate in (4, 2)]
+        for each in points:
+            each.test, each.concurrency, each.perf.rate = f"8k1k-r{each.rate:g}", None, each.rate
+        used = {"argv": ["vllm", "--max-num-seqs", str(seqs)], "env": {"A": "<b>x y</b>"}}
+        write(tmp_path, result(*points, cell=f"m-s{seqs}", definition=definition, used=used))
+    browser.open(page_of(tmp_path))
+    browser.show_all()
+    assert traces(browser, "sweeps") == [["s8", "s16", "objective 900 ms"], ["s8", "s16"]]
+    assert traces(browser, "sweeps", "x")[0][0] == [2, 4]
+    assert all(text in browser.text("#sweeps") for text in ("p90 TTFT", "median TPOT", "requests a second"))
+    assert all(text in browser.text("#cell") for text in ("vllm --max-num-seqs 8", "A='<b>x y</b>'"))
+    assert browser.errors() == []
+
+
 def test_the_page_fits_a_phone_and_its_charts_follow_the_theme(browser, week):
     browser.open(week, width=390, height=1800)
     ink = "document.querySelector('.chart').layout?.font.color"

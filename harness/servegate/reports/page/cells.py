@@ -1,5 +1,6 @@
 """Groups a report's inputs by cell and by node, for the page."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -102,7 +103,7 @@ class Node:
 def cells_of(inputs: Inputs) -> list[CellView]:
     runs = sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result))
     names = {row.cell for row in inputs.rows} | {printable(run.result.cell) for run in runs}
-    cells = {name: CellView(name) for name in sorted(names)}
+    cells = {name: CellView(name) for name in sorted(sorted(names), key=_naturally)}
     for run in runs:
         cells[printable(run.result.cell)].runs.append(run)
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
@@ -110,6 +111,11 @@ def cells_of(inputs: Inputs) -> list[CellView]:
     for row in inputs.rows:
         cells[row.cell].add(row)
     return [cell for cell in cells.values() if cell.rows]
+
+
+def _naturally(name: str) -> str:
+    """So that a sweep's c8 comes before its c16."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def nodes_of(cells: Iterable[CellView]) -> list[Node]:

@@ -23,7 +23,7 @@ const isRed = (verdict) => verdict.startsWith("✕");
 const marked = (name, marks) => [name, ...marks.map((mark) => `[${mark}]`)].join(" ");
 const clipped = (text, most) => (text.length > most ? `…${text.slice(1 - most)}` : text);
 const marksOf = (points) => [...new Set(points.flatMap((point) => point.marks))];
-const byConcurrency = (points) => [...points].sort((a, b) => a.concurrency - b.concurrency);
+const byLevel = (points) => [...points].sort((a, b) => a.level - b.level);
 
 function currentTheme(width) {
   const style = getComputedStyle(document.documentElement);
@@ -72,11 +72,11 @@ const throughputChart = (curves, metric) => (theme) => {
       name: plain(marked(parts ? `${cell.key} (${parts})` : cell.key, marksOf(points))),
       x: points.map(x), y: points.map(y), mode: "lines+markers+text", cliponaxis: false,
       // Sides alternate, as a server that does not scale puts two points in one place.
-      text: points.map((point) => `c${point.concurrency}`), textfont: { size: 11 },
+      text: points.map((point) => `${point.unit[0]}${point.level}`), textfont: { size: 11 },
       textposition: points.map((_, place) => (place % 2 ? "bottom left" : "top right")),
       hoverinfo: "text",
       hovertext: points.map((point) => hover([
-        `${cell.id}, concurrency ${point.concurrency}`, `${y(point)} ${metric}`, `${x(point)} tok/s per user`,
+        `${cell.id}, ${point.unit} ${point.level}`, `${y(point)} ${metric}`, `${x(point)} tok/s per user`,
         marked(point.verdict, point.marks),
       ])),
     });
@@ -88,10 +88,43 @@ const throughputChart = (curves, metric) => (theme) => {
   return [traces, frame(theme, { title: "tok/s per user", range: range(x) }, { title, range: range(y) }, { showlegend: true })];
 };
 
+function loadAxis(points) {
+  const ticks = [...new Set(byLevel(points).map((point) => point.level))];
+  const range = [Math.log10(ticks[0] / 1.4), Math.log10(ticks.at(-1) * 1.4)];
+  return { title: points[0].unit === "rate" ? "requests a second" : "concurrency", type: "log", tickvals: ticks, range };
+}
+
+const sweepChart = (curves, metric) => (theme) => {
+  const having = (points) => points.filter((point) => point.latencies[metric]);
+  const [x, y] = [(point) => point.level, (point) => point.latencies[metric][0]];
+  const traces = curves.map(({ cell, points }, at) => curve(theme, at, {
+    name: plain(marked(cell.key, marksOf(points).filter((mark) => mark === "forced acceptance"))),
+    x: having(points).map(x), y: having(points).map(y), hoverinfo: "text",
+    hovertext: having(points).map((point) => hover([
+      `${cell.id}, ${point.unit} ${point.level}`, `${y(point)} ${metric}`, marked(point.verdict, point.marks),
+    ])),
+  }));
+  const all = having(curves.flatMap(({ points }) => points));
+  const axis = loadAxis(curves.flatMap(({ points }) => points));
+  const bounded = all.filter((point) => point.latencies[metric].length > 1);
+  for (const [name, points] of grouped(bounded, (point) => `${point.latencies[metric].slice(1).join(" ")} ms`)) {
+    // One that holds at only some loads spans only those.
+    const ends = (points.length === all.length ? axis : loadAxis(points)).range.map((end) => 10 ** end);
+    const line = { color: theme.red, dash: name.startsWith("objective") ? "dash" : "dot", width: 1.5 };
+    traces.push({ name, x: ends, y: ends.map(() => points[0].latencies[metric][2]), mode: "lines", line, hoverinfo: "skip" });
+  }
+  const red = all.filter((point) => isRed(point.verdict) || point.marks.includes("overloaded"));
+  traces.push(...failures(theme, red.map(x), red.map(y), "red or overloaded"));
+  // Past its capacity a server's latency would flatten every other line.
+  const values = traces.flatMap((trace) => trace.y);
+  const scale = Math.max(...values) > 20 * Math.min(...values) ? { type: "log", dtick: "D2", tickformat: ",~g" } : { rangemode: "tozero" };
+  return [traces, frame(theme, axis, scale, { showlegend: true })];
+};
+
 const gateChart = (points, metric) => (theme) => {
   const having = (at) => points.filter((point) => point.metrics[metric]?.[at] != null);
   const series = (at, own = having(at)) => ({
-    x: own.map((point) => point.concurrency), y: own.map((point) => point.metrics[metric][at]),
+    x: own.map((point) => point.level), y: own.map((point) => point.metrics[metric][at]),
   });
   const dash = (color) => ({ symbol: "line-ew", size: 16, line: { color, width: 2 } });
   const traces = [];
@@ -110,10 +143,7 @@ const gateChart = (points, metric) => (theme) => {
     traces.push({ name: "threshold", ...series(1), mode: "lines+markers", line, marker: dash(theme.red) });
   }
   traces.push(curve(theme, 0, { name: "measured", ...series(0) }));
-  const ticks = points.map((point) => point.concurrency);
-  const range = [Math.log10(ticks[0] / 1.4), Math.log10(ticks.at(-1) * 1.4)];
-  const x = { title: "concurrency", type: "log", tickvals: ticks, range };
-  return [traces, frame(theme, x, { rangemode: "tozero" }, { showlegend: traces.length > 1, hovermode: "x unified", margin: BELOW_LEGEND })];
+  return [traces, frame(theme, loadAxis(points), { rangemode: "tozero" }, { showlegend: traces.length > 1, hovermode: "x unified", margin: BELOW_LEGEND })];
 };
 
 const timelineChart = (timeline, names, top) => (theme) => {

@@ -2,13 +2,16 @@
 
 import json
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
+from zlib import crc32
 
-from servegate.analysis.topology import command_line, topology, transport
-from servegate.record.result import Outcome, ProcessRecord
+from servegate.analysis.topology import command_line, defined, topology, transport
+from servegate.record.result import Outcome, ProcessRecord, Result
 from servegate.record.verdict import Fault, Verdict
+from servegate.registry import gate_of_kind
 from servegate.reports import phrases
 from servegate.reports.inputs import Run
 from servegate.reports.page.cells import CellView, answerable, began, verdict_of, with_glyph
@@ -22,6 +25,7 @@ BUDGET = 4_300_000
 _SERIES = {"kv_use": 100, "running": 1, "waiting": 1, "hit_rate": 100, "power_w": 1}
 """Each is stored as a whole number, in these many parts."""
 _CHARTED = ("user_tok_s", "total_tok_s_gpu", "total_tok_s", "median_ttft_ms", "median_tpot_ms")
+_SHARES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 _SAME_TREND = ("ungated", "inconclusive", "unpinned image")
 _Z = 1.959964
 
@@ -98,14 +102,18 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         shape, over = topology(results[-1]), transport(results[-1])
         data["topology"] = printable(f"{shape}, over {over}" if over else shape)
         data["processes"] = [_process(each, detail) for each in results[-1].used.processes]
+        if detail.command and not (used := results[-1].used).processes:
+            variables = "\n".join(f"{name}={shlex.quote(value)}" for name, value in used.env.items())
+            data["command"] = printable(shlex.join(used.argv), detail.command)
+            data["variables"] = printable(variables, detail.command, lines=True)
         data["tier"] = printable(tier(results[-1]))
         phases = dict.fromkeys(name for each in results for name in each.phases)
         totals = {name: sum(each.phases.get(name, 0) for each in results) for name in phases}
         data["phases"] = {printable(name): _short(seconds) for name, seconds in totals.items()}
         data["points"] = [
-            _point(each) | {"marks": marks(result, each)}
+            _point(each) | _against_load(result, each) | {"marks": marks(result, each)}
             for result, each in cell.outcomes
-            if each.measurement and each.concurrency is not None and trusted(each)
+            if each.measurement and figures(each).keys() & {"concurrency", "rate"} and trusted(each)
         ]
         data["timelines"] = [line for each in outcomes if (line := _timeline(each, detail.samples))]
         data["flips"] = [flips for each in outcomes if (flips := _flips(each, detail))]
@@ -168,10 +176,30 @@ def _point(outcome: Outcome) -> dict[str, Any]:
             metrics[name] = [_short(value)]
     return {
         "load": printable(outcome.name or outcome.test),
-        "concurrency": found["concurrency"],
+        "unit": (unit := "rate" if "rate" in found else "concurrency"),
+        "level": found[unit],
         "verdict": with_glyph(outcome.verdict),
         "metrics": metrics,
     }
+
+
+def _against_load(result: Result, outcome: Outcome) -> dict[str, Any]:
+    """Each latency is its value, and the objective or limit on it. A `workload` has one chart."""
+    found = figures(outcome)
+    latencies: dict[str, list[Any]] = {}
+    share = defined(result, "perf", outcome.name, "objective", "share")
+    wanted = share if isinstance(share, int | float) else 1
+    for latency in ("ttft_ms", "tpot_ms", "e2e_ms"):
+        known = {name: part for each, part in _SHARES.items() if (name := f"{each}_{latency}") in found}
+        bounds = {name: ("limit", found[f"{name}_limit"]) for name in known if f"{name}_limit" in found}
+        objective = defined(result, "perf", outcome.name, "objective", latency)
+        if known and isinstance(objective, int | float):
+            bounds[min(known, key=lambda name: abs(known[name] - wanted))] = ("objective", objective)
+        latencies |= {name: [_short(found[name]), *bounds.get(name, ())] for name in known}
+    gate = gate_of_kind(outcome.kind)
+    standing = gate.standing("output_tok_s", result, outcome) if gate else None
+    workload = sorted(standing.workload.items()) if standing else ()
+    return {"latencies": latencies, "workload": crc32(repr(workload).encode())}
 
 
 def _timeline(outcome: Outcome, samples: int) -> dict[str, Any] | None:
@@ -213,7 +241,7 @@ def _past(run: Run) -> list[Any]:
         found = outcome.measurement.figures() if outcome.measurement else {}
         if "score" in found:
             scores[name] = _short(found["score"])
-        elif "concurrency" in found:
+        elif found.keys() & {"concurrency", "rate"}:
             rates[name] = _short(found.get("output_tok_s"))
     image = printable(result.used.image_digest or result.used.image or "")
     label = f"{image.partition('@')[0][-40:]} {image.partition('sha256:')[2][:8]}".strip()

@@ -116,6 +116,10 @@ function openCell(chip) {
     element("p.quiet", element("code", cell.image)),
     ...(cell.failures ?? []).map(failure),
     element("table.tests", element("tbody", tests)),
+    facts({
+      Command: cell.command && element("pre.command", cell.command),
+      Variables: cell.variables && element("pre.command", cell.variables),
+    }),
     ...(cell.processes ? [processes(cell.processes)] : []),
     element("ul", (cell.notes ?? []).map((note) => element("li", note))));
   panel.hidden = false;
@@ -127,7 +131,7 @@ function openCell(chip) {
 function throughput() {
   const curves = cells.flatMap((cell) => grouped(cell.points ?? [], (point) => point.load).flatMap(([load, all]) => {
     const metric = all.some((point) => point.metrics.total_tok_s_gpu) ? "total_tok_s_gpu" : "total_tok_s";
-    const points = byConcurrency(all.filter((point) => point.metrics[metric] && point.metrics.user_tok_s));
+    const points = byLevel(all.filter((point) => point.metrics[metric] && point.metrics.user_tok_s));
     return points.length ? [{ cell, load, metric, points }] : [];
   }));
   const charts = grouped(curves, ({ cell, load, metric }) => JSON.stringify([cell.model, load, metric]))
@@ -143,9 +147,30 @@ function throughput() {
 const caption = (metric) =>
   metric.replace(/^(\w+)_(\w+)_ms$/, (_, statistic, name) => `${statistic} ${name.toUpperCase()}, ms`);
 
+function sweeps() {
+  const curves = cells.flatMap((cell) =>
+    grouped(cell.points ?? [], (point) => JSON.stringify([cell.model, point.load, point.workload, point.unit]))
+      .map(([key, points]) => ({ key, cell, points: byLevel(points) })));
+  const latencies = (group) => group.flatMap(({ points }) => points.flatMap((point) => Object.entries(point.latencies)));
+  // Of each latency, the statistics that something bounds, or else the median.
+  const metrics = (group) => ["ttft", "tpot", "e2e"].flatMap((kind) => {
+    const own = latencies(group).filter(([name]) => name.includes(kind));
+    const bounded = own.filter(([, values]) => values.length > 1);
+    const median = own.filter(([name]) => kind !== "e2e" && name.startsWith("median"));
+    return [...new Set((bounded.length ? bounded : median).map(([name]) => name))];
+  });
+  const groups = grouped(curves, ({ key }) => key).map(([, group]) => group)
+    .filter((group) => metrics(group).length && (group.length > 1 || latencies(group).some(([, values]) => values[1] === "objective")));
+  const card = (group) => element("div.card",
+    element("h3", `${group[0].cell.model}, ${group[0].points[0].load}`),
+    element("div.row.wide", metrics(group).map((metric) =>
+      chart(sweepChart(group, metric), 320 + 10 * Math.min(group.length, 40), caption(metric)))));
+  fill("sweeps", groups, () => paged(groups, 2, card));
+}
+
 function gates(cell) {
   return grouped(cell.points, (point) => point.load).map(([load, unsorted]) => {
-    const points = byConcurrency(unsorted);
+    const points = byLevel(unsorted);
     const shown = ([name, values]) => name.endsWith("_ms") || values.length > 1;
     const metrics = new Set(points.flatMap((point) => Object.entries(point.metrics).filter(shown).map(([name]) => name)));
     return element("div.card",
@@ -201,6 +226,7 @@ function rows(id, items, figure, height) {
 }
 
 throughput();
+sweeps();
 perCell("latency", "points", gates);
 perCell("timelines", "timelines", timelines);
 rows("scores", redFirst(cells.flatMap((cell) => (cell.scores ?? []).map((score) => ({ ...score, cell })))), scoreChart, innerWidth < 600 ? 66 : 48);
