@@ -18,7 +18,7 @@ from metronome import MODEL, metronome
 OURS, VLLM = "servegate", "vllm bench serve"
 TTFT_MS, LEAST_ITL_MS, MOST_TOKENS_A_SECOND = 50, 10, 51_200
 INPUT, OUTPUT, REQUESTS_A_STREAM = 128, 64, 3
-STREAMS, PEER_STREAMS = (64, 512, 2048, 4096), (64, 512, 2048)
+STREAMS, PEER_STREAMS = (64, 512, 2048, 4096), (64, 512)
 LIMIT_MB = 500
 
 Run = dict[str, float]

@@ -15,7 +15,7 @@ import httptools
 from servegate.client.tls import tls_context
 from servegate.loadgen.prompts import RequestSpec, Target
 from servegate.loadgen.stream import StreamTimer
-from servegate.loadgen.wire import KernelClock, Wire
+from servegate.loadgen.wire import Receiver, Wire
 
 _CONNECT_TIMEOUT = 30
 _CONNECTS_AT_ONCE = 64
@@ -148,12 +148,12 @@ class ConnectionPool:
     Hence no connection is used twice before one has been seen to stay open.
     """
 
-    def __init__(self, target: Target, backlog: Backlog, clock: KernelClock) -> None:
+    def __init__(self, target: Target, backlog: Backlog, receiver: Receiver) -> None:
         url = urlsplit(target.url)
         self._host = url.hostname or ""
         self._port = url.port or (443 if url.scheme == "https" else 80)
         self._tls = tls_context() if url.scheme == "https" else None
-        self._backlog, self._clock = backlog, clock
+        self._backlog, self._receiver = backlog, receiver
         self._addresses: list[Any] = []
         self._keeps_alive = False
         self._keep_alive_probe: asyncio.Task[None] | None = None
@@ -185,7 +185,7 @@ class ConnectionPool:
             for family, *_, address in self._addresses:
                 with ExitStack() as unless_connected:
                     try:
-                        wire = Wire(family, self._clock)
+                        wire = Wire(family, self._receiver)
                         unless_connected.callback(wire.close)
                         await wire.connect(address, self._tls, self._host)
                     except ssl.SSLError:

@@ -1,6 +1,7 @@
 """A TCP or TLS socket that tells when its bytes arrived, however late they are read."""
 
 import asyncio
+import select
 import socket
 import ssl
 import struct
@@ -21,15 +22,28 @@ def _ask_for_stamps(end: socket.socket) -> None:
         end.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
 
 
-class KernelClock:
-    """Relates the kernel's stamps, which are on the wall clock, to `monotonic`, and counts them."""
+class Receiver:
+    """Has a process's sockets read, and relates their stamps, which are on the wall clock, to `monotonic`."""
 
     def __init__(self) -> None:
         self.offset = time() - monotonic()
         self.reads = self.unstamped = 0
+        self.readers: dict[int, Callable[[], None]] = {}
+        # The loop's own polling repeats while over 1024 sockets are ready, which holds up every send.
+        self._poll = select.epoll()
+        asyncio.get_running_loop().add_reader(self._poll.fileno(), self._read_ready)
         # The kernel begins to stamp a little after the first socket asks, and stops with the last.
         self._asking = socket.socket()
         _ask_for_stamps(self._asking)
+
+    def watch(self, fd: int, read: Callable[[], None]) -> None:
+        self.readers[fd] = read
+        self._poll.register(fd, select.EPOLLIN)
+
+    def _read_ready(self) -> None:
+        readers = self.readers
+        for fd, _ in self._poll.poll(0, len(readers) + 1):
+            readers[fd]()
 
     def sync(self) -> None:
         """To be called often, as the wall clock may be set at any time."""
@@ -37,7 +51,7 @@ class KernelClock:
         if after - before < _SYNC_SECONDS:
             self.offset = wall - after
 
-    def was_used(self) -> bool:
+    def kernel_stamped(self) -> bool:
         """Whether nearly all reads since the last call were timed by the kernel."""
         used = 10 * self.unstamped <= self.reads
         self.reads = self.unstamped = 0
@@ -47,7 +61,7 @@ class KernelClock:
 class Wire:
     """asyncio's transports drop the stamps, so this reads the socket, and runs TLS in memory."""
 
-    def __init__(self, family: int, clock: KernelClock) -> None:
+    def __init__(self, family: int, receiver: Receiver) -> None:
         self.open = True
         self.at = 0.0
         """When the latest bytes of the last read arrived. The kernel keeps no stamp for those before."""
@@ -55,7 +69,7 @@ class Wire:
         """False once a read since the last `write` had to be timed by this process."""
         self.written = 0.0
         """When the kernel last took bytes to send."""
-        self._clock = clock
+        self._receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._socket = socket.socket(family, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
         self._fd = self._socket.fileno()
@@ -82,7 +96,7 @@ class Wire:
 
     def listen(self, received: Callable[[bytes], None], lost: Callable[[OSError | None], None]) -> None:
         self._received, self._lost = received, lost
-        self._loop.add_reader(self._fd, self._read)
+        self._receiver.watch(self._fd, self._read)
 
     def write(self, data: bytes) -> float:
         """Gives the time at which the bytes began to leave."""
@@ -97,9 +111,12 @@ class Wire:
     def close(self) -> None:
         if self.open:
             self.open = False
-            self._loop.remove_reader(self._fd)
+            self._receiver.readers.pop(self._fd, None)
             self._loop.remove_writer(self._fd)
             self._socket.close()
+            if self._tls:  # Its buffers are large, and the collector seldom runs.
+                del self._incoming, self._outgoing
+                self._tls = None
 
     def _flush(self) -> None:
         try:
@@ -125,17 +142,17 @@ class Wire:
         if not data:
             self._lose(None)
             return
-        clock, now, at = self._clock, monotonic(), -1.0
-        clock.reads += 1
+        receiver, now, at = self._receiver, monotonic(), -1.0
+        receiver.reads += 1
         if control:
             seconds, nanoseconds = _TIMESPEC.unpack(control[0][2])
-            at = seconds - clock.offset + nanoseconds * 1e-9
+            at = seconds - receiver.offset + nanoseconds * 1e-9
         if self.at <= at <= now:
             self.at = at
         else:
             # There is no stamp, or the wall clock has just been set.
             self.at, self.stamped = now, False
-            clock.unstamped += 1
+            receiver.unstamped += 1
         if self._tls:
             self._decrypt(self._tls, data)
         else:

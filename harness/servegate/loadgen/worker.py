@@ -27,7 +27,7 @@ from servegate.loadgen.messages import (
 )
 from servegate.loadgen.prompts import Prompts, RequestSpec
 from servegate.loadgen.stream import StreamTimer
-from servegate.loadgen.wire import KernelClock
+from servegate.loadgen.wire import Receiver
 from servegate.worker import Channel
 
 GIVE_UP_AFTER = 32
@@ -40,6 +40,7 @@ _REPORT_SECONDS = 0.1
 _SLICE_SECONDS = 0.0002
 _MOST_BACKLOG = 32 << 20
 _SENDS_AT_ONCE = 128
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 # At a rate, a request's connection is opened this long before it is due.
 _LEAD_SECONDS = 0.5
 
@@ -87,7 +88,7 @@ class LoadGenerator:
         self._report = Report()
         self._reported = 0.0
         self._lag = LoopLag()
-        self._clock = KernelClock()
+        self._receiver = Receiver()
         self._server: ConnectionPool | None = None
         self._requests: Iterator[Request] = iter(())
         self._due: list[float] | None = None
@@ -109,6 +110,8 @@ class LoadGenerator:
             self._connections = await self._server.open(self._slots)
         elif isinstance(command, Go) and self._server and self._slots:
             await self._go(self._server, command.at)
+        # Spares the measurement a collector's walk over all that was just built.
+        gc.freeze()
         self._report.done = True
         self._send_report()
 
@@ -119,17 +122,15 @@ class LoadGenerator:
             task.cancel()
 
     def _load(self, batch: Batch) -> None:
-        server = self._server = self._server or ConnectionPool(batch.target, self._backlog, self._clock)
+        server = self._server = self._server or ConnectionPool(batch.target, self._backlog, self._receiver)
         prompts = Prompts(batch.target, longest=max((spec.units for spec in batch.specs), default=0))
         requests = ((spec, server.request(prompts.body(spec))) for spec in batch.specs)
         # At a rate there is time to encode each request while it is not yet due.
         self._requests = requests if batch.due else iter(list(requests))
         self._due, self._slots = batch.due, min(batch.concurrency, len(batch.specs))
         self._in_flight = self._failures = 0
-        # Spares the measurement a collector's walk over all that was just built.
         gc.unfreeze()
         gc.collect()
-        gc.freeze()
 
     async def _go(self, server: ConnectionPool, start: float) -> None:
         self._lag = LoopLag()
@@ -139,7 +140,7 @@ class LoadGenerator:
             self._spawn(self._start_slots(server))
         while self._tasks:
             await asyncio.wait(self._tasks)
-        self._report.load_stats.append(self._lag.load_stats(self._clock.was_used()))
+        self._report.load_stats.append(self._lag.load_stats(self._receiver.kernel_stamped()))
         while self._connections:
             if connection := self._connections.pop():
                 connection.close()
@@ -254,7 +255,7 @@ class LoadGenerator:
         now = monotonic()
         self._loop.call_later(TICK, self._tick)
         self._lag.tick(now)
-        self._clock.sync()
+        self._receiver.sync()
         self._report.alive |= self._awaiting_due and not self._in_flight
         if not self._parsing:
             self._parse_backlog()
@@ -355,6 +356,8 @@ def generate_load(parent: Channel) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    # The backlog is many small objects, for which the collector would stop the loop again and again.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # A parent that is slow to read must not hold up the measurement.
     parent.socket.setblocking(False)
     uvloop.run(_serve(parent))

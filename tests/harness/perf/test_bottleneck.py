@@ -2,7 +2,7 @@ import pytest
 
 from servegate.gates.perf.validity import bottleneck
 from servegate.loadgen import worker
-from servegate.loadgen.messages import RequestRow
+from servegate.loadgen.messages import ClientLoadStats, RequestRow
 
 
 def judge(monkeypatch, *, ttft, e2e, requests, stalls, cpu=0.1):
@@ -64,3 +64,10 @@ def test_one_pause_in_a_long_point_is_no_problem(monkeypatch):
 def test_a_saturated_starved_or_stopped_client_is_a_problem(monkeypatch, stalls, cpu, why):
     (problem,), _ = judge(monkeypatch, ttft=0.05, e2e=2, requests=4, stalls=stalls, cpu=cpu)
     assert why in problem
+
+
+@pytest.mark.parametrize("stamps", [True, False])
+def test_a_client_without_the_kernels_stamps_says_so(stamps):
+    stats = ClientLoadStats(1, 0.1, 0, 0, 0, 0, kernel_stamps=stamps)
+    problems, notes = bottleneck([RequestRow(started=0, e2e_ms=100, ttft_ms=10)], [stats])
+    assert (problems, ["no receive timestamps" in note for note in notes]) == ([], [] if stamps else [True])
