@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import resource
 import signal
@@ -50,8 +51,9 @@ Request = tuple[RequestSpec, list[bytes | memoryview]]
 class LoopLag:
     """How late a timer of period `TICK` fires. Bytes wait unread for about as long."""
 
-    def __init__(self) -> None:
-        self._ticks = array("d", [monotonic()])
+    def __init__(self, start: float = math.inf) -> None:
+        """A `start` that has passed counts as a lag."""
+        self._ticks = array("d", [min(start, monotonic())])
         self._lags = array("d", [0])
         self._cpu = process_time()
 
@@ -133,10 +135,11 @@ class LoadGenerator:
         gc.collect()
 
     async def _go(self, server: ConnectionPool, start: float) -> None:
-        self._lag = LoopLag()
         if self._due:
+            self._lag = LoopLag(start)
             self._spawn(self._keep_schedule(server, start, self._due))
         else:
+            self._lag = LoopLag()
             self._spawn(self._start_slots(server))
         while self._tasks:
             await asyncio.wait(self._tasks)

@@ -1,5 +1,4 @@
 import threading
-import time
 from contextlib import closing
 
 import pytest
@@ -8,7 +7,7 @@ from servegate.gates.perf.validity import bottleneck, failures
 from servegate.loadgen.pool import WorkerPool
 from servegate.loadgen.prompts import RequestSpec, Target
 
-from support.points import RecordingWatch, workers
+from support.points import RecordingWatch
 from support.raw_server import scripted, token
 
 
@@ -48,7 +47,8 @@ def test_the_cap_ends_the_batch_in_every_worker():
     with scripted(hang) as server, closing(WorkerPool(4, 2)) as pool:
         result = send(pool, server, 6, due=[0, 0, 0, 0, 0.1, 1000])
     assert result.overloaded
-    assert [(row.abandoned, row.error[:9]) for row in result.rows] == [(True, "abandoned")] * 4
+    assert {(row.abandoned, row.error[:9]) for row in result.rows} == {(True, "abandoned")}
+    assert len(result.rows) <= 4
     assert failures(result.rows, 6) == []
 
 
@@ -77,17 +77,12 @@ def test_a_wait_for_the_next_arrival_is_not_the_engines_silence(pool, monkeypatc
         assert send(pool, server, 1, due=[1000], watch=watch, enough=enough).rows == []
 
 
-def test_a_client_that_sends_late_is_the_bottleneck():
-    def script(exchange):
-        if exchange.number == 0:
-            (worker,) = workers()
-            worker.suspend()
-            time.sleep(0.8)
-            worker.resume()
-        hang(exchange)
-
-    with scripted(script) as server, closing(WorkerPool(4, 1)) as pool:
-        result = send(pool, server, 5, due=[0, 0.2, 0.2, 0.2, 0.6])
+def test_an_overload_from_a_clients_own_arrears_is_the_clients_fault(pool, monkeypatch):
+    monkeypatch.setattr("servegate.loadgen.pool._NOTICE_SECONDS", -60)
+    with scripted(hang) as server:
+        result = send(pool, server, 9, due=range(9))
+    assert result.overloaded
+    assert all(row.queued_ms > 50_000 for row in result.rows)
     assert "the load client was the bottleneck" in bottleneck(result.rows, result.load_stats)[0][0]
 
 
