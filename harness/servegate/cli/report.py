@@ -65,7 +65,7 @@ def _render(inputs: Inputs, form: str) -> str:
     results = [each.result for each in inputs.runs]
     trusted = list(points(results))
     ran = [outcome for result in results for outcome in result.outcomes if outcome.kind == "perf"]
-    if unset := sum(outcome.concurrency is None for outcome in ran):
+    if unset := sum(bool(each.rate or (each.perf and each.perf.search)) for each in ran):
         remark(f"left out {counted(unset, 'perf test')} with no set concurrency, which this format needs")
     if count := len(ran) - unset - len(trusted):
         remark(f"left out {counted(count, 'perf point')} with no measurement to trust")
