@@ -71,7 +71,11 @@ class Server:
         self._ending: dict[int, list[Request]] = {}
 
     def loop(
-        self, streams: int, count: int, enough: Callable[[Sequence[RequestRow]], bool] = lambda _: False
+        self,
+        streams: int,
+        count: int,
+        enough: Callable[[Sequence[RequestRow]], bool] = lambda _: False,
+        output: int = 0,
     ) -> list[RequestRow]:
         """A closed loop of `count` requests."""
         self._batch += 1
@@ -80,7 +84,10 @@ class Server:
         while len(rows) < count and not enough(rows):
             while sent < min(count, len(rows) + streams):
                 row = RequestRow(
-                    self.seconds, 0, index=sent, output_tokens=self.random.randint(*self.shape.output)
+                    self.seconds,
+                    0,
+                    index=sent,
+                    output_tokens=output or self.random.randint(*self.shape.output),
                 )
                 self._waiting.append(Request(row, self._batch))
                 sent += 1
@@ -146,7 +153,9 @@ def plain(server: Server) -> int:
 def ours(server: Server) -> int:
     def run(streams: int, full: bool) -> Step:
         trial = Trial(streams, OBJECTIVE, None, full=full)
-        return trial.step(server.loop(streams, trial.planned, trial.enough))
+        rows = server.loop(streams, trial.planned, trial.enough)
+        server.loop(1, 1, output=1)
+        return trial.step(rows)
 
     server.loop(LOW, LOW)
     found = search(LOW, HIGH, run)

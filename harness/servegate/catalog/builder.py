@@ -25,6 +25,8 @@ _origin: Callable[[Shape], object] = get_origin
 
 _BOOLEANS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
+_ELSEWHERE = {"request_rate": "rate"}
+"""Other tools' names for our keys, where the nearest spelling means something else."""
 _FORMS = {
     r"[\d.]+ ?%": "write a fraction from 0 to 1, as in 0.93",
     r"\d+(,\d+)+": "write a decimal point, and no separator for thousands",
@@ -142,7 +144,8 @@ class _Builder:
         for key, child in node.items.items():
             count = len(self.problems)
             if key not in known:
-                self.refuse(child.place, (*path, key), f"unknown key{hint(key, written_keys(spec))}")
+                advice = hint(_ELSEWHERE.get(key, key), written_keys(spec))
+                self.refuse(child.place, (*path, key), f"unknown key{advice}")
                 refused.add(nearest(key, known))
             elif not is_null(child):
                 data[key] = self.value(child, known[key], (*path, key))

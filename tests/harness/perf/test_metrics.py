@@ -30,7 +30,14 @@ def test_metrics_follow_their_definitions():
         "error_rate": 0,
     }
     assert {name: found[name] for name in expected} == pytest.approx(expected)
-    assert set(METRICS) - set(found) == {"theoretical_hit_rate", "hit_rate", "joules_per_token"}
+    assert set(METRICS) - set(found) == {
+        "theoretical_hit_rate",
+        "hit_rate",
+        "joules_per_token",
+        "attainment",
+        "goodput_s",
+        "capacity",
+    }
     assert set(found) <= set(METRICS)
 
 

@@ -41,13 +41,15 @@ class RecordingWatch:
         self.inside = False
 
 
-def run_point(url, folder, *, streams=2, watch=None, dialect=None, api_key=None, context=None, **spec):
+def run_point(
+    url, folder, *, streams=2, case=None, watch=None, dialect=None, api_key=None, context=None, **spec
+):
     spec = FixedLength(**{"input": 64, "output": 4, "requests": 6, "warmup": 0} | spec)
     dialect = dialect or Dialect()
     cell = Cell(id="m-c", model=Model(name="m", repo="m"), backend="vllm")
     run = SimpleNamespace(options=Options(Site(), seed=7), folder=folder)
     with mock.patch.object(type(backend_for(cell)), "dialect", dialect):
-        point = Point(spec, Case("perf", "short", streams), cell, run)
+        point = Point(spec, case or Case("perf", "short", streams), cell, run)
     try:
         point.prepare()
         return point.run(Endpoint(url, "stand-in", dialect, api_key, context), watch or RecordingWatch())

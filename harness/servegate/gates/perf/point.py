@@ -118,9 +118,14 @@ class Point:
             return self._perf(probes[-1:], problems=problems)
 
         def send(
-            noun: str, count: int, streams: int, due: list[float] | None = None, enough: Enough | None = None
+            noun: str,
+            count: int,
+            streams: int,
+            due: list[float] | None = None,
+            enough: Enough | None = None,
+            tokens: int = 0,
         ) -> BatchResult:
-            specs = self._request_specs(endpoint, scale, noun, count)
+            specs = self._request_specs(endpoint, scale, noun, count, tokens)
             pool.load(target, specs, watch, concurrency=streams, due=due)
             with watch.measuring() if noun == _MEASURED else nullcontext():
                 result = pool.run(
@@ -192,6 +197,8 @@ class Point:
             trial = Trial(concurrency, objective, spec.requests, full=full)
             result = send(f"c{concurrency}", trial.planned, concurrency, None, trial.enough)
             tried[concurrency] = trial, result
+            # Once this is answered, the server has heard of the hang-ups, and its queue is empty.
+            send("closing", 1, 1, tokens=1)
             return trial.step(result.rows)
 
         floor, ceiling = (spec.limits_at(side, None).get("capacity", 0) for side in ("at_least", "at_most"))
@@ -202,7 +209,11 @@ class Point:
         ends = [tried[level][1] for level in (found.capacity, found.missed_at) if level]
         client = [validity.bottleneck(end.rows, end.load_stats) for end in ends]
         problems = [
-            *([] if _any_answered(result.rows) else self._failures(result.rows)),
+            *(
+                []
+                if found.capacity or (floor and _any_answered(result.rows))
+                else self._failures(result.rows)
+            ),
             *self._wrong_lengths([row for end in ends for row in end.rows], scale),
             *(problem for problems, _ in client for problem in problems),
         ]
@@ -232,14 +243,16 @@ class Point:
         refused = self._token_ids and all(row.error and not row.chunks for row in rows)
         return " (the prompts were token ids; if the server takes only text, set `prompts: text`)" * refused
 
-    def _request_specs(self, endpoint: Endpoint, scale: Scale, phase: str, count: int) -> list[RequestSpec]:
+    def _request_specs(
+        self, endpoint: Endpoint, scale: Scale, phase: str, count: int, tokens: int
+    ) -> list[RequestSpec]:
         random = Random(f"{self._context.options.seed} {phase}")
         fields = cache(partial(self._fields, endpoint))
         shared = max(0, scale.units(self._spec.shared_prefix)) if self._spec.shared_prefix else 0
         specs = []
         for index in range(count):
             input_ = random.randint(*bounds(self._spec.input))
-            output = random.randint(*bounds(self._spec.output))
+            output = tokens or random.randint(*bounds(self._spec.output))
             units = scale.units(input_)
             common = min(shared, units - 1)
             specs.append(RequestSpec(index, input_, output, units, common, random.random(), fields(output)))

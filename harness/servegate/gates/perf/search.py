@@ -28,27 +28,30 @@ class Trial:
     """Decides one step while its rows come in. Only one that is not `full` may pass early.
 
     Each stream's first request is not counted: those arrive all at once, and behind whatever an earlier
-    step left in the server. Nor are the last ones, which hold the load up until the counted ones end.
+    step left in the server. Nor are those that queue behind that burst, nor the last ones, which hold the
+    load up until the counted ones end.
     """
 
     def __init__(self, concurrency: int, objective: Objective, requests: int | None, *, full: bool) -> None:
         self.concurrency, self._objective, self._full = concurrency, objective, full
         self.count = full_count(concurrency, objective.share, requests)
-        self.planned = self.count + 3 * concurrency
+        self.planned = self.count + 4 * concurrency
+        self._first: int | None = None
+        """The index of the first that counts, once the burst is over."""
         self._met: dict[int, bool] = {}
         self._read = self._misses = self._unbroken = 0
 
     def counts(self, row: RequestRow) -> bool:
-        return 0 <= row.index - self.concurrency < self.count and not row.abandoned
+        return self._first is not None and 0 <= row.index - self._first < self.count and not row.abandoned
 
     def enough(self, rows: Sequence[RequestRow]) -> bool:
         """`rows` may only grow, at its end."""
-        self._take(rows[self._read :])
-        self._read = len(rows)
+        self._take(rows)
         return self._verdict() is not None
 
     def step(self, rows: Sequence[RequestRow]) -> Step:
         """From all rows, in any order."""
+        self._read = 0
         self._take(rows)
         passed = self._verdict()
         if passed is None:
@@ -71,9 +74,22 @@ class Trial:
     def _allowed(self, count: int) -> float:
         return (1 - self._objective.share) * count + 1e-9
 
+    def _after_the_burst(self, rows: Sequence[RequestRow]) -> int | None:
+        if len(burst := [row for row in rows if row.index < self.concurrency]) < self.concurrency:
+            refused = sum(row.error is not None and row.index >= self.concurrency for row in rows)
+            return self.concurrency if refused > self._allowed(self.count) else None
+        served = max(row.started + (row.ttft_ms or 0) / 1000 for row in burst)
+        # In a closed loop, each request that had ended by then has sent another.
+        behind = sum(row.error is None and row.ended < served for row in rows)
+        return self.concurrency + min(self.concurrency, behind)
+
     def _take(self, rows: Sequence[RequestRow]) -> None:
-        for row in filter(self.counts, rows):
-            if (number := row.index - self.concurrency) not in self._met:
+        self._first = self._first or self._after_the_burst(rows)
+        if self._first is None:
+            return
+        new, self._read = rows[self._read :], len(rows)
+        for row in filter(self.counts, new):
+            if (number := row.index - self._first) not in self._met:
                 self._met[number] = meets(row, self._objective)
                 self._misses += not self._met[number]
         while self._unbroken in self._met:
@@ -90,7 +106,7 @@ class Trial:
         allowed = self._allowed(len(self._met))
         if self._misses > allowed + _SIGMAS * math.sqrt(allowed) + 1:
             return False
-        return True if not self._full and self._misses <= self._allowed(self._unbroken) / 2 else None
+        return True if not self._full and self._misses <= self._allowed(self._unbroken) / 10 else None
 
 
 def search(low: int, high: int, run: Callable[[int, bool], Step], limits: Collection[int] = ()) -> Bracket:

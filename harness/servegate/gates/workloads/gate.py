@@ -23,7 +23,8 @@ def _details(figures: Mapping[str, float]) -> Iterator[str]:
             else f"{found} or more (the range's top)"
         )
     if "attainment" in figures and "goodput_s" in figures:
-        yield f"attainment {percent(figures['attainment'], 1)}"
+        if "attainment_limit" not in figures:
+            yield f"attainment {percent(figures['attainment'], 1)}"
         yield f"goodput {number(figures['goodput_s'])} requests/s"
     if "joules_per_token" in figures and "joules_per_token_limit" not in figures:
         yield f"{number(figures['joules_per_token'])} J/token"

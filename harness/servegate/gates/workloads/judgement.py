@@ -43,9 +43,9 @@ def judge_perf(
     if builder.checks:
         return builder.close("none", "")
 
-    if perf.overload:
-        builder.notes.append(f"{_overloaded(perf).capitalize()}.")
     _check_limits(builder, spec, perf)
+    if perf.overload and not any(check.verdict.red for check in builder.checks):
+        builder.notes.append(f"{_overloaded(perf).capitalize()}.")
     gate: GateBasis = "threshold" if builder.checks else "none"
     reasons = [check.text for check in builder.checks]
     stored = baseline.entries("perf") if baseline else {}
