@@ -185,7 +185,14 @@ class LoadGenerator:
     async def _keep_schedule(self, server: ConnectionPool, start: float, due: list[float]) -> None:
         """Send each request when it is due, until one finds the cap reached."""
         stocking = self._spawn(self._keep_stocked(server, start, due))
-        for seconds in due:
+        for number, seconds in enumerate(due):
+            # Lets those before it leave, and replies be read. Arrears go many at a time.
+            if (
+                monotonic() < start + seconds
+                or number % _SENDS_AT_ONCE == 0
+                or self._in_flight >= self._slots
+            ):
+                await asyncio.sleep(0)
             if not (request := next(self._requests, None)):
                 break
             await self._sleep_until(start + seconds)
@@ -201,7 +208,6 @@ class LoadGenerator:
         """By a signal: the loop's timers count whole milliseconds, which would show in every latency."""
         self._awaiting_due = True
         try:
-            await asyncio.sleep(0)
             while (left := moment - monotonic()) > 0:
                 self._alarm.clear()
                 signal.setitimer(signal.ITIMER_REAL, left)

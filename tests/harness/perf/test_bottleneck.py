@@ -71,3 +71,10 @@ def test_a_client_without_the_kernels_stamps_says_so(stamps):
     stats = ClientLoadStats(1, 0.1, 0, 0, 0, 0, kernel_stamps=stamps)
     problems, notes = bottleneck([RequestRow(started=0, e2e_ms=100, ttft_ms=10)], [stats])
     assert (problems, ["no receive timestamps" in note for note in notes]) == ([], [] if stamps else [True])
+
+
+@pytest.mark.parametrize(("doubt", "invalid"), [(20, True), (0, False)])
+def test_late_sends_are_a_problem_unless_the_server_was_slow_to_connect(doubt, invalid):
+    rows = [RequestRow(started=0, e2e_ms=900, ttft_ms=70, queued_ms=20, ttft_doubt_ms=doubt)] * 9
+    problems, _ = bottleneck(rows, [ClientLoadStats(5, 0.3, 4, 9, 0, 0)])
+    assert ["20 ms late" in problem for problem in problems] == [True] * invalid

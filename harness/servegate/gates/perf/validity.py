@@ -1,7 +1,7 @@
 """Why the figures of a point would mislead."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from servegate.gates.workloads.metrics import peak_concurrency, seconds
 from servegate.loadgen.messages import ClientLoadStats, RequestRow
@@ -131,6 +131,7 @@ def bottleneck(
         if timing_error > share * figure
     ]
     timing_error, effect = max(distorted, default=(0, ""))
+    late = median(min(row.queued_ms or 0, row.ttft_doubt_ms) for row in good)
     for stats in load_stats:
         if distorted and stats.cpu >= _SATURATED and stats.seconds >= _BRIEF_SECONDS:
             why = f"it used {stats.cpu:.0%} of a core, and {effect}"
@@ -138,6 +139,8 @@ def bottleneck(
             why = f"its loop ran late for {stats.lost_seconds:.1f} s of {stats.seconds:.1f} s, and {effect}"
         elif stats.frozen_seconds >= max(_BRIEF_SECONDS, _FROZEN_SHARE * stats.seconds):
             why = f"it stood still for {stats.frozen_seconds:.1f} s of {stats.seconds:.1f} s"
+        elif distorted and late > _JITTER_MS and stats.seconds >= _BRIEF_SECONDS:
+            why = f"it sent half of its requests {late:.0f} ms late or more, and {effect}"
         else:
             continue
         return [f"the load client was the bottleneck: {why}; give it more free cores"], notes
