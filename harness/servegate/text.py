@@ -73,6 +73,16 @@ def inert_xml(text: str) -> str:
     return text.replace("##[", "##&#91;")
 
 
+def naturally(name: str) -> tuple[str, str]:
+    """A key to sort by, so that a sweep's c8 comes before its c16."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name), name
+
+
+def without_logins(text: str) -> str:
+    """A URL's user and password are in no variable with a secret's name, so a result still holds them."""
+    return re.sub(r"(?<=://)[^\s/]+@", "***@", text)
+
+
 def inert_csv(field: str) -> str:
     """A spreadsheet runs a field that starts like a formula."""
     return f"'{field}" if field.startswith(("=", "+", "-", "@")) else field

@@ -20,6 +20,7 @@ ONE_RUN = (
     "One run of a cell cannot show how its next run would differ, which is often more than the scatter\n"
     "within a run. To settle a close result, run the leaders with --cell-repeat=3."
 )
+MOST_TIES = 5
 
 
 @dataclass(frozen=True)
@@ -121,7 +122,7 @@ def _groups(found: Sequence[Contender]) -> Iterator[tuple[str, list[Contender]]]
         loads: dict[str, list[Contender]] = {}
         for each in sorted(group, key=lambda each: each.outcome.rate or each.outcome.concurrency or 0):
             loads.setdefault(each.standing.load, []).append(each)
-        if len(loads) == len(group) > 1:
+        if len(loads) == len(group) and len({each.cell for each in group}) > 1:
             yield f"{title} at unlike loads", group
         else:
             yield from ((f"{title} at {load}" if load else title, part) for load, part in loads.items())
@@ -145,26 +146,38 @@ def _answer(metric: str, leaders: Sequence[Contender]) -> Iterator[str]:
         yield "No winner: no test here passed in a cell that did."
         return
     best, *rest = leaders
-    if best.standing.higher_is_better and best.standing.value == 0:
+    if len({each.standing.load for each in leaders}) > 1:
+        yield f"No winner: {metric} depends on the load. Run the cells at the same one."
+    elif best.standing.higher_is_better and best.standing.value == 0:
         yield f"No winner: no test that passed has any {metric}."
-        return
-    yield f"Best: {best}, {metric} {figure(best.standing.value)}" + ", with no other cell to beat" * (
-        not rest
-    )
+    else:
+        ties, beyond = _leads(metric, best, rest)
+        doubt = ", but not clearly" if ties else "" if rest else ", with no other cell to beat"
+        yield f"Best: {best}, {metric} {figure(best.standing.value)}{doubt}"
+        if len(ties) > MOST_TIES + 1:
+            ties[MOST_TIES:] = [f"  nor from {len(ties) - MOST_TIES} more"]
+        yield from (*ties, *beyond[:1])
+
+
+def _leads(metric: str, best: Contender, rest: Sequence[Contender]) -> tuple[list[str], list[str]]:
+    """A line for each that may be as good as the best, and lines for the others."""
+    ties: list[str] = []
+    beyond: list[str] = []
     for other in rest:
-        if other.standing.value == best.standing.value:
-            lead: Lead | None = Lead(False, "they are equal")
-        else:
-            lead = best.gate.lead(metric, best.runs, other.runs)
         single = len(best.runs.measurements) == len(other.runs.measurements) == 1
+        # Further down, only noisy repeats or a search that ran out of range can hide an equal.
+        if beyond and single and metric != "capacity":
+            continue
+        equal = other.standing.value == best.standing.value
+        lead = Lead(False, "they are equal") if equal else best.gate.lead(metric, best.runs, other.runs)
         if lead is None:
             why = "one run each cannot tell" if single else "these runs cannot tell"
-            yield f"  {why} whether its lead over {other} is more than noise"
-            return
-        if lead.clear:
-            yield f"  ahead of {other}{' in this one run' * single}: {lead.text}"
-            return
-        yield f"  cannot be told apart from {other}: {lead.text}"
+            beyond.append(f"  {why} whether its lead over {other} is more than noise")
+        elif lead.clear:
+            beyond.append(f"  ahead of {other}{' in this one run' * single}: {lead.text}")
+        else:
+            ties.append(f"  cannot be told apart from {other}: {lead.text}")
+    return ties, beyond
 
 
 def _unranked(cells: Sequence[Entrant], found: Sequence[Contender], metric: str) -> Iterator[str]:

@@ -9,6 +9,7 @@ from servegate.catalog.parallel import TENSOR_PARALLEL, long_name
 from servegate.catalog.roles import DECODE, PREFILL, ROUTER
 from servegate.gates.baseline import hardware
 from servegate.record.result import ProcessRecord, Provenance, Result
+from servegate.text import without_logins
 
 COMPONENT = "component"
 FLAG = re.compile(r"--?[A-Za-z]")
@@ -112,7 +113,7 @@ def differing(results: Sequence[Result]) -> list[list[str]]:
     for key in dict.fromkeys(key for run in runs for key in run):
         role, kind, name = key
         values = {at: run.get(key) for at, run in enumerate(runs) if kind not in hidden[at]}
-        if len({value and _ADDRESS.sub("HOST", value) for value in values.values()}) > 1:
+        if len({_setting(kind, name, value) for value in values.values()}) > 1:
             for at, value in values.items():
                 if role != ROUTER or workers(results[at]):
                     found[at].setdefault((kind, _setting(kind, name, value)), []).append(role)
@@ -126,7 +127,8 @@ def differing(results: Sequence[Result]) -> list[list[str]]:
 def _setting(kind: str, name: str, value: str | None) -> str | None:
     if value is None:
         return {"argv": f"without {name}", "env": f"{name} unset"}.get(kind)
-    value = _ADDRESS.sub("HOST", value)
+    if kind in ("argv", "env"):
+        value = _ADDRESS.sub("HOST", without_logins(value))
     if kind == "argv" and value == "set":
         return name
     return f"{name}={value}" if kind == "env" else _label(name or kind, value)

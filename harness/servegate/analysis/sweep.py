@@ -6,11 +6,13 @@ from pathlib import Path
 
 from servegate.analysis.comparison import MEASURED, Side
 from servegate.analysis.setup import config_diff
+from servegate.analysis.topology import defined
 from servegate.errors import InputError
 from servegate.record.result import Outcome
 from servegate.record.store import find_results, read_result
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind
+from servegate.text import naturally
 
 
 @dataclass(eq=False)
@@ -48,7 +50,14 @@ class Entrant:
             excused = (gate and gate.timed) or outcomes[0].verdict is Verdict.SKIPPED
             if not excused and (why := _failure([each for each in outcomes if not each.lacks_gate])):
                 return f"its cell's {other} is {why}"
-        return ""
+        # A test with no result has only its name to tell its kind by.
+        for other in self.unfinished():
+            workload = other.rpartition("-")[0]
+            timed = workload == tests[test][0][1].name or defined(self.runs[0].result, "perf", workload)
+            if other not in tests and not timed:
+                return f"its cell's {other} has no result"
+        stop = next(filter(None, (side.result.shutdown for side in self.runs)), None)
+        return f"its cell's shutdown is {stop.verdict}: {stop.cause}" if stop else ""
 
 
 def _failure(outcomes: Sequence[Outcome]) -> str:
@@ -80,7 +89,7 @@ def entrants(paths: Sequence[Path], *, attempts: bool) -> tuple[list[Entrant], l
     cells = [each.name for each in found]
     for each in found:
         each.name += f" ({each.runs[0].folder})" * (cells.count(each.name) > 1)
-    return sorted(found, key=lambda each: each.name), unread
+    return sorted(found, key=lambda each: naturally(each.name)), unread
 
 
 def _earlier(last: Side, *, attempts: bool) -> Iterator[Side]:

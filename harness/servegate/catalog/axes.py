@@ -24,14 +24,25 @@ def combinations(node: Node | None) -> list[Values]:
         return [{}]
     if isinstance(node, Map):
         given = {name: each for name, each in node.items.items() if not is_null(each) and name != "source"}
-        return _product([_axis(name, each) for name, each in given.items()])
-    if isinstance(node, List) and _holds_maps(node):
-        return _paired(node.items)
-    raise InputError(message_of(node, f"expected a map, as in {{c: [8, 16]}}, or pairs, as in {_PAIRS}"))
+        cells = _product([_axis(name, each) for name, each in given.items()])
+    elif isinstance(node, List) and _holds_maps(node):
+        cells = _paired(node.items)
+    else:
+        raise InputError(message_of(node, f"expected a map, as in {{c: [8, 16]}}, or pairs, as in {_PAIRS}"))
+    for name in cells[0]:
+        _refuse_flag_and_null(name, [values[name] for values in cells])
+    return cells
 
 
 def suffix(values: Values) -> str:
     return "".join(f"_{name}{tidy(value.text)}" for name, value in values.items())
+
+
+def _refuse_flag_and_null(name: str, values: Sequence[Scalar]) -> None:
+    """In a command line it would be read as the value of the flag before it, and null would remove that."""
+    if any(map(is_null, values)) and (flags := [it.text for it in values if it.text.startswith("--")]):
+        fix = f'write {name}: [true, false], and in args {quoted(flags[0])[1:-1]}: "{{{name}}}"'
+        raise InputError(f"{name} holds a flag and null; to sweep a switch, {fix}")
 
 
 def _holds_maps(node: List) -> bool:
@@ -63,10 +74,6 @@ def _plain(name: str, given: Node) -> list[Values]:
     if not items or len({tidy(value.text) for value in values}) != len(items):
         pairs = f"; pairs are written {_PAIRS}" if len(values) < len(items) else ""
         raise InputError(f"{name} needs a list of distinct numbers or words, as in [8, 16]{pairs}")
-    if any(map(is_null, values)) and (flags := [it.text for it in values if it.text.startswith("--")]):
-        # In a command line it would be read as the value of the flag before it, and null would remove that.
-        fix = f'write {name}: [true, false], and in args {quoted(flags[0])[1:-1]}: "{{{name}}}"'
-        raise InputError(f"{name} holds a flag and null; to sweep a switch, {fix}")
     return [{name: value} for value in values]
 
 

@@ -10,7 +10,8 @@ from typing import Any
 from servegate.catalog.axes import Values, combinations, suffix
 from servegate.catalog.builder import boolean
 from servegate.catalog.command_line import number
-from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null, text_of
+from servegate.catalog.spec import FieldPath
+from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, is_null
 from servegate.errors import InputError
 from servegate.text import hint, quoted
 
@@ -36,39 +37,34 @@ def fill(cell: Map, values: Values) -> Map:
     return _fill_map(cell, values) if values else cell
 
 
-def _fill_map(node: Map, values: Values, *, flags: bool = False) -> Map:
+def _fill_map(node: Map, values: Values, path: FieldPath = ()) -> Map:
     items: dict[str, Node] = {}
     for key, child in node.items.items():
         name = _fill_text(Scalar(child.place, key), values)
         if not isinstance(name, Scalar):
             items[key] = name
-        elif key == "args" and isinstance(child, Map):
-            items[key] = _fill_map(child, values, flags=True)
-        else:
-            filled = _fill(child, values)
-            items[name.text] = _switch(filled) if flags and _is_pattern(child) else filled
+            continue
+        filled = _fill(child, values, (*path, key))
+        is_flag = path == ("args",) or (path[:1], path[2:]) == (("roles",), ("args",))
+        off = is_flag and boolean(filled) is False and boolean(child) is None
+        items[name.text] = _left_out(name) if off else filled
     return Map(node.place, items)
 
 
-def _is_pattern(node: Node) -> bool:
-    return bool(_BRACES.fullmatch(text_of(node)))
+def _left_out(flag: Scalar) -> Node:
+    """A key of a flag's JSON is no switch: left out, it may well be true."""
+    if "." in flag.text:
+        return ErrorNode(flag.place, 'takes a value; write ["true", "false"] in for_each, with the quotes')
+    return Scalar(flag.place, "null")
 
 
-def _switch(value: Node) -> Node:
-    """`false` leaves a flag out, as null does."""
-    if text_of(value) == "null":
-        fix = "to sweep a switch, write [true, false] in for_each, without quotes"
-        return ErrorNode(value.place, f"would be given the word null; {fix}")
-    return Scalar(value.place, "null") if boolean(value) is False else value
-
-
-def _fill(node: Node, values: Values) -> Node:
+def _fill(node: Node, values: Values, path: FieldPath) -> Node:
     if isinstance(node, Map):
         if len(node.items) == 1 and (key := next(iter(node.items))) in values and is_null(node.items[key]):
             return ErrorNode(node.place, f'YAML reads {{{key}}} as a map; write "{{{key}}}"')
-        return _fill_map(node, values)
+        return _fill_map(node, values, path)
     if isinstance(node, List):
-        filled = ((item, _fill(item, values)) for item in node.items)
+        filled = ((item, _fill(item, values, (*path, ""))) for item in node.items)
         return List(node.place, tuple(new for old, new in filled if is_null(old) or not is_null(new)))
     if not isinstance(node, Scalar):
         return node

@@ -5,7 +5,9 @@ import io
 import json
 from collections.abc import Sequence
 
-from servegate.catalog.command_line import number
+from pydantic import JsonValue
+
+from servegate.catalog.command_line import as_written
 from servegate.reports.properties import ALWAYS
 from servegate.reports.rows import LISTS, Row
 from servegate.text import inert, inert_csv, inert_json
@@ -31,12 +33,7 @@ def to_csv(rows: Sequence[Row]) -> str:
     return inert(output.getvalue())
 
 
-def _record(row: Row) -> dict[str, str | float]:
+def _record(row: Row) -> dict[str, JsonValue]:
     # A later release's verdict is red here, as in every view.
     facts = dict.fromkeys(_FIRST, "") | dict(row.facts) | {"verdict": row.verdict.value}
-    return {name: text if name in _TEXTS else _typed(text) for name, text in facts.items()}
-
-
-def _typed(text: str) -> str | float:
-    value = number(text)
-    return value if value is not None and str(value) == text else text
+    return {name: text if name in _TEXTS else as_written(text) for name, text in facts.items()}

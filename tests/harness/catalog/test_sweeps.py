@@ -68,6 +68,17 @@ def test_pairs_leave_out_their_product(plan, pairs):
     assert "--max-num-seqs 16" in commands["tp8_c16"]
 
 
+def test_a_quoted_null_is_a_word_and_only_the_cells_args_hold_switches(plan):
+    assert plan('for_each: {e: [a, "null"]}, args: {--x: "{e}"}')["enull"].endswith("--x null")
+    assert '{"k":false}' in plan('for_each: {e: [false]}, args: {--x: {args: {k: "{e}"}}}')["efalse"]
+
+
+def test_a_role_sweeps_a_switch(servegate):
+    roles = f"roles: {{prefill: {{gpus: 1}}, decode: {{gpus: 1, {EAGER}}}}}"
+    status, output, errors = servegate(f"for_each: {{e: [true, false]}}, {roles}", "plan")
+    assert (status, output.count("--enforce-eager")) == (0, 1), output + errors
+
+
 def test_pairs_combine_with_lists(plan):
     commands = plan(f"for_each: {{size: [{{tp: 4, c: [8, 9]}}, {{tp: 8, c: 16}}], k: [a, b]}}, {PAIR}")
     assert list(commands) == [f"{size}_k{k}" for size in ("tp4_c8", "tp4_c9", "tp8_c16") for k in "ab"]
@@ -83,7 +94,8 @@ def test_pairs_combine_with_lists(plan):
         ("for_each: {p: [[4, 8]]}", "pairs are written [{tp: 4, c: 8},"),
         ('for_each: {"tp, c": [[4, 8], [8]]}', "one value for each name"),
         ('for_each: {p: [{c: 4}]}, args: {--seed: "{p.c}"}', "args.--seed: a paired value goes by its own"),
-        (f'for_each: {{e: ["null"]}}, {EAGER}', "write [true, false] in for_each"),
+        ('for_each: {e: [true, false]}, args: {--a.b: "{e}"}', 'write ["true", "false"] in for_each'),
+        ('for_each: [{e: --x}, {e: null}], args: "--y {e}"', "e holds a flag and null"),
         ('for_each: {e: [--x, null]}, args: "--y {e}"', 'write e: [true, false], and in args --x: "{e}"'),
         ('for_each: {e: [null]}, env: {A: "x{e}"}', "env.A: {e} is null, which can only be a whole value"),
     ],

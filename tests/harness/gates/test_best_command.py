@@ -8,7 +8,7 @@ from servegate.cli import main
 from servegate.gates.workloads.measurement import Bracket
 
 from support.measured import write_run
-from support.results import failed, point, result, scored, with_roles, write
+from support.results import failed, fault, point, result, scored, with_roles, write
 
 
 @pytest.fixture
@@ -115,6 +115,40 @@ def test_the_figures_of_an_objective_are_ranked(cell, compare, metric):
     assert "ahead of m-c" in text
 
 
+def test_a_cell_that_was_not_checked_or_did_not_stop_cannot_win(cell, compare):
+    cell("cut", point(), planned=["8k1k-c8", "8k1k-c64"], finished=None)
+    cell("unchecked", point(speed=2), planned=["8k1k-c8", "gsm8k"], finished=None)
+    cell("stuck", point(speed=3), shutdown=fault())
+    text = compare("results", "--best=output_tok_s")
+    assert ranks(text) == [("1", "cut"), ("-", "stuck"), ("-", "unchecked")]
+    assert "its cell's gsm8k has no result" in text
+    assert "its cell's shutdown is crashed" in text
+
+
+def test_the_lighter_load_does_not_win_on_latency(cell, compare):
+    cell("a", point(1))
+    cell("b", point(64, speed=2))
+    assert "No winner: p99_tpot_ms depends on the load" in compare("results", "--best=p99_tpot_ms")
+
+
+def test_a_search_that_ran_out_of_range_is_not_beaten_from_any_place(cell, compare):
+    for key, found, missed in (("a", 100, 104), ("b", 50, 52), ("c", 32, None)):
+        bracket = Bracket(capacity=found, missed_at=missed, steps=[])
+        cell(key, changed(point(), {"capacity": found}, search=bracket))
+    text = compare("results", "--best=capacity")
+    assert "capacity 100, but not clearly\n  cannot be told apart from m-c" in text
+    assert "ahead of m-b" in text
+
+
+def test_many_ties_are_counted_and_a_missed_objective_is_marked(cell, compare):
+    for seqs in range(1, 41):
+        cell(f"s{seqs}", changed(point(), {"attainment": 0.25}))
+    text = compare("results", "--best=output_tok_s")
+    assert ranks(text) == [("1", f"s{seqs}") for seqs in range(1, 41)]
+    assert "nor from 34 more" in text
+    assert "[attainment 0.25]" in text
+
+
 def test_only_what_differs_is_shown(cell, compare):
     for at, flags in enumerate((["--seqs", "8", "--eager"], ["--seqs=16"])):
         argv = [
@@ -134,6 +168,13 @@ def test_only_what_differs_is_shown(cell, compare):
         "  m-s0  --seqs 8, --eager, KV=0",
         "  m-s1  --seqs 16, without --eager, KV=1",
     ]
+
+
+def test_a_version_is_no_address_and_a_login_is_not_shown(cell, compare):
+    for at in (1, 2):
+        used = {"image": f"e:0.10.1.{at}", "image_digest": None, "env": {"U": f"redis://u:pw{at}@h/{at}"}}
+        cell(f"s{at}", point(), used=used)
+    assert "m-s2  image e:0.10.1.2, U=redis://***@h/2" in compare("results", "--best=output_tok_s")
 
 
 def test_a_difference_names_its_role(tmp_path, compare):

@@ -99,6 +99,13 @@ def test_a_sweep_is_one_chart_with_its_objective_and_each_cell_has_its_command(b
     assert browser.errors() == []
 
 
+def test_a_login_in_a_url_does_not_reach_the_page(tmp_path):
+    env = {"CACHE": "redis://u:hunter2@h/0"}
+    write(tmp_path, result(point(), used={"argv": ["x", "--to=http://u:hunter2@h"], "env": env}))
+    write(tmp_path, with_roles(point(), env=env))
+    assert "hunter2" not in page_of(tmp_path).read_text()
+
+
 def test_the_page_fits_a_phone_and_its_charts_follow_the_theme(browser, week):
     browser.open(week, width=390, height=1800)
     ink = "document.querySelector('.chart').layout?.font.color"

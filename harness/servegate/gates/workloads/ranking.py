@@ -4,6 +4,7 @@ import math
 from statistics import geometric_mean
 
 from servegate.gates.base import Lead, Runs, Standing
+from servegate.gates.judgement import figure
 from servegate.gates.workloads.band import (
     SMALLEST_CAPACITY_DROP,
     SMALLEST_DROP,
@@ -31,13 +32,17 @@ def standing(metric: str, result: Result, outcome: Outcome) -> Standing | None:
     workload = {name: each for name, each in perf.protocol.items() if name not in ignored}
     workload["forced_acceptance"] = result.used.forced_acceptance
     load = f"rate {perf.rate:g}" if perf.rate else f"concurrency {perf.concurrency}"
+    marks = ["at the top of its range"] if perf.search and not perf.search.missed_at else []
+    # An objective gates nothing by itself, so the fastest may well miss it.
+    if not perf.search and metric != "attainment" and (met := perf.metrics.get("attainment", 1)) < 1:
+        marks.append(f"attainment {figure(met)}")
     return Standing(
         value,
         higher_is_better(metric) and metric not in _COSTS,
         workload,
         "" if metric in _OVER_LOADS else load,
         "no concurrency met the objective" if perf.search and not perf.search.capacity else "",
-        ["at the top of its range"] if perf.search and not perf.search.missed_at else [],
+        marks,
     )
 
 

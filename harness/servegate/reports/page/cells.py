@@ -1,6 +1,5 @@
 """Groups a report's inputs by cell and by node, for the page."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
 from servegate.reports.rows import Row, outcomes_of
 from servegate.reports.status import tally
-from servegate.text import printable
+from servegate.text import naturally, printable
 
 _GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE: "△"}
 
@@ -103,7 +102,7 @@ class Node:
 def cells_of(inputs: Inputs) -> list[CellView]:
     runs = sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result))
     names = {row.cell for row in inputs.rows} | {printable(run.result.cell) for run in runs}
-    cells = {name: CellView(name) for name in sorted(sorted(names), key=_naturally)}
+    cells = {name: CellView(name) for name in sorted(names, key=naturally)}
     for run in runs:
         cells[printable(run.result.cell)].runs.append(run)
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
@@ -111,11 +110,6 @@ def cells_of(inputs: Inputs) -> list[CellView]:
     for row in inputs.rows:
         cells[row.cell].add(row)
     return [cell for cell in cells.values() if cell.rows]
-
-
-def _naturally(name: str) -> str:
-    """So that a sweep's c8 comes before its c16."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
 def nodes_of(cells: Iterable[CellView]) -> list[Node]:

@@ -18,7 +18,7 @@ from servegate.reports.page.cells import CellView, answerable, began, verdict_of
 from servegate.reports.properties import figures, marks, tier, trusted
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
-from servegate.text import ending, excerpt, inert_json, printable
+from servegate.text import ending, excerpt, inert_json, printable, without_logins
 
 BUDGET = 4_300_000
 """Bytes. With the charting library and the grid, the page stays under 10 MB."""
@@ -104,8 +104,8 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
         data["processes"] = [_process(each, detail) for each in results[-1].used.processes]
         if detail.command and not (used := results[-1].used).processes:
             variables = "\n".join(f"{name}={shlex.quote(value)}" for name, value in used.env.items())
-            data["command"] = printable(shlex.join(used.argv), detail.command)
-            data["variables"] = printable(variables, detail.command, lines=True)
+            data["command"] = printable(without_logins(shlex.join(used.argv)), detail.command)
+            data["variables"] = printable(without_logins(variables), detail.command, lines=True)
         data["tier"] = printable(tier(results[-1]))
         phases = dict.fromkeys(name for each in results for name in each.phases)
         totals = {name: sum(each.phases.get(name, 0) for each in results) for name in phases}
@@ -134,9 +134,9 @@ def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str,
 
 
 def _process(process: ProcessRecord, detail: Detail) -> list[str]:
-    command = printable(command_line(process.argv, process.env), detail.command) if detail.command else ""
+    command = without_logins(command_line(process.argv, process.env))
     texts = (process.name, process.host, ", ".join(map(str, process.gpus)), f"{process.name}.log")
-    return [*map(printable, texts), command]
+    return [*map(printable, texts), printable(command, detail.command) if detail.command else ""]
 
 
 def _test(row: Row) -> list[Any]:
