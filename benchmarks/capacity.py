@@ -166,7 +166,9 @@ def ours(server: Server) -> int:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=20)
-    seeds, met = range(parser.parse_args().seeds), True
+    parser.add_argument("--first-seed", type=int, default=0)
+    options = parser.parse_args()
+    seeds, met = range(options.first_seed, options.first_seed + options.seeds), True
     print("| server | capacity | found | worst error | plain's | seconds | plain's | ratio | worst ratio |")
     print("|---" * 9 + "|")
     for name, shape in SHAPES.items():

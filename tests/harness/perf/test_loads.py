@@ -1,5 +1,6 @@
 from servegate.gates.base import Case
 from servegate.gates.perf import spec
+from servegate.gates.workloads.gate import _details
 
 from support.points import run_point, server_problems
 from support.standin import serve
@@ -25,3 +26,29 @@ def test_a_search_in_which_everything_fails_says_why(tmp_path):
         perf = run_point(server.url, tmp_path, case=case, search=search, objective=OBJECTIVE)
     assert (perf.search.capacity, perf.search.missed_at) == (0, 1)
     assert "HTTP 500" in perf.problems[0]
+
+
+def test_the_defaults_do_not_grow_with_an_absurd_rate():
+    load = spec.FixedLength(input=8, output=8, rate=[100_000])
+    assert (load.requests_at(100_000), load.warmup_at(100_000), load.warmup_at(0.5)) == (100_000, 32, 1)
+
+
+def test_failures_that_are_only_misses_are_explained(tmp_path):
+    with serve(fault="http_500", fault_after=4) as server:
+        perf = run_point(server.url, tmp_path, streams=1, objective=OBJECTIVE, at_least={"attainment": 0.5})
+    assert server_problems(perf) == []
+    assert perf.notes[0].startswith("2 of 6 requests failed; the first: HTTP 500")
+
+
+def test_a_server_that_breaks_in_a_search_is_not_said_to_refuse_token_ids(tmp_path):
+    with serve(fault="http_500", fault_after=6) as server:
+        case, search = Case("perf", "w", search=True), {"concurrency": [1, 4]}
+        perf = run_point(server.url, tmp_path, case=case, search=search, objective=OBJECTIVE, requests=20)
+    assert "requests at concurrency 1 failed" in perf.problems[0]
+    assert "token ids" not in perf.problems[0]
+
+
+def test_a_capacity_with_a_limit_is_shown_once():
+    figures = {"capacity": 7, "capacity_missed_at": 8}
+    assert list(_details(figures)) == ["capacity 7 (8 misses the objective)"]
+    assert list(_details(figures | {"capacity_limit": 4})) == ["concurrency 8 misses the objective"]

@@ -110,3 +110,33 @@ def queue(load, seed, burstiness=1, count=200):
 def test_a_busy_queue_is_no_overload_and_a_growing_one_is(burstiness):
     assert not any(backlog(queue(0.95, seed, burstiness), 1, burstiness) for seed in range(100))
     assert all(hopeless(queue(2.5, seed, burstiness), 1, burstiness) for seed in range(100))
+
+
+def test_a_stray_miss_below_a_stall_hides_no_capacity():
+    stalls = iter([True])
+
+    def run(streams, full):
+        stalled = next(stalls, False)
+        return step(streams, lambda index: stalled or streams > 100 or index == streams + 1, full)
+
+    assert search(1, 512, run).capacity >= 97
+
+
+def test_a_few_misses_do_not_cost_a_full_step():
+    found = step(50, lambda index: index % 50 == 10)
+    assert (found.passed, found.full) == (True, False)
+
+
+def test_the_step_that_closes_the_bracket_is_run_once():
+    assert [each.full for each in find(48, 32, 48).steps] == [True]
+
+
+def test_a_failure_far_worse_than_the_step_below_is_checked():
+    flukes = {53}
+
+    def run(streams, full):
+        fluke = streams in flukes and not flukes.clear()
+        return step(streams, lambda index: fluke or streams > 60 or index % 100 == 99, full)
+
+    assert search(44, 64, run).capacity >= 58
+    assert not flukes

@@ -160,13 +160,12 @@ class Point:
             result = send(_MEASURED, self._requests, self._concurrency)
         rows = result.rows
         client_problems, notes = validity.bottleneck(rows, result.load_stats)
+        failures = [failed + self._hint(rows) for failed in validity.failures(rows, self._requests)]
+        failures += warmup_problems
+        if self._spec.allows_failures(self._level) and _any_answered(rows):
+            notes, failures = failures + notes, []
         problems = [
-            *(
-                []
-                if self._spec.allows_failures(self._level) and _any_answered(rows)
-                else self._failures(rows)
-            ),
-            *warmup_problems,
+            *failures,
             *self._wrong_lengths(rows, scale),
             *validity.too_few(self._requests, self._concurrency),
             *client_problems,
@@ -208,12 +207,11 @@ class Point:
         # The answer rests on the two ends of the bracket.
         ends = [tried[level][1] for level in (found.capacity, found.missed_at) if level]
         client = [validity.bottleneck(end.rows, end.load_stats) for end in ends]
+        only_misses = found.capacity or (floor and _any_answered(result.rows))
+        errors = validity.failures(ends[-1].rows, 0, f"requests at concurrency {found.missed_at or high}")
+        hint = self._hint([row for _, step in tried.values() for row in step.rows])
         problems = [
-            *(
-                []
-                if found.capacity or (floor and _any_answered(result.rows))
-                else self._failures(result.rows)
-            ),
+            *([] if only_misses else [error + hint for error in errors]),
             *self._wrong_lengths([row for end in ends for row in end.rows], scale),
             *(problem for problems, _ in client for problem in problems),
         ]
@@ -225,14 +223,14 @@ class Point:
             rows or result.rows,
             problems=problems,
             metrics=figures | {"capacity": found.capacity},
-            notes=client[0][1] + validity.unstreamed(rows) + validity.bundled(rows),
+            notes=errors * bool(only_misses)
+            + client[0][1]
+            + validity.unstreamed(rows)
+            + validity.bundled(rows),
             client=validity.client_stats(result.rows, result.load_stats),
             search=found,
             concurrency=trial.concurrency,
         )
-
-    def _failures(self, rows: Sequence[RequestRow]) -> list[str]:
-        return [failed + self._hint(rows) for failed in validity.failures(rows, self._requests)]
 
     def _wrong_lengths(self, rows: Sequence[RequestRow], scale: Scale) -> list[str]:
         overshoot = backend_for(self._cell).overshoot(self._cell)

@@ -14,6 +14,7 @@ _AMPLE = 400
 _FEWEST_MISSES = 5
 _FEWEST_FOR_A_LOOK = 8
 _SIGMAS = 2.5
+_GRADUAL = 3
 
 
 def full_count(concurrency: int, share: float, requests: int | None) -> int:
@@ -101,12 +102,15 @@ class Trial:
         if self._unbroken == self.count:
             return True
         # Fast requests end first, so only an unbroken run of those that were sent is a fair sample.
-        if self._unbroken < self._round:
-            return None
+        fair = self._unbroken >= self._round
+        # Less evidence will do to steer the search, as both ends of its bracket are checked.
+        may_fail, sigmas = (fair, _SIGMAS) if self._full else (self._unbroken >= _FEWEST_FOR_A_LOOK, 1)
         allowed = self._allowed(len(self._met))
-        if self._misses > allowed + _SIGMAS * math.sqrt(allowed) + 1:
+        if may_fail and self._misses > allowed + sigmas * math.sqrt(allowed) + 1:
             return False
-        return True if not self._full and self._misses <= self._allowed(self._unbroken) / 10 else None
+        allowed = self._allowed(self._unbroken)
+        plain = self._misses <= max(0, allowed - math.sqrt(allowed))
+        return True if fair and plain and not self._full else None
 
 
 def search(low: int, high: int, run: Callable[[int, bool], Step], limits: Collection[int] = ()) -> Bracket:
@@ -118,19 +122,20 @@ def search(low: int, high: int, run: Callable[[int, bool], Step], limits: Collec
         below = max((level for level in latest if above is None or level < above), default=0)
         misses = sum(step.concurrency == above and not step.passed for step in steps)
         if level := _between(below, above, low, high, limits):
-            steps.append(run(level, False))
-        elif above and misses == 1 and not (below and _near_the_edge(latest[below])):
-            # One stall fails a step, and would hide all above it.
-            steps.append(run(above, True))
+            # One that would be the answer if it passed is counted in full at once.
+            steps.append(run(level, not _between(level, above, low, high, limits)))
         elif below and not latest[below].full:
             steps.append(run(below, True))
+        elif above and misses == 1 and not (below and _borne_out(latest[above], latest[below])):
+            # One stall fails a step, and would hide all above it.
+            steps.append(run(above, True))
         else:
             return Bracket(capacity=below, missed_at=above, steps=steps)
 
 
-def _near_the_edge(step: Step) -> bool:
-    """Its misses were too many for it to pass early."""
-    return step.full and step.missed > 0
+def _borne_out(failed: Step, below: Step) -> bool:
+    """Whether the misses rise gradually between them, as they do at a real edge."""
+    return 0 < failed.missed * below.counted <= _GRADUAL * below.missed * failed.counted
 
 
 def _between(below: int, above: int | None, low: int, high: int, limits: Collection[int]) -> int | None:

@@ -10,7 +10,8 @@ from servegate.gates.workloads.spec import MOST_STREAMS, Levels, Workload, too_l
 
 _MOST_TOKENS, _MOST_IN_FLIGHT, _MOST_REQUESTS = 50_000_000, 20_000_000_000, 10_000_000
 _SLOWEST, _FASTEST = 0.001, 100_000
-_RATE_SECONDS, _RATE_REQUESTS, _RATE_STREAMS = 60, 100, 4096
+_RATE_SECONDS, _RATE_STREAMS = 60, 4096
+_RATE_FEWEST, _RATE_MOST, _RATE_WARMUP = 100, 100_000, 32
 _SHARED_TOKENS = {"completions": 4, "chat": 128}
 """What unrelated prompts may still have in common: a BOS token, or the opening of a chat template."""
 
@@ -46,20 +47,18 @@ class FixedLength(Workload):
 
     @property
     def levels(self) -> Levels:
-        return (
-            Levels("search", ())
-            if self.search
-            else Levels("rate", self.rate)
-            if self.rate
-            else super().levels
-        )
+        if self.search:
+            return Levels("search", ())
+        return Levels("rate", self.rate) if self.rate else super().levels
 
     def requests_at(self, level: float) -> int:
-        usual = max(_RATE_REQUESTS, _RATE_SECONDS * level) if self.rate else 10 * level
+        usual = min(max(_RATE_FEWEST, _RATE_SECONDS * level), _RATE_MOST) if self.rate else 10 * level
         return self.requests or math.ceil(usual)
 
     def warmup_at(self, level: float) -> int:
-        return math.ceil(level) if self.warmup is None else self.warmup
+        # A warm-up is never cut short, so it must not grow with a rate that the server cannot take.
+        usual = min(level, _RATE_WARMUP) if self.rate else level
+        return math.ceil(usual) if self.warmup is None else self.warmup
 
     def streams_at(self, level: float | None) -> int:
         """The most requests in flight."""

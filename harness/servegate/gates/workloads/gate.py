@@ -16,12 +16,10 @@ from servegate.text import number, percent
 def _details(figures: Mapping[str, float]) -> Iterator[str]:
     if (capacity := figures.get("capacity")) is not None:
         above = figures.get("capacity_missed_at")
-        found = f"capacity {number(capacity)}"
-        yield (
-            f"{found} ({number(above)} misses the objective)"
-            if above
-            else f"{found} or more (the range's top)"
-        )
+        end = f"{number(above)} misses the objective" if above else "the range's top"
+        found = f"capacity {number(capacity)}{'' if above else ' or more'} ({end})"
+        # A limit has shown the figure already.
+        yield f"{'concurrency' if above else 'that is'} {end}" if "capacity_limit" in figures else found
     if "attainment" in figures and "goodput_s" in figures:
         if "attainment_limit" not in figures:
             yield f"attainment {percent(figures['attainment'], 1)}"
