@@ -1,7 +1,7 @@
 """Why the figures of a point would mislead."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, median
 
 from servegate.gates.workloads.metrics import peak_concurrency, seconds
 from servegate.loadgen.messages import ClientLoadStats, RequestRow
@@ -17,7 +17,7 @@ _SATURATED = 0.9
 
 
 def failures(rows: Sequence[RequestRow], planned: int, noun: str = "requests") -> list[str]:
-    failed = [row for row in rows if row.error is not None]
+    failed = [row for row in rows if row.error is not None and not row.abandoned]
     if not failed:
         return []
     unsent = f", so the other {planned - len(rows)} were not sent" if len(rows) < planned else ""
@@ -102,14 +102,26 @@ def client_stats(rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStat
     }
 
 
+def unstamped(load_stats: Sequence[ClientLoadStats]) -> list[str]:
+    """A note: the check on the client holds on either clock."""
+    if all(stats.kernel_stamps for stats in load_stats):
+        return []
+    return [
+        "this kernel gave no receive timestamps, so tokens were timed when the load client read them, "
+        "and its own delay is part of every latency"
+    ]
+
+
 def bottleneck(
     rows: Sequence[RequestRow], load_stats: Sequence[ClientLoadStats]
 ) -> tuple[list[str], list[str]]:
     """Problems and notes. A problem is a delay that is large beside a figure and not brief."""
-    good = [row for row in rows if row.error is None and row.ttft_ms is not None]
+    # Abandoned requests count, because a client that sends its arrears at once can cause an overload.
+    good = [row for row in rows if row.abandoned or (row.error is None and row.ttft_ms is not None)]
     if not good:
         return [], []
-    ttft, e2e = fmean(row.ttft_ms or 0 for row in good), fmean(row.e2e_ms for row in good)
+    notes = unstamped(load_stats)
+    ttft, e2e = fmean(row.ttft_ms or row.e2e_ms for row in good), fmean(row.e2e_ms for row in good)
     distorted = [
         (timing_error, f"its own delay may be {timing_error:.1f} ms of the mean {name} of {figure:.1f} ms")
         for name, figure, timing_error, share in (
@@ -119,6 +131,7 @@ def bottleneck(
         if timing_error > share * figure
     ]
     timing_error, effect = max(distorted, default=(0, ""))
+    late = median(min(row.queued_ms or 0, row.ttft_doubt_ms) for row in good)
     for stats in load_stats:
         if distorted and stats.cpu >= _SATURATED and stats.seconds >= _BRIEF_SECONDS:
             why = f"it used {stats.cpu:.0%} of a core, and {effect}"
@@ -126,7 +139,9 @@ def bottleneck(
             why = f"its loop ran late for {stats.lost_seconds:.1f} s of {stats.seconds:.1f} s, and {effect}"
         elif stats.frozen_seconds >= max(_BRIEF_SECONDS, _FROZEN_SHARE * stats.seconds):
             why = f"it stood still for {stats.frozen_seconds:.1f} s of {stats.seconds:.1f} s"
+        elif distorted and late > _JITTER_MS and stats.seconds >= _BRIEF_SECONDS:
+            why = f"it sent half of its requests {late:.0f} ms late or more, and {effect}"
         else:
             continue
-        return [f"the load client was the bottleneck: {why}; give it more free cores"], []
-    return [], [f"the load client was briefly held up: {effect}"] if timing_error > 1 else []
+        return [f"the load client was the bottleneck: {why}; give it more free cores"], notes
+    return [], notes + ([f"the load client was briefly held up: {effect}"] if timing_error > 1 else [])

@@ -11,7 +11,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports.inputs import Inputs, Run
 from servegate.reports.rows import Row, outcomes_of
 from servegate.reports.status import tally
-from servegate.text import printable
+from servegate.text import naturally, printable
 
 _GLYPHS = {Verdict.PASSED: "✓", Verdict.SKIPPED: "○", Verdict.KNOWN_FAILURE: "△"}
 
@@ -102,7 +102,7 @@ class Node:
 def cells_of(inputs: Inputs) -> list[CellView]:
     runs = sorted([*inputs.earlier, *inputs.runs], key=lambda run: began(run.result))
     names = {row.cell for row in inputs.rows} | {printable(run.result.cell) for run in runs}
-    cells = {name: CellView(name) for name in sorted(names)}
+    cells = {name: CellView(name) for name in sorted(names, key=naturally)}
     for run in runs:
         cells[printable(run.result.cell)].runs.append(run)
     for run in sorted(inputs.runs, key=lambda run: began(run.result)):
