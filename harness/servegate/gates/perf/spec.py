@@ -39,7 +39,7 @@ class FixedLength(Workload):
     requests: PositiveInt | None = None
     """Measured requests for each point. Defaults to ten times the concurrency, or a minute of the rate."""
     warmup: NonNegativeInt | None = None
-    """Unmeasured requests before each point. Defaults to the concurrency, or a second of the rate."""
+    """Unmeasured requests before each point. Defaults to the concurrency, or the rate up to 32."""
     prompts: Literal["auto", "token_ids", "text"] = "auto"
     api: Literal["completions", "chat"] = "completions"
     shared_prefix: NonNegativeInt = 0
