@@ -194,6 +194,7 @@ class ConnectionPool:
                         failure = error
                         continue
                     unless_connected.pop_all()
+                    self._receiver.keep_up()
                     return Connection(wire, self._backlog, monotonic() - began)
         raise failure
 

@@ -15,6 +15,7 @@ _TIMESPEC = struct.Struct("ll")
 _CONTROL = socket.CMSG_SPACE(_TIMESPEC.size)
 _READ = 1 << 16
 _SYNC_SECONDS = 20e-6
+_UNREAD_SECONDS = 0.005
 
 
 def _ask_for_stamps(end: socket.socket) -> None:
@@ -30,7 +31,7 @@ class Receiver:
         self.reads = self.unstamped = 0
         self.readers: dict[int, Callable[[], None]] = {}
         # The loop's own polling repeats while over 1024 sockets are ready, which holds up every send.
-        self._poll = select.epoll()
+        self._poll, self._polled = select.epoll(), monotonic()
         asyncio.get_running_loop().add_reader(self._poll.fileno(), self._read_ready)
         # The kernel begins to stamp a little after the first socket asks, and stops with the last.
         self._asking = socket.socket()
@@ -44,6 +45,12 @@ class Receiver:
         readers = self.readers
         for fd, _ in self._poll.poll(0, len(readers) + 1):
             readers[fd]()
+        self._polled = monotonic()
+
+    def keep_up(self) -> None:
+        """Between sends, of which one turn of the loop may hold thousands."""
+        if monotonic() - self._polled > _UNREAD_SECONDS:
+            self._read_ready()
 
     def sync(self) -> None:
         """To be called often, as the wall clock may be set at any time."""

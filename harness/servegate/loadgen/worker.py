@@ -232,6 +232,7 @@ class LoadGenerator:
         self, server: ConnectionPool, connection: Connection | None, request: Request, ready: float
     ) -> tuple[Connection | None, float]:
         """Carry a request that could have gone at `ready`. Gives the connection used, and when it ended."""
+        self._receiver.keep_up()  # First tokens must be read before second ones take their stamps.
         spec, parts = request
         exchange = Exchange(spec, StreamTimer(spec.output), due=ready if self._due else None)
         began = exchange.sent = monotonic()
