@@ -341,7 +341,7 @@ def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
     path = planned.config.weights[0].path
     assert (contents(path), links(path)) == (CODE, SHARDS)
     assert str(path) in server
-    assert planned.placed[0].shell == f"docker run{server}"
+    assert plan(cell, [], site, NoGpus(), "docker").placed[0].shell == f"docker run{server}"
     assert fetch(PINNED, site, print).path == path
 
 
