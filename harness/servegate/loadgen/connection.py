@@ -224,8 +224,12 @@ class ConnectionPool:
                 return connection
         return None
 
-    def after(self, connection: Connection) -> Connection | None:
+    async def after(self, connection: Connection) -> Connection | None:
         """What carries a slot's next request, now that `connection` has had its reply."""
+        probe, outlasted = self._keep_alive_probe, self._spares and self._spares[-1][1] < monotonic()
+        if connection.reusable and outlasted and probe and not probe.done():
+            # Beside a reply that took seconds this wait is short, and spares all slots connecting at once.
+            await asyncio.shield(probe)
         if connection.reusable and self._keeps_alive:
             return connection
         if (spare := self.spare()) and self._keep_alive_probe:

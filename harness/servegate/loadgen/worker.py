@@ -174,10 +174,11 @@ class LoadGenerator:
         connection = self._connections.pop()
         try:
             while request := next(self._requests, None):
-                used, free = await self._send(server, connection, request, free)
-                if not used:
+                connection, free = await self._send(server, connection, request, free)
+                if connection:
+                    connection = await server.after(connection)
+                else:
                     await asyncio.sleep(TICK)
-                connection = used and server.after(used)
         finally:
             if connection:
                 connection.close()

@@ -66,6 +66,19 @@ def test_many_streams_without_a_warmup_lose_no_request(tmp_path, script):
     assert (server_problems(perf), perf.requests, len(server.bodies)) == ([], 80, 80)
 
 
+@pytest.mark.parametrize(("script", "reused"), [(with_length, True), (closing_unannounced, False)])
+def test_first_replies_that_outlast_the_spare_connections_lose_no_request(tmp_path, script, reused):
+    def slow_at_first(exchange):
+        time.sleep(4.2 if len(server.bodies) <= 20 else 0)
+        script(exchange)
+
+    with scripted(slow_at_first) as server:
+        perf = run_point(server.url, tmp_path, streams=20, requests=60)
+    assert (server_problems(perf), perf.requests, len(server.bodies)) == ([], 60, 60)
+    # One connection is spent on seeing whether it stays open.
+    assert len(server.peers) <= 21 if reused else len(server.peers) > 21
+
+
 def test_a_server_may_close_idle_connections_while_the_window_opens(tmp_path):
     with scripted(idle_timeout=1) as server:
         perf = run_point(
