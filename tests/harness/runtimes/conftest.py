@@ -4,13 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.project import Project
 from support.runtimes import RuntimeProject
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
 
 
 @pytest.fixture(scope="session")
