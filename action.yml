@@ -16,6 +16,12 @@ inputs:
   planned:
     description: For `report`, the matrix that was planned. Its cells with no result are red.
     default: ""
+  history:
+    description: A folder of earlier runs, outside servegate-results/. The summary then tells new failures from known ones.
+    default: ""
+  fail-on:
+    description: With a history, `new` fails the job only for a failure that is new.
+    default: any
   summary:
     description: Whether to write the job summary and annotations. Use false where a later job merges them.
     default: "true"
@@ -49,10 +55,17 @@ runs:
         PYTHON: ${{ inputs.python }}
         REQUIREMENTS: ${{ inputs.requirements }}
         VENV: ${{ inputs.venv }}
+        HISTORY: ${{ inputs.history }}
+        FAIL_ON: ${{ inputs.fail-on }}
       run: |
         case "$COMMAND" in
           run | submit | plan | report) ;;
           *) echo "::error::command: give run, submit, plan or report"; exit 4 ;;
+        esac
+        case "$FAIL_ON" in
+          any) ;;
+          new) [ -n "$HISTORY" ] || { echo "::error::fail-on: new needs a history"; exit 4; } ;;
+          *) echo "::error::fail-on: give any or new"; exit 4 ;;
         esac
         if [ -z "$VENV" ]; then
           # In the workspace, which Slurm's nodes must see anyway.
@@ -109,6 +122,8 @@ runs:
     - name: Run the cells
       id: cells
       if: inputs.command == 'run' || inputs.command == 'submit'
+      # The report then decides. A run that never got to its cells is a new failure there.
+      continue-on-error: ${{ inputs.fail-on == 'new' }}
       shell: bash
       env:
         BIN: ${{ steps.install.outputs.bin }}
@@ -142,6 +157,8 @@ runs:
         BIN: ${{ steps.install.outputs.bin }}
         SCRATCH: ${{ steps.install.outputs.scratch }}
         SUMMARY: ${{ inputs.summary }}
+        HISTORY: ${{ inputs.history }}
+        FAIL_ON: ${{ inputs.fail-on }}
       run: |
         if [ "$(cat "$SCRATCH/planned.json")" = '{"include": []}' ]; then
           echo "No selected cell has changed." >> "$GITHUB_STEP_SUMMARY"
@@ -149,11 +166,12 @@ runs:
         fi
         report=("$BIN/servegate" report servegate-results)
         [ ! -s "$SCRATCH/planned.json" ] || report+=("--planned=$SCRATCH/planned.json")
+        [ -z "$HISTORY" ] || report+=("--history=$HISTORY")
         if [ "$SUMMARY" = true ]; then
           "${report[@]}" --annotate >> "$GITHUB_STEP_SUMMARY"
         fi
         "${report[@]}" --format=html -o servegate-results/report.html
-        "${report[@]}" --format=junit -o "$SCRATCH/junit.xml" --exit-code || status=$?
+        "${report[@]}" --format=junit -o "$SCRATCH/junit.xml" "--fail-on=$FAIL_ON" || status=$?
         mv "$SCRATCH/junit.xml" servegate-results/junit.xml
         exit "${status:-0}"
 

@@ -32,6 +32,8 @@ def sanitize(text: str, replace: Callable[[str], str] | None = None) -> str:
 
 def printable(text: str, limit: int = 500, *, lines: bool = False) -> str:
     """At most `limit` characters that are safe in a terminal and in XML; one line, unless `lines`."""
+    if len(text) <= limit and text.isprintable():
+        return text.strip()
 
     def replace(char: str) -> str:
         if char.isspace():

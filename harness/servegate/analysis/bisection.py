@@ -1,25 +1,17 @@
 """The search for the first image that fails as the newest one does."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from servegate.analysis.causes import QUOTED, RAISED, gist
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import OWN_TEST, Fault, Verdict
 
 State = Literal["good", "bad", "skipped", "untestable"]
 """A skipped image fails in another way. An untestable one shows nothing, as after a fault of the node."""
 
-_RAISED = re.compile(r": (?:\w+\.)*([A-Z]\w*[a-z]\w*(?:$|(?::| \(| at `).*))")
-_QUOTED = re.compile(r"\w*[Ee]rror: .*")
 _NAMED_IN_EVIDENCE = ("missing_module", "unknown_flag", "bad_flag")
-_INCIDENTAL = re.compile(
-    r"[.;] .*|\(.*?(?:\)|$)|\[.*?(?:\]|$)|\{.*?(?:\}|$)|\S*/\S*|0x\w+|\b(?=[a-f]*\d)[\da-f]{4,}\b"
-)
-"""Later sentences, asides, lists, paths, addresses and ids change from run to run, or from build to build."""
-_WORDS = 20
-"""A longer message may have been clipped."""
 
 
 @dataclass(frozen=True)
@@ -157,8 +149,8 @@ def _exception(fault: Fault) -> str:
     if fault.verdict not in (Verdict.CRASHED, Verdict.HUNG, Verdict.CONFIG) or fault.signature == OWN_TEST:
         return ""
     in_evidence = fault.signature in _NAMED_IN_EVIDENCE
-    found = _QUOTED.findall(fault.evidence) if in_evidence else _RAISED.findall(fault.cause)
-    return " ".join(re.findall(r"[^\W\d]+", _INCIDENTAL.sub(" ", "".join(found)))[:_WORDS])
+    found = QUOTED.findall(fault.evidence) if in_evidence else RAISED.findall(fault.cause)
+    return gist("".join(found))
 
 
 def _state(result: Result, sought: Failure | None) -> State:

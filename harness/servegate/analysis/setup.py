@@ -79,6 +79,8 @@ def moved(changes: Sequence[Change]) -> list[str]:
         if change.kind == COMPONENT:
             # An image's packages only say what is new in it.
             return any(each.kind == "image" and not each.roles for each in changes)
+        if change.kind == "revision" and not change.name:
+            return "model" in kinds
         if change.name == "GPUs" and kinds & {"workers", "GPUs"}:
             return len({re.sub(r"\d+ x ", "", str(each)) for each in (change.was, change.now)}) == 1
         if long_name(change.name) == TENSOR_PARALLEL:

@@ -1,6 +1,7 @@
 """Make a summary, a junit file, a page, a table or an export from junit files and results folders."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -28,27 +29,40 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--planned", type=Path, metavar="FILE", help=text)
     add("--annotate", action="store_true", help="also print failures as GitHub annotations")
     add("--exit-code", action="store_true", help="exit as pytest would have for this run")
+    text = "earlier runs, as results folders or junit files: tells new failures from known ones"
+    add("--history", type=Path, action="append", metavar="DIR", help=text)
+    text = "like --exit-code, but with `new` only a failure that --history has not seen makes it 1"
+    add("--fail-on", choices=("any", "new"), help=text)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.fail_on == "new" and not args.history:
+        raise InputError("--fail-on new cannot tell what is new without earlier runs; add --history DIR")
     planned = read_planned(args.planned) if args.planned else []
     inputs = Inputs()
     if args.inputs or not args.planned:
         inputs = gather(args.inputs, planned=planned, earlier=args.format == "html", output=args.output)
+    inputs.rows = complete(inputs.rows, planned)
+    if args.history:
+        # Here, so that other reports do not wait for numpy.
+        from servegate.reports.history.review import with_history
+
+        # Reading makes millions of objects, and no cycles for the collector to find.
+        gc.set_threshold(100_000)
+        inputs = with_history(inputs, args.history)
     for problem in inputs.problems:
         remark(problem)
-    inputs.rows = complete(inputs.rows, planned)
     _write(_render(inputs, args.format), args.output)
     if args.annotate:
         # The runner reads both streams, and standard output may be going into the report's file.
         for line in annotations(inputs.rows):
             print(line, file=sys.stdout if args.output else sys.stderr)
-    return exit_status(inputs.rows) if args.exit_code else 0
+    return exit_status(inputs.rows, only_new=args.fail_on == "new") if args.exit_code or args.fail_on else 0
 
 
 def _render(inputs: Inputs, form: str) -> str:
     if form == "markdown":
-        return summary(inputs.rows)
+        return summary(inputs.rows, bad_nodes=inputs.bad_nodes)
     if form == "junit":
         return to_xml(inputs.rows)
     if form in ("json", "csv"):

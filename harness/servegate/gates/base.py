@@ -105,6 +105,8 @@ class Summary:
     noun: str = "test"
     details: Callable[[Mapping[str, float]], Iterable[str]] = lambda _: ()
     """More phrases, from a test's figures."""
+    trends: Mapping[str, bool] = field(default_factory=dict)
+    """The figures in which `report --history` looks for lasting steps, and whether higher is better."""
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,10 @@ def blamed_role(outcome: Outcome) -> str:
     return (fault and fault.role) or (judgement and judgement.role) or ""
 
 
+def blamed_node(result: Result, outcome: Outcome) -> str:
+    return (outcome.fault and outcome.fault.host) or result.used.host
+
+
 def with_role(whose: str, role: str) -> str:
     return f"{whose} ({role})" if whose and role else whose
 

@@ -12,7 +12,8 @@ from servegate.errors import InputError
 from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, OVERLAY, RESULT, find_results, last_attempt, read_result
 from servegate.record.verdict import Verdict
-from servegate.reports.junit import read_testcases, rows_from_testcases
+from servegate.reports.causes import BadNode
+from servegate.reports.junit import read_junit, rows_from_testcases, testcases
 from servegate.reports.rows import Row, rows_of
 
 
@@ -30,6 +31,10 @@ class Inputs:
     runs: list[Run] = field(default_factory=list)
     earlier: list[Run] = field(default_factory=list)
     """From attempts/. They have no rows: a run that was replaced does not decide today's verdict."""
+    files: list[Path] = field(default_factory=list)
+    """The junit files, resolved."""
+    bad_nodes: list[BadNode] = field(default_factory=list)
+    """Only a history tells."""
     problems: list[str] = field(default_factory=list)
 
 
@@ -68,7 +73,7 @@ def gather(
             damaged(folder.resolve().name, error)
     for file in files.values():
         try:
-            cases = read_testcases(file)
+            cases = testcases(read_junit(file))
             if not (cases or planned):
                 raise InputError(f"{file}: holds no test; its job selected none, or ended before the first")
         except InputError as error:
@@ -79,7 +84,7 @@ def gather(
             inputs.problems.append(f"{file}: holds no cell's test")
     if not sources and not planned:
         raise InputError(inputs.problems[0] if inputs.problems else "give a junit file or a results folder")
-    inputs.rows = [*_merged(sources), *unread]
+    inputs.rows, inputs.files = [*_merged(sources), *unread], list(files)
     current = _distinct(inputs.runs)
     inputs.runs = list(current.values())
     if earlier:
@@ -118,7 +123,7 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
         for file in sorted(path.rglob("*.xml"))
         if not {ATTEMPTS, OVERLAY} & set(file.relative_to(path).parts)
         and not (output and file.resolve() == output.resolve())
-        and _meant_as_junit(file)
+        and meant_as_junit(file)
     ]
     if not (folders or files):
         raise InputError(f"{path}: holds no {RESULT} and no junit file; give the folder that a run wrote to")
@@ -136,7 +141,7 @@ def _series(last: Run) -> list[Run]:
     return [*reversed(earlier), last]
 
 
-def _meant_as_junit(file: Path) -> bool:
+def meant_as_junit(file: Path) -> bool:
     try:
         with file.open("rb") as stream:
             return "junit" in file.name or b"<testsuite" in stream.read(4096)

@@ -1,6 +1,6 @@
 """Writes rows as one junit file, such as those of many jobs, and reads them from pytest's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
@@ -40,15 +40,15 @@ def _testcase(row: Row) -> Element:
 
 
 def rows_from_junit(path: Path) -> list[Row]:
-    return rows_from_testcases(read_testcases(path))
+    return rows_from_testcases(testcases(read_junit(path)))
 
 
-def rows_from_testcases(cases: Iterable[Element]) -> list[Row]:
-    """Tests that are not a cell's count only where they failed."""
-    return complete(row for case in cases if (row := _from_testcase(case)))
+def rows_from_testcases(cases: Iterable[Element], only: Container[str] | None = None) -> list[Row]:
+    """Tests that are not a cell's count only where they failed. `only` names the properties to read."""
+    return complete(row for case in cases if (row := _from_testcase(case, only)))
 
 
-def read_testcases(path: Path) -> list[Element]:
+def read_junit(path: Path) -> Element:
     try:
         root = ElementTree.parse(path).getroot()
     except OSError as error:
@@ -57,12 +57,21 @@ def read_testcases(path: Path) -> list[Element]:
         raise InputError(f"{path}: half-written, or not junit XML ({error}); run its job again") from None
     if root.tag not in ("testsuites", "testsuite"):
         raise InputError(f"{path}: not a junit file; give one that pytest's --junitxml wrote")
+    return root
+
+
+def testcases(root: Element) -> list[Element]:
     # An interrupted pytest leaves one with no name and nothing in it.
     return [case for case in root.iter("testcase") if case.get("name") or len(case)]
 
 
-def _from_testcase(case: Element) -> Row | None:
-    facts = {each.get("name", ""): each.get("value", "") for each in case.iterfind("properties/property")}
+def properties_of(case: Element, only: Container[str] | None) -> dict[str, str]:
+    wanted = (each for each in case.iter("property") if only is None or each.get("name", "") in only)
+    return {each.get("name", ""): each.get("value", "") for each in wanted}
+
+
+def _from_testcase(case: Element, only: Container[str] | None) -> Row | None:
+    facts = properties_of(case, only)
     problem = next((each for each in case if each.tag in ("failure", "error")), None)
     detail = "" if problem is None else printable(problem.text or "", 8000, lines=True)
     names = (case.get("classname", ""), case.get("name", ""))

@@ -1,12 +1,14 @@
 """A row's figures in words, shared by the terminal and the summary."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 from servegate import registry
 from servegate.gates.base import Summary
 from servegate.reports.failure import WHOSE, with_role
 from servegate.reports.rows import FOREIGN, Row
+from servegate.reports.status import by_cell
 from servegate.text import number
 
 _FIELD = re.compile(r"\{(\w+)\}")
@@ -98,6 +100,19 @@ def whose(row: Row) -> str:
 def place(row: Row, *, role: bool = False) -> str:
     parts = (("role", row["role"] if role else ""), ("node", row["node"]), ("Slurm job", row["slurm_job"]))
     return ", ".join(f"{label} {text}" for label, text in parts if text)
+
+
+def history(row: Row) -> str:
+    return f"known since {row['since']}" if row["history"] == "known" and row["since"] else row["history"]
+
+
+def shared_remarks(rows: Iterable[Row]) -> dict[str, list[str]]:
+    """Each remark on a whole cell, with the cells that have it."""
+    cells = defaultdict(list)
+    for cell, own in by_cell(rows).items():
+        for text in cell_remarks(own):
+            cells[text].append(cell)
+    return cells
 
 
 def cell_remarks(rows: list[Row]) -> list[str]:

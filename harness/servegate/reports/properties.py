@@ -12,7 +12,7 @@ from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind, gates
-from servegate.reports.failure import blamed_role, other_culprit
+from servegate.reports.failure import blamed_node, blamed_role, other_culprit
 from servegate.text import printable, shown
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
@@ -38,7 +38,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "whose": other_culprit(outcome),
         "role": blamed_role(outcome),
         "quick_check": "passed" if result.quick_check_passed else "",
-        "node": (fault and fault.host) or used.host,
+        "node": blamed_node(result, outcome),
         "slurm_job": used.slurm_job or "",
         "started": result.started.isoformat(),
         "artifacts": shown(folder) if folder else "",
@@ -104,6 +104,11 @@ def marks(result: Result, outcome: Outcome) -> list[str]:
         "unpinned image": used.image and not is_pinned(used.image),
     }
     return [mark for mark, holds in applies.items() if holds]
+
+
+def setting_apart(marks: Iterable[str]) -> list[str]:
+    """The marks that make a figure of another kind than the same test's in other runs."""
+    return [mark for mark in marks if mark not in ("ungated", "inconclusive", "unpinned image")]
 
 
 def _unknown(outcome: Outcome) -> list[str]:

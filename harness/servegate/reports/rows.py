@@ -19,7 +19,7 @@ FOREIGN = "foreign"
 UNSERVED = ("served", "false")
 """The property of a user's test that had no server, and so measured nothing."""
 _UNKNOWN = "this servegate does not know the verdict"
-LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes")
+LISTS = ("marks", "changed_settings", "attempts", "notes", "cell_notes", "changed", "steps", "step_changed")
 _OF_THE_CELL = (*ALWAYS, "model", "backend", "node", "slurm_job", "started", "artifacts")
 _OF_A_FAULT = ("cause", "evidence", "advice", "role", "node")
 
@@ -99,11 +99,17 @@ def outcomes_of(result: Result, folder: Path | None = None) -> list[Outcome]:
     return result.outcomes + cancelled
 
 
-def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
+def reported(result: Result, folder: Path | None = None) -> list[Outcome]:
+    """One outcome for each row."""
     outcomes = _one_for_each_test(result, outcomes_of(result, folder))
     if stop := result.shutdown:
         repro = outcomes[-1].repro if outcomes else ""
         outcomes.append(Outcome(test=SHUTDOWN, kind=OWN, verdict=stop.verdict, fault=stop, repro=repro))
+    return outcomes
+
+
+def rows_of(result: Result, folder: Path | None = None) -> list[Row]:
+    outcomes = reported(result, folder)
     result = result.model_copy(update={"shutdown": None})
     served = result.used.url or "start" in result.phases
     rows = []

@@ -10,9 +10,10 @@ from servegate.text import counted, percent
 MOST_NAMES = 6
 
 
-def exit_status(rows: Sequence[Row]) -> int:
-    """0 when something was measured and nothing is red."""
-    return 0 if measured_any(rows) and not any(row.red for row in rows) else 1
+def exit_status(rows: Sequence[Row], *, only_new: bool = False) -> int:
+    """0 when something was measured and nothing is red, or with `only_new` nothing that is new."""
+    failing = (row.red and not (only_new and row["history"] in ("known", "flaky")) for row in rows)
+    return 0 if measured_any(rows) and not any(failing) else 1
 
 
 def measured_any(rows: Sequence[Row]) -> bool:
@@ -72,6 +73,8 @@ def incidents(rows: Iterable[Row]) -> list[list[Row]]:
 
 
 def names_of(rows: Sequence[Row]) -> str:
-    tests = [test for test in dict.fromkeys(row.test for row in rows) if test]
-    more = len(tests) - MOST_NAMES
-    return ", ".join(tests[:MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return listed([test for test in dict.fromkeys(row.test for row in rows) if test])
+
+
+def listed(names: Sequence[str], most: int = MOST_NAMES, between: str = ", ") -> str:
+    return between.join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")

@@ -15,6 +15,7 @@ from servegate.text import inert, inert_csv, inert_json
 _FIRST = ("cell", "test", "verdict")
 _TEXTS = {*ALWAYS, *LISTS, "test", "model", "cause", "evidence", "advice", "node", "slurm_job", "artifacts"}
 """Junit has no types, and these are text even where they read as a number."""
+_TEXTS |= {"since", "last_green"}
 
 
 def to_json(rows: Sequence[Row]) -> str:

@@ -12,7 +12,7 @@ from servegate import registry
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import by_cell, failure_rates, tally, unjudged
+from servegate.reports.status import by_cell, failure_rates, listed, tally, unjudged
 from servegate.text import counted, inert, printable
 
 
@@ -23,7 +23,7 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
     tests = max((len(row.test) for row in rows if len(row.test) <= console.width // 3), default=0)
     verdicts = max((len(row.verdict) for row in rows), default=0)
     at_start = {gate.kind for gate in registry.gates().values() if gate.at_start}
-    cells = by_cell(rows)
+    cells, remarks = by_cell(rows), phrases.shared_remarks(rows)
     for cell, own in cells.items():
         console.print(Text(cell), soft_wrap=True)
         for before, row in zip([None, *own], own, strict=False):
@@ -41,8 +41,13 @@ def table(rows: Sequence[Row], width: int = 80) -> str:
             console.print(Text("  quick check: passed"))
         for (_, test), rate in failure_rates(own).items():
             console.print(Text(f"  {test}: {rate}"), soft_wrap=True)
-        for remark in phrases.cell_remarks(own):
+        for remark in (text for text, having in remarks.items() if having == [cell]):
             console.print(Padding(Text(f"note: {remark}"), (0, 0, 0, 2)))
+    for remark, having in remarks.items():
+        if having[1:]:
+            console.print(
+                Text(f"note on {'every cell' if len(having) == len(cells) else listed(having)}: {remark}")
+            )
     total = f"{counted(len(cells), 'cell')}: {tally(row.verdict for row in rows) or 'no test'}"
     console.print(Text(total + unjudged(rows)), soft_wrap=True)
     return inert("\n".join(line.rstrip() for line in output.getvalue().splitlines()))

@@ -72,6 +72,7 @@ class AccuracyGate(Gate[Accuracy]):
         columns={"Score": f"**{{score}}**<br>{_EXTENT}"},
         lines=[[f"score {{score}}: {_EXTENT}"]],
         noun="score",
+        trends={"score": True},
     )
     rules = (
         replace(STRING_BOOLEAN, check=_string_boolean),

@@ -63,6 +63,8 @@ class WorkloadGate(Gate[Perf]):
         ],
         noun="perf point",
         details=_details,
+        trends=dict.fromkeys(("total_tok_s", "output_tok_s", "capacity"), True)
+        | dict.fromkeys(("mean_ttft_ms", "mean_tpot_ms"), False),
     )
     fixture = "perf_point"
     test = "tests/perf/test_perf.py::test_perf"

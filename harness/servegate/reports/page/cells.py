@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from servegate.analysis.topology import hosts
 from servegate.record.result import Outcome, Result
 from servegate.record.verdict import Verdict
+from servegate.reports.causes import urgency
 from servegate.reports.inputs import Inputs, Run
 from servegate.reports.rows import Row, outcomes_of
 from servegate.reports.status import tally
@@ -49,6 +50,11 @@ class CellView:
     @property
     def marks(self) -> list[str]:
         return list(dict.fromkeys(mark for row in self.rows for mark in row.items("marks")))
+
+    @property
+    def history(self) -> str:
+        """The mark of its most pressing test."""
+        return min(self.rows, key=lambda row: (not row.red, urgency(row)))["history"]
 
     @property
     def red_runs(self) -> int:

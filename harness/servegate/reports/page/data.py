@@ -13,9 +13,10 @@ from servegate.record.result import Outcome, ProcessRecord, Result
 from servegate.record.verdict import Fault, Verdict
 from servegate.registry import gate_of_kind
 from servegate.reports import phrases
+from servegate.reports.causes import urgency
 from servegate.reports.inputs import Run
 from servegate.reports.page.cells import CellView, answerable, began, verdict_of, with_glyph
-from servegate.reports.properties import figures, marks, tier, trusted
+from servegate.reports.properties import figures, marks, setting_apart, tier, trusted
 from servegate.reports.rows import Row
 from servegate.reports.status import failure_rates, incidents, names_of
 from servegate.text import ending, excerpt, inert_json, printable, without_logins
@@ -26,7 +27,6 @@ _SERIES = {"kv_use": 100, "running": 1, "waiting": 1, "hit_rate": 100, "power_w"
 """Each is stored as a whole number, in these many parts."""
 _CHARTED = ("user_tok_s", "total_tok_s_gpu", "total_tok_s", "median_ttft_ms", "median_tpot_ms")
 _SHARES = {"median": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
-_SAME_TREND = ("ungated", "inconclusive", "unpinned image")
 _Z = 1.959964
 
 
@@ -121,14 +121,19 @@ def _cell(cell: CellView, detail: Detail) -> dict[str, Any]:
 
 
 def _failure(group: list[Row], fault: Fault | None, detail: Detail) -> dict[str, Any]:
-    row = group[0]
+    row = min(group, key=urgency)
     tail = excerpt(fault.log_tail, 240)[-detail.log_lines :] if fault else []
     return {
         "tests": names_of(group),
         "verdict": with_glyph(row.verdict),
         "whose": phrases.whose(row),
+        **(
+            {"history": phrases.history(row), "changed": "\n".join(row.items("changed"))}
+            if row["history"]
+            else {}
+        ),
         **({"node": row["node"]} if row["role"] else {}),
-        **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro")},
+        **{name: row[name] for name in ("cause", "evidence", "advice", "artifacts", "repro", "bisect")},
         "log": "\n".join(tail),
     }
 
@@ -144,8 +149,9 @@ def _test(row: Row) -> list[Any]:
     measured = ["; ".join(parts) for parts in (list(phrases.measurements(row)), gates) if parts]
     # A red test's cause is shown once, above the table.
     cause = [row["cause"]] if not row.red and (row.verdict is not Verdict.PASSED or not measured) else []
-    lines = [*cause, *measured, *phrases.own_remarks(row)]
-    return [row.test, with_glyph(row.verdict), lines, row.items("marks")]
+    lines = [*cause, *measured, *phrases.own_remarks(row), *row.items("steps")]
+    history = [row["history"]] if row["history"] and (lines or not row.red) else []
+    return [row.test, with_glyph(row.verdict), lines, [*history, *row.items("marks")]]
 
 
 def _score(row: Row) -> dict[str, Any]:
@@ -235,8 +241,7 @@ def _flips(outcome: Outcome, detail: Detail) -> dict[str, Any] | None:
 def _past(run: Run) -> list[Any]:
     result, scores, rates = run.result, {}, {}
     for outcome in filter(trusted, result.outcomes):
-        # Such a figure is of another kind than its neighbours, so it gets a line of its own.
-        apart = [mark for mark in marks(result, outcome) if mark not in _SAME_TREND]
+        apart = setting_apart(marks(result, outcome))
         name = printable(" ".join([outcome.test, *(f"[{mark}]" for mark in apart)]))
         found = outcome.measurement.figures() if outcome.measurement else {}
         if "score" in found:

@@ -6,6 +6,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
+from servegate.reports import causes
 from servegate.reports.inputs import Inputs
 from servegate.reports.page import data
 from servegate.reports.page.cells import CellView, began, cells_of, nodes_of, with_glyph
@@ -31,7 +32,11 @@ def page(inputs: Inputs) -> str:
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     return environment.from_string(_own("page.html.j2")).render(
-        headline=headline(rows) + before + unjudged(rows),
+        headline=headline(rows) + before + causes.news(rows) + unjudged(rows),
+        rows=rows,
+        causes=causes,
+        places={cell.id: at for at, cell in enumerate(cells)},
+        bad_nodes=inputs.bad_nodes,
         tally=tally(row.verdict for row in rows),
         days=" to ".join(dict.fromkeys([*days[:1], *days[-1:]])),
         backends=sorted({cell.backend for cell in cells}, key=lambda name: (name == "unknown", name)),
@@ -48,11 +53,15 @@ def page(inputs: Inputs) -> str:
 
 
 def _grid(cells: list[CellView]) -> dict[str, list[tuple[int, CellView]]]:
-    """Models with a red cell first. The number is the cell's place in the data."""
+    """Models with a new failure first, then other red ones. The number is the cell's place in the data."""
     models: dict[str, list[tuple[int, CellView]]] = {}
     for at, cell in enumerate(cells):
         models.setdefault(cell.model, []).append((at, cell))
-    return dict(sorted(models.items(), key=lambda item: not any(cell.verdict.red for _, cell in item[1])))
+
+    def urgency(model: str) -> tuple[bool, bool]:
+        return min((cell.history != "new", not cell.verdict.red) for _, cell in models[model])
+
+    return {model: models[model] for model in sorted(models, key=urgency)}
 
 
 def _own(name: str) -> str:

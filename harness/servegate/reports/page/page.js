@@ -92,6 +92,7 @@ function failure(each) {
     facts({
       Fault: each.whose, Node: each.node, Evidence: block("code", each.evidence), Advice: each.advice,
       Log: block("pre.log", each.log), Artifacts: each.artifacts, Repro: block("pre.command", each.repro),
+      History: each.history, Changed: block("pre", each.changed), Bisect: block("pre.command", each.bisect),
     }));
 }
 
@@ -242,9 +243,12 @@ for (const section of document.querySelectorAll("section:not([hidden])")) {
 }
 const absent = [...document.querySelectorAll("section[hidden] h2")].map((title) => title.textContent.toLowerCase());
 if (absent.length) document.querySelector("main").append(element("p.quiet.absent", `These results hold nothing for: ${absent.join(", ")}.`));
+for (const link of document.querySelectorAll("button.link")) {
+  link.onclick = () => openCell(document.querySelector(`.chip[data-cell="${link.dataset.cell}"]`)).scrollIntoView();
+}
 for (const chip of document.querySelectorAll(".chip")) {
   chip.onclick = () => openCell(chip).scrollIntoView({ block: "nearest" });
 }
-const first = document.querySelector(".chip.red") ?? document.querySelector(".chip");
+const first = document.querySelector(".chip.new") ?? document.querySelector(".chip.red") ?? document.querySelector(".chip");
 if (first) openCell(first);
 matchMedia("(prefers-color-scheme: dark)").onchange = () => document.querySelectorAll(".js-plotly-plot").forEach(draw);

@@ -1,0 +1,1 @@
+"""What earlier runs say of this one, for `servegate report --history`."""

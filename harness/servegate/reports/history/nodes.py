@@ -1,0 +1,66 @@
+"""Finds the nodes that fail cells which pass elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from math import comb
+
+from servegate.record.verdict import Verdict
+from servegate.reports.causes import BadNode
+from servegate.reports.history.runs import Test, TestRun
+from servegate.text import naturally
+
+RECENT = 12
+"""The runs of each test that count."""
+
+
+def bad_nodes(history: Mapping[Test, Sequence[TestRun]]) -> list[BadNode]:
+    """The history ends with the present run. A cell's run counts once, however many tests it has."""
+    recent = {test: [run for run in runs[-RECENT:] if run.node] for test, runs in history.items()}
+    ran: dict[str, set[tuple[float, str]]] = defaultdict(set)
+    passed_on: dict[str, set[str]] = defaultdict(set)
+    for (cell, _), runs in recent.items():
+        for run in runs:
+            ran[run.node].add((run.source.order, cell))
+            passed_on[run.image].update([] if run.verdict.red else [run.node])
+    failed: dict[str, set[tuple[float, str]]] = defaultdict(set)
+    occasions: dict[str, set[tuple[float, str]]] = defaultdict(set)
+    for (cell, _), runs in recent.items():
+        for streak in _failing_on_one_node(runs, passed_on):
+            failed[streak[0].node].update((run.source.order, cell) for run in streak)
+            occasions[streak[0].node].add((streak[0].source.order, cell))
+    all_runs, all_failed = (sum(map(len, each.values())) for each in (ran, failed))
+    found = []
+    for node, own in failed.items():
+        latest = sorted(ran[node])[2 * len(ran[node]) // 3 :]
+        chance = len(ran) * _as_many(len(own), len(ran[node]), all_failed, all_runs)
+        # Among many runs, a few flaky ones will gather on some node.
+        limit = 0.05 if 2 * len(own) >= len(ran[node]) else 0.002
+        if len(occasions[node]) > 1 and own.intersection(latest) and chance < limit:
+            cells = sorted({cell for _, cell in own}, key=naturally)
+            found.append(BadNode(node, cells, len(own), len(ran[node])))
+    return sorted(found, key=lambda each: (-each.failed, each.name))
+
+
+def _failing_on_one_node(
+    runs: Sequence[TestRun], passed_on: Mapping[str, set[str]]
+) -> Iterator[list[TestRun]]:
+    """Each stretch of red runs on one node that has green ones around it, and ended on another node."""
+    stretches = [list(own) for _, own in groupby(runs, lambda run: run.node if run.verdict.red else None)]
+    for at, stretch in enumerate(stretches):
+        red = stretch[-1]
+        before = stretches[at - 1][-1] if at else None
+        after = stretches[at + 1][0] if at + 1 < len(stretches) else None
+        if not red.verdict.red or any(run and run.verdict.red for run in (before, after)):
+            continue
+        # Until it has passed again, an image that no other node has passed may as well be the cause.
+        cleared = after or red.verdict is Verdict.NODE or passed_on[red.image] - {red.node}
+        if cleared and (green := after or before) and green.node != red.node:
+            yield stretch
+
+
+def _as_many(failed: int, runs: int, all_failed: int, all_runs: int) -> float:
+    """Fisher's exact test: the chance of this many failures or more on a node like any other."""
+    counts = range(failed, min(runs, all_failed) + 1)
+    ways = sum(comb(runs, count) * comb(all_runs - runs, all_failed - count) for count in counts)
+    return ways / comb(all_runs, all_failed)
