@@ -1,7 +1,7 @@
 """Keeps text from logs, models and users from acting as anything but text, and words it for people."""
 
-import difflib
 import io
+import os
 import re
 import sys
 import unicodedata
@@ -17,6 +17,7 @@ _MARKDOWN = re.compile(r"[\\*\[\]~$]|(?<![^\W_])_|_(?![^\W_])")
 _HTML = re.compile(r"[&<>|`]|:(?=//)|(?<=www)\.", re.IGNORECASE)
 _REFERENCE = re.compile(r"@(?=\w)|(?<!&)#(?=\d)")
 _ENTITIES = {"&": "&amp;", "<": "&lt;", ">": "&gt;"}
+_MOST_CHOICES = 60
 _BY_CATEGORY = {"Cf": "", "Cc": "\ufffd", "Cs": "\ufffd", "Cn": "\ufffd"}
 
 
@@ -115,6 +116,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
+def listed(names: Iterable[str], most: int = 3) -> str:
+    """The first few, and how many more there are."""
+    every = list(dict.fromkeys(names))
+    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
+
+
 def escaped(text: str) -> str:
     """One line that spells out each unprintable character, so that a user can find it in their file."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
@@ -125,9 +132,33 @@ def quoted(text: str) -> str:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = difflib.get_close_matches(word[:200].lower(), by_lower, n=1)
-    return by_lower[close[0]] if close else None
+    """The choice that the word misspells or cuts short. A wrong guess would hide that a thing is missing."""
+    typed = _spelling(word)
+    known = {_spelling(choice): choice for choice in choices}
+    allowed = 0 if len(typed) < 3 else 1 if len(typed) < 8 else 2
+    for slips in range(allowed + 1):
+        if close := next((name for name in known if _within(slips, typed, name)), None):
+            return known[close]
+    longer = sorted((name for name in known if name.startswith(typed)), key=len)
+    # Of several, the shortest is a fair guess only once most of it was typed.
+    clear = len(longer) == 1 or (longer and 2 * len(typed) > len(longer[0]))
+    return known[longer[0]] if clear and len(typed) >= 4 else None
+
+
+def _spelling(word: str) -> str:
+    return word.lower().replace("-", "_").lstrip("_")
+
+
+def _within(slips: int, one: str, other: str) -> bool:
+    """A slip adds, drops or changes one letter, or swaps two that are side by side."""
+    if abs(len(one) - len(other)) > slips:
+        return False
+    same = len(os.path.commonprefix([one, other]))  # noqa: RUF071 - these are words, not paths
+    one, other = one[same:], other[same:]
+    if not one or not other:
+        return True
+    skips = [(0, 1), (1, 0), (1, 1), *([(2, 2)] if one[:2] == other[1::-1] else [])]
+    return any(_within(slips - 1, one[mine:], other[theirs:]) for mine, theirs in skips)
 
 
 def hint(word: str, choices: Iterable[str]) -> str:
@@ -135,7 +166,7 @@ def hint(word: str, choices: Iterable[str]) -> str:
     known = list(dict.fromkeys(choices))
     if close := nearest(word, known):
         return f"; did you mean '{close}'?"
-    return f"; choose from {', '.join(known)}" if 0 < len(known) <= 30 else ""
+    return f"; choose from {', '.join(known)}" if 0 < len(known) <= _MOST_CHOICES else ""
 
 
 def shown(path: Path) -> str:

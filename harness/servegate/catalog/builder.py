@@ -1,7 +1,7 @@
 """Gives a tree its types, and says what does not fit and where."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -15,6 +15,7 @@ from servegate.catalog.cell import DIRECTIVES, Cell, registered_keys
 from servegate.catalog.command_line import as_written, number
 from servegate.catalog.spec import FieldPath, Place, Problem, Spec
 from servegate.catalog.tree import ErrorNode, List, Map, Node, Scalar, children, is_null, place_of
+from servegate.registry import registered
 from servegate.text import hint, nearest, quoted
 
 Shape = Any
@@ -25,8 +26,19 @@ _origin: Callable[[Shape], object] = get_origin
 
 _BOOLEANS = {spell(str(value)): value for value in (True, False) for spell in (str, str.lower, str.upper)}
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
-_ELSEWHERE = {"request_rate": "rate"}
-"""Other tools' names for our keys, where the nearest spelling means something else."""
+_OTHER_NAMES = {
+    "args": ("extra_args", "flags"),
+    "env": ("env_vars", "environment"),
+    "mounts": ("volumes",),
+    "repo": ("model_path", "model_id"),
+    "shots": ("num_fewshot", "fewshot"),
+    "input": ("isl", "input_len"),
+    "output": ("osl", "output_len"),
+    "concurrency": ("max_concurrency", "num_concurrent"),
+    "requests": ("num_prompts",),
+    "rate": ("request_rate",),
+}
+"""What the engines' clients, lm-eval and others' recipes call our keys."""
 _FORMS = {
     r"[\d.]+ ?%": "write a fraction from 0 to 1, as in 0.93",
     r"\d+(,\d+)+": "write a decimal point, and no separator for thousands",
@@ -58,8 +70,8 @@ def fields(spec: type[Spec]) -> dict[str, Shape]:
     if spec is Cell:
         # In hints and in written YAML, the gates' keys follow those that describe the server.
         server = dict(takewhile(lambda item: item[0] != "rehearse", known.items()))
-        registered = registered_keys().model_fields
-        known = server | registered | known | registered
+        installed = registered_keys().model_fields
+        known = server | installed | known | installed
     return {name: field.annotation for name, field in known.items() if not field.exclude}
 
 
@@ -93,6 +105,15 @@ def written_keys(spec: type[Spec]) -> list[str]:
     if spec is Cell:
         return [*(key for key in fields(Cell) if key not in ("id", "model")), *DIRECTIVES]
     return list(fields(spec))
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    return f"unknown key{hint(_meant(key, known) or key, known)}"
+
+
+def _meant(key: str, known: Collection[str]) -> str | None:
+    renamed = (ours for ours in known if key.replace("-", "_") in _OTHER_NAMES.get(ours, ()))
+    return next(renamed, None) or nearest(key, known)
 
 
 @cache
@@ -144,9 +165,8 @@ class _Builder:
         for key, child in node.items.items():
             count = len(self.problems)
             if key not in known:
-                advice = hint(_ELSEWHERE.get(key, key), written_keys(spec))
-                self.refuse(child.place, (*path, key), f"unknown key{advice}")
-                refused.add(nearest(key, known))
+                self.refuse(child.place, (*path, key), unknown_key(key, written_keys(spec)))
+                refused.add(_meant(key, known))
             elif not is_null(child):
                 data[key] = self.value(child, known[key], (*path, key))
             if len(self.problems) > count:
@@ -240,9 +260,11 @@ def _plain(detail: ErrorDetails) -> str:
 
 def _explain(path: FieldPath, key: str, detail: ErrorDetails) -> str:
     given = detail["input"]
+    if detail["type"] == "missing" and (*path, key) == ("backend",):
+        return f"is required; choose from {', '.join(registered('backends'))}"
     if detail["type"] == "missing" and detail["loc"] == (key,):
         return "is required, unless the workload has traces" if path[:-1] == ("perf",) else "is required"
-    if detail["type"] == "less_than_equal" and given <= 100:
+    if detail["type"] == "less_than_equal" and detail["ctx"]["le"] == 1 and given <= 100:
         return f"is a fraction from 0 to 1, not a percentage; write {given / 100:g}"
     if detail["type"] in ("missing", "too_long"):
         return "takes two values, the first and the last"

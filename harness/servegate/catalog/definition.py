@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
-from servegate.catalog.builder import boolean, written_keys
+from servegate.catalog.builder import boolean, unknown_key, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
 from servegate.catalog.names import marker_problem, name_problem, tidy
@@ -13,7 +13,7 @@ from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.spec import Problem
 from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, message_of, text_of
 from servegate.registry import registered
-from servegate.text import hint, quoted
+from servegate.text import quoted
 
 SCHEMA = 1
 _SHOWN = 10
@@ -125,7 +125,7 @@ def _problems(root: Node) -> list[Problem]:
     found = []
     for key, node in root.items.items():
         if key not in _TOP_LEVEL:
-            found.append(Problem(node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
+            found.append(Problem(node.place, (key,), unknown_key(key, _TOP_LEVEL)))
         elif isinstance(node, ErrorNode):
             advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
             found.append(Problem(node.place, (key,), node.message + advice))

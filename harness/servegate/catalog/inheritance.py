@@ -26,7 +26,7 @@ from servegate.catalog.tree import (
 )
 from servegate.errors import InputError
 from servegate.registry import registered
-from servegate.text import hint, quoted
+from servegate.text import nearest, quoted
 
 MAX_EXTENDS = 64
 _HINTS = 20
@@ -94,8 +94,9 @@ class Inheritance:
             stem = stem.rpartition("_")[0]
         self._hints -= 1
         keys = [*cell.document.cells, *self._by_id] if self._hints >= 0 else []
-        others = (key for key in keys if key not in (cell.key, cell.id))
-        raise InputError(f"no cell {quoted(cell.extends.text)}{hint(name, others)}")
+        close = nearest(name, (key for key in keys if key not in (cell.key, cell.id)))
+        fix = f"did you mean '{close}'?" if close else "give the key of a cell of this model, or a cell's id"
+        raise InputError(f"no cell {quoted(cell.extends.text)}; {fix}")
 
     def _variant(self, parent: Definition, suffix: str, chain: tuple[Definition, ...]) -> Merged | None:
         if len(chain) > MAX_EXTENDS or (base := self.merged(parent, chain)).depth >= MAX_EXTENDS:

@@ -7,7 +7,16 @@ from typing import cast, get_args
 
 from pydantic import JsonValue
 
-from servegate.catalog.builder import Shape, alternatives, boolean, choose, fields, is_dict, is_spec
+from servegate.catalog.builder import (
+    Shape,
+    alternatives,
+    boolean,
+    choose,
+    fields,
+    is_dict,
+    is_spec,
+    unknown_key,
+)
 from servegate.catalog.cell import DIRECTIVES, Cell, named_keys
 from servegate.catalog.checks import SECRET_ADVICE
 from servegate.catalog.parser import MAX_NESTING, Parser, UnreadableError
@@ -16,7 +25,7 @@ from servegate.catalog.spec import FieldPath, Place
 from servegate.catalog.tree import List, Map, Node, Scalar, children, is_null, merge, same_key, text_of
 from servegate.errors import InputError
 from servegate.secrets import looks_secret
-from servegate.text import escaped, hint
+from servegate.text import escaped
 
 OPTION = Place("--cell-set")
 
@@ -123,7 +132,7 @@ def _resolve(keys: list[str]) -> tuple[FieldPath, list[Shape]]:
         inner += [get_args(shape)[1] for shape in shapes if is_dict(shape)]
         inner += [shape for shape in shapes if shape is JsonValue]
         if not inner and specs:
-            raise InputError(f"unknown key '{key}'{hint(key, (name for known in specs for name in known))}")
+            raise InputError(unknown_key(key, [name for known in specs for name in known]))
         if not inner:
             raise InputError(f"{'.'.join(keys[:depth])} has no keys; set it whole")
         shapes = [member for shape in inner for member in alternatives(shape)]

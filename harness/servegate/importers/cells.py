@@ -19,7 +19,7 @@ from servegate.catalog.pasted import ADDRESS_FLAGS
 from servegate.errors import InputError
 from servegate.importers.document import reading
 from servegate.secrets import looks_secret
-from servegate.text import escaped
+from servegate.text import escaped, listed
 
 Archs = tuple[str, ...]
 Note = Callable[[str], None]
@@ -34,7 +34,6 @@ _ENGINES_OF = {
 }
 _FILE = re.compile(r"[\w./~-]+\.(jinja2?|json|ya?ml|py|csv)")
 _UNFILLED = re.compile(r"\$[\w({]")
-_MAX_ENTRIES_NAMED = 3
 
 
 class Target(NamedTuple):
@@ -149,12 +148,7 @@ class ImportedCells:
 
     def notes(self) -> list[str]:
         """One line for each thing that was not carried over, with the entries that had it."""
-        lines = []
-        for message, entries in self._notes.items():
-            more = len(entries) - _MAX_ENTRIES_NAMED
-            names = ", ".join(list(entries)[:_MAX_ENTRIES_NAMED]) + (f" and {more} more" if more > 0 else "")
-            lines.append(escaped(f"{message} [{names}]"))
-        return lines
+        return [escaped(f"{message} [{listed(entries)}]") for message, entries in self._notes.items()]
 
     def _name(self, repo: str) -> str:
         if repo not in self._names:

@@ -67,6 +67,7 @@ def test_a_task_file_is_refused_with_its_field(check, task, settings, field, say
     [
         ({"task": "gone.yaml"}, "there is no file"),
         ({"task": "gsm8k", "filter": "strict"}, "Did you mean strict-match?"),
+        ({"task": "gsm8k", "filter": "exact"}, "flexible-extract. Name one of those."),
         pytest.param({"task": "mmlu"}, "is a group of tasks", marks=pytest.mark.engines),
         pytest.param({"task": "gsm8kk"}, "Did you mean gsm8k", marks=pytest.mark.engines),
         pytest.param({"task": "hellaswag"}, "loglikelihood", marks=pytest.mark.engines),

@@ -215,8 +215,8 @@ def test_kimi_k3s_real_block_counts_whatever_the_flag_says():
 @pytest.mark.parametrize(
     ("waive", "text"),
     [
-        ({"prefix_cachin": "x"}, "did you mean prefix_caching?"),
-        ({"zzz": "x"}, "the rules are: repeated_flag"),
+        ({"prefix_cachin": "x"}, "did you mean 'prefix_caching'?"),
+        ({"zzz": "x"}, "choose from repeated_flag"),
         ({"owned_flag": "x"}, "cannot be waived"),
         ({"prefix_caching": " "}, "give one"),
     ],

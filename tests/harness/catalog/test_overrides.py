@@ -54,6 +54,7 @@ def test_it_comes_after_extends_and_for_each(cells):
         ("image=", "has no value"),
         ("acuracy.gsm8k.limit=5", "did you mean 'accuracy'"),
         ("accuracy.gsm8k.limt=5", "did you mean 'limit'"),
+        ("perf.p.osl=5", "did you mean 'output'"),
         ("perf.p.duraton=5", "did you mean 'duration'"),
         ("image.tag=5", "image has no keys"),
         ("perf.p.concurrency=[1,", "not valid YAML"),

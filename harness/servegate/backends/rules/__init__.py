@@ -9,7 +9,7 @@ from servegate.backends.rules.rule import Rule, RuleContext, precision_rules
 from servegate.catalog.cell import Cell
 from servegate.catalog.roles import ROUTER, field_of, router_cell, worker_cell
 from servegate.registry import backend, backend_for, gates, registered
-from servegate.text import nearest
+from servegate.text import hint
 
 REFUSALS = ("owned_flag", "tier_backend", "tier_budget", "tier_setting", "forced_curve", "roles")
 """What a backend itself refuses, because there is no command that does what the cell says."""
@@ -69,6 +69,4 @@ def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:
         elif name in REFUSALS or any(rule.name == name for rule in rules):
             yield FieldProblem("waive", ("waive", name), f"{name} cannot be waived; remove the waiver")
         else:
-            near = nearest(name, waivable)
-            hint = f"did you mean {near}?" if near else f"the rules are: {', '.join(waivable)}"
-            yield FieldProblem("waive", ("waive", name), f"there is no rule {name!r}; {hint}")
+            yield FieldProblem("waive", ("waive", name), f"there is no rule {name!r}{hint(name, waivable)}")

@@ -1,7 +1,6 @@
 """Loads the lm-eval task that a cell names, refuses what cannot be gated, and grades. Slow to import."""
 
 import dataclasses
-import difflib
 import errno
 import functools
 import traceback
@@ -32,6 +31,7 @@ from servegate.gates.accuracy.data import (
 from servegate.gates.accuracy.measurement import Answer, Graded
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.text import nearest
 
 # Indexing lm-eval's thousands of tasks takes longer than all the rest of the start.
 _KNOWN_FILES = {
@@ -128,8 +128,8 @@ def _find(name: str) -> Path:
     if name in manager.all_subtasks:
         return Path(manager.task_index[name].yaml_path)
     names = [*manager.all_subtasks, GSM8K_INFERENCEX, ARITHMETIC]
-    nearest = " or ".join(difflib.get_close_matches(name.lower(), names, n=3))
-    advice = f"Did you mean {nearest}?" if nearest else "`lm_eval ls subtasks` lists the tasks."
+    close = nearest(name, names)
+    advice = f"Did you mean {close}?" if close else "`lm_eval ls subtasks` lists the tasks."
     if name in manager.all_tasks:
         raise _refusal(f"task: {name} is a group of tasks; name one of them", advice=advice)
     raise _refusal(f"task: lm-eval has no task {name}", advice=advice)
@@ -178,9 +178,9 @@ def _gated_filter(spec: AccuracyTask, names: list[str]) -> str:
     if spec.filter is None:
         return _PREFERRED_FILTER if _PREFERRED_FILTER in names else names[0]
     if spec.filter not in names:
-        (nearest,) = difflib.get_close_matches(spec.filter, names, n=1, cutoff=0)
+        close = nearest(spec.filter, names)
         cause = f"filter: {spec.task} has no filter {spec.filter}, only {', '.join(names)}"
-        raise _refusal(cause, advice=f"Did you mean {nearest}?")
+        raise _refusal(cause, advice=f"Did you mean {close}?" if close else "Name one of those.")
     return spec.filter
 
 

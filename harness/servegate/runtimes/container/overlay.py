@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 
 from filelock import FileLock
@@ -20,6 +19,7 @@ from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.container.images import BuildError, Image, ImageStore
 from servegate.runtimes.log_pump import redacted
 from servegate.secrets import redact
+from servegate.text import nearest
 
 REPOSITORY = "servegate-overlay"
 _OUTAGE = ("temporary failure", "could not resolve host", "network is unreachable", "connection timed out")
@@ -30,7 +30,7 @@ def dockerfile_of(cell: Cell, overlay: Overlay) -> Path:
         if path.is_file():
             return path
     shipped = sorted(path.stem for path in bundled.DOCKERFILES.glob("*.Dockerfile"))
-    options = get_close_matches(overlay.dockerfile, shipped, n=1) or shipped
+    options = [close] if (close := nearest(overlay.dockerfile, shipped)) else shipped
     advice = f"Give a path, or a shipped Dockerfile: {', '.join(options)}."
     raise fault_error(Verdict.CONFIG, f"overlay.dockerfile: there is no {overlay.dockerfile}", advice=advice)
 
