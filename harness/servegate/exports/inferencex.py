@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from servegate.analysis.topology import defined, transport, workers
+from servegate.catalog.parallel import DATA_PARALLEL, PIPELINE_PARALLEL
 from servegate.catalog.roles import DECODE, PREFILL
 from servegate.exports.points import ExportedPoint
 from servegate.record.activity import Activity
@@ -50,10 +51,13 @@ def _labels(point: ExportedPoint) -> dict[str, Any]:
 
 
 def _parallelism(point: ExportedPoint) -> dict[str, Any]:
-    experts = point.worker_gpus if point.flag("--enable-expert-parallel") else 0
-    replicas = point.result.backend == "vllm" and point.count("--data-parallel-size", "-dp") > 1
+    stages = _stages(point)
+    # InferenceX takes tp x pp x pcp for a server's GPUs, so its tp includes data-parallel ranks.
+    tp = point.worker_gpus // (stages["pp"] * stages["pcp_size"]) or point.tensor_parallel
+    experts = tp if point.flag("--enable-expert-parallel") else 0
+    replicas = point.result.backend == "vllm" and point.count(DATA_PARALLEL) > 1
     return {
-        "tp": point.tensor_parallel,
+        "tp": tp,
         "ep": experts or point.count("--ep-size", "--expert-parallel-size", "--ep"),
         "dp_attention": "true" if replicas or point.flag("--enable-dp-attention") else "false",
     }
@@ -61,7 +65,7 @@ def _parallelism(point: ExportedPoint) -> dict[str, Any]:
 
 def _stages(point: ExportedPoint) -> dict[str, int]:
     return {
-        "pp": point.count("--pipeline-parallel-size", "--pp-size", "-pp"),
+        "pp": point.count(PIPELINE_PARALLEL),
         "dcp_size": point.count("--decode-context-parallel-size", "--dcp-size", "-dcp"),
         "pcp_size": point.count("--prefill-context-parallel-size", "-pcp"),
     }
@@ -71,8 +75,6 @@ def _roles(point: ExportedPoint) -> dict[str, Any]:
     entry: dict[str, Any] = {"kv_p2p_transfer": transport(point.result)}
     for role, (count, gpus) in workers(point.result).items():
         own = _parallelism(point.roles[role]) | _stages(point.roles[role]) | {"num_workers": count}
-        # InferenceX takes tp x pp x pcp for a worker's GPUs, so its tp includes data-parallel ranks.
-        own["tp"] = gpus // (own["pp"] * own["pcp_size"]) or own["tp"]
         entry |= {f"{role}_{name}": value for name, value in own.items()} | {f"num_{role}_gpu": count * gpus}
     if point.perf.agentic:
         tp, ep, attention = (

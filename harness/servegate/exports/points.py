@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import JsonValue
 
 from servegate.analysis.topology import defined, whole, workers
+from servegate.catalog.parallel import long_name
 from servegate.catalog.roles import DECODE
 from servegate.gates.workloads.measurement import Perf
 from servegate.record.result import Outcome, Result
@@ -56,7 +57,7 @@ class ExportedPoint:
         """A role's own comes first, even where it is null."""
         for args in (defined(self.result, "roles", self.role, "args"), defined(self.result, "args")):
             written = args.items() if isinstance(args, dict) else ()
-            given = {key.replace("_", "-"): value for key, value in written}
+            given = {long_name(key): value for key, value in written}
             if found := [given[name] for name in names if name in given]:
                 return found[0]
         return None

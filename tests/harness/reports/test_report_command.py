@@ -222,6 +222,21 @@ def test_inferencex_gets_seconds_and_rates_per_gpu(tmp_path, report):
     assert entry["servegate"]["forced_acceptance"] == 2.5
 
 
+@pytest.mark.parametrize(
+    ("tensor", "args", "sizes"),
+    [
+        (1, {"--data-parallel-size": 8}, (8, 1, 1, "true")),
+        (4, {"-dp": 2, "--enable-expert-parallel": True}, (8, 1, 8, "true")),
+        (4, {"--pp": 2, "--enable-expert-parallel": True}, (4, 2, 4, "false")),
+    ],
+)
+def test_inferencex_counts_data_parallel_ranks_in_tp(tmp_path, report, tensor, args, sizes):
+    definition = DEFINITION | {"gpus": {"count": 8, "tensor_parallel": tensor}, "args": args}
+    write(tmp_path, result(point(8), definition=definition))
+    (entry,) = json.loads(report(tmp_path, "--format=inferencex").out)
+    assert (entry["tp"], entry["pp"], entry["ep"], entry["dp_attention"]) == sizes
+
+
 def test_every_shipped_gpu_cell_is_exported_with_its_precision(tmp_path, report):
     cells = [entry.cell for entry in load_catalog().entries.values() if entry.cell.gpus.count]
     for cell in cells:
