@@ -27,10 +27,10 @@ class Custom(Backend):
         env = {name: filled(value) for name, value in cell.env.items()}
         command = Command(tuple(map(filled, cell.command)), Flags(args), env)
         if cell.offloads:
-            message = "the harness cannot add a tier to a custom command; use the engine's own backend"
+            message = "servegate cannot add a tier to a custom command; use the engine's own backend"
             command.refuse("tier_backend", ("offload", "tier"), message)
         if cell.speculation and cell.speculation.forced:
-            message = "the harness cannot force acceptance in a custom command; use the engine's own backend"
+            message = "servegate cannot force acceptance in a custom command; use the engine's own backend"
             command.refuse("forced_curve", ("speculation", "forced"), message)
         if forced := self.forced(command):
             command.forced_acceptance = forced.length

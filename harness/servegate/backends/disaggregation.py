@@ -145,7 +145,7 @@ class Disaggregation(Backend):
 
     def command(self, cell: Cell, placement: Placement) -> Command:
         given = "it follows from `roles`, so remove it"
-        hidden = "a router must hide no failure, so remove it"
+        hidden = "the router would otherwise hide a failed worker, so remove it"
         managed = {
             **{name: ManagedFlag(None, given, True) for name in self.program if name.startswith("--")},
             **dict.fromkeys(("--prefill", "--decode", "--worker-urls"), ManagedFlag(None, given)),

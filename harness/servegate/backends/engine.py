@@ -123,7 +123,7 @@ class Engine(Backend):
         if curve is None:
             problem = f"there is no curve {name!r}; use one of: {', '.join(curves())}"
         elif drafted is None:
-            problem = "the curve is read at the draft length, which `args` does not give; add its flag"
+            problem = "the curve needs the number of draft tokens, which `args` does not give; add its flag"
         elif drafted not in curve.lengths:
             lowest, highest = min(curve.lengths), max(curve.lengths)
             problem = f"{name} has no draft length {drafted}; use {lowest} to {highest}"
@@ -139,7 +139,7 @@ def manage(command: Command, managed: Mapping[str, ManagedFlag]) -> None:
     for name, flag in managed.items():
         for key in flags.keys(name):
             if flag.agrees is None or not same(flags.value(key), flag.agrees):
-                command.refuse("owned_flag", ("args", key), f"the harness sets {name} itself; {flag.fix}")
+                command.refuse("owned_flag", ("args", key), f"servegate sets {name} itself; {flag.fix}")
         flags.remove(name)
         if flag.value is not None:
             command.head += (name, *words(flag.value))
@@ -162,10 +162,10 @@ def managed_host(host: str = HOST) -> ManagedFlag:
 
 
 def managed_port(port: int) -> ManagedFlag:
-    return ManagedFlag(port, "each run leases free ports, so remove it")
+    return ManagedFlag(port, "each run picks free ports, so remove it")
 
 
 def managed_size(cell: Cell) -> ManagedFlag:
     size = tensor_parallel(cell)
-    fix = f"it is {size or 1} here, so set gpus.count or gpus.tensor_parallel"
+    fix = f"`gpus` makes it {size or 1}, so remove it, or change gpus.count or gpus.tensor_parallel"
     return ManagedFlag(size or None, fix, size or 1)

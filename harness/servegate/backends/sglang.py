@@ -161,8 +161,8 @@ class SglangDisaggregation(Disaggregation):
 
     def connect(self, cell: Cell, placement: Placement, command: Command, transport: str) -> None:
         managed = {
-            "--disaggregation-mode": ManagedFlag(cell.role, "it follows from the role", cell.role),
-            _TRANSPORT: ManagedFlag(transport, "it follows from `transport`", transport),
+            "--disaggregation-mode": ManagedFlag(cell.role, "it is the role's name, so remove it", cell.role),
+            _TRANSPORT: ManagedFlag(transport, "set `transport` instead", transport),
             "--disaggregation-bootstrap-port": engine.managed_port(side_port(placement.ports)),
             "--base-gpu-id": ManagedFlag(None, "each worker sees only its own GPUs, so remove it", 0),
             **dict.fromkeys(

@@ -215,8 +215,8 @@ class VllmDisaggregation(Disaggregation):
         transport = self.transport(cell)
         discovery = f"{placement.host}:{placement.ports[2]}" if self.router_first(cell) else None
         return {
-            "--kv-connector": ManagedFlag(transport, "it follows from `transport`", transport),
-            "--vllm-discovery-address": ManagedFlag(discovery, "each run leases free ports, so remove it"),
+            "--kv-connector": ManagedFlag(transport, "set `transport` instead", transport),
+            "--vllm-discovery-address": ManagedFlag(discovery, "each run picks free ports, so remove it"),
         }
 
     def worker_flags(self, cell: Cell, placement: Placement) -> Iterable[str]:

@@ -104,4 +104,6 @@ def _product(axes: Sequence[list[Values]]) -> list[Values]:
 
 def _limit(cells: int) -> None:
     if cells > MAX_EXPANSION:
-        raise InputError(f"expands past the limit of {MAX_EXPANSION} cells")
+        raise InputError(
+            f"expands past the limit of {MAX_EXPANSION} cells; give fewer values, or split the cell"
+        )

@@ -288,6 +288,11 @@ def runtime_names() -> tuple[str, ...]:
     return tuple(name for name in registry.registered("runtimes") if name != ATTACHED)
 
 
+def definite_runtimes() -> list[str]:
+    """Those that the site file and `--cell-runtime` may name. `auto` is a choice among them."""
+    return [name for name in runtime_names() if name != "auto"]
+
+
 def named_keys() -> list[str]:
     """The gates' keys that hold a map of named tests."""
     return [key for key, shape in gate_keys().items() if get_origin(shape) is dict]

@@ -33,7 +33,7 @@ def problems(cell: Cell) -> Problems:
     if cell.backend != "custom" and cell.command:
         yield ("command",), f"is only for the custom backend; {cell.backend}'s flags go in args"
     if not cell.model.repo.strip():
-        yield ("model", "repo"), "is empty"
+        yield ("model", "repo"), "is empty; give a Hugging Face repo, such as org/model, or a local folder"
     for number, tag in enumerate(cell.tags):
         if problem := marker_problem(tag):
             yield ("tags", str(number)), problem
@@ -104,7 +104,7 @@ def _args(args: Mapping[str, JsonValue]) -> Problems:
         elif not re.match(r"--?[^-]", flag):
             yield ("args", flag), f"is not a flag; write --{flag.lstrip('-–—')}"  # noqa: RUF001
         elif value is False:
-            yield ("args", flag), "false is refused; write null to leave it out, or the engine's --no- flag"
+            yield ("args", flag), "false is ambiguous; write null to leave it out, or the engine's --no- flag"
         elif value == []:
             yield ("args", flag), "has no values; write true for a bare flag, or null to leave it out"
 

@@ -154,9 +154,9 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     if not isinstance(node, Map):
         problems.append(Problem(node.place, ("cells", key), message_of(node, "expected a map of key: value")))
     if "id" in body.items:
-        refuse("id", "is not a cell's key; it is made of the model's name and the cell's key")
+        refuse("id", "remove it; a cell's id is made of the model's name and its key under cells")
     if "model" in body.items:
-        refuse("model", "is not a cell's key; it goes above cells")
+        refuse("model", "does not go in a cell; write it once, above cells")
     extends, abstract = body.items.get("extends"), body.items.get("abstract")
     if abstract and boolean(abstract) is None:
         refuse("abstract", message_of(abstract, "expected true or false"))

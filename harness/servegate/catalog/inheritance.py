@@ -81,7 +81,7 @@ class Inheritance:
 
     def _base(self, cell: Definition, chain: tuple[Definition, ...]) -> Merged:
         if not isinstance(cell.extends, Scalar):
-            raise InputError(message_of(cell.extends, "takes one cell"))
+            raise InputError(message_of(cell.extends, "takes the key or the id of one cell"))
         name = stem = cell.extends.text.lower()[: 3 * MAX_NAME_LENGTH]
         # A name such as base_c8 may be one of the cells that base expands into.
         while stem:

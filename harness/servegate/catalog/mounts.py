@@ -9,7 +9,7 @@ from typing import Self
 
 from servegate.catalog.spec import FieldPath, Problems
 
-LEASED_ONLY = "each server is given the GPUs that it has leased, and no others"
+LEASED_ONLY = "each server is given only the GPUs that servegate reserves for it"
 _MODES = ("ro", "rw")
 _FORM = "write source:target, with :rw at its end if the server may write there"
 

@@ -13,16 +13,16 @@ from servegate.errors import InputError
 from servegate.text import InertStream, inert, nearest, printable, replace_unencodable
 
 COMMANDS = {
-    "run": "run the shipped tests on the named cells, from any folder",
-    "plan": "show what a selection would run, without a GPU or a daemon",
-    "check": "validate the catalog",
-    "doctor": "check this node, and cells against it, before anything loads",
+    "run": "start each selected cell's server and test it",
+    "plan": "list cells, and show what a run of them would do; needs no GPU",
+    "check": "find mistakes in catalog files; needs no GPU",
+    "doctor": "check that this machine can run the cells, without loading a model",
     "serve": "start a cell's server and leave it up",
-    "repro": "run again exactly what a cell's results record",
+    "repro": "run a cell again exactly as its results folder records it",
     "clean": "remove the servers that dead runs left behind",
     "pin": "pin image tags to digests and model branches to revisions",
-    "build": "build cells' overlays ahead of time",
-    "import": "turn ATOM's or MAD's configs into catalog YAML",
+    "build": "build the images that cells add on top of their own (overlays)",
+    "import": "make cells from the files of ATOM, MAD, InferenceX or vLLM's recipes",
     "report": "make a summary, junit file, page or export from results",
     "baseline": "store runs as the baseline for later ones",
     "compare": "show what differs between two results, or rank a sweep",
@@ -33,6 +33,7 @@ BAD_INPUT, INTERRUPTED, NOTHING_SELECTED = 4, 2, 5
 _USAGE = """usage: servegate COMMAND [--help]
 
 Tells whether a model still serves correctly and fast on an engine image, and if not, why.
+A cell is one model on one engine, with its image, flags and tests. A catalog is a YAML file of cells.
 
 {}
 
@@ -49,6 +50,8 @@ class ArgumentParser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     replace_unencodable()
     words = list(sys.argv[1:] if argv is None else argv)
+    if words[1:] and words[0] == "help" and words[1] in COMMANDS:
+        words = [words[1], "--help"]
     if not words or words[0] in ("-h", "--help", "help"):
         print(_USAGE.format("\n".join(f"  {name:<9} {text}" for name, text in COMMANDS.items())))
         return 0 if words else BAD_INPUT

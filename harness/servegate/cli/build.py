@@ -1,6 +1,8 @@
-"""Build the selected cells' overlays ahead of time. A run finds them by their content.
+"""Build the selected cells' overlays now, so that a run need not.
 
-servegate build --cell=my-cell --cell-set overlay.inputs.aiter.path=dist/amd_aiter.whl
+An overlay is a Dockerfile on top of a cell's image. A run reuses one that was built from the same inputs.
+
+  servegate build --cell=my-cell --cell-set overlay.inputs.aiter.path=dist/amd_aiter.whl
 """
 
 import argparse

@@ -38,7 +38,10 @@ def run(args: argparse.Namespace) -> int:
     if not sweep(site, lambda text: print(text, flush=True)):
         print("no orphans")
     for found in unjudged(servers, site):
-        why = f"its owner is out of sight and has no lock in {site.node.locks}; clean where it was started"
+        why = (
+            f"its run cannot be seen from here and has no lock in {site.node.locks}, so it may be alive; "
+            "run `servegate clean` where that run was started"
+        )
         print(escaped(f"leaving the {found.what} of {found.tag.cell} alone: {why}"))
     try:
         runtime = registry.runtime(site.runtime)
@@ -53,5 +56,5 @@ def _site() -> Site:
     try:
         return load_site()
     except InputError as error:
-        print(f"going by the default node.locks, since {error}")
+        print(f"servegate.toml is ignored, since {error}")
         return Site()

@@ -1,7 +1,7 @@
 """Check this node as a run would, without loading a model.
 
-With a selection it also checks those cells: fit, free VRAM, image, weights, disk and data. Each cell whose
-image or program is here is rehearsed: the engine judges its flags, and loads its config and tokenizer.
+With a selection it also checks those cells: GPUs, free VRAM, image, weights, disk and data. Each cell whose
+image or program is here gets a rehearsal: the engine reads its flags, config and tokenizer, but no weights.
 
   servegate doctor
   servegate doctor -m kimi_k3 --pull

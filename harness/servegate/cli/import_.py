@@ -1,4 +1,11 @@
-"""Print catalog YAML for the cells in a file of ATOM, MAD, InferenceX or vLLM's recipes."""
+"""Print catalog YAML for the cells in a file of ATOM, MAD, InferenceX or vLLM's recipes.
+
+What could not be carried over is listed on standard error.
+
+  servegate import vllm-recipes Kimi-K3.yaml --image vllm/vllm-openai-rocm:nightly > my_cells.yaml
+  servegate import inferencex configs/amd-master.yaml > my_cells.yaml
+  servegate import atom models_accuracy.json --backend atom --image rocm/atom-dev:latest > my_cells.yaml
+"""
 
 import argparse
 import sys

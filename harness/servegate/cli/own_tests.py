@@ -8,13 +8,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from servegate.cli import remark
+from servegate.cli import cells, remark
 from servegate.cli.run import OWN_TESTS, with_own_tests
 from servegate.config.site import load_site
 from servegate.errors import InputError
 from servegate.gates.base import Case
-from servegate.runner.selection import Chosen, catalog_for, named, nothing_selected
+from servegate.runner.selection import Chosen, catalog_for, named
 from servegate.secrets import redact, secret_values
+from servegate.text import listed
 
 _COLLECTED = (0, 5)
 _LAST_LINES = 40
@@ -25,7 +26,7 @@ def selected(args: argparse.Namespace) -> Chosen:
     catalog = catalog_for(args)
     entries = named(catalog, cells=args.cell, markexpr=args.markexpr, unread=not args.cell_alone)
     listing = _collect(args) if entries else {}
-    chosen = []
+    chosen, idle = [], []
     for entry in entries:
         if tests := [(Case(*case), own) for cell, case, own in listing["tests"] if cell == entry.id]:
             chosen.append((entry, list(dict.fromkeys(case for case, _ in tests))))
@@ -35,12 +36,14 @@ def selected(args: argparse.Namespace) -> Chosen:
             words += [f"--cell-test={own or case.test}" for case, own in tests if narrowed]
             args.own_words[entry.id] = words
         elif entry.id not in listing["narrowed"]:
-            remark(f"{entry.id} is left out, as it has no test, shipped or of your own")
+            idle.append(entry.id)
+    if idle:
+        remark(f"left out, with no test to run, shipped or of your own: {listed(idle)}")
     if not chosen:
-        for line in nothing_selected(catalog, args.markexpr).splitlines():
+        for line in cells.why_nothing(catalog, args).splitlines():
             remark(line)
     elif not any(own for _, _, own in listing["tests"]):
-        remark(f"no test in {', '.join(args.own_tests)} is selected; only one that takes a cell can be")
+        remark(f"no test in {', '.join(args.own_tests)} is selected; it must use `server` or `cell`")
     # Or else each job would also run the tests that take no cell.
     args.cell_alone = True
     return chosen

@@ -29,14 +29,14 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("paths", nargs="*", type=Path, metavar="PATH", help="catalog files or folders")
-    add("--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same")
+    add("--cell-catalog", action="append", default=[], type=Path, metavar="PATH", help="the same as PATH")
     add("--check", action="store_true", help="change nothing; exit 1 if anything would change")
 
 
 def run(args: argparse.Namespace) -> int:
     paths = [*args.paths, *args.cell_catalog]
     if not paths and not (args.check or Path.cwd().is_relative_to(bundled.ROOT)):
-        raise InputError("name the catalog files or folders to pin")
+        raise InputError("name the catalog files or folders to pin, as in `servegate pin my_cells/`")
     paths = paths or [bundled.CELLS]
     cells = [entry.cell for entry in load_catalog(paths).entries.values() if entry.cell]
     fetched = {cell.model.repo for cell in cells if backend_for(cell).checkpoints(cell)}

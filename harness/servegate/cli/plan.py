@@ -1,7 +1,9 @@
 """Show what a selection would run: cells, tests, downloads, a rough duration and the exact commands.
 
-It needs no GPU, daemon or network. With no selection it shows the whole catalog.
+It needs no GPU, Docker or network. With no selection it shows all cells of --cell-catalog, or else all that
+ship with servegate; the formats json and github, and --changed-since, then take both.
 
+  servegate plan --cell-catalog=my_cells.yaml
   servegate plan -m kimi_k3
   servegate plan --cell=kimi_k3-atom --format commands
   servegate plan --changed-since origin/main --cell-canary --format github
@@ -22,8 +24,7 @@ from servegate.catalog.load import Entry
 from servegate.catalog.names import filter_markers, is_pinned, positive_names
 from servegate.cli import NOTHING_SELECTED, cells, own_tests, remark
 from servegate.cli.changed_since import changed
-from servegate.cli.run import OWN_TESTS, add_own_tests_flag, own_path
-from servegate.config import flags
+from servegate.cli.run import OWN_TESTS, add_test_flags, own_path, refuse_catalog
 from servegate.config.options import forced_runtime
 from servegate.config.site import load_site
 from servegate.errors import InputError
@@ -33,9 +34,9 @@ from servegate.record.verdict import FaultError
 from servegate.registry import backend_for
 from servegate.runner.planning import Plan, plan
 from servegate.runner.repro import shell
-from servegate.runner.selection import Chosen, catalog_for, problems_of
+from servegate.runner.selection import Chosen, problems_of
 from servegate.slurm.request import JobRequest, requests
-from servegate.text import counted, escaped, inert_json, inert_shell
+from servegate.text import counted, escaped, inert_json, inert_shell, listed
 
 _COMMANDS_SHOWN = 8
 """For more cells than this, the table stands alone."""
@@ -45,30 +46,35 @@ _MATRIX_JOBS = 256
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Those of `run` too, so that one selection serves plan, run and submit."""
-    cells.add_flags(parser)
-    flags.add_place_flags(parser.add_argument)
-    flags.add_run_flags(parser.add_argument)
-    text = "only the cells whose definition or overlay differs from git's REF"
+    add_test_flags(parser)
+    text = "only the cells that have changed since the git commit or branch REF"
     parser.add_argument("--changed-since", metavar="REF", help=text)
-    add_own_tests_flag(parser)
-    parser.add_argument("paths", nargs="*", type=own_path, metavar="PATH", help=f"the same as {OWN_TESTS}")
+    parser.add_argument(
+        "paths", nargs="*", type=_tests_path, metavar="PATH", help=f"your tests, as {OWN_TESTS}"
+    )
+
+
+def _tests_path(text: str) -> str:
+    refuse_catalog(text)
+    return own_path(text)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     formats = ("table", "commands", "json", "github")
-    parser.add_argument("--format", choices=formats, default="table", help="default: table")
+    text = "commands is a shell script, and github a matrix for GitHub Actions; default: table"
+    parser.add_argument("--format", choices=formats, default="table", help=text)
 
 
-def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
+def selected(args: argparse.Namespace, *, everything: bool, own: bool = False) -> Chosen | None:
     """None where nothing is selected, and empty where none of the selected cells has changed."""
     args.own_tests, args.own_words = [*args.own_tests, *args.paths], {}
     if args.changed_since is not None or (args.own_tests and everything and not args.markexpr):
-        _name_the_catalog(args)
+        _name_the_catalog(args, own=own)
     if args.own_tests:
         chosen = own_tests.selected(args)
     else:
-        chosen = cells.selected(args, everything=everything, unread=not args.cell_alone)
+        chosen = cells.selected(args, everything=everything, unread=not args.cell_alone, own=own)
     if not chosen:
         return None
     args.cell_alone |= any(entry.unread for entry, _ in chosen)
@@ -84,32 +90,31 @@ def selected(args: argparse.Namespace, *, everything: bool) -> Chosen | None:
 
 def with_tests(chosen: Chosen) -> Chosen:
     """A job would find nothing to do for the others."""
-    for entry, cases in chosen:
-        if not cases and not cases_of(entry.cell):
-            remark(f"{entry.id} has no shipped test; a job runs yours only with {OWN_TESTS}=PATH")
+    if idle := listed(entry.id for entry, cases in chosen if not cases and not cases_of(entry.cell)):
+        remark(f"no job for {idle}, with no test to run; {OWN_TESTS}=PATH adds yours")
     return [(entry, cases) for entry, cases in chosen if cases]
 
 
-def _name_the_catalog(args: argparse.Namespace) -> None:
+def _name_the_catalog(args: argparse.Namespace, *, own: bool = False) -> None:
     """Where no cell is named, all are, so that -m only filters. Agentic cells stay opt-in."""
     names = positive_names(args.markexpr)
     if not args.cell and names <= filter_markers():
-        entries = catalog_for(args).entries.values()
+        entries = cells.catalog_of(args, own=own).entries.values()
         args.cell = [glob.escape(entry.id) for entry in entries if not entry.agentic or "agentic" in names]
 
 
 def run(args: argparse.Namespace) -> int:
     if args.format == "github" and not args.markexpr:
         _name_the_catalog(args)
-    chosen = selected(args, everything=True)
+    for_reading = args.format in ("table", "commands") and args.changed_since is None
+    chosen = selected(args, everything=True, own=for_reading)
     if chosen is None:
         return NOTHING_SELECTED
     site, forced = load_site(), forced_runtime(args)
-    for entry, _ in chosen:
-        for problem in problems_of(entry):
-            remark(f"{entry.id}: {problem}")
-        for warning in warnings(entry.cell) if entry.cell else ():
-            remark(f"warning: {entry.id}: {warning}")
+    for line in cells.once_each((entry.id, str(it)) for entry, _ in chosen for it in problems_of(entry)):
+        remark(line)
+    for line in cells.once_each((it.id, text) for it, _ in chosen if it.cell for text in warnings(it.cell)):
+        remark(f"warning: {line}")
     if args.format == "github":
         if not (chosen := with_tests(chosen)) and args.changed_since is None:
             return NOTHING_SELECTED
@@ -119,20 +124,19 @@ def run(args: argparse.Namespace) -> int:
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
     ordered = [by_id[each.cell] for each in asked]
     source = detect(site)
-    plans = []
+    plans, refused = [], []
     for entry, cases in ordered:
         try:
-            plans += (
-                [plan(entry.cell, cases, site, source, forced)]
-                if entry.cell and not problems_of(entry)
-                else []
-            )
+            if entry.cell and not problems_of(entry):
+                plans.append(plan(entry.cell, cases, site, source, forced))
         except FaultError as error:
-            remark(f"{entry.id}: {error}. {error.fault.advice}")
+            refused.append((entry.id, f"{error}. {error.fault.advice}"))
+    for line in cells.once_each(refused):
+        remark(line)
     if plans or args.format == "json":
         print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
     if asked and asked[0].canary:
-        remark(f"the canary is {asked[0].cell}")
+        remark(f"the canary is {asked[0].cell}: it runs first, and no other cell runs if it is red")
     return 0 if len(plans) == len(chosen) else 1
 
 
@@ -165,16 +169,20 @@ def _table(plans: Sequence[Plan]) -> str:
         f"roughly {_duration(sum(each.seconds for each in plans))} on one node, without downloads"
     )
     commands = [_commands(plans)] if len(plans) <= _COMMANDS_SHOWN else []
-    return "\n\n".join([*("\n".join(map(escaped, _plan_lines(each))) for each in plans), total, *commands])
+    noted = {each.config.cell.note: each.config.cell.id for each in reversed(plans)}
+    blocks = ("\n".join(map(escaped, _plan_lines(each, noted))) for each in plans)
+    return "\n\n".join([*blocks, total, *commands])
 
 
-def _plan_lines(plan: Plan) -> Iterator[str]:
+def _plan_lines(plan: Plan, noted: Mapping[str | None, str]) -> Iterator[str]:
+    """`noted` has the first cell with each note."""
     cell = plan.config.cell
     gpus = f"{cell.gpus.count} x {' or '.join(cell.gpus.arch) or 'GPU'}" if cell.gpus.count else "no GPU"
     yield f"{cell.id}: {cell.backend}, {gpus}, roughly {_duration(plan.seconds)}"
     yield f"  markers  {' '.join(cell.markers)}"
     if cell.note:
-        yield f"  note     {' '.join(cell.note.split())}"
+        first = noted[cell.note]
+        yield f"  note     {' '.join(cell.note.split()) if first == cell.id else f'as for {first}'}"
     revision = cell.model.revision or ("(unpinned)" if plan.config.weights else "")
     yield f"  model    {cell.model.repo} {revision}".rstrip()
     if plan.runtime.isolated and cell.image:
@@ -219,7 +227,7 @@ def _json(plans: Sequence[Plan]) -> str:
     def command(cell: Cell, launch: Launch) -> dict[str, object]:
         return {"image": cell.image, "argv": launch.argv, "env": dict(launch.env)}
 
-    listed = []
+    rows = []
     for each in plans:
         cell = each.config.cell
         processes = [
@@ -232,7 +240,7 @@ def _json(plans: Sequence[Plan]) -> str:
             | command(it.member.cell, it.launch)
             for it in each.placed
         ]
-        listed.append(
+        rows.append(
             {"id": cell.id, **command(cell, each.launch), **({"processes": processes} if cell.roles else {})}
         )
-    return inert_json(json.dumps(listed, indent=1))
+    return inert_json(json.dumps(rows, indent=1))

@@ -1,6 +1,9 @@
-"""Run the shipped accuracy and perf tests on the named cells, from any folder.
+"""Start each selected cell's server, run its accuracy and performance tests, and stop it.
+
+Only the cells that -m or --cell names are run.
 
   servegate run -m smoke
+  servegate run -m my_model --cell-catalog=my_cells.yaml
   servegate run -m "kimi_k3 and sglang and accuracy" --cell-set accuracy.gsm8k.limit=50
   servegate run -m kimi_k3 --own-tests=tests
 
@@ -9,6 +12,7 @@ Any other option of pytest is passed on, such as -n 4, -x, --lf or --junitxml=FI
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -19,6 +23,7 @@ from pathlib import Path
 from servegate import bundled
 from servegate.cli import cells
 from servegate.config import flags
+from servegate.errors import InputError
 from servegate.text import shown
 
 PYTEST = (sys.executable, "-m", "pytest")
@@ -26,16 +31,21 @@ OWN_TESTS = "--own-tests"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    cells.add_flags(parser)
-    flags.add_place_flags(parser.add_argument)
-    flags.add_run_flags(parser.add_argument)
-    add_own_tests_flag(parser)
+    add_test_flags(parser)
     parser.set_defaults(rest=[])
 
 
-def add_own_tests_flag(parser: argparse.ArgumentParser) -> None:
-    text = "your own tests too, under your pytest settings: a folder, a file or FILE::TEST; repeatable"
-    parser.add_argument(OWN_TESTS, metavar="PATH", type=own_path, action="append", default=[], help=text)
+def add_test_flags(parser: argparse.ArgumentParser) -> None:
+    cells.add_flags(parser)
+    add = parser.add_argument_group("how they are run").add_argument
+    flags.add_place_flags(add)
+    flags.add_run_flags(add)
+    _add_own_tests_flag(add)
+
+
+def _add_own_tests_flag(add: flags.Add) -> None:
+    text = "also run your own tests, under your pytest settings: a folder, a file or FILE::TEST; repeatable"
+    add(OWN_TESTS, metavar="PATH", type=own_path, action="append", default=[], help=text)
 
 
 def own_path(text: str) -> str:
@@ -46,11 +56,20 @@ def own_path(text: str) -> str:
     return "".join([shown(Path(file)), *test])
 
 
+def refuse_catalog(word: str) -> None:
+    """`check` and `pin` take a catalog as a bare path, where pytest would look in it for tests."""
+    if re.fullmatch(r"[^-].*\.ya?ml", word, re.IGNORECASE):
+        raise InputError(f"a bare path is taken for tests here; for a catalog, write --cell-catalog={word}")
+
+
 def run(args: argparse.Namespace) -> int:
+    # A later word may be the value of another plugin's option.
+    refuse_catalog(next(iter(args.words), ""))
     # pytest cannot start with a standard stream closed, and a new descriptor takes the lowest free number.
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(spare, True)
-    add_own_tests_flag(ours := argparse.ArgumentParser(add_help=False, allow_abbrev=False))
+    ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    _add_own_tests_flag(ours.add_argument)
     words = ours.parse_known_args(args.words)[1]
     os.execv(
         sys.executable, with_own_tests(args.own_tests, words) if args.own_tests else shipped_tests(words)

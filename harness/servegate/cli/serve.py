@@ -1,4 +1,4 @@
-"""Start a cell's server and leave it up to poke at.
+"""Start a cell's server and leave it up. Its URL is printed.
 
 It keeps its GPUs and ports until its time is up, or until `servegate clean --kept`.
 
@@ -24,7 +24,8 @@ from servegate.runner.run import CellRun
 def configure(parser: argparse.ArgumentParser) -> None:
     cells.add_one_cell(parser)
     flags.add_place_flags(parser.add_argument)
-    parser.add_argument("--minutes", type=float, help="how long it stays up; default: node.keep, an hour")
+    text = "how long it stays up; default: node.keep in servegate.toml, or else an hour"
+    parser.add_argument("--minutes", type=float, help=text)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -44,13 +44,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-x", "--exitfirst", action="store_true", help="cancel the other cells once one is red")
     add("--junitxml", metavar="FILE", type=Path, help="default: junit.xml in the results folder")
-    add("--no-probe", action="store_true", help="do not first check, with a short job, what a node sees")
-    add("--cancel", action="store_true", help="cancel the jobs that a killed submit left, and gather them")
+    add("--no-probe", action="store_true", help="skip the short job that checks that a node sees your files")
+    add("--cancel", action="store_true", help="cancel a killed submit's jobs, and collect their results")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.cell_url or args.cell_keep:
-        raise InputError("--cell-url and --cell-keep make no sense in a job; use `servegate run`")
+        raise InputError("a Slurm job cannot take --cell-url or --cell-keep; use `servegate run`")
     options, interrupts = Options.for_testing(args), Interrupts()
     args.junitxml = args.junitxml or options.results / JUNIT
     if args.cancel:

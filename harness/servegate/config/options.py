@@ -10,7 +10,7 @@ from typing import Self
 from urllib.parse import urlsplit
 
 from servegate import bundled
-from servegate.catalog.cell import ATTACHED, runtime_names
+from servegate.catalog.cell import ATTACHED, definite_runtimes
 from servegate.config.site import NAME, Site, load_site
 from servegate.errors import InputError
 from servegate.record.store import read_result
@@ -26,7 +26,7 @@ class Options:
     data: Path | None = None
     baselines: Path | None = None
     no_baseline: str = ""
-    """The note for a cell that has none, which says where it was sought."""
+    """The note for a cell that has none, which says where it was looked for."""
     runtime: str | None = None
     """In the place of each cell's own."""
     url: str | None = None
@@ -85,8 +85,7 @@ class Options:
 
 def forced_runtime(args: Namespace) -> str | None:
     name: str | None = args.cell_runtime
-    choices = [each for each in runtime_names() if each != "auto"]
-    if name is not None and name not in choices:
+    if name is not None and name not in (choices := definite_runtimes()):
         raise InputError(f"--cell-runtime: invalid choice: {name!r}{hint(name, choices)}")
     return name
 

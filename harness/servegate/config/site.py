@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from servegate.catalog.builder import build
-from servegate.catalog.cell import runtime_names
+from servegate.catalog.cell import definite_runtimes
 from servegate.catalog.checks import VARIABLE, VISIBILITY
 from servegate.catalog.mounts import LEASED_ONLY, Mount, mount_problems, shows_gpus
 from servegate.catalog.parser import MAX_NESTING, read_text
@@ -178,7 +178,7 @@ def _problems(site: Site) -> Problems:
     first, last = site.node.ports
     if not first <= last <= 65535:
         yield ("node", "ports"), "takes the first and the last port of a range, up to 65535"
-    if site.runtime not in (runtimes := [name for name in runtime_names() if name != "auto"]):
+    if site.runtime not in (runtimes := definite_runtimes()):
         yield ("runtime",), f"there is no runtime {quoted(site.runtime)}{hint(site.runtime, runtimes)}"
     yield from ((("container", *path), message) for path, message in _container_problems(site.container))
 

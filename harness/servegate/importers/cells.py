@@ -87,7 +87,7 @@ class ServerFlags:
             if not VARIABLE.fullmatch(name):
                 raise InputError("a variable's name may hold only letters, digits and _; write NAME=value")
             if name in VISIBILITY:
-                self._note(f"{name} is left out; servegate leases the GPUs")
+                self._note(f"{name} is left out; servegate chooses the GPUs")
             elif looks_secret(name, value):
                 self._note(f"{name} is left out; export it, and list it under `secrets` in servegate.toml")
             elif _UNFILLED.search(value):

@@ -261,7 +261,7 @@ def _add(
     **fields: Any,
 ) -> None:
     note = imported.note_for(sweep.name)
-    note("InferenceX has no limits, so results are measured and not gated; add some, or a baseline")
+    note("InferenceX sets no limits, so results are measured and not gated; add limits, or a baseline")
     name, load = _workload(sweep, variant, points, note)
     imported.add(
         sweep.entry.model,

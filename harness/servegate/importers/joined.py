@@ -18,7 +18,7 @@ _VARIABLES = {
     "slot_sidecar_staging_slots": "OFFLOAD_SLOT_STAGING_SLOTS",
 }
 """ATOM reads these where its connector lacks the key."""
-_ONLY_HOST = "and a cell's tier is only host memory"
+_ONLY_HOST = "but a cell can offload only to host memory"
 
 
 def split(config: Config, engine: str, note: Note) -> tuple[Config, Config]:

@@ -90,7 +90,7 @@ class Member(ServerFlags):
 
     def _kept(self, name: str, value: JsonValue, advice: str) -> bool:
         if _OWNED.fullmatch(name):
-            self._note(f"{name} is left out; modes, addresses, ports and weights are servegate's to set")
+            self._note(f"{name} is left out; servegate sets modes, addresses, ports and model paths")
         elif _FABRIC.fullmatch(name) or "@fabric." in str(value):
             self._note(f"{name} is left out, as it describes a site's network; {advice}")
         else:

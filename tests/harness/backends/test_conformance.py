@@ -95,7 +95,7 @@ def test_the_weights_path_and_the_served_name_travel_together(backend):
 def test_an_address_in_args_is_refused(backend, args):
     cell = make_cell(backend, args=args)
     assert [(found.rule, found.field) for found in rule_problems(cell)] == [("owned_flag", ("args", *args))]
-    with pytest.raises(FaultError, match="the harness sets"):
+    with pytest.raises(FaultError, match="servegate sets"):
         launch_of(cell)
 
 

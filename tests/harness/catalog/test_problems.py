@@ -21,7 +21,7 @@ P = "perf: {p: {input: 8, output: 8, %s}}"
         ('env: {A: "\\0"}', "env.A: holds a NUL"),
         (
             "args: {--a: false}",
-            "args.--a: false is refused; write null to leave it out, or the engine's --no-",
+            "args.--a: false is ambiguous; write null to leave it out, or the engine's --no-",
         ),
         ("args: {--a}", "args.--a: has no value; write true for a bare flag"),
         ("args: {max-num-seqs: 1}", "args.max-num-seqs: is not a flag; write --max-num-seqs"),

@@ -197,7 +197,7 @@ def test_vllms_simple_offload_becomes_the_tier_at_its_own_size(run, prefill_comm
         ({"base": recipe(), "override_a": {}, "override_b": {}}, "sglang", "several variants; name one"),
         (connector({"kv_connector": "MultiConnector"}), "vllm", "joins nothing"),
         (connector(joined("MooncakeStoreConnector")), "vllm", "joins NixlConnector and MooncakeStore"),
-        (connector(joined(kv_offload_backend="disk")), "vllm", "is only host memory"),
+        (connector(joined(kv_offload_backend="disk")), "vllm", "only to host memory"),
         (connector(joined()), "vllm", "prefill: its offload tier needs a size"),
         (recipe("atom", lmcache(max_local_cpu_size="@dram.per-gpu-gb")), "atom", "and has @dram"),
         (recipe("atom", lmcache(local_disk="/nvme")), "atom", "another store, LMCACHE_LOCAL_DISK"),

@@ -140,9 +140,9 @@ def test_workers_are_packed_onto_nodes_and_a_job_asks_for_those(cli):
         ),
         (
             "roles: {prefill: {args: {--disaggregation-mode: decode}}}",
-            "the harness sets --disaggregation-mode",
+            "servegate sets --disaggregation-mode",
         ),
-        ("roles: {router: {args: {--port: 1}}}", "roles.router.args.--port: the harness sets --port"),
+        ("roles: {router: {args: {--port: 1}}}", "roles.router.args.--port: servegate sets --port"),
         (
             "roles: {router: {env: {HF_TOKEN: hf_abcdefghijklmnop}}}",
             "roles.router.env.HF_TOKEN: looks like a secret",

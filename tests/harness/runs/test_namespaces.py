@@ -127,4 +127,4 @@ def test_a_kept_container_is_dismissed_from_a_sibling_namespace(project, namespa
 
 def test_a_broken_site_file_does_not_keep_a_node_from_being_cleaned(project, namespace):
     (project.root / "servegate.toml").write_text("[node")
-    assert "going by the default node.locks" in clean(project, namespace())
+    assert "servegate.toml is ignored" in clean(project, namespace())

@@ -31,7 +31,7 @@ def rule_problems(cell: Cell, image_env: Mapping[str, str] | None = None) -> lis
         able = ", ".join(name for name in registered("backends") if backend(name).disaggregation)
         return [FieldProblem("roles", ("roles",), f"{cell.backend} has no router; use one of: {able}")]
     if len(named := {pairing.transport(worker_cell(cell, role)) for role in cell.roles.of_workers}) > 1:
-        message = f"the roles' flags give them {' and '.join(sorted(named))}; set this to the one for both"
+        message = f"prefill's and decode's flags name {' and '.join(sorted(named))}; both must use one"
         return [FieldProblem("roles", ("transport",), message)]
     found = {role: _of_server(worker_cell(cell, role), image_env) for role in cell.roles.of_workers}
     found[ROUTER] = _command(router_cell(cell)).problems
@@ -57,7 +57,8 @@ def _of_server(cell: Cell, image_env: Mapping[str, str] | None) -> list[FieldPro
 
 
 def _message(rule: Rule, fix: str) -> str:
-    return f"{fix}. {rule.reason}" + ("" if rule.firm else f" (to run it anyway, waive {rule.name})")
+    anyway = "" if rule.firm else f" (to run it anyway, add `waive: {{{rule.name}: your reason}}`)"
+    return f"{fix}. {rule.reason}{anyway}"
 
 
 def _bad_waivers(cell: Cell, rules: tuple[Rule, ...]) -> Iterator[FieldProblem]:

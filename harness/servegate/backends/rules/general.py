@@ -47,7 +47,7 @@ def string_booleans(config: dict[str, JsonValue], field: FieldPath) -> Problems:
             yield field, f'{path[-1]} is the string "{leaf}"; write {truth} without quotes'
 
 
-@RULES.rule("flag_value", "The engine would refuse it, once the weights are downloaded", on_flags=True)
+@RULES.rule("flag_value", "The engine would refuse it", on_flags=True)
 def _flag_value(context: RuleContext) -> Problems:
     for key, value in context.cell.args.items():
         if not isinstance(value, str):
@@ -56,11 +56,11 @@ def _flag_value(context: RuleContext) -> Problems:
             yield ("args", key), f"this is one word; write a list, [{', '.join(value.split())}]"
         # Two braces, or one and a percent sign, start a chat template.
         elif re.match(r"\{(?![{%#])", value) and not isinstance(decoded(value), dict):
-            yield ("args", key), "these braces hold neither JSON nor a name of for_each; mend them"
+            yield ("args", key), "starts with {, but is neither valid JSON nor a name from for_each; mend it"
     if (fraction := context.requested.memory_fraction) is not None and not 0 < fraction <= 1:
         sglang = "--mem-fraction-static"
         flag = sglang if sglang in context.flags else "--gpu-memory-utilization"
-        yield context.flags.field(flag), f"{fraction:g} is no fraction; write one above 0 and up to 1"
+        yield context.flags.field(flag), f"{fraction:g} is out of range; write one above 0 and up to 1"
 
 
 @RULES.rule("tensor_parallel", "Each rank needs a GPU")
@@ -76,7 +76,7 @@ def _tensor_parallel(context: RuleContext) -> Problems:
         yield ("gpus", "tensor_parallel"), f"{ranks} ranks do not fit {cell.gpus.count} GPUs; {fix}"
 
 
-@RULES.rule("visible_devices", "A run leases whichever GPUs are free")
+@RULES.rule("visible_devices", "A run takes whichever GPUs are free")
 def _visible_devices(context: RuleContext) -> Problems:
     for name in VISIBILITY:
         if context.cell.gpus.count and name in context.cell.env:
@@ -86,7 +86,7 @@ def _visible_devices(context: RuleContext) -> Problems:
 @RULES.rule("context_length", "The server rejects a request that outgrows its context")
 def _context_length(context: RuleContext) -> Problems:
     if (length := context.requested.context_length) is not None and length <= 0:
-        fix = f"{length} is no context length; give a positive one, or remove the flag"
+        fix = f"{length} cannot be a context length; give a positive one, or remove the flag"
         yield context.flags.field(context.context_flag), fix
 
 

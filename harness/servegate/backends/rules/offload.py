@@ -12,14 +12,14 @@ _NO_LMCACHE = (*KIMI_K3_IMAGES, "vllm/vllm-openai-rocm:v0.22.0", "vllm/vllm-open
 RULES = RuleSet()
 
 
-@RULES.rule("other_tier", "The record would name a tier that is not the one measured")
+@RULES.rule("other_tier", "The results would name another tier than the one that ran")
 def _other_tier(context: RuleContext) -> Problems:
     if (offload := context.cell.offload) and (others := context.tiers - {offload.tier}):
         named = ", ".join(sorted(others))
         yield ("offload", "tier"), f"it is {offload.tier}, but `args` turns on {named}; remove those flags"
 
 
-@RULES.rule("prefix_caching", "Without it no tier is hit and no agent trace is measured")
+@RULES.rule("prefix_caching", "Offload tiers and agent traces both depend on reusing prefixes")
 def _prefix_caching(context: RuleContext) -> Problems:
     cell, asked = context.cell, context.requested.prefix_caching
     if cell.role == DECODE or not (context.tiers or cell.agentic):
