@@ -67,8 +67,8 @@ def _remarks(sound: Sequence[Cell], site: Site) -> Iterator[str]:
 
 
 def _unpinned(sound: Sequence[Entry], args: argparse.Namespace) -> Iterator[str]:
-    """Only the images that are written in the user's files, as `pin` can change no others."""
-    own = set(catalog_files(args.cell_catalog))
+    """Only the images that are written in the user's files, as `pin` can change no others, nor a pipe."""
+    own = set(filter(Path.is_file, catalog_files(args.cell_catalog)))
     written = (entry.cell for entry in sound if place_of(entry.tree, ("image",)).file in own)
     if images := listed(cell.image for cell in written if cell and cell.image and not is_pinned(cell.image)):
         command = shlex.join(["servegate", "pin", *map(str, args.cell_catalog)])

@@ -150,7 +150,7 @@ def test_workers_are_packed_onto_nodes_and_a_job_asks_for_those(cli):
         ("env: {SGLANG_HOST_IP: 10.0.0.1}", "env.SGLANG_HOST_IP: SGLANG_HOST_IP follows from `roles`"),
         (
             "roles: {prefill: {args: {--disaggregation-transfer-backend: mori}}}",
-            "give them mooncake and mori",
+            "flags name mooncake and mori",
         ),
         ("roles: {decode: {args: {--base-gpu-id: 4}}}", "each worker sees only its own GPUs"),
         ("gpus: 4", "gpus.count: is 4, but the roles' workers take 8"),
