@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 
-from servegate.catalog.builder import boolean, written_keys
+from servegate.catalog.builder import boolean, unknown_key, written_keys
 from servegate.catalog.cell import Cell, Model
 from servegate.catalog.command_line import launched
 from servegate.catalog.names import marker_problem, name_problem, tidy
@@ -13,7 +13,7 @@ from servegate.catalog.shorthand import expand_shorthand
 from servegate.catalog.spec import Problem
 from servegate.catalog.tree import ErrorNode, Map, Node, Scalar, children, is_null, message_of, text_of
 from servegate.registry import registered
-from servegate.text import hint, quoted
+from servegate.text import quoted
 
 SCHEMA = 1
 _SHOWN = 10
@@ -125,7 +125,7 @@ def _problems(root: Node) -> list[Problem]:
     found = []
     for key, node in root.items.items():
         if key not in _TOP_LEVEL:
-            found.append(Problem(node.place, (key,), f"unknown key{hint(key, _TOP_LEVEL)}"))
+            found.append(Problem(node.place, (key,), unknown_key(key, _TOP_LEVEL)))
         elif isinstance(node, ErrorNode):
             advice = ", or put --- between two models" if node.message.startswith("repeated") else ""
             found.append(Problem(node.place, (key,), node.message + advice))
@@ -154,9 +154,9 @@ def _definition(document: Document, key: str, node: Node) -> Definition:
     if not isinstance(node, Map):
         problems.append(Problem(node.place, ("cells", key), message_of(node, "expected a map of key: value")))
     if "id" in body.items:
-        refuse("id", "is not a cell's key; it is made of the model's name and the cell's key")
+        refuse("id", "remove it; a cell's id is made of the model's name and its key under cells")
     if "model" in body.items:
-        refuse("model", "is not a cell's key; it goes above cells")
+        refuse("model", "does not go in a cell; write it once, above cells")
     extends, abstract = body.items.get("extends"), body.items.get("abstract")
     if abstract and boolean(abstract) is None:
         refuse("abstract", message_of(abstract, "expected true or false"))
