@@ -3,9 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 if TYPE_CHECKING:
     from servegate.config.site import Site
@@ -20,6 +20,15 @@ _CREDENTIAL = re.compile(
 )
 _MODELS_TOKEN = ("_PER_TOKEN", "_EOS_TOKEN", "_BOS_TOKEN", "_PAD_TOKEN")
 _SETTING = re.compile(r"(?i)\d{1,9}|true|false|on|off")
+_URL_PASSWORD = re.compile(
+    r"""
+    (?P<before> ://[^\s/?#:"]*: | https?://(?=[\w-]{20,}@) )  # A long login with no password is a token.
+    (?! \$\{?[A-Z_][A-Z\d_]*\}?@ )                           # A shell's variable only names one.
+    (?P<password> [^\s/?#"]+ )
+    (?= @(?!sha256:) )
+    """,
+    re.VERBOSE,
+)
 _ELLIPSIS = re.compile(r"(\.\.\.|…)")
 
 
@@ -38,13 +47,29 @@ def _is_credential(name: str) -> bool:
 
 
 def without_secret_names(env: Mapping[str, str], site: "Site") -> dict[str, str]:
-    return {name: MASK if _holds_secret(name, site) else value for name, value in env.items()}
+    return {name: MASK if _holds_secret(name, site) else mask_urls(value) for name, value in env.items()}
 
 
-def secret_values(site: "Site") -> list[str]:
-    """Those in this process's environment, each in all its spellings."""
-    values = (value for name, value in os.environ.items() if _holds_secret(name, site))
+def secret_values(site: "Site", definition: object = None) -> list[str]:
+    """Those of this process's environment, the site and a cell's `definition`, each in all its spellings."""
+    values = [value for name, value in os.environ.items() if _holds_secret(name, site)]
+    values += url_passwords([os.environ, site.container.env, definition])
     return sorted({each for value in values for each in spellings(value)})
+
+
+def url_passwords(data: object) -> Iterator[str]:
+    """Those of the URLs in a text, or in maps and lists of texts: as written, and as a client sends them."""
+    if isinstance(data, str):
+        for found in _URL_PASSWORD.finditer(data):
+            yield from (found["password"], unquote(found["password"]))
+    elif isinstance(data, Mapping | list):
+        for each in data.values() if isinstance(data, Mapping) else data:
+            yield from url_passwords(each)
+
+
+def mask_urls(text: str) -> str:
+    """Its place in a URL tells a password, however short or ordinary it is."""
+    return _URL_PASSWORD.sub(rf"\g<before>{MASK}", text) if "@" in text else text
 
 
 def _holds_secret(name: str, site: "Site") -> bool:
@@ -73,7 +98,7 @@ def _escaped(text: str) -> set[str]:
 
 def redact(text: str, secrets: Iterable[str]) -> str:
     """Also what is left of a secret where the text was clipped: at its ends, and at an ellipsis."""
-    longest_first = sorted(secrets, key=len, reverse=True)
+    text, longest_first = mask_urls(text), sorted(secrets, key=len, reverse=True)
     for secret in longest_first:
         if secret.isdecimal():
             # Within a longer number, it is part of a figure.

@@ -23,7 +23,7 @@ from servegate.gates.base import cases_of
 from servegate.record.result import Result
 from servegate.record.store import BASELINE, KEPT_INPUTS, RESULT, find_results, read_result
 from servegate.record.verdict import OWN_TEST
-from servegate.runner.repro import departures, pinned
+from servegate.runner.repro import departures, pinned, require_secrets
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
         flags += [f"--cell-data={used.data}"] if used.data and Path(used.data).is_dir() else []
         flags += [f"--cell-url={used.url}"] if used.url else []
         flags += [*(f"--cell-test={test}" for test in (*own, *tests)), *args.rest]
+        require_secrets(result, copy / "cell.yaml", flags)
         for departure in departures(result):
             remark(departure)
         functions = list(dict.fromkeys(test.partition("[")[0] for test in own))

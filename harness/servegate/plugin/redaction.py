@@ -28,8 +28,7 @@ class SecretRedactor:
         if recorder := self._live():
             self._secrets.update(recorder.secrets)
             self._masker = recorder.masker
-        if self._secrets:
-            self._mask(report, _identifiers(recorder) if recorder else [])
+        self._mask(report, _identifiers(recorder) if recorder else [])
         return report
 
     def _mask(self, report: pytest.TestReport, kept: list[str]) -> None:

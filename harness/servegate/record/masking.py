@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 from pydantic import BaseModel
 
 from servegate.record.result import Result
-from servegate.secrets import MASK, redact
+from servegate.secrets import MASK, mask_urls, redact
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Masker:
 
     def record(self, value: T) -> T:
         """A copy of a record, or of plain data. Keys and numbers stay."""
-        return cast(T, self._walk(value, self.text)) if self._secrets else value
+        return cast(T, self._walk(value, self.text)) if self._secrets or self._result else value
 
     def files(self, paths: Iterable[Path]) -> None:
         """Those that another program wrote. One that holds a secret and cannot be rewritten is removed."""
@@ -75,7 +75,7 @@ class Masker:
                     path.write_bytes("\n".join(map(mask, parts)).encode(errors="surrogateescape"))
 
     def _setting(self, text: str) -> str:
-        for secret in self._found(text):
+        for secret in self._found(text := mask_urls(text)):
             if len(secret) >= _BY_CHANCE:
                 text = text.replace(secret, MASK)
         return text

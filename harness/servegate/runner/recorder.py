@@ -54,7 +54,6 @@ class Recorder:
 
     def __init__(self, entry: Entry, options: Options, planned: Sequence[str]) -> None:
         self.folder = options.results / entry.id
-        self.secrets = secret_values(options.site)
         self.result = Result(
             servegate=version("servegate"),
             cell=entry.id,
@@ -75,6 +74,7 @@ class Recorder:
                 require_gate=options.require_gate,
             ),
         )
+        self.secrets = secret_values(options.site, self.result.definition)
         self.masker = Masker(self.secrets, self.result)
         if options.url:
             self._note_unapplied()

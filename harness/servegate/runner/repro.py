@@ -1,13 +1,15 @@
 """How to run again what ran: the command, a stand-alone script, and the cell pinned to what it used."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from argparse import ArgumentParser
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from servegate.assets.weights import Weights
 from servegate.backends.disaggregation import Disaggregation
 from servegate.catalog.cell import Cell, OverlayInput, runtime_names
 from servegate.catalog.dump import definition, from_definition
+from servegate.catalog.load import load_catalog
 from servegate.catalog.mounts import Mount
 from servegate.context import Context
 from servegate.errors import InputError
@@ -16,9 +18,12 @@ from servegate.registry import backend_for
 from servegate.runner.layout import Placed
 from servegate.runner.recorder import Recorder
 from servegate.secrets import MASK
-from servegate.text import shown
+from servegate.text import escaped, shown
 
 SCRIPT = "repro.sh"
+
+_LAUNCH_KEYS = ("command", "args", "env", "roles", "packages", "overlay")
+_REFUSE_MASKED = f"echo 'A secret below is masked as {MASK}. Put it back, and remove this line.' >&2; exit 1"
 
 
 def command(recorder: Recorder, outcome: Outcome) -> str:
@@ -42,14 +47,16 @@ def write_script(
         lines.append("# Run it in a Slurm allocation. In another one, change the nodes and their addresses.")
     lines.append("# Once it is up, this runs the recorded tests on it, your own too. FOLDER holds this file.")
     lines.append(f"#   servegate repro FOLDER --cell-url={placed[-1].address.url}")
-    lines += setup
+    commands = list(setup)
     if placed[-1].node:
-        lines.append("export here")
+        commands.append("export here")
     if placed[1:] or placed[0].launch.sidecars:
-        lines.append("trap 'kill $(jobs -p)' EXIT")
-    lines.append(shell(cell, placed))
+        commands.append("trap 'kill $(jobs -p)' EXIT")
+    commands.append(shell(cell, placed))
+    if any(context.masker.command(each) != each for each in commands):
+        lines.append(_REFUSE_MASKED)
     script = context.folder / SCRIPT
-    script.write_text(context.masker.command("\n".join(lines)) + "\n", encoding="utf-8")
+    script.write_text(context.masker.command("\n".join([*lines, *commands])) + "\n", encoding="utf-8")
     script.chmod(0o755)
 
 
@@ -82,10 +89,42 @@ def departures(result: Result) -> Iterator[str]:
                     yield from walk(value, known[key], f"{path}{key}.")
                 else:
                     yield f"{path}{key} is unknown to this servegate, and is left out"
-        elif MASK in str(stored) and path.startswith(("command.", "args.", "env.", "roles.")):
-            yield f"{path[:-1]} was stored with a secret masked; give it again with --cell-set"
 
     return walk(result.definition, definition(from_definition(result.definition)), "")
+
+
+def require_secrets(result: Result, catalog: Path, flags: Sequence[str]) -> None:
+    """Refuse to start the cell of this `catalog` with a mask in the place of a secret that `flags` lack."""
+    parser = ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cell-set", action="append", default=[])
+    parser.add_argument("--cell-url")
+    given = parser.parse_known_args(flags)[0]
+    if given.cell_url or not _masked_keys(result.definition):
+        return
+    entry = load_catalog([catalog], sets=given.cell_set, bundled=False).entries.get(result.cell)
+    if entry is None or entry.cell is None:
+        return  # The run says what is wrong with it.
+    if keys := [key for key in _masked_keys(definition(entry.cell)) if key not in entry.overridden]:
+        options = shlex.join(f"--cell-set={key}=VALUE" for key in keys)
+        raise InputError(
+            escaped(
+                f"{result.cell} cannot start: secrets are not stored, so its result has {MASK} in "
+                f"{', '.join(keys)}. Give the whole value again, with {options}"
+            )
+        )
+
+
+def _masked_keys(cell: Mapping[str, object]) -> list[str]:
+    """As `--cell-set` names them."""
+
+    def walk(key: str, value: object) -> Iterator[str]:
+        if isinstance(value, dict):
+            for name, inner in value.items():
+                yield from walk(f"{key}.{name}", inner)
+        elif MASK in str(value):
+            yield key
+
+    return [masked for key in _LAUNCH_KEYS for masked in walk(key, cell.get(key))]
 
 
 def pinned(result: Result, folder: Path) -> Cell:

@@ -234,10 +234,15 @@ def await_probe(
     logger.debug("%s is ready", who)
 
 
-def require_log(instances: Sequence[Instance], expected: Sequence[str]) -> None:
+def require_log(instances: Sequence[Instance], expected: Sequence[str], mask: Callable[[str], str]) -> None:
     """Proof that a feature is active, in any of their logs. A container's reaches the disk a moment late."""
     deadline, logs = clock.monotonic() + _LOG_DELAY, [instance.log for instance in instances]
-    while missing := [text for text in expected if not any(log.holds(path, text) for path in logs)]:
+
+    def logged(text: str) -> bool:
+        # A log has had its secrets masked, and the text may hold one.
+        return any(log.holds(path, each) for path in logs for each in {text, mask(text)})
+
+    while missing := [text for text in expected if not logged(text)]:
         if clock.monotonic() > deadline:
             fault = Fault(
                 verdict=Verdict.CONFIG,

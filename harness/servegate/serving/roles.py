@@ -165,7 +165,7 @@ class RolesSupervisor(Supervisor):
                 cause = f"no token came through the router in {self._left:g} s"
                 fault = self._processes.hang(cause, f"last probe: {probe.state}", SLOW)
             raise FaultError(fault) from None
-        require_log([worker.instance for worker in self.workers], self.cell.expect_log)
+        require_log([worker.instance for worker in self.workers], self.cell.expect_log, self.endpoint.redact)
         return None
 
     def _read_settings(self, listed: int | None) -> None:

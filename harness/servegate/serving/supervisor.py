@@ -125,7 +125,7 @@ class Supervisor:
             tick=tick,
         )
         if self._instances:
-            require_log(self._instances[-1:], self.cell.expect_log)
+            require_log(self._instances[-1:], self.cell.expect_log, self.endpoint.redact)
         return probe.context_length
 
     def _read_settings(self, listed: int | None) -> None:

@@ -323,7 +323,10 @@ def needed_paths(chosen: Chosen, args: Namespace, options: Options) -> Iterator[
 def _task(request: JobRequest, entry: Entry, cases: Sequence[Case], options: Options) -> Task:
     recorder = Recorder(entry, options, [case.test for case in cases])
     if any(recorder.masker.command(word) != word for word in request.args):
-        raise InputError("an option holds a secret, which would reach a job's script; export it instead")
+        raise InputError(
+            "an option holds a secret, which would be written to the job's script; "
+            "export it as a variable, and list the name under `secrets` in servegate.toml"
+        )
     blank = recorder.masker.record(recorder.result)
     repro = shlex.join(["servegate", "submit", *request.args])
     blank.outcomes = [case.outcome(Verdict.CANCELLED).model_copy(update={"repro": repro}) for case in cases]

@@ -4,9 +4,10 @@ from urllib.parse import quote
 
 import pytest
 
-from servegate.config.site import Site
+from servegate.config.site import ContainerSettings, Site
 from servegate.record.masking import Masker
 from servegate.record.result import Result
+from servegate.runtimes.container.spec import ContainerSpec
 from servegate.secrets import looks_secret, redact, secret_values, spellings, without_secret_names
 
 from support.results import failed, fault, point, result, scored
@@ -83,3 +84,38 @@ def test_another_programs_files_stay_readable(tmp_path):
     rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
     assert rows == [row | {"error": "no ***"}] * 2
     assert (tmp_path / "table.csv").read_bytes() == b"\xff,***"
+
+
+@pytest.mark.parametrize(
+    ("url", "masked"),
+    [
+        ("redis://me:pw@store:6379/0", "redis://me:***@store:6379/0"),
+        ("redis://:123456@store", "redis://:***@store"),
+        ("amqp://me:servegate@a,amqp://me:p@ss@b", "amqp://me:***@a,amqp://me:***@b"),
+        ('{"to": "https://me@corp:s%2Fx@h"}', '{"to": "https://me@corp:***@h"}'),
+        ("x @ git+https://ghp_abcdefghijklmnopqrstu@h/x@v1", "x @ git+https://***@h/x@v1"),
+        ("git+ssh://git@h/x@v1", None),
+        ("http://h:8000/a@b", None),
+        ('{"to":"http://h:8000","by":"a@b"}', None),
+        ("docker://engine:1.0@sha256:abc", None),
+        ("redis://me:${DB_PASSWORD}@store", None),
+    ],
+)
+def test_a_password_in_a_url_is_told_by_its_place(url, masked):
+    cell = {"env": {"U": url}, "args": {"--to": url}, "packages": [url], "overlay": {"args": {"U": url}}}
+    stored = result(failed("b", fault(cause=url)), definition=cell, used={"argv": [url], "env": {"U": url}})
+    expected = stored.model_dump_json().replace(json.dumps(url), json.dumps(masked or url))
+    assert Masker([], stored).record(stored).model_dump_json() == expected
+    assert without_secret_names({"U": url}, Site()) == {"U": masked or url}
+
+
+def test_passwords_in_the_urls_of_the_environment_the_site_and_the_cell_are_secrets(monkeypatch):
+    monkeypatch.setenv("SOME_MIRROR", "http://me:of-the-shell@mirror")
+    site = Site(container=ContainerSettings(env={"STORE": "redis://me:of-the-site@store"}))
+    found = secret_values(site, {"roles": {"decode": {"args": {"--to": ["http://me:of%2Fthe-cell@h"]}}}})
+    assert {"of-the-shell", "of-the-site", "of%2Fthe-cell", "of/the-cell"} <= set(found)
+
+
+def test_a_url_with_a_password_stays_off_a_containers_command_line():
+    spec, hidden = ContainerSpec("i", ("x",), {"U": "redis://me:pw@h", "V": "redis://h"}).without_values([])
+    assert (spec.env, spec.secrets, hidden) == ({"V": "redis://h"}, ("U",), {"U": "redis://me:pw@h"})

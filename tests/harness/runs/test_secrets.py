@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from support.project import POINT, Project
 
 SECRET = "Zq81\"x\\y'é-Wm42pLk9"
 ENV = {"DB_PASSWD": SECRET, "A_PASSWORD": "servegate", "B_PASSWORD": "000000", "C_PASSWORD": "passed"}
+URL = "redis://me:Jd7%2Fkq93Xw@store/0"
 TASK = """include: base.yaml
 task: mine
 doc_to_target: !function helpers.target
@@ -98,3 +100,37 @@ def test_repro_names_the_test_file_that_it_lacks(ran, tmp_path, capsys):
     (tmp_path / "result.json").write_text(json.dumps(stored))
     assert main(["repro", str(tmp_path)]) == 4
     assert "tests/test_gone.py: no such file; your own tests are not kept" in capsys.readouterr().err
+
+
+@pytest.fixture(scope="module")
+def with_url(tmp_path_factory):
+    """A cell that spells out passwords in URLs. Its server logs one, and starts only if it is given it."""
+    project = Project(tmp_path_factory.mktemp("url"))
+    script = project.root / "serve.sh"
+    script.write_text(f'echo "using $STORE, with Jd7/kq93Xw"; [ "$STORE" = {URL} ] && shift && exec "$@"')
+    command = ["sh", str(script), "--to=http://me:Zz9@h", *project.process()["command"]]
+    project.write(a=project.process(command=command, env={"STORE": URL}, expect_log=[f"using {URL}"]))
+    return project, project.run(), command
+
+
+def test_a_password_in_a_cells_url_reaches_the_server_and_no_file(with_url):
+    project, run, _ = with_url
+    assert run.verdicts("a") == ["passed"]
+    texts = [run.output, *(path.read_text() for path in project.results.rglob("*") if path.is_file())]
+    assert [text for text in texts if "kq93Xw" in text or "Zz9" in text] == []
+    assert project.result("a")["used"]["env"]["STORE"] == "redis://me:***@store/0"
+    assert "using redis://me:***@store/0, with ***" in project.log("a")
+
+
+def test_neither_kind_of_repro_starts_a_server_without_the_password(with_url, capsys):
+    project, _, command = with_url
+    folder = project.results / project.id("a")
+    script = subprocess.run([folder / "repro.sh"], capture_output=True, text=True, timeout=30)
+    assert (script.returncode, script.stdout) == (1, "")
+    assert "masked as ***" in script.stderr
+    assert main(["repro", str(folder)]) == 4
+    assert "--cell-set=command=VALUE --cell-set=env.STORE=VALUE" in capsys.readouterr().err
+    assert main(["repro", str(folder), "--cell-set", f"env.STORE={URL}"]) == 4
+    assert "has *** in command. " in capsys.readouterr().err
+    given = [f"--cell-set=env.STORE={URL}", f"--cell-set=command={json.dumps(command)}"]
+    assert project.servegate("repro", folder, *given).verdicts("a") == ["passed"]

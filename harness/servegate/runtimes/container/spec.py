@@ -14,6 +14,7 @@ from servegate.config.site import ContainerSettings, rlimit
 from servegate.node.gpus import Gpu
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Bash, Tag, device_paths
+from servegate.secrets import url_passwords
 
 ROCM_LIMITS = {"memlock": -1, "stack": 67108864}
 _FEW_FILES, _AMPLE_FILES = 16384, 524288
@@ -85,7 +86,7 @@ class ContainerSpec:
 
     def without_values(self, secrets: Sequence[str]) -> tuple[Self, dict[str, str]]:
         """For a command line: with only the names of variables that hold a secret, and those variables."""
-        hidden = {name: value for name, value in self.env.items() if value in secrets}
+        hidden = {name: value for name, value in self.env.items() if value in secrets or _has_login(value)}
         env = {name: value for name, value in self.env.items() if name not in hidden}
         names = (*(name for name in self.secrets if name in os.environ), *hidden)
         return replace(self, env=env, secrets=names), hidden
@@ -109,6 +110,11 @@ class ContainerSpec:
             ["--entrypoint", self.argv[0], self.image],
             list(self.argv[1:]),
         ]
+
+
+def _has_login(value: str) -> bool:
+    """Only of a plain URL: enroot loses the quotes and line breaks of a variable that it takes by name."""
+    return any(url_passwords(value)) and not re.search(r"""[\s"'\\$`]""", value)
 
 
 def start_error(program: str, reason: str, advice: str) -> FaultError:
