@@ -17,7 +17,7 @@ from servegate.record.activity import Counters
 from servegate.record.verdict import Fault, Verdict
 from servegate.registry import backend_for
 from servegate.serving.supervisor import RoleProcess
-from servegate.serving.watchdog import Watchdog
+from servegate.serving.watchdog import SEE_HANG, Watchdog
 
 _POLL = 0.2
 _NEWS_SECONDS = 2.5
@@ -30,7 +30,6 @@ _ODD_ONE_SECONDS = 5
 """Enough to tell the only process that is silent, once all others have answered."""
 _STOOD_STILL = 10
 """Seconds without progress before a crash, after which a frozen peer is looked for."""
-_SEE_HANG = "See hang/ for its state at the time."
 
 
 class Processes:
@@ -173,7 +172,7 @@ class RolesWatchdog(Watchdog):
         if self._unhealthy:
             diagnosis, seconds = self._unhealthy
             evidence = f"its /health did not succeed in {seconds:g} s"
-            return diagnosis.hang(f"{diagnosis.who} does not answer", evidence, _SEE_HANG)
+            return diagnosis.hang(f"{diagnosis.who} does not answer", evidence, SEE_HANG)
         return super()._stalled()
 
     def _hang(self, cause: str, evidence: str, advice: str) -> Fault:
@@ -189,7 +188,7 @@ class RolesWatchdog(Watchdog):
         if fault.verdict is Verdict.HUNG:
             self._processes.await_nodes()
             lost = (
-                each.exit_fault() for each in self._diagnoses if (end := each.instance.exit()) and end.lost
+                each.exit_fault() for each in self.diagnoses if (end := each.instance.exit()) and end.lost
             )
             fault = next(filter(None, lost), fault)
         else:
@@ -204,4 +203,4 @@ class RolesWatchdog(Watchdog):
         if not (frozen := next((each for each in silent if _failed_at(each) == math.inf), None)):
             return None
         evidence = f"there was no progress for {idle:.0f} s, and then: {crash.cause}"
-        return frozen.hang(f"{frozen.who} does not answer", evidence, _SEE_HANG)
+        return frozen.hang(f"{frozen.who} does not answer", evidence, SEE_HANG)

@@ -60,25 +60,27 @@ class RolesSupervisor(Supervisor):
         *workers, router = processes.all
         urls = tuple(worker.endpoint.url for worker in workers)
         endpoint = replace(router.endpoint, workers=urls, admin_key=workers[0].endpoint.admin_key)
-        instances = [each.instance for each in processes.all]
+        self._processes = processes
         super().__init__(
             cell,
             backend_for(cell),
             endpoint,
-            instances,
+            [each.instance for each in processes.all],
             folder=folder,
             signatures=signatures,
             readings=readings,
         )
-        self.workers, self._processes, self._diagnoses = workers, processes, processes.diagnoses
+        self.workers = workers
         self._left = cell.timeouts.start
-        metrics = {f"metrics-{worker.member.name}.txt": worker.endpoint for worker in workers}
-        self._watchdog = RolesWatchdog(
-            endpoint,
-            processes,
-            stall=cell.timeouts.stall,
+
+    def _make_watchdog(self, hang: Path, signatures: Signatures) -> RolesWatchdog:
+        metrics = {f"metrics-{each.member.name}.txt": each.endpoint for each in self._processes.all[:-1]}
+        return RolesWatchdog(
+            self.endpoint,
+            self._processes,
+            stall=self.cell.timeouts.stall,
             read_counters=self.counters,
-            save_hang=lambda: save_hang(folder / "hang", metrics, instances, readings),
+            save_hang=lambda: save_hang(hang, metrics, self._instances, self._gpu_readings),
         )
 
     @classmethod

@@ -71,13 +71,18 @@ class Supervisor:
         self._fetch = Client(endpoint).fetch
         self._instances = instances
         self._gpu_readings = readings
-        self._diagnoses = [Diagnosis(instance, signatures) for instance in instances]
-        self._watchdog = Watchdog(
-            endpoint,
-            self._diagnoses,
-            stall=cell.timeouts.stall,
+        self._watchdog = self._make_watchdog(folder / "hang", signatures)
+        self._diagnoses = self._watchdog.diagnoses
+
+    def _make_watchdog(self, hang: Path, signatures: Signatures) -> Watchdog:
+        """`hang` is the folder for the state of a server that hangs."""
+        metrics = {"metrics.txt": self.endpoint}
+        return Watchdog(
+            self.endpoint,
+            [Diagnosis(instance, signatures) for instance in self._instances],
+            stall=self.cell.timeouts.stall,
             read_counters=self.counters,
-            save_hang=lambda: save_hang(folder / "hang", {"metrics.txt": endpoint}, instances, readings),
+            save_hang=lambda: save_hang(hang, metrics, self._instances, self._gpu_readings),
         )
 
     def await_ready(self, progress: Callable[[str], None], tick: Callable[[], None] = lambda: None) -> None:

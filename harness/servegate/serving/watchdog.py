@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 Readings = Callable[[], Sequence[tuple[Gpu, Reading]]]
 """Gives those of all a cell's GPUs."""
 
+SEE_HANG = "Its state at the time is in hang/, among the artifacts."
+
 _WORK = ("output_tokens", "computed_tokens", "spec_steps")
 _POLL = 0.2
 _SAMPLE = 1.0
@@ -111,7 +113,7 @@ class Watchdog:
         self.fault: Fault | None = None
         self._endpoint = endpoint
         self._client = Client(endpoint)
-        self._diagnoses = diagnoses
+        self.diagnoses = diagnoses
         self._stall = stall
         self.read_counters = read_counters
         self._save_hang = save_hang
@@ -154,7 +156,7 @@ class Watchdog:
             if clock.wait(self._over, _POLL / 4):
                 break
         # An exit is certain, but its diagnosis may have a long log to read.
-        if any(diagnosis.instance.exit() for diagnosis in self._diagnoses):
+        if any(diagnosis.instance.exit() for diagnosis in self.diagnoses):
             clock.wait(self._over, 60)
         return self.fault
 
@@ -165,7 +167,13 @@ class Watchdog:
                     step()
             except Exception as error:  # noqa: BLE001 - a watchdog that died in silence would hang the run
                 cause = log.clip(f"the watchdog failed: {error!r}")
-                self._set_fault(Fault(verdict=Verdict.INTERNAL, cause=cause, advice="Please report this."))
+                self._set_fault(
+                    Fault(
+                        verdict=Verdict.INTERNAL,
+                        cause=cause,
+                        advice="This is a bug in servegate. Please report it.",
+                    )
+                )
 
         return threading.Thread(target=repeat, name="servegate-watchdog", daemon=True)
 
@@ -200,7 +208,7 @@ class Watchdog:
     def poll(self) -> None:
         """Look for a fault once."""
         if (
-            fault := first_exit(self._diagnoses)
+            fault := first_exit(self.diagnoses)
             or self._fatal_line()
             or self._port_closed()
             or self._stalled()
@@ -213,7 +221,7 @@ class Watchdog:
         self._set_fault(fault)
 
     def _fatal_line(self) -> Fault | None:
-        for diagnosis in self._diagnoses:
+        for diagnosis in self.diagnoses:
             scanner = diagnosis.scanner
             scanner.scan(_POLL)
             scanner.dismiss(
@@ -247,7 +255,7 @@ class Watchdog:
         mode, tracker = self._mode, self.tracker
         if mode is None or not (mode.timed or _in_engine(tracker.counters)):
             tracker.reset_timer()
-        engine = self._diagnoses[-1] if self._diagnoses else None
+        engine = self.diagnoses[-1] if self.diagnoses else None
         if engine and self._log_at_progress[0] != tracker.timer_start:
             self._log_at_progress = (tracker.timer_start, log.size(engine.instance.log))
         if clock.monotonic() - tracker.timer_start <= self._stall:
@@ -259,12 +267,12 @@ class Watchdog:
             running, waiting = tracker.counters.running or 0, tracker.counters.waiting or 0
             evidence = f"its counters stood still, with {running:g} requests running and {waiting:g} waiting"
             unseen = "one step"
-        advice = f"See hang/ for its state at the time. If {unseen} can take this long, raise timeouts.stall."
+        advice = f"{SEE_HANG} If {unseen} can take this long, raise timeouts.stall."
         return self._hang(cause, evidence, advice)
 
     def _hang(self, cause: str, evidence: str, advice: str) -> Fault:
-        if self._diagnoses:
-            return self._diagnoses[-1].hang(cause, evidence, advice, after=self._log_at_progress[1])
+        if self.diagnoses:
+            return self.diagnoses[-1].hang(cause, evidence, advice, after=self._log_at_progress[1])
         return Fault(verdict=Verdict.HUNG, cause=cause, evidence=evidence, advice=advice)
 
 
