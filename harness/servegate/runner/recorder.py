@@ -1,6 +1,7 @@
 """Keeps a cell's folder: `result.json` as each test ends, the debug log, and earlier runs under attempts/."""
 
 import errno
+import glob
 import hashlib
 import logging
 import os
@@ -149,7 +150,8 @@ class Recorder:
         assert outcome.fault
         if not self._lock.is_locked:
             return
-        own = [*self.folder.glob("*.log"), *self.folder.glob("hang"), *self.folder.glob(f"*/{outcome.test}")]
+        patterns = ("*.log", "hang", f"*/{glob.escape(outcome.test)}")
+        own = [path for pattern in patterns for path in self.folder.glob(pattern)]
         try:
             target = new_attempt(self.folder, own)
             for path in (self.folder / name for name in needs):

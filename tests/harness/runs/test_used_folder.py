@@ -232,6 +232,13 @@ def test_a_folder_that_another_run_is_writing_is_left_to_it(new_recorder):
     assert new_recorder().claim()
 
 
+def test_a_retry_does_not_read_the_name_of_a_test_as_a_pattern(new_recorder):
+    (own := new_recorder()).open(print)
+    own.retry(failed("test_a.py::test_it[2**10]"), needs=())
+    own.close()
+    assert [attempt.test for attempt in read_result(own.folder).attempts] == ["test_a.py::test_it[2**10]"]
+
+
 def test_the_reserve_makes_room_for_a_verdict_on_a_full_disk(new_recorder, monkeypatch):
     (own := new_recorder()).open(print)
     monkeypatch.setattr(recorder, "write_atomically", refuse(errno.ENOSPC))
