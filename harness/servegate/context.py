@@ -34,5 +34,6 @@ class Context:
     @contextmanager
     def working(self, phase: str, subject: str = "") -> Iterator[None]:
         """A timed phase that loads the node, and so waits for another run's perf measurement."""
-        with self.status.phase(phase, subject), node_lock.shared(self.options.site, self.status.progress):
+        status = self.status
+        with status.phase(phase, subject), node_lock.shared(self.options.site, status.cell, status.progress):
             yield

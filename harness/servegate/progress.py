@@ -80,14 +80,14 @@ class Status:
     """One cell's side of the display. Each phase's seconds are added to `phases`."""
 
     def __init__(self, cell: str, display: Display, phases: dict[str, float]) -> None:
-        self._cell = cell
+        self.cell = cell
         self._display = display
         self._phases = phases
         self.progress = display.progress
 
     @contextmanager
     def phase(self, name: str, subject: str = "") -> Iterator[None]:
-        self._display.begin(f"[{self._cell}] {name} {subject}".rstrip())
+        self._display.begin(f"[{self.cell}] {name} {subject}".rstrip())
         began = time.monotonic()
         try:
             yield
@@ -96,4 +96,4 @@ class Status:
             self._display.begin("")
 
     def say(self, text: str) -> None:
-        self._display.say(f"[{self._cell}] {text}")
+        self._display.say(f"[{self.cell}] {text}")

@@ -134,8 +134,8 @@ def _fault(error: Exception, repo: str, revision: str | None) -> FaultError:
         advice = "Make room and run again: finished files are kept."
     elif isinstance(error, PermissionError):
         verdict, cause = Verdict.NODE, f"this user may not write the files of {repo}"
-        advice = "End `weights` in servegate.toml with a folder of this user's."
+        advice = "Add a folder that this user can write to at the end of `weights` in servegate.toml."
     else:
         verdict, cause = Verdict.NODE, f"cannot reach the hub for {repo}"
-        advice = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or stage it in a `weights` folder."
+        advice = "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, or copy it into a `weights` folder."
     return fault_error(verdict, cause, evidence=evidence, advice=advice)

@@ -195,17 +195,17 @@ def describe_other_copies(folders: Sequence[Path], cache: Path, repo: str, commi
                 if not (problem := snapshot_problem(other, snapshot.name)):
                     yield _AT_ANOTHER_COMMIT.format(path=snapshot, commit=snapshot.name)
                 elif snapshot.name == commit and other != cache:
-                    yield f"{snapshot} is not whole: {problem}."
+                    yield f"{snapshot} is incomplete: {problem}."
         with suppress(OSError):
             if not local_dir.is_dir():
                 continue
             if problem := local_dir_problem(local_dir, recorded := recorded_commit(local_dir)):
-                yield f"{local_dir} is not whole: {problem}."
+                yield f"{local_dir} is incomplete: {problem}."
             elif recorded:
                 yield _AT_ANOTHER_COMMIT.format(path=local_dir, commit=recorded)
             else:
                 option = shlex.quote(f"model.repo={local_dir}")
-                yield f"{local_dir} has no notes that name one commit: `--cell-set {option}` would use it."
+                yield f"{local_dir} does not record its commit: `--cell-set {option}` would use it."
 
 
 def _files_with_hash(folders: Sequence[Path], repo: str, name: str, blob: str) -> Iterator[Path]:

@@ -116,7 +116,7 @@ def ready(weights: Weights, site: Site, progress: Progress) -> Weights:
             if view.reused:
                 raise
             # Most versions of transformers load it as it is.
-            progress(f"{error}: using {view.source}, whose code is behind links")
+            progress(f"{error}: using {view.source} as it is, though its .py files are links")
             return replace(weights, path=view.source, mounts=mounts(view.source), view=None)
     return weights
 
@@ -202,7 +202,7 @@ def _check_complete(cache: Path, repo: str, files: RepoFiles, reused: Mapping[st
     if not (problem := snapshot_problem(cache, files.commit, reused)):
         return
     if _has_all(cache, files, reused):
-        cause = f"{repo} at {files.commit} is not a whole checkpoint: {problem}"
+        cause = f"{repo} at {files.commit} is an incomplete checkpoint: {problem}"
         raise fault_error(Verdict.CONFIG, cause, advice="Check the repo and the revision.")
     cause = f"{cache / 'snapshots' / files.commit} is damaged: {problem}"
     raise fault_error(Verdict.NODE, cause, advice=f"Remove {cache} and run again.")
@@ -224,19 +224,21 @@ def _check_download(site: Site, repo: str, files: RepoFiles, size_gb: float | No
     text = space.text
     if reused:
         sources = ", ".join(sorted({str(file.parent) for file in reused.values()}))
-        text += f"; {gib(sum(files.sizes[name] for name in reused))} of equal files are used from {sources}"
+        text += (
+            f"; {gib(sum(files.sizes[name] for name in reused))} of identical files are used from {sources}"
+        )
     if others := " ".join(snapshots.describe_other_copies(folders, cache, repo, files.commit)):
         text += f". Commit {files.commit} is wanted. {others}"
         # Only a cell's model comes with a size.
         if size_gb is None and "--cell-set" in others:
-            text += " For a draft, put the folder in the cell's args instead."
+            text += " For a draft model, put the folder in the cell's args instead."
     return replace(space, text=text)
 
 
 def _check_space(folder: Path, repo: str, files: RepoFiles, size_gb: float | None) -> PreflightCheck:
     size = sum(files.sizes.values()) or (size_gb or 0) * 1e9
     left = max(0, size - snapshots.finished_bytes(folder, repo, files))
-    advice = "Make room, or end `weights` in servegate.toml with a writable folder on a larger disk."
+    advice = "Make room, or add a writable folder on a larger disk at the end of `weights` in servegate.toml."
     disk = check_disk("weights", folder, left + DISK_FLOOR, advice)
     amount = gib(left) if size else "an unknown amount"
     return replace(disk, text=f"{amount} of {repo} is to be downloaded; {disk.text}")

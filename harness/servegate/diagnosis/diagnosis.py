@@ -15,6 +15,7 @@ _SIGNALLED = re.compile(r"exit ?code[:=]? ?-(\d+)")
 _SELF_KILL = "include_parent=True"
 """What SGLang logs when it ends its own processes, itself among them, with SIGKILL."""
 _KILLED_ADVICE = "Something outside the engine killed it. Look for the OOM killer in `dmesg`."
+_SILENT_ADVICE = "It logged nothing. Check its command, which is in repro.sh among the artifacts."
 _USAGE = re.compile(r"^ ?[Uu]sage: ", re.MULTILINE)
 
 
@@ -58,8 +59,9 @@ class Diagnosis:
         event = f"{self.who} {how}{' while starting' if self._ready_at is None else ''}"
         if self._ready_at is None and (refusal := self._refusal(ended, event)):
             return refusal
-        advice = _KILLED_ADVICE if killed and not killed_itself else self._read_the_end
-        return self.explain(event, advice)
+        if killed and not killed_itself:
+            return self.explain(event, _KILLED_ADVICE)
+        return self.explain(event, self._read_the_end if log.size(self.instance.log) else _SILENT_ADVICE)
 
     def has_fatal_line(self, before: float) -> bool:
         """Whether a fatal line seen before this time still stands. Those that it survived are dropped."""
@@ -80,7 +82,7 @@ class Diagnosis:
         # One that has refused to start is merely slow to exit.
         if self._ready_at is None:
             return self.explain(f"{self.who} never became ready", "")
-        return self.explain(f"{self.who} stopped working, though its process lives", "")
+        return self.explain(f"{self.who} stopped working, though its process still runs", "")
 
     def hang(self, cause: str, evidence: str, advice: str, *, after: int = 0) -> Fault:
         """Only what the log gained after the offset of the last progress may hint at the reason."""

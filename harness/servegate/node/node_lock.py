@@ -17,14 +17,15 @@ logger = logging.getLogger(__name__)
 _QUEUE, _EXCLUSIVE = "quiet", "alone"
 
 
-def shared(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
+def shared(site: Site, cell: str, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """Load that may run beside other load: a download, a start-up, an accuracy task."""
-    return _hold(site, progress, "a cell at work", [])
+    return _hold(site, progress, f"the work of {cell}", [])
 
 
-def exclusive(site: Site, progress: Callable[[str], None]) -> AbstractContextManager[None]:
+def exclusive(site: Site, cell: str, progress: Callable[[str], None]) -> AbstractContextManager[None]:
     """A measurement. A site that shares the node still keeps off the measurements of one that does not."""
-    return _hold(site, progress, "a perf measurement", [] if site.node.share_during_perf else [_EXCLUSIVE])
+    wants = [] if site.node.share_during_perf else [_EXCLUSIVE]
+    return _hold(site, progress, f"the perf measurement of {cell}", wants)
 
 
 def exclusive_wanted(site: Site) -> bool:

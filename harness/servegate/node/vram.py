@@ -26,7 +26,9 @@ _SETTLE_SECONDS = 2
 _HOLDER_GRACE_SECONDS = 5
 """For a running holder, which may be on its way out."""
 
-_ADVICE_HELD = "Have its owner stop what holds the memory; `servegate clean` removes servegate's own orphans."
+_ADVICE_HELD = (
+    "Have its owner stop what holds the memory. `servegate clean` removes servers that dead runs have left."
+)
 _ADVICE_DRAINING = (
     "A stopped server's memory can drain for minutes, and a run waits timeouts.release for it. "
     "If it does not fall, an administrator must reset the GPU."
@@ -195,7 +197,7 @@ def _check_gpu(use: _Usage, fraction: float | None, least: float) -> PreflightCh
     index, total, used = use.gpu.index, use.gpu.vram_bytes, use.used
     check = f"vram {index}"
     if used is None or not total:
-        advice = "Its memory meter cannot be read, which points at the driver: see dmesg."
+        advice = "The driver does not report its memory use, which points at a fault there: see dmesg."
         return PreflightCheck(check, False, f"GPU {index}: free VRAM is unknown", advice)
     free = total - used
     state = f"GPU {index} has {gib(free)} of {gib(total)} VRAM free"
@@ -208,5 +210,6 @@ def _check_gpu(use: _Usage, fraction: float | None, least: float) -> PreflightCh
     if use.exceeds(use.held) or (fraction is None and use.held > _EMPTY):
         return PreflightCheck(check, False, f"{state} and is not idle: {use}", use.advice)
     if free < least:
-        return PreflightCheck(check, False, f"{state}, which leaves the group unbalanced: {use}", use.advice)
+        text = f"{state}, and the engine refuses GPUs whose free memory is this unbalanced: {use}"
+        return PreflightCheck(check, False, text, use.advice)
     return PreflightCheck(check, True, f"{state}: {use}", note=used > _EMPTY)

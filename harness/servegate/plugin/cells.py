@@ -1,6 +1,7 @@
 """Runs the named cells' tests, with one live server at a time in each process."""
 
 import os
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
@@ -35,6 +36,7 @@ _REQUIRED = pytest.StashKey[set[str]]()
 """The checks that a test with a measurement has required so far."""
 _SERVED = pytest.StashKey[str]()
 """The address of the server that the test was given."""
+_WIDER_SCOPE = re.compile(r"ScopeMismatch: .* function scoped fixture (\w+) with a (\w+) scoped")
 
 
 class CellsPlugin:
@@ -94,7 +96,9 @@ class CellsPlugin:
         case = case_of(item)
         fixtures = dict.fromkeys((*(gate.fixture for gate in registry.gates().values()), ANY_GATE))
         if not (gate := case.gate) or len(fixtures.keys() & getattr(item, "fixturenames", ())) > 1:
-            raise pytest.UsageError(f"a test takes one of {', '.join(fixtures)}, as an argument")
+            raise pytest.UsageError(
+                f"a test takes one of {', '.join(fixtures)}: only one, and as an argument"
+            )
 
         def known(check: str) -> str:
             __tracebackhide__ = True
@@ -331,11 +335,15 @@ def _own_fault(
 ) -> Fault:
     text = redact(text, run.recorder.secrets)
     cause = (text.strip().splitlines() or ["failed"])[0].removesuffix(" Requesting fixture stack:")[:300]
+    if wider := _WIDER_SCOPE.search(cause):
+        cause = (
+            f'ScopeMismatch: a fixture with scope="{wider[2]}" cannot take `{wider[1]}`; remove that scope'
+        )
     asserted = error and in_body and blame.is_assertion(error)
     if asserted or (error and _SERVED in item.stash and blame.is_servers(error, item.stash[_SERVED])):
         return Fault(verdict=Verdict.REGRESSED, cause=cause, signature=OWN_TEST)
     advice = (
-        "Mend the test or its fixtures. Only a failed assertion or an error of the server is a regression."
+        "Fix the test or its fixtures. Only a failed assertion or an error of the server is a regression."
     )
     return Fault(verdict=Verdict.CONFIG, cause=cause, advice=advice, signature=OWN_TEST, deterministic=True)
 

@@ -20,8 +20,12 @@ from servegate.runner.recorder import Recorder, lock_for
 from servegate.runner.repro import command
 from servegate.text import printable, shown
 
+_LOCK_SECONDS = 30
+
 
 class PendingResults:
+    """Gives each selected cell a record at once, so that no earlier result passes for this run's."""
+
     def __init__(self, entries: Mapping[str, Entry], options: Options, marked: Iterable[str]) -> None:
         self._marked = list(marked)
         self._entries = entries
@@ -70,10 +74,9 @@ class PendingResults:
         return recorder
 
 
-_LOCK_SECONDS = 30
-
-
 class JunitFile:
+    """Keeps room for the junit file, and merges it with one that another run writes meanwhile."""
+
     def __init__(self, path: Path, site: Site) -> None:
         """After the earlier file was moved away, so that one which appears later is a simultaneous run's."""
         self._path = path

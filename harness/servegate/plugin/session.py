@@ -103,7 +103,7 @@ def _configure(config: pytest.Config) -> None:
         config.add_cleanup((until_the_end := ExitStack()).close)
         until_the_end.enter_context(cells.interrupts.handled())
     if not workers.is_worker(config):
-        config.pluginmanager.register(Header(catalog, options))
+        config.pluginmanager.register(Header(catalog, entries, options))
     if writes_reports:
         config.pluginmanager.register(SummaryPlugin(config, cells, expected, options, junit))
 

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from servegate import bundled
-from servegate.catalog.load import Catalog
+from servegate.catalog.load import Catalog, Entry
 from servegate.config.options import Options
 from servegate.plugin import workers
 from servegate.plugin.cells import CellsPlugin
@@ -26,7 +26,7 @@ from servegate.runner.faults import INTERRUPTED
 from servegate.runner.selection import Chosen
 from servegate.runtimes.orphans import sweep
 from servegate.secrets import secret_values
-from servegate.text import shown
+from servegate.text import printable, shown
 
 
 @dataclass(eq=False)
@@ -34,11 +34,14 @@ class Header:
     """Says at the top of a run where its cells, its site file and its results are."""
 
     catalog: Catalog
+    named: Sequence[Entry]
     options: Options
 
     def pytest_report_header(self) -> list[str]:
         site = self.options.site.file or "no servegate.toml"
-        header = f"cells from {shown(bundled.CELLS)}; {site}; results in {shown(self.options.results)}"
+        files = (bundled.CELLS if each.file.parent == bundled.CELLS else each.file for each in self.named)
+        catalogs = printable(", ".join(map(shown, dict.fromkeys(files))), 300)
+        header = f"cells from {catalogs}; {site}; results in {shown(self.options.results)}"
         return [f"servegate: {line}" for line in (header, *self.catalog.problems, *self.catalog.ignored)]
 
 
@@ -256,9 +259,12 @@ class SummaryPlugin:
             except OSError as error:
                 self._remarks.append(f"cannot write the CI summary to {path}: {error.strerror}")
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_terminal_summary(
         self, terminalreporter: pytest.TerminalReporter, config: pytest.Config
-    ) -> None:
+    ) -> Generator[None, None, None]:
+        """After pytest's own summaries, so that a run ends with the table."""
+        yield
         if self._rows:
             terminalreporter.section("servegate")
             terminalreporter.line(table(self._rows, config.get_terminal_writer().fullwidth))

@@ -1,5 +1,6 @@
 """A cell's processes on all its nodes. Every node ends a step before any begins the next."""
 
+import json
 import os
 import secrets
 import threading
@@ -10,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
+from servegate.backends.launch import Address
 from servegate.catalog.load import Entry
 from servegate.catalog.roles import ROUTER, Member, members
 from servegate.client.client import start_thread
@@ -112,11 +114,11 @@ class Deployment:
             listeners = {str(node.name): _on(node, lambda it: it.listen()) for node in self._nodes}
             self._each(lambda node: node.reach(listeners))
             require([network.check_reach(listeners)])
-        self._record(self._each(lambda node: node.place(peers)))
+        self._record(self._place(peers))
         self._each(lambda node: node.check_pools())
         with (
             self._status.phase("start"),
-            node_lock.shared(site, progress) if self._launches else nullcontext(),
+            node_lock.shared(site, self._cell.id, progress) if self._launches else nullcontext(),
         ):
             admin_env = self._admin_env()
             if self._cell.roles and self._launches:
@@ -124,12 +126,9 @@ class Deployment:
             else:
                 supervisor = self._start_server(admin_env)
             # Again, with the limits that the node turned out to allow.
-            self._record(self._each(lambda node: node.place(peers)))
+            self._write_script(self._place(peers))
             supervisor.await_ready(progress, meanwhile)
-        used = self._context.used
-        used.settings, used.changed_settings = dict(supervisor.settings), supervisor.changed_settings
-        for record, worker in zip(used.processes, supervisor.workers, strict=False):
-            record.settings = worker.settings
+        self._record_settings(supervisor)
         return supervisor
 
     @contextmanager
@@ -164,7 +163,10 @@ class Deployment:
                         self._nodes[0].stop_instances()
                     break
 
-        with node_lock.shared(self._options.site, progress), supervisor.watch(progress, timed=False):
+        with (
+            node_lock.shared(self._options.site, self._cell.id, progress),
+            supervisor.watch(progress, timed=False),
+        ):
             (thread := threading.Thread(target=guard, daemon=True)).start()
             try:
                 yield
@@ -215,7 +217,7 @@ class Deployment:
         for note in whole.notes:
             self._context.note(note)
         if whole.fault:
-            self._record(self._each(lambda node: node.place()))
+            self._record(self._place())
             raise FaultError(whole.fault)
 
     def _gather(self) -> list[Provenance]:
@@ -287,9 +289,14 @@ class Deployment:
             (gpu, by_node[each.node].get(gpu.index, Reading())) for each in self._placed for gpu in each.gpus
         ]
 
-    def _record(self, by_node: Sequence[Sequence[Placed]]) -> None:
+    def _place(self, peers: Sequence[Address] = ()) -> list[Placed]:
+        """The members of all nodes, in the cell's order."""
+        by_node = self._each(lambda node: node.place(peers))
         by_name = {each.member.name: each for node in by_node for each in node}
-        self._placed = placed = [by_name[member.name] for member in self._members if member.name in by_name]
+        self._placed = [by_name[member.name] for member in self._members if member.name in by_name]
+        return self._placed
+
+    def _record(self, placed: Sequence[Placed]) -> None:
         if not (self._launches and placed):
             return
         self._gather()
@@ -316,7 +323,24 @@ class Deployment:
             if each.member.role
         ]
         self._context.save()
-        write_script(self._cell, placed, *self._nodes[0].script_setup(), self._context)
+        self._write_script(placed)
+
+    def _write_script(self, placed: Sequence[Placed]) -> None:
+        if self._launches:
+            write_script(self._cell, placed, *self._nodes[0].script_setup(), self._context)
+
+    def _record_settings(self, supervisor: Supervisor) -> None:
+        used = self._context.used
+        used.settings = dict(supervisor.settings)
+        for record, worker in zip(used.processes, supervisor.workers, strict=False):
+            record.settings = worker.settings
+        if self._launches:
+            used.changed_settings = supervisor.changed_settings
+            return
+        # Nobody gave this server the cell's flags, so it has not changed them.
+        for name, setting in supervisor.changed_settings.items():
+            found, written = json.dumps(setting.effective), json.dumps(setting.requested)
+            self._context.note(f"The server at --cell-url has {name} {found}, where the cell has {written}.")
 
 
 def _on(node: NodeDeployment, step: Callable[[NodeDeployment], T]) -> T:

@@ -85,5 +85,5 @@ def unjudged(judgement: Judgement) -> Fault | None:
         f"its gate is {judgement.gate}: {judgement.reason}",
         judgement.advice
         or "Run it as its threshold or baseline was measured. If these figures are right, "
-        "`servegate baseline add` takes them; --replace drops runs of another protocol.",
+        "store them with `servegate baseline add`; --replace drops stored runs that were measured otherwise.",
     )

@@ -37,9 +37,13 @@ from servegate.runner.rehearsal import Rehearsal
 from servegate.runner.reservation import Reservation
 from servegate.runtimes.base import Instance, LaunchConfig, Runtime, Tag, runtime_for
 from servegate.serving.readiness import await_sidecar
+from servegate.text import counted
 
 PROFILES = "profiles"
 
+_NOT_PINNED = (
+    "The model is not pinned to a commit. result.json has the one that ran; `servegate pin` pins the cell."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -133,7 +137,7 @@ class NodeDeployment:
             used.revision = fetched[0].revision
             used.drafts = {draft.repo: draft.revision for draft in fetched[1:]}
             if fetched[0].revision not in (None, self._cell.model.revision):
-                self._context.note(f"The model is not pinned; it resolved to {fetched[0].revision}.")
+                self._context.note(_NOT_PINNED)
         return fetched
 
     def rehearse(self, *, wait: bool = True) -> Rehearsal:
@@ -286,7 +290,7 @@ class NodeDeployment:
             checks = self._reservation.take(containers=self._runtime.isolated)
         require(checks)
         if noted := [check for check in checks if check.note]:
-            more = f" {len(noted) - 1} more GPUs are not empty either." if noted[1:] else ""
+            more = f" Memory is in use on {counted(len(noted) - 1, 'more GPU')} too." if noted[1:] else ""
             self._context.note(f"{noted[0].text}.{more}")
         self._vram_before = {index: reading.vram_used for index, reading in self.readings().items()}
 

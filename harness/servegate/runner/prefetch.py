@@ -57,7 +57,7 @@ def _fetch_next(
         pass
 
     cell = from_definition(cell_definition)
-    with suppress(FaultError), node_lock.shared(site, no_progress):
+    with suppress(FaultError), node_lock.shared(site, cell.id, no_progress):
         threading.Thread(target=_exit_for_measurement, args=(site,), daemon=True).start()
         if image:
             image(no_progress)

@@ -33,7 +33,7 @@ def require(checks: Iterable[PreflightCheck], note: Callable[[str], None] = lamb
 def require_sound(entry: Entry, image_env: dict[str, str] | None = None) -> Cell:
     if problems := problems_of(entry, image_env):
         others = "; ".join(map(str, problems[1:4]))
-        advice = "Mend the cell; `servegate check` tries it without a GPU."
+        advice = "Fix the cell; `servegate check` checks it without a GPU."
         raise fault_error(
             Verdict.CONFIG, str(problems[0]), evidence=others and f"also {others}", advice=advice
         )

@@ -178,6 +178,11 @@ def _lines(path: Path) -> list[_Line]:
     return found
 
 
+def _fails_anywhere(line: _Line) -> bool:
+    """With the GPUs or without, going by the error's words."""
+    return not _GPU.search(line.error.replace(line.path, ""))
+
+
 class _Judge:
     """Red only for what would surely stop the real start too."""
 
@@ -215,8 +220,7 @@ class _Judge:
             self._undecided("the config and the tokenizer, as it ended early", self._last_line())
         elif job["model"]:
             rehearsal.passed += [line.loaded for line in lines if line.loaded]
-            for line in filter(None, map(failed.get, ("config", "tokenizer"))):
-                self._load_failure(line)
+            self._load_failures(list(filter(None, map(failed.get, ("config", "tokenizer")))))
             if unloaded := failed.get("transport"):
                 cause, anywhere = f"{unloaded.path} cannot be imported", not _GPU.search(unloaded.error)
                 self._refuse(Verdict.CONFIG, cause, unloaded.error, _LIBRARY_ADVICE, anywhere=anywhere)
@@ -281,7 +285,19 @@ class _Judge:
         name = signature.name if signature else "bad_flag"
         self._refuse(Verdict.CONFIG, cause, line, advice, name, anywhere="invalid choice" not in line)
 
-    def _load_failure(self, line: _Line) -> None:
+    def _load_failures(self, lines: Sequence[_Line]) -> None:
+        """One error that leaves both the config and the tokenizer open gets one note."""
+        undecided: dict[str, list[_Line]] = {}
+        for line in lines:
+            if not self._refuse_load(line):
+                undecided.setdefault(line.error, []).append(line)
+        for error, alike in undecided.items():
+            what = " or ".join(f"the {line.check}" for line in alike)
+            anywhere = all(map(_fails_anywhere, alike))
+            self._undecided(f"{what}, which the engine may load in another way", error, anywhere=anywhere)
+
+    def _refuse_load(self, line: _Line) -> bool:
+        """False where the engine might load it all the same."""
         cause = f"the {line.check} of {self._config.cell.model.repo} does not load"
         whole = all(each.whole for each in self._config.weights)
         # vLLM and SGLang tell Mistral's format by the names of its weights.
@@ -293,17 +309,15 @@ class _Judge:
             "missing file": whole and line.own and line.check == "config",
             "transformers": line.own and line.check == "config",
         }
-        anywhere = not _GPU.search(line.error.replace(line.path, ""))
         if line.origin == "node":
             advice = "Check the checkpoint's permissions, and that the server's home folder can be written."
             self._refuse(Verdict.NODE, cause, line.error, advice)
         elif usual and sure.get(line.origin):
-            self._refuse(
-                Verdict.CONFIG, cause, line.error, _LOAD_ADVICE.format(self._log.name), anywhere=anywhere
-            )
+            advice = _LOAD_ADVICE.format(self._log.name)
+            self._refuse(Verdict.CONFIG, cause, line.error, advice, anywhere=_fails_anywhere(line))
         else:
-            what = f"the {line.check}, which the engine may load in another way"
-            self._undecided(what, line.error, anywhere=anywhere)
+            return False
+        return True
 
     def _refuse(
         self,
@@ -334,7 +348,7 @@ class _Judge:
         self._rehearsal.needs_gpus |= lacking
         said = f": {log.clip(evidence)}" if evidence else "."
         self._rehearsal.notes.append(
-            f"{self._role}The rehearsal{' had no GPU and' * lacking} could not judge {what}{said}"
+            f"{self._role}The rehearsal{' had no GPU and' * lacking} could not check {what}{said}"
         )
 
     def _last_line(self) -> str:

@@ -246,7 +246,8 @@ class _Step:
     def _fault(self, why: str) -> Fault:
         cause = f"node {self._name} {'was lost' if self.began else 'cannot be used'}: {why}"
         advice = (
-            "See `scontrol show node`. It must see servegate, this folder and the results at the same paths."
+            "Check `scontrol show node`, and that the node has servegate, this folder and the results "
+            "at the same paths."
         )
         said = [self._context.masker.text(line[:300]) for line in self._said]
         return Fault(

@@ -154,7 +154,10 @@ class CellRun:
         finally:
             outcomes = [*result.outcomes, *(each.judged for each in self._measured.values())]
             if known and outcomes and all(outcome.verdict is Verdict.PASSED for outcome in outcomes):
-                text = f"The known failure ({known.verdict}: {known.signature}) no longer occurs."
+                text = (
+                    f"The known failure ({known.verdict}: {known.signature}) no longer occurs; "
+                    "remove known_failure from the cell."
+                )
                 self._status.say(text)
                 self.recorder.note(text)
             self.recorder.close()
@@ -258,7 +261,8 @@ class CellRun:
         if timed:
             self._prefetch.stop()
         lock = node_lock.exclusive if timed else node_lock.shared
-        with self._status.phase(case.kind, case.test), lock(self._options.site, self._status.progress):
+        site, progress = self._options.site, self._status.progress
+        with self._status.phase(case.kind, case.test), lock(site, self.entry.id, progress):
             gates.measure(case, deployment, outcome)
         if timed and self._options.profile and outcome.verdict is not Verdict.INVALID:
             with self._context.working("profile", case.test):

@@ -23,8 +23,8 @@ from servegate.node.jit_cache import cache_env
 from servegate.registry import backend_for
 
 ROOT_SQUASH = (
-    "On NFS, root has a stranger's rights: point `cache` and `weights` in servegate.toml, and "
-    "--cell-results, at a local disk, or open the folder to everyone."
+    "NFS usually treats a container's root as nobody (root_squash): point `cache` and `weights` in "
+    "servegate.toml, and --cell-results, at a local disk, or open the folder to everyone."
 )
 
 Download = Callable[[Callable[[str], None]], object]

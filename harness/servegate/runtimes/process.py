@@ -34,7 +34,7 @@ class ProcessRuntime(Runtime):
         if cell.image and "image" in context.overridden:
             advice = "Add --cell-runtime=docker, or leave out --cell-image."
             raise fault_error(
-                Verdict.CONFIG, f"a process would not try the image {cell.image}", advice=advice
+                Verdict.CONFIG, f"the process runtime would ignore the image {cell.image}", advice=advice
             )
         self.check_node()
         used.image = used.image_digest = used.overlay = None
@@ -91,7 +91,7 @@ class ProcessRuntime(Runtime):
         for number, text in enumerate(self.cell.mounts):
             # A pass without it would be taken for a pass with the file in its place.
             if (mount := Mount.parse(text, self.cell.locate)).source != self.cell.locate(str(mount.target)):
-                cause = f"mounts.{number}: a process cannot be shown {mount.source} at {mount.target}"
+                cause = f"mounts.{number}: the process runtime cannot mount {mount.source} at {mount.target}"
                 advice = "Run it in a container, or name the file by its own path and remove the mount."
                 raise fault_error(Verdict.CONFIG, cause, advice=advice)
         for error in HostFiles(self.cell, Site()).missing(anywhere=True):

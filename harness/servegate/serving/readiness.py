@@ -220,8 +220,7 @@ def await_probe(
                 if diagnoses:
                     raise FaultError(diagnoses[-1].hang(cause, evidence, advice))
                 raise fault_error(Verdict.HUNG, cause, evidence=evidence, advice=advice)
-            lines = log.tail(diagnoses[-1].instance.log, 1) if diagnoses else []
-            if (status := lines[0] if lines else probe.state) != shown:
+            if (status := _status(probe, diagnoses, who)) != shown:
                 progress(shown := status)
     finally:
         probe.done.set()
@@ -232,6 +231,15 @@ def await_probe(
     if probe.error:
         raise probe.error
     logger.debug("%s is ready", who)
+
+
+def _status(probe: HealthProbe, diagnoses: Sequence[Diagnosis], who: str) -> str:
+    """Not the probe's state where there is a log: a healthy start refuses connections for minutes."""
+    if not diagnoses:
+        return f"waiting for {who} to be ready ({probe.state})"
+    return (
+        "".join(log.tail(diagnoses[-1].instance.log, 1)) or f"waiting for {who}, which has logged nothing yet"
+    )
 
 
 def require_log(instances: Sequence[Instance], expected: Sequence[str], mask: Callable[[str], str]) -> None:

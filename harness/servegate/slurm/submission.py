@@ -157,7 +157,7 @@ class Submission:
         except SlurmError as error:
             self._silent += 1
             if self._silent == 1:
-                self._say(f"Slurm does not answer; trying on: {error}")
+                self._say(f"Slurm does not answer; still trying: {error}")
             if self._silent < _SILENT_POLLS:
                 return
             advice = "The jobs may still run. The same command reattaches; `submit --cancel` stops them."
@@ -252,7 +252,7 @@ class Submission:
         if not self._worth_another_node(task, job, node, result):
             self._finish(task, result)
             return
-        self._say(f"{task.request.cell}: node: {failed[0][1].cause}; trying a node other than {node}")
+        self._say(f"{task.request.cell}: a fault of node {node}: {failed[0][1].cause}; trying another node")
         folder = set_aside(self._folder(task))
         task.attempts += [Attempt(test=test, fault=why, host=node, folder=folder) for test, why in failed]
         task.avoid.append(node)

@@ -28,6 +28,11 @@ def died(engine, text, code=1, **ending):
     return Diagnosis(engine, SIGNATURES).exit_fault()
 
 
+def test_nobody_is_sent_to_read_an_empty_log(engine):
+    assert "repro.sh" in died(engine, "").advice
+    assert died(engine, "goodbye\n").advice == "Read the end of server.log."
+
+
 def test_real_vllm_with_its_worker_killed_is_explained_by_the_first_cause(engine):
     fault = died(engine, shared_data("vllm-capture", "worker-killed.log").read_bytes(), code=0)
     assert (fault.verdict, fault.signature) == ("crashed", "worker_died")

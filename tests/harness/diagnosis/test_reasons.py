@@ -337,7 +337,7 @@ def test_only_a_server_that_was_ready_is_said_to_live_on(tmp_path, serving):
         diagnosis.mark_ready(0)
     engine.write("serve: error: unrecognized arguments: --x\n")
     cause = diagnosis.fatal_line_fault().cause
-    assert ("though its process lives" in cause, "never became ready" in cause) == (serving, not serving)
+    assert ("its process still runs" in cause, "never became ready" in cause) == (serving, not serving)
 
 
 @pytest.mark.parametrize(

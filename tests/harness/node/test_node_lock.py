@@ -11,7 +11,7 @@ from servegate.record.verdict import FaultError, Verdict
 def enter(start, site):
     def enter(section, site=site):
         def body(say, pause):
-            with section(site, say):
+            with section(site, "m-a", say):
                 say("in")
                 pause()
 
@@ -42,7 +42,7 @@ def test_later_work_does_not_starve_a_waiting_measurement(enter):
     perf = enter(exclusive)
     perf.until("waiting")
     late = enter(shared)
-    assert "perf measurement" in late.hear()
+    assert "waiting for the perf measurement of m-a (user " in late.hear()
     early.proceed()
     perf.until("in")
     perf.proceed()
@@ -71,13 +71,14 @@ def test_a_site_may_share_its_own_measurements_but_not_those_of_others(enter, tr
 
 def test_threads_of_one_process_wait_for_each_other_up_to_the_deadline(tree, site):
     def measure():
-        with exclusive(tree.site(lease_wait=0.01), print):
+        with exclusive(tree.site(lease_wait=0.01), "m-a", print):
             return "measured"
 
     with ThreadPoolExecutor(1) as background:
-        with shared(site, print), pytest.raises(FaultError) as caught:
+        with shared(site, "m-b", print), pytest.raises(FaultError) as caught:
             background.submit(measure).result()
         assert caught.value.fault.verdict is Verdict.NODE
+        assert "waiting for the work of m-b (user " in caught.value.fault.cause
         assert background.submit(measure).result() == "measured"
 
 
@@ -89,7 +90,7 @@ def test_under_contention_no_measurement_has_company(start, site, tmp_path):
         def body(say, pause):
             company = []
             for section in (shared, exclusive) * 2:
-                with section(site, lambda text: None):
+                with section(site, name, lambda text: None):
                     (inside / name).touch()
                     time.sleep(0.02)
                     if section is exclusive:

@@ -328,7 +328,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_copies(site):
     snapshot, said = cached(site.weights[0], files=CODE), []
     site.cache.touch()
     assert fetch(PINNED, site, said.append).path == snapshot
-    assert "behind links" in said[0]
+    assert ".py files are links" in said[0]
 
 
 def test_a_plan_writes_nothing_and_its_commands_make_the_folder(site):
@@ -391,7 +391,7 @@ def test_reused_shards_need_no_room_and_a_plans_commands_link_them(site, hub, sm
     hub.names_only = mirror
     cached(site.weights[0], files=LARGE)
     checkpoint = Checkpoint(REPO, hub.publish(REPO, LARGE))
-    assert "4 MiB of equal files are used" in check_hub(checkpoint, site).text
+    assert "4 MiB of identical files are used" in check_hub(checkpoint, site).text
     path = fetch(checkpoint, site, print).path
     shutil.rmtree(site.cache)
     subprocess.run(["bash", "-ec", "\n".join(expected(checkpoint, site).view.shell())], check=True)

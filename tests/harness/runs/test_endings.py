@@ -77,7 +77,7 @@ def test_ctrl_c_ends_a_users_test_that_waits_for_a_quiet_node(project):
     try:
         until(lambda: any("alone" in text and '"admitted":true' in text for text in _tickets(project)))
         (project.root / "go").touch()
-        until(lambda: any("at work" in text and '"admitted":false' in text for text in _tickets(project)))
+        until(lambda: any("work of" in text and '"admitted":false' in text for text in _tickets(project)))
         mine.send_signal(signal.SIGINT)
         run = project.finish(mine, results=junit, timeout=60)
     finally:

@@ -153,13 +153,16 @@ def test_a_server_that_is_already_up_is_measured_and_left_running(project):
 
 
 def test_a_setting_that_cannot_reach_a_running_server_is_noted(project):
-    project.write(a=project.process())
+    project.write(a=project.engine(args={"--kv-cache-dtype": "fp8"}))
     with serve(model="acme/tiny") as up:
         run = project.run(
             f"--cell-url={up.url}", "--cell-set=args.--dtype=half", "--cell-set=timeouts.stop=9"
         )
     assert run.status == 0
     assert "was already running: args.--dtype." in run.cases[0]["cell_notes"]
+    assert 'has kv_dtype "auto", where the cell has "fp8"' in run.cases[0]["cell_notes"]
+    assert "the engine changed" not in run.output
+    assert "servegate: cells from cells.yaml;" in run.output
 
 
 @pytest.mark.engines

@@ -65,11 +65,16 @@ def test_a_broken_fixture_after_a_measurement_is_no_regression(pytester, own, pr
         def broken(perf_point):
             raise RuntimeError("mine")
 
+        @pytest.fixture(scope="module")
+        def client(server): pass
+
         def test_it(broken): pass
+        def test_scope(client): pass
     """)
-    assert [(case["verdict"], case.status) for case in own(*project.selection()).cases] == [
-        ("config", "error")
-    ]
+    run = own(*project.selection())
+    assert [(case["verdict"], case.status) for case in run.cases] == [("config", "error")] * 2
+    assert run.cases[0]["cause"].endswith('scope="module" cannot take `server`; remove that scope')
+    assert run.output.index("short test summary info") < run.output.index("= servegate =")
 
 
 def test_a_failed_quick_check_is_a_failure_for_a_users_test_too(pytester, own, project):

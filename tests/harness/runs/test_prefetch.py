@@ -27,7 +27,7 @@ def test_it_gives_way_to_another_runs_measurement(tmp_path, monkeypatch):
         prefetch.start()
         try:
             assert hub.stalled.wait(90)
-            with exclusive(site, print):
+            with exclusive(site, "m-a", print):
                 until(lambda: not project.processes(), 20)
         finally:
             prefetch.stop()

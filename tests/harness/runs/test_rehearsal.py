@@ -106,7 +106,14 @@ def test_a_refusal_has_the_engines_words_and_starts_no_server(matrix, cell, says
 def test_what_it_cannot_decide_is_a_note(matrix, cell, says):
     project, run = matrix
     assert run.verdicts(cell) == ["passed"]
-    assert any("could not judge" in note and says in note for note in project.result(cell)["notes"])
+    assert any("could not check" in note and says in note for note in project.result(cell)["notes"])
+
+
+def test_one_error_makes_one_note_and_the_run_ends_with_the_table(matrix):
+    project, run = matrix
+    (note,) = [note for note in project.result("healthy")["notes"] if "The rehearsal" in note]
+    assert "could not check the config or the tokenizer" in note
+    assert "short test summary" not in run.output
 
 
 def test_a_healthy_cell_starts_once_and_its_components_are_recorded(matrix):
@@ -183,7 +190,7 @@ def test_on_a_busy_node_it_sees_no_gpu_and_waits_only_where_the_parser_needs_one
     with busy(node):
         doctor = node.servegate("doctor", *node.selection(), "--cell-runtime=process").output
         assert doctor.count("config   rehearsal: this engine does not know") == 1
-        assert "note     rehearsal: The rehearsal had no GPU and could not judge the flags" in doctor
+        assert "note     rehearsal: The rehearsal had no GPU and could not check the flags" in doctor
         process = node.start("run", *node.selection())
         until(lambda: seen.read_text().split() == ["-1", "-1"] and node.result("a")["finished"])
     run = node.finish(process)

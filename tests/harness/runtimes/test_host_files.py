@@ -62,7 +62,7 @@ def cli(project, monkeypatch, capsys):
         ({"mounts": ["my.jinja:/"]}, "other than /"),
         ({"mounts": ["my.jinja:/t:z"]}, "mounts.0: write source:target"),
         ({"mounts": ["my.jinja:/t", "pd.sh:/t/"]}, "mounts.1: an earlier mount has the target /t"),
-        ({"mounts": ["my.jinja:/t"], "runtime": "process"}, "a process cannot be shown ROOT/my.jinja at /t"),
+        ({"mounts": ["my.jinja:/t"], "runtime": "process"}, "runtime cannot mount ROOT/my.jinja at /t"),
     ],
 )
 def test_check_refuses(cli, fields, said):

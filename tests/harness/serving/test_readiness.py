@@ -79,6 +79,15 @@ def test_never_ready_is_hung_and_quotes_the_probe_and_the_log(scenario):
     assert shown == ["[aiter] waiting for baton release at /jit/lock"]
 
 
+def test_a_port_that_is_not_open_yet_is_no_error_until_the_time_is_up(scenario):
+    scenario.server.go_away()
+    shown = []
+    with pytest.raises(FaultError) as raised:
+        scenario.supervisor(timeouts={"start": 7.5}).await_ready(shown.append)
+    assert shown == ["waiting for the server, which has logged nothing yet"]
+    assert "GET /health: Connection refused" in raised.value.fault.evidence
+
+
 def test_an_error_under_http_200_is_not_a_generation(scenario, monkeypatch):
     speed_up(monkeypatch, 100)
     scenario.server.routes["/v1/completions"] = (200, {"error": "engine dead"})

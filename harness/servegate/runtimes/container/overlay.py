@@ -97,7 +97,7 @@ def build_args(overlay: Overlay, base: str) -> dict[str, str]:
 
 def _build_error(reason: str, tail: list[str]) -> FaultError:
     said = " ".join([reason, *tail]).lower()
-    verdict, advice = Verdict.CONFIG, "Read build.log; mend the Dockerfile or its inputs."
+    verdict, advice = Verdict.CONFIG, "Read build.log, and fix the Dockerfile or its inputs."
     if "no space left" in said:
         verdict, advice = Verdict.NODE, "Free some of the disk that holds the images."
     elif any(sign in said for sign in _OUTAGE):

@@ -27,6 +27,9 @@ from servegate.runtimes.container.kept_mounts import keep
 from servegate.runtimes.container.spec import ContainerSpec
 from servegate.secrets import without_secret_names
 
+_NOT_PINNED = (
+    "The image is not pinned to a digest. result.json has the one that ran; `servegate pin` pins the cell."
+)
 _NEUTRAL_FOLDER = "/var/tmp"
 _RELATIVE_FILE = re.compile(
     r"(?:--[\w-]+=)?(?:\.\.?(?:[/:].*)?|\w[\w./-]*\.(?:jinja2?|json|ya?ml|toml|py|txt|csv))"
@@ -68,7 +71,7 @@ class ContainerRuntime(Runtime):
             image = self.images.obtain(image_of(cell), progress)
         used.image_digest = self.reference = image.digest
         if not is_pinned(image_of(cell)):
-            context.note(f"The image is not pinned; it resolved to {image.digest}.")
+            context.note(_NOT_PINNED)
         if cell.overlay:
             with context.working("build"):
                 used.overlay = record = overlay.stage(cell, cell.overlay, image, context.folder)
@@ -84,7 +87,8 @@ class ContainerRuntime(Runtime):
         used.image_env = without_secret_names(self.image_env, self.site)
         for word, file in self._files.scripts.items():
             context.note(
-                f"The command's {word} is this machine's {file}; waive {HOST_FILES} for the image's."
+                f"{word} in the command is mounted from {file} on this machine. "
+                f"To use the image's own file, add {HOST_FILES} to the cell's `waive`."
             )
         used.mounts = keep(self._files.own, context.folder, context.secrets)
         self._kept = {Path(each.target): Path(each.kept) for each in used.mounts if each.kept}

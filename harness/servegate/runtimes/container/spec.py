@@ -128,6 +128,10 @@ def start_error(program: str, reason: str, advice: str) -> FaultError:
     return fault_error(verdict, f"{program} could not start the container", evidence=reason, advice=advice)
 
 
+def limit_note(program: str, limit: str, value: object) -> str:
+    return f"This node does not allow {program} to raise the {limit} ulimit, so the server ran with {value}."
+
+
 def mount_word(mount: Mount, text: str, here: str = "$here") -> str:
     """`text` begins with the mount's source. `here` is bash for the folder of repro.sh."""
     return text if mount.source.is_absolute() else Bash(f'"{here}"/{shlex.quote(text)}')

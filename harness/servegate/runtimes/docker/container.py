@@ -19,7 +19,7 @@ from docker.types import CancellableStream, DeviceRequest, LogConfig, Mount, Uli
 from servegate import clock
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import ROOT_SQUASH, Exit
-from servegate.runtimes.container.spec import ContainerSpec, start_error
+from servegate.runtimes.container.spec import ContainerSpec, limit_note, start_error
 from servegate.runtimes.docker.daemon import ERRORS, TIMEOUT, explanation
 from servegate.runtimes.log_pump import pump
 
@@ -63,9 +63,7 @@ class ContainerInstance:
                     if not (refused := _refused_limit(explanation(error), limits)):
                         raise
                 del limits[refused]
-                self.notes.append(
-                    f"Docker may not lift the {refused} limit here, so the server ran with its default."
-                )
+                self.notes.append(limit_note("Docker", refused, "Docker's default"))
         except ERRORS as error:
             raise _start_error(explanation(error)) from None
 

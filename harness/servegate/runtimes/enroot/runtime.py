@@ -8,7 +8,7 @@ from servegate.context import Context
 from servegate.runtimes.base import Found, Instance, Runtime
 from servegate.runtimes.container.program import ProgramError, call
 from servegate.runtimes.container.runtime import ContainerRuntime
-from servegate.runtimes.container.spec import ContainerSpec, attainable, mount_word, start_error
+from servegate.runtimes.container.spec import ContainerSpec, attainable, limit_note, mount_word, start_error
 from servegate.runtimes.enroot.images import SUFFIXES, EnrootImages, no_overlay, settings, version
 from servegate.runtimes.process_tree import SUPPORT, ProcessInstance
 
@@ -47,7 +47,7 @@ class EnrootRuntime(ContainerRuntime):
             raise start_error("enroot", str(error), advice) from None
         for limit, value in attainable(spec.limits).items():
             if spec.limits[limit] != value:
-                self.note(f"enroot may not lift the {limit} limit here, so it was {value}.")
+                self.note(limit_note("enroot", limit, value))
         return _Instance(name, start, spec, {**hidden, **marks}, log, secrets)
 
     def run_command(self, spec: ContainerSpec) -> list[list[str]]:
@@ -97,7 +97,9 @@ class EnrootRuntime(ContainerRuntime):
 
     def _left_out(self) -> list[str]:
         asked = {"memory_gb": self.cell.memory_gb, "container.capabilities": self.site.container.capabilities}
-        return [f"enroot cannot apply {field}, so the server runs without" for field in asked if asked[field]]
+        return [
+            f"enroot cannot apply {field}, so the server runs without it" for field in asked if asked[field]
+        ]
 
     def _start(self, spec: ContainerSpec) -> list[list[str]]:
         """All up to the command."""

@@ -14,7 +14,7 @@ from servegate.config.site import rlimit
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Exit
 from servegate.runtimes.container.program import ProgramError, call
-from servegate.runtimes.container.spec import ContainerSpec, attainable, start_error
+from servegate.runtimes.container.spec import ContainerSpec, attainable, limit_note, start_error
 from servegate.runtimes.process_tree import ProcessInstance
 
 _RETRY_SECONDS = 2
@@ -66,7 +66,7 @@ class PodmanInstance(ProcessInstance):
             self._create(spec, secrets)
             for limit, value in spec.limits.items():
                 if self.limits[limit] != value:
-                    note(f"Podman may not lift the {limit} limit here, so it was {self.limits[limit]}.")
+                    note(limit_note("Podman", limit, self.limits[limit]))
             super().__init__(name, ["podman", "start", "--attach", self._container], {}, log, secrets)
         except BaseException:
             with suppress(FaultError):
