@@ -220,8 +220,7 @@ def await_probe(
                 if diagnoses:
                     raise FaultError(diagnoses[-1].hang(cause, evidence, advice))
                 raise fault_error(Verdict.HUNG, cause, evidence=evidence, advice=advice)
-            lines = log.tail(diagnoses[-1].instance.log, 1) if diagnoses else []
-            if (status := lines[0] if lines else probe.state) != shown:
+            if (status := _status(probe, diagnoses, who)) != shown:
                 progress(shown := status)
     finally:
         probe.done.set()
@@ -234,10 +233,24 @@ def await_probe(
     logger.debug("%s is ready", who)
 
 
-def require_log(instances: Sequence[Instance], expected: Sequence[str]) -> None:
+def _status(probe: HealthProbe, diagnoses: Sequence[Diagnosis], who: str) -> str:
+    """Not the probe's state where there is a log: a healthy start refuses connections for minutes."""
+    if not diagnoses:
+        return f"waiting for {who} to be ready ({probe.state})"
+    return (
+        "".join(log.tail(diagnoses[-1].instance.log, 1)) or f"waiting for {who}, which has logged nothing yet"
+    )
+
+
+def require_log(instances: Sequence[Instance], expected: Sequence[str], mask: Callable[[str], str]) -> None:
     """Proof that a feature is active, in any of their logs. A container's reaches the disk a moment late."""
     deadline, logs = clock.monotonic() + _LOG_DELAY, [instance.log for instance in instances]
-    while missing := [text for text in expected if not any(log.holds(path, text) for path in logs)]:
+
+    def logged(text: str) -> bool:
+        # A log has had its secrets masked, and the text may hold one.
+        return any(log.holds(path, each) for path in logs for each in {text, mask(text)})
+
+    while missing := [text for text in expected if not logged(text)]:
         if clock.monotonic() > deadline:
             fault = Fault(
                 verdict=Verdict.CONFIG,

@@ -60,25 +60,27 @@ class RolesSupervisor(Supervisor):
         *workers, router = processes.all
         urls = tuple(worker.endpoint.url for worker in workers)
         endpoint = replace(router.endpoint, workers=urls, admin_key=workers[0].endpoint.admin_key)
-        instances = [each.instance for each in processes.all]
+        self._processes = processes
         super().__init__(
             cell,
             backend_for(cell),
             endpoint,
-            instances,
+            [each.instance for each in processes.all],
             folder=folder,
             signatures=signatures,
             readings=readings,
         )
-        self.workers, self._processes, self._diagnoses = workers, processes, processes.diagnoses
+        self.workers = workers
         self._left = cell.timeouts.start
-        metrics = {f"metrics-{worker.member.name}.txt": worker.endpoint for worker in workers}
-        self._watchdog = RolesWatchdog(
-            endpoint,
-            processes,
-            stall=cell.timeouts.stall,
+
+    def _make_watchdog(self, hang: Path, signatures: Signatures) -> RolesWatchdog:
+        metrics = {f"metrics-{each.member.name}.txt": each.endpoint for each in self._processes.all[:-1]}
+        return RolesWatchdog(
+            self.endpoint,
+            self._processes,
+            stall=self.cell.timeouts.stall,
             read_counters=self.counters,
-            save_hang=lambda: save_hang(folder / "hang", metrics, instances, readings),
+            save_hang=lambda: save_hang(hang, metrics, self._instances, self._gpu_readings),
         )
 
     @classmethod
@@ -165,7 +167,7 @@ class RolesSupervisor(Supervisor):
                 cause = f"no token came through the router in {self._left:g} s"
                 fault = self._processes.hang(cause, f"last probe: {probe.state}", SLOW)
             raise FaultError(fault) from None
-        require_log([worker.instance for worker in self.workers], self.cell.expect_log)
+        require_log([worker.instance for worker in self.workers], self.cell.expect_log, self.endpoint.redact)
         return None
 
     def _read_settings(self, listed: int | None) -> None:

@@ -14,6 +14,7 @@ from servegate.config.site import ContainerSettings, rlimit
 from servegate.node.gpus import Gpu
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Bash, Tag, device_paths
+from servegate.secrets import url_passwords
 
 ROCM_LIMITS = {"memlock": -1, "stack": 67108864}
 _FEW_FILES, _AMPLE_FILES = 16384, 524288
@@ -85,7 +86,7 @@ class ContainerSpec:
 
     def without_values(self, secrets: Sequence[str]) -> tuple[Self, dict[str, str]]:
         """For a command line: with only the names of variables that hold a secret, and those variables."""
-        hidden = {name: value for name, value in self.env.items() if value in secrets}
+        hidden = {name: value for name, value in self.env.items() if value in secrets or _has_login(value)}
         env = {name: value for name, value in self.env.items() if name not in hidden}
         names = (*(name for name in self.secrets if name in os.environ), *hidden)
         return replace(self, env=env, secrets=names), hidden
@@ -111,6 +112,11 @@ class ContainerSpec:
         ]
 
 
+def _has_login(value: str) -> bool:
+    """Only of a plain URL: enroot loses the quotes and line breaks of a variable that it takes by name."""
+    return any(url_passwords(value)) and not re.search(r"""[\s"'\\$`]""", value)
+
+
 def start_error(program: str, reason: str, advice: str) -> FaultError:
     """`advice` is for a fault of the node."""
     verdict = Verdict.NODE
@@ -120,6 +126,10 @@ def start_error(program: str, reason: str, advice: str) -> FaultError:
             "Check the cell, and [container] in servegate.toml, against the image.",
         )
     return fault_error(verdict, f"{program} could not start the container", evidence=reason, advice=advice)
+
+
+def limit_note(program: str, limit: str, value: object) -> str:
+    return f"This node does not allow {program} to raise the {limit} ulimit, so the server ran with {value}."
 
 
 def mount_word(mount: Mount, text: str, here: str = "$here") -> str:
