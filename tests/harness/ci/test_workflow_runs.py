@@ -199,6 +199,17 @@ def test_a_row_of_the_matrix_runs_own_tests(site, command):
     assert [case["verdict"] for case in cases] == ["regressed"]
 
 
+@pytest.mark.engines
+def test_with_a_history_the_action_can_fail_on_new_failures_alone(site):
+    site.write(unfit=site.process(gpus={"count": 8}))
+    inputs = {"history": str(site.runner.artifacts), "fail-on": "new"}
+    inputs["args"] = shlex.join([*site.selection(), "--cell-strict"])
+    first, second = (site.action(**inputs, artifact=f"night-{night}") for night in (1, 2))
+    assert (first.green, "1 of 1 cell red, 1 new cause" in first.summary) == (False, True)
+    assert (second.green, "1 of 1 cell red, nothing new" in second.summary) == (True, True)
+    assert not site.action(**inputs, **{"extra-args": "--no-such-flag"}).green
+
+
 def test_the_nightly_sweep_says_which_variable_it_lacks(site):
     (job,) = site.runner.workflow(NIGHTLY, {})["sweep"]
     assert not job.green
@@ -215,7 +226,12 @@ def test_the_actions_arguments_are_split_but_never_expanded(site):
 
 @pytest.mark.parametrize(
     ("inputs", "says"),
-    [({"command": "clean"}, "::error::command:"), ({"args": "-m 'open"}, "::error::args: No closing")],
+    [
+        ({"command": "clean"}, "::error::command:"),
+        ({"args": "-m 'open"}, "::error::args: No closing"),
+        ({"fail-on": "new"}, "::error::fail-on: new needs a history"),
+        ({"fail-on": "old"}, "::error::fail-on: give"),
+    ],
 )
 def test_a_bad_input_fails_the_action_with_its_name(site, inputs, says):
     job = site.action(**inputs)

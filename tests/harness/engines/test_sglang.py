@@ -17,6 +17,8 @@ pytestmark = pytest.mark.engines
 
 PROBES = "--cell-set=probes={logprobs: {}, cache: {length: 256}}"
 """All seven take too long on CPU: benchmarks/real_probes.py runs them."""
+LONG = "--cell-set=perf.long={input: 16, output: 256, concurrency: [4], requests: 4, warmup: 0}"
+"""A timeline has one sample a second, and on a fast machine `short` is over between two."""
 OWN_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 PAIR = """
 model: {name: smollm2, repo: HuggingFaceTB/SmolLM2-135M-Instruct}
@@ -39,7 +41,7 @@ cells:
 def first(real):
     """Under Podman. The other starts, and all of vLLM's, are under Docker."""
     load_into_podman(engine_image("sglang"))
-    run = main_job(real, "sglang", "--cell-runtime=podman", PROBES)
+    run = main_job(real, "sglang", "--cell-runtime=podman", PROBES, LONG)
     return run, real.result("sglang"), real.log("sglang")
 
 
@@ -75,10 +77,11 @@ def test_the_main_job_is_green_on_one_start(real, first):
         "gsm8k",
         "short-c1",
         "short-c4",
+        "long-c4",
         "probe-logprobs",
         "probe-cache",
     ]
-    assert {case["gate"] for case in cases[4:]} == {"threshold"}
+    assert {case["gate"] for case in cases[5:]} == {"threshold"}
     assert ({case["verdict"] for case in cases}, run.status) == ({"passed"}, 0)
     assert (log.count("The server is fired up"), result["attempts"]) == (1, [])
     assert result["used"]["components"]["sglang"] == result["used"]["settings"]["version"]
@@ -97,7 +100,7 @@ def test_its_log_ends_with_no_crash(first):
 
 
 def test_a_points_timeline_shows_its_requests(first):
-    (point,) = [outcome for outcome in first[1]["outcomes"] if outcome["test"] == "short-c4"]
+    (point,) = [outcome for outcome in first[1]["outcomes"] if outcome["test"] == "long-c4"]
     assert max(filter(None, point["activity"]["timeline"]["series"]["running"])) == 4
 
 

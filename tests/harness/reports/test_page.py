@@ -14,6 +14,7 @@ from servegate.reports.rows import rows_of
 from servegate.text import printable
 
 from support.browser import MISSING, chromium
+from support.nights import CAUSES, broken, cell_run, healthy, write_night
 from support.results import (
     HOSTILE,
     failed,
@@ -108,6 +109,7 @@ def test_a_login_in_a_url_does_not_reach_the_page(tmp_path):
 
 def test_the_page_fits_a_phone_and_its_charts_follow_the_theme(browser, week):
     browser.open(week, width=390, height=1800)
+    browser.value("document.querySelector('.chart').scrollIntoView()")
     ink = "document.querySelector('.chart').layout?.font.color"
     browser.until(ink)
     light = browser.value(ink)
@@ -138,6 +140,27 @@ def test_markup_stays_text(browser, tmp_path):
     assert "default-src 'none'" in source
     assert "##[" not in source
     assert not any(line.lstrip().startswith("::") for line in source.splitlines())
+
+
+def test_a_history_puts_the_new_cause_first_and_a_cell_opens_from_it(browser, tmp_path):
+    for night in range(31):
+        runs = [cell_run("a-known", night, broken(CAUSES[1]) if night > 27 else healthy(1))]
+        runs += [cell_run("a-slower", night, healthy(1 if night < 20 else 0.9))]
+        for cell in ("z-one", "z-two"):
+            runs += [cell_run(cell, night, broken(HOSTILE) if night == 30 else healthy(1))]
+        folder = write_night(tmp_path / f"{night}", runs, junit=False)
+    browser.open(page_of(folder, f"--history={tmp_path}"), width=390)
+    new, known = (" ".join(browser.text(f".cause:nth-child({at})").split()) for at in (1, 2))
+    assert "<script>window.hacked=1</script>" in new
+    for part in ("new z-one z-two", "aiter: 0.1.14 -> 0.1.15", "servegate bisect z-one --images"):
+        assert part in new
+    assert "known since 2026-03-30 (28) a-known" in known
+    assert "total_tok_s -10.0%, from 483.9 to 435.5, since 2026-03-22 (20)" in browser.text("#history")
+    assert (browser.text("#cell h3"), browser.text('[title="z-two"] small')) == ("z-one", "new")
+    browser.click(".cause:nth-child(2) .link")
+    assert "known since 2026-03-30" in browser.text("#cell")
+    assert browser.value("[window.hacked, document.documentElement.scrollWidth]") == [None, 390]
+    assert browser.errors() == []
 
 
 def test_a_probes_ladder_is_shown_step_by_step(browser, tmp_path):

@@ -37,9 +37,12 @@ class Rendered(HTMLParser):
 
 
 def crashed_cells(count, cause):
-    why = [fault(cause=f"{at} {cause}", evidence=cause, advice=cause) for at in range(2)]
-    outcomes = [failed(f"t{at}", each) for at, each in enumerate(why)]
-    return [row for at in range(count) for row in rows_of(result(*outcomes, scored(0.1), cell=f"m-c{at}"))]
+    """No two of the crashes have one cause."""
+    rows = []
+    for at in range(count):
+        why = [fault(cause=f"k{at}{test} {cause}", evidence=cause, advice=cause) for test in "yz"]
+        rows += rows_of(result(*map(failed, "yz", why), scored(0.1), cell=f"m-c{at}"))
+    return rows
 
 
 def test_a_failure_explains_itself_on_one_screen():
@@ -108,6 +111,15 @@ def test_the_table_shows_figures_marks_and_notes_in_80_columns():
     for part in ("3 truncated, 1 empty", "3,158 total tok/s", "[ungated]", "asked 64, got 1536", "day zero"):
         assert part in text
     assert text.count("ran as a process") == 1
+
+
+@pytest.mark.parametrize("view", [table, summary])
+def test_a_note_that_cells_share_shows_once(view):
+    notes = {"m-a": ["no memlock", "own"], "m-b": ["no memlock"], "m-c": []}
+    text = view(
+        [row for cell, own in notes.items() for row in rows_of(result(scored(), cell=cell, notes=own))]
+    )
+    assert (text.count("no memlock"), text.count("own"), "m-a, m-b" in text) == (1, 1, True)
 
 
 @pytest.mark.parametrize("view", [table, summary])

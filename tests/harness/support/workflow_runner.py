@@ -80,6 +80,7 @@ class Runner:
                 else:
                     imitate = step["uses"].partition("@")[0].removeprefix("actions/").replace("-", "_")
                     passed = getattr(self, f"_{imitate}")(job.workspace, given)
+                passed = passed or render(step.get("continue-on-error", ""), context) == "true"
                 green, outcome = green and passed, "success" if passed else "failure"
             context["steps"][step.get("id")] = {"outcome": outcome, "outputs": outputs}
         return green, context

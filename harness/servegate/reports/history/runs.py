@@ -12,9 +12,11 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic_core import from_json
+
 from servegate import registry
 from servegate.errors import InputError
-from servegate.record.result import Result
+from servegate.record.result import SCHEMA, Result
 from servegate.record.store import ATTEMPTS, RESULT, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports import junit
@@ -82,7 +84,7 @@ def read_history(
     for place, (file, name) in enumerate(sorted(files, key=lambda each: each[0].name != RESULT)):
         try:
             if file.name == RESULT:
-                result = read_result(file.parent)
+                result = _read(file)
                 runs = list(_of_result(result, file.parent, name))
                 started = result.started.isoformat()
                 recorded.update((result.cell, each.test, started) for each in result.outcomes)
@@ -141,6 +143,17 @@ def _files(root: Path, warn: Callable[[str], None]) -> Iterator[tuple[Path, str]
 
 def _name(parts: Iterable[str]) -> str:
     return sys.intern(printable("/".join(parts), 100))
+
+
+def _read(file: Path) -> Result:
+    """Half of a result is timelines. What cannot be read in this quicker way is read, or named, as ever."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        stored = from_json(file.read_bytes())
+        for outcome in stored["outcomes"]:
+            outcome["activity"] = None
+        if stored["schema"] == SCHEMA:
+            return Result.model_validate(stored)
+    return read_result(file.parent)
 
 
 def _of_result(result: Result, folder: Path, name: str) -> Iterator[tuple[Test, TestRun]]:
