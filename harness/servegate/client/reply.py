@@ -11,6 +11,7 @@ from typing import Any
 
 TOKEN = re.compile(r"\s*(?:[A-Za-z]{1,12}|\S)")
 """A guess at one, where no tokenizer is at hand."""
+THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
 
 KEY_ADVICE = "Put the server's key in SERVEGATE_API_KEY, or in the variable that servegate.toml names."
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, g
 
 from pydantic import JsonValue
 
-from servegate import registry
+from servegate import clock, registry
 from servegate.backends.rules.rule import Rule
 from servegate.catalog.builder import is_dict, is_spec
 from servegate.catalog.cell import Cell
@@ -24,7 +24,7 @@ from servegate.gates.judgement import figure
 from servegate.record.activity import Counters
 from servegate.record.judgement import Judgement
 from servegate.record.result import OWN, Allocation, Measurement, Outcome, Result
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
 
 if TYPE_CHECKING:
     from servegate.context import Context
@@ -38,6 +38,8 @@ ANY_GATE = "gate_outcome"
 """The fixture of the gates that have none of their own."""
 OWN_ORDER = 10
 """The place of a user's own tests among the gates."""
+SECONDS_PER_TOKEN, PREFILL_TOK_S = 0.04, 8000
+"""Round guesses for a case's `seconds`, which docs/ci.md states."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,14 @@ class Service:
         from servegate.client.client import Client  # slow, and every catalog loads the gates
 
         return Client(self.endpoint).complete(body, self.watch)
+
+    def pause(self, seconds: float) -> None:
+        """Wait, as for counters to catch up. The watchdog does not take that time for a stall."""
+        deadline = clock.monotonic() + seconds
+        while (left := deadline - clock.monotonic()) > 0:
+            self.watch.beat()
+            self.watch.check()
+            clock.sleep(min(left, 0.1))
 
 
 class Runs(NamedTuple, Generic[M]):
@@ -306,6 +316,11 @@ class Gate(ABC, Generic[M]):
     def lead(cls, metric: str, first: Runs[M], second: Runs[M]) -> Lead | None:
         """For the leaders of `servegate compare --best`. None where these runs cannot tell."""
         return None
+
+
+def not_applicable(why: str) -> FaultError:
+    """Skips a case that cannot apply to its cell, under `--cell-strict` too."""
+    return FaultError(Fault(verdict=Verdict.SKIPPED, cause=why, signature=NOT_APPLICABLE))
 
 
 def all_cases(cell: Cell) -> list[Case]:

@@ -59,6 +59,10 @@ class RequestRow:
     """The client hung up on it, at an overload or because it had seen enough. `error` says so."""
 
     @property
+    def failed(self) -> bool:
+        return self.error is not None and not self.abandoned
+
+    @property
     def ended(self) -> float:
         return self.started + self.e2e_ms / 1000
 
@@ -94,10 +98,6 @@ class BatchResult:
     load_stats: list[ClientLoadStats] = field(default_factory=list)
     overloaded: bool = False
     """A request fell due while as many were in flight as the cap allows, which ended the batch."""
-
-    @property
-    def kernel_stamps(self) -> bool:
-        return all(stats.kernel_stamps for stats in self.load_stats)
 
 
 @dataclass

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from servegate.client.endpoint import Endpoint
-from servegate.gates.perf.point import profiling
+from servegate.gates.perf.profiler import profiling
 from servegate.record.verdict import FaultError
 
 from support.canned_replies import scripted

@@ -4,7 +4,7 @@ import math
 import pytest
 
 from servegate.client.endpoint import Dialect
-from servegate.gates.perf.point import calibrate
+from servegate.gates.perf.calibration import calibrate
 from servegate.record.verdict import FaultError, Verdict
 
 from support.points import RecordingWatch, run_point, server_problems

@@ -22,12 +22,12 @@ from servegate.gates.accuracy.symptoms import overruns
 from servegate.gates.accuracy.task_check import check_task
 from servegate.gates.accuracy.task_files import keep_task, restore_task
 from servegate.gates.accuracy.threshold import should_stop_early
-from servegate.gates.base import Case, Gate, Service, Summary
+from servegate.gates.base import SECONDS_PER_TOKEN, Case, Gate, Service, Summary
 from servegate.record.judgement import Judgement
 from servegate.record.verdict import FaultError, Verdict
 
 # Round guesses, which docs/ci.md states.
-_QUESTIONS, _ANSWER_TOKENS, _SECONDS_PER_TOKEN = 1319, 512, 0.04
+_QUESTIONS, _ANSWER_TOKENS = 1319, 512
 _EXTENT = "{questions} questions, {truncated} truncated, {empty} empty"
 
 
@@ -91,7 +91,7 @@ class AccuracyGate(Gate[Accuracy]):
     def cases(cls, cell: Cell) -> Iterator[Case]:
         for name, task in cell.accuracy.items():
             rounds = math.ceil(min(task.limit or _QUESTIONS, _QUESTIONS) / task.concurrency)
-            seconds = rounds * min(task.max_tokens, _ANSWER_TOKENS) * _SECONDS_PER_TOKEN
+            seconds = rounds * min(task.max_tokens, _ANSWER_TOKENS) * SECONDS_PER_TOKEN
             yield Case(cls.name, name, agentic=cell.agentic, seconds=seconds, connections=task.concurrency)
 
     def lacking_limit(self) -> str | None:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Sequence
 
 from servegate.catalog.cell import Cell
 from servegate.catalog.roles import DECODE, PREFILL, ROUTER
-from servegate.gates.base import Case, Gate, Service
+from servegate.gates.base import Case, Gate, Service, not_applicable
 from servegate.gates.judgement import JudgementBuilder
 from servegate.gates.kv_transfer.measurement import KvTransfer
 from servegate.record.judgement import Check, Judgement
-from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
+from servegate.record.verdict import Verdict
 from servegate.registry import backend_for
 from servegate.text import number
 
@@ -37,8 +37,7 @@ class KvTransferGate(Gate[KvTransfer]):
 
         backend = backend_for(self.cell)
         if not (service.workers and isinstance(backend, Disaggregation)):
-            cause = "the workers behind --cell-url are unknown, so their counters cannot be read"
-            raise FaultError(Fault(verdict=Verdict.SKIPPED, cause=cause, signature=NOT_APPLICABLE))
+            raise not_applicable("with --cell-url the workers are unknown, so their counters cannot be read")
         return prove_transfer(service, backend)
 
     def judge(self, measured: KvTransfer, checks: Collection[str]) -> Judgement:

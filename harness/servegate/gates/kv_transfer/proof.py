@@ -37,14 +37,7 @@ def prove_transfer(service: Service, backend: Disaggregation) -> KvTransfer:
             for worker, offset in zip(workers, offsets, strict=True)
         ]
 
-    def pause(seconds: float) -> None:
-        deadline = clock.monotonic() + seconds
-        while clock.monotonic() < deadline:
-            watch.beat()
-            watch.check()
-            clock.sleep(0.1)
-
-    pause(backend.dialect.counter_lag)
+    service.pause(backend.dialect.counter_lag)
     offsets = [log.size(worker.instance.log) for worker in workers]
     before, tokens = read(offsets), 0
     for number in range(prompts):
@@ -57,7 +50,7 @@ def prove_transfer(service: Service, backend: Disaggregation) -> KvTransfer:
             **backend.dialect.exact_length(_ANSWER_TOKENS),
         }
         tokens += service.complete(body).prompt_tokens or words
-    pause(backend.dialect.counter_lag)
+    service.pause(backend.dialect.counter_lag)
     deadline = clock.monotonic() + _CATCH_UP
     while True:
         grown = [
@@ -67,7 +60,7 @@ def prove_transfer(service: Service, backend: Disaggregation) -> KvTransfer:
         proof = KvTransfer(prompts=prompts, prompt_tokens=tokens, unit=backend.moved_unit, workers=grown)
         if proof.complete or clock.monotonic() > deadline:
             return proof
-        pause(0.5)
+        service.pause(0.5)
 
 
 def _growth(before: KvCounters, after: KvCounters) -> dict[str, float | None]:

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
 from servegate.catalog.roles import PREFILL
-from servegate.gates.base import Case, Gate, Service, Summary
+from servegate.gates.base import Case, Gate, Service, Summary, not_applicable
 from servegate.gates.judgement import JudgementBuilder
 from servegate.gates.offload.proof import OffloadProof, prove_offload
 from servegate.record.judgement import Check, Judgement
-from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
+from servegate.record.verdict import Verdict
 from servegate.text import number
 
 CHECKS = ("host_hits", "answers")
@@ -46,10 +46,10 @@ class OffloadGate(Gate[OffloadProof]):
 
         prefill = [worker for worker in service.workers if worker.member.role == PREFILL]
         if self.cell.roles and len(prefill) != 1:
-            cause = (
-                "the proof needs one prefill worker of ours, as a router may send a prompt again to another"
+            raise not_applicable(
+                "the offload test needs exactly one prefill worker, started by servegate; "
+                "with more, the router may send a repeated prompt to one that has not seen it"
             )
-            raise FaultError(Fault(verdict=Verdict.SKIPPED, cause=cause, signature=NOT_APPLICABLE))
         cell, endpoint, path = self.cell, service.endpoint, self.context.folder / "server.log"
         if prefill:
             cell, endpoint, path = prefill[0].member.cell, prefill[0].endpoint, prefill[0].instance.log

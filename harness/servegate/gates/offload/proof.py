@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from servegate import clock
 from servegate.client.reply import Reply, RequestError
 from servegate.gates.base import Service
 from servegate.record.activity import Counters
@@ -158,11 +157,7 @@ class _ProofRun:
         return proof
 
     def _settled_counters(self) -> Counters:
-        settled = clock.monotonic() + self._endpoint.dialect.counter_lag
-        while (left := settled - clock.monotonic()) > 0:
-            self._watch.beat()
-            self._watch.check()
-            clock.sleep(min(left, 0.2))
+        self._service.pause(self._endpoint.dialect.counter_lag)
         return self._service.counters()
 
     def _filler(self, tokens: int) -> str:

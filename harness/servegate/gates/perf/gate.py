@@ -11,7 +11,7 @@ from servegate.backends.rules.general import CONTEXT_LENGTH
 from servegate.backends.rules.rule import Rule, RuleContext
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Problems
-from servegate.gates.base import Case, Service
+from servegate.gates.base import PREFILL_TOK_S, SECONDS_PER_TOKEN, Case, Service
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.gate import WorkloadGate
 from servegate.gates.workloads.measurement import Perf
@@ -20,16 +20,15 @@ from servegate.record.verdict import FaultError
 if TYPE_CHECKING:
     from servegate.gates.perf.point import Point
 
-# Round guesses, which docs/ci.md states.
-_SECONDS_PER_TOKEN, _PREFILL_TOK_S = 0.04, 8000
 _SEARCH_ROUNDS = 30
+"""A round guess, which docs/ci.md states."""
 _PROFILED_TOKENS = 32
 """A trace grows with every decode step."""
 
 
 def _seconds(workload: FixedLength, requests: int, streams: float) -> float:
-    decode = math.ceil(requests / math.ceil(streams)) * bounds(workload.output)[1] * _SECONDS_PER_TOKEN
-    return decode + requests * bounds(workload.input)[1] / _PREFILL_TOK_S
+    decode = math.ceil(requests / math.ceil(streams)) * bounds(workload.output)[1] * SECONDS_PER_TOKEN
+    return decode + requests * bounds(workload.input)[1] / PREFILL_TOK_S
 
 
 def _search_seconds(workload: FixedLength) -> float:
@@ -112,7 +111,7 @@ class PerfGate(WorkloadGate):
 
     def profile(self, service: Service) -> bool:
         """One short, unmeasured round of the point's requests, under the engine's profiler."""
-        from servegate.gates.perf.point import profiling
+        from servegate.gates.perf.profiler import profiling
 
         streams = self.case.concurrency or self._streams
         short = {"requests": streams, "warmup": 0, "output": _PROFILED_TOKENS, "rate": None, "search": None}

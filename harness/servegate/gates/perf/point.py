@@ -1,9 +1,9 @@
-"""One fixed-length workload at one load, or its search: its prompts' calibration, its run and its profile."""
+"""Measures one fixed-length workload at one load, or searches for its capacity."""
 
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from random import Random
 from typing import Any
@@ -11,12 +11,11 @@ from typing import Any
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Cell
-from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import RequestError
 from servegate.context import Context
 from servegate.gates.base import Case
 from servegate.gates.perf import arrivals, validity
+from servegate.gates.perf.calibration import calibrate
 from servegate.gates.perf.search import Trial, search
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.measurement import Perf, Step
@@ -26,7 +25,7 @@ from servegate.gates.workloads.spec import LATENCIES
 from servegate.loadgen.messages import BatchResult, RequestRow
 from servegate.loadgen.pool import Enough, WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale, Target
-from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.record.verdict import Verdict, fault_error
 from servegate.registry import backend_for
 
 CLIENT = "servegate-1"
@@ -36,12 +35,6 @@ _ERROR_LENGTH = 300
 _MEASURED = "measured"
 
 Send = Callable[..., BatchResult]
-
-_SHORT, _LONGER = 16, 48
-_REFINEMENTS = 3
-
-# The engine writes every rank's trace before it answers a stop.
-_PROFILE_SECONDS = {"start": 600, "stop": 3600}
 
 
 class _ProbeError(Exception):
@@ -308,66 +301,3 @@ def _redacted(result: BatchResult, endpoint: Endpoint) -> BatchResult:
         if row.error is not None:
             row.error = " ".join(endpoint.redact(row.error).split())[:_ERROR_LENGTH]
     return result
-
-
-def calibrate(count: Callable[[int], int], shortest: int, longest: int) -> Scale:
-    """Finds how many words make a prompt of a given length. `count` asks the server for one's tokens.
-
-    Two short probes come first, because a guess at the full length could overrun the context.
-    """
-    base = count(_SHORT)
-
-    def through(words: int, tokens: int) -> Scale:
-        slope = (tokens - base) / (words - _SHORT)
-        if slope <= 0:
-            raise fault_error(
-                Verdict.INVALID,
-                "the server's `usage` does not follow the prompt, so no input length can be set",
-                evidence=f"{base} prompt tokens for {_SHORT} words, {tokens} for {words}",
-            )
-        return Scale(slope, base - slope * _SHORT)
-
-    scale = through(_LONGER, count(_LONGER))
-    tried = {_LONGER}
-    for _ in range(_REFINEMENTS):
-        words = scale.units(longest)
-        if words < _LONGER or words in tried:
-            break
-        tried.add(words)
-        scale = through(words, count(words))
-    if scale.units(shortest) < 1:
-        raise fault_error(
-            Verdict.CONFIG,
-            f"an input of {shortest} tokens is too short: the server adds {scale.offset:.0f} to every prompt",
-            advice="Raise `input`, or use `api: completions`, which has no chat template.",
-        )
-    return scale
-
-
-@contextmanager
-def profiling(endpoint: Endpoint, watch: Watch) -> Iterator[None]:
-    """Traces the block's kernels, by the routes that vLLM, SGLang and ATOM share. Raises `FaultError`."""
-    _call_profiler(endpoint, watch, "start")
-    try:
-        yield
-    except Exception:
-        # A profiler left running would slow whatever is measured next. Ctrl-C does not wait for it.
-        with suppress(FaultError):
-            _call_profiler(endpoint, watch, "stop")
-        raise
-    watch.progress("writing the kernel trace")
-    _call_profiler(endpoint, watch, "stop")
-
-
-def _call_profiler(endpoint: Endpoint, watch: Watch, action: str) -> None:
-    path = f"/{action}_profile"
-    try:
-        Client(endpoint).command(path, watch, timeout=_PROFILE_SECONDS[action])
-    except RequestError as error:
-        watch.check()
-        raise fault_error(
-            Verdict.CONFIG if error.refused else Verdict.INVALID,
-            f"the profiler did not {action}: {path}: {error}",
-            evidence=endpoint.excerpt(error.evidence),
-            advice="The engine must be started with its profiler on." if error.refused else "",
-        ) from None

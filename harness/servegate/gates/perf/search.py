@@ -65,7 +65,7 @@ class Trial:
             sent=len(rows),
             counted=len(self._met),
             missed=self._misses,
-            failed=sum(row.error is not None and not row.abandoned for row in rows),
+            failed=sum(row.failed for row in rows),
         )
 
     @property

@@ -17,7 +17,7 @@ _SATURATED = 0.9
 
 
 def failures(rows: Sequence[RequestRow], planned: int, noun: str = "requests") -> list[str]:
-    failed = [row for row in rows if row.error is not None and not row.abandoned]
+    failed = [row for row in rows if row.failed]
     if not failed:
         return []
     unsent = f", so the other {planned - len(rows)} were not sent" if len(rows) < planned else ""

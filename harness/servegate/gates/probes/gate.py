@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from servegate.catalog.cell import Cell
-from servegate.gates.base import Case, Gate, Runs, Service, Summary
+from servegate.gates.base import Case, Gate, Runs, Service, Summary, not_applicable
 from servegate.gates.judgement import figure
 from servegate.gates.probes import plan
 from servegate.gates.probes.judgement import judge_probe, trigger_of
@@ -15,7 +15,7 @@ from servegate.gates.probes.measurement import LogprobBaseline, Probe
 from servegate.gates.probes.spec import Probes
 from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome
-from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
+from servegate.record.verdict import Verdict
 from servegate.registry import backend_for
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ class ProbesGate(Gate[Probe]):
 
     def preflight(self) -> None:
         if why := _ruled_out(self.cell, _name(self.case)):
-            raise _not_applicable(why)
+            raise not_applicable(why)
 
     def measure(self, service: Service) -> Probe:
         from servegate.gates.probes.logprobs import UnsupportedError
@@ -65,7 +65,7 @@ class ProbesGate(Gate[Probe]):
         self._run, name = None, _name(self.case)
         caching = service.settings.get("prefix_caching")
         if why := _why_not(name, forced=bool(service.forced_acceptance), caching=caching):
-            raise _not_applicable(why)
+            raise not_applicable(why)
         self._run = ProbeRun(name, self.cell, service, self.context.folder, self.weights)
         try:
             return self._run.measure()
@@ -73,7 +73,7 @@ class ProbesGate(Gate[Probe]):
             self._run, why = None, service.endpoint.excerpt(str(error))
             if self.stored:
                 return Probe(untold=f"the baseline has logprobs, but now {why}")
-            raise _not_applicable(why) from None
+            raise not_applicable(why) from None
 
     def so_far(self) -> Probe | None:
         return self._run.so_far() if self._run else None
@@ -131,7 +131,3 @@ def _why_not(name: str, *, forced: bool, caching: object) -> str | None:
     if forced and name in ("sampling", "logprobs", "tools"):
         return _FORCED
     return _NO_CACHE if name == "cache" and caching is False else None
-
-
-def _not_applicable(why: str) -> FaultError:
-    return FaultError(Fault(verdict=Verdict.SKIPPED, cause=why, signature=NOT_APPLICABLE))

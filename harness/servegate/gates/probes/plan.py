@@ -3,6 +3,7 @@
 import math
 
 from servegate.catalog.cell import Cell
+from servegate.gates.base import PREFILL_TOK_S, SECONDS_PER_TOKEN
 from servegate.gates.probes.spec import MOST_STREAMS, Probes
 from servegate.registry import backend_for
 
@@ -16,7 +17,7 @@ _FIRST_LENGTH = 512
 _STREAMS_WITHOUT_PERF = 32
 
 # Round guesses, which docs/ci.md states.
-_SECONDS_PER_TOKEN, _PREFILL_TOK_S, _CONTEXT = 0.04, 8000, 131072
+_CONTEXT = 131072
 _SECONDS = {"sampling": 30, "logprobs": 15, "tools": 200}
 _CONTROL_SECONDS, _ANSWER_TOKENS, _PROMPT_TOKENS = 10, 26, 128
 
@@ -42,13 +43,13 @@ def requests_at(streams: int) -> int:
 def seconds(cell: Cell, probes: Probes, name: str) -> float:
     """For a healthy server, on completions."""
     if name == "length":
-        return _CONTROL_SECONDS + len(DEPTHS) * sum(lengths(_longest(cell, probes))) / _PREFILL_TOK_S
+        return _CONTROL_SECONDS + len(DEPTHS) * sum(lengths(_longest(cell, probes))) / PREFILL_TOK_S
     if name == "concurrency":
         decode = sum(math.ceil(requests_at(n) / n) * (_ANSWER_TOKENS + n // 8) for n in (1, *levels(cell)))
         prefill = _PROMPT_TOKENS * sum(map(requests_at, levels(cell)))
-        return decode * _SECONDS_PER_TOKEN + prefill / _PREFILL_TOK_S
+        return decode * SECONDS_PER_TOKEN + prefill / PREFILL_TOK_S
     if name == "cache" and probes.cache:
-        return _CONTROL_SECONDS + CACHE_PROMPTS * probes.cache.length / _PREFILL_TOK_S
+        return _CONTROL_SECONDS + CACHE_PROMPTS * probes.cache.length / PREFILL_TOK_S
     if name == "after_load" and probes.after_load:
         return _CONTROL_SECONDS + (probes.after_load.seconds or BURST_SECONDS)
     return _SECONDS[name]

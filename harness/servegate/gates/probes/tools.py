@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 
 from servegate.backends.base import Requested
 from servegate.client.client import Body, chat_body
-from servegate.client.reply import Reply, RequestError
+from servegate.client.reply import THINK_TAG, Reply, RequestError
 from servegate.gates.loops import loop_in
 from servegate.gates.probes.codes import Codes
 from servegate.gates.probes.ladder import Condition, Grade, Ladder, Trial
@@ -41,7 +41,6 @@ _SPECIAL = re.compile(r"<[|｜][^<>\s]{1,40}[|｜]>|\[TOOL_CALLS\]")  # noqa: RU
 _TAG = re.compile(
     r"</?(?:[\w-]+:)?(?:tool_calls?|function(?:_calls)?|invoke|parameter|arg_key|arg_value)\b[^<>]*>"
 )
-_THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
 
 
 def _object(**properties: Schema) -> Schema:
@@ -244,7 +243,7 @@ class _Tools:
         if reply.truncated(budget):
             return Grade.VOID, f"the reply ran into its {budget} tokens"
         marker = _SPECIAL.search(reply.text) or (
-            self._requested.reasoning_parser and _THINK_TAG.search(reply.text)
+            self._requested.reasoning_parser and THINK_TAG.search(reply.text)
         )
         # With no call beside it, a tag may be a model's own bad try at one. With no parser, any marker stays.
         if marker and (reply.tool_calls or self._requested.tool_parser):

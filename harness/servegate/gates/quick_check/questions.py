@@ -10,7 +10,7 @@ from pydantic import JsonValue
 from servegate.backends.base import Requested
 from servegate.client.client import Body, Client, chat_body
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import KEY_ADVICE, Reply, RequestError
+from servegate.client.reply import KEY_ADVICE, THINK_TAG, Reply, RequestError
 from servegate.client.stop_strings import PromptClient, try_stop_strings
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
@@ -18,7 +18,6 @@ _SUM = "What is 17 + 25?"
 _RIGHT = re.compile(r"(?<![\d.])42(?!\.?\d)|42\.0|forty.two", re.IGNORECASE)
 _EXAMPLES = "Question: What is 3 + 4?\nAnswer: 7\n\nQuestion: What is 12 + 19?\nAnswer: 31\n\n"
 _RIDDLE = "How many whole numbers below 30 are sums of two different primes? Think, then answer briefly."
-_THINK_TAG = re.compile(r"[<◁\[]/?think[>▷\]]", re.IGNORECASE)
 _THOUGHT_TOKENS = 256
 _CHAT_TOKENS = 4096
 _TOOL_NAME = "get_weather"
@@ -85,7 +84,7 @@ class _QuickCheck:
 
     def reasoning(self) -> None:
         reply = self._complete("reasoning", self._chat(_SUM))
-        if _THINK_TAG.search(reply.text):
+        if THINK_TAG.search(reply.text):
             raise self._failed("reasoning", "think tags are left in the answer", reply.text)
         if reply.reasoning and not reply.text.strip() and not reply.truncated(self._chat_tokens):
             raise self._failed("reasoning", "the whole reply is in the reasoning field", reply.reasoning)

@@ -28,7 +28,7 @@ def record_requests(rows: Sequence[RequestRow], folder: Path, subfolder: str, **
     good = [row for row in rows if row.error is None]
     return Perf(
         requests=len(rows),
-        failed_requests=_failed(rows),
+        failed_requests=sum(row.failed for row in rows),
         abandoned_requests=sum(row.abandoned for row in rows),
         input_tokens=sum(row.input_tokens for row in good),
         output_tokens=sum(row.output_tokens for row in good),
@@ -48,7 +48,7 @@ def metrics(
     if not rows:
         return {}
     good = [row for row in rows if row.error is None]
-    found = {"error_rate": _failed(rows) / len(rows)}
+    found = {"error_rate": sum(row.failed for row in rows) / len(rows)}
     found |= _spread("ttft", [row.ttft_ms for row in good if row.ttft_ms is not None])
     found |= _spread("tpot", [tpot for row in good if (tpot := row.tpot_ms) is not None])
     found |= _spread("itl", gaps_ms)
@@ -74,10 +74,6 @@ def seconds(rows: Sequence[RequestRow]) -> float:
 def peak_concurrency(rows: Sequence[RequestRow]) -> int:
     steps = sorted(step for row in rows for step in ((row.started, 1), (row.ended, -1)))
     return max(accumulate(change for _, change in steps), default=0)
-
-
-def _failed(rows: Sequence[RequestRow]) -> int:
-    return sum(row.error is not None and not row.abandoned for row in rows)
 
 
 def _spread(name: str, values: Sequence[float]) -> dict[str, float]:
