@@ -88,14 +88,17 @@ class WorkerPool:
         ]
         self._execute(batches, watch)
 
-    def run(self, watch: Watch, noun: str, *, enough: Enough | None = None) -> BatchResult:
+    def run(
+        self, watch: Watch, noun: str, *, enough: Enough | None = None, patience: float = 0
+    ) -> BatchResult:
         """Send what was loaded. Connections are opened only now, so that none sits idle for long.
 
         `enough` is shown the rows so far, several times a second. Once it is true, nothing more is sent,
-        and what is in flight is abandoned.
+        and what is in flight is abandoned. For the first `patience` seconds, silence is not a stall.
         """
         self._execute([CONNECT] * len(self._workers), watch)
-        return self._execute([Go(monotonic() + _NOTICE_SECONDS)] * len(self._workers), watch, noun, enough)
+        go = Go(monotonic() + _NOTICE_SECONDS)
+        return self._execute([go] * len(self._workers), watch, noun, enough, monotonic() + patience)
 
     def close(self) -> None:
         while self._workers:
@@ -107,6 +110,7 @@ class WorkerPool:
         watch: Watch,
         noun: str | None = None,
         enough: Enough | None = None,
+        excused_until: float = 0,
     ) -> BatchResult:
         """Wait until every worker has done its command. With a `noun`, requests are in flight."""
         result, busy, shown, checked, stopped = BatchResult(), set(self._workers), -1, 0.0, False
@@ -114,7 +118,7 @@ class WorkerPool:
             worker.send(command)
         heard = dict.fromkeys(self._workers, monotonic())
         while busy:
-            alive = noun is None
+            alive = noun is None or monotonic() < excused_until
             Worker.wait(self._workers, _POLL_SECONDS)
             for worker in self._workers:
                 report: Report | None

@@ -1,8 +1,16 @@
+import threading
+
+import pytest
+
 from servegate.gates.base import Case
 from servegate.gates.perf import spec
+from servegate.gates.perf.arrivals import drain_seconds
 from servegate.gates.workloads.gate import _details
+from servegate.loadgen.messages import ABANDONED, RequestRow
 
-from support.points import run_point, server_problems
+from support.points import RecordingWatch, run_point, server_problems
+from support.project import until
+from support.raw_server import scripted
 from support.standin import serve
 
 OBJECTIVE = {"ttft_ms": 60_000}
@@ -18,6 +26,33 @@ def test_an_overload_ends_early_and_is_no_fault_of_the_measurement(tmp_path, mon
     assert perf.abandoned_requests
     assert perf.metrics["attainment"] < 0.5
     assert "median_ttft_ms" not in perf.metrics
+
+
+def test_a_server_that_works_off_abandoned_requests_has_not_stalled(tmp_path, monkeypatch):
+    monkeypatch.setattr(spec, "_RATE_STREAMS", 4)
+    watch, excused = RecordingWatch(), threading.Event()
+
+    def ignore_hang_ups(exchange):
+        """It has no counters, and is silent until the watchdog has been told to wait."""
+        until(lambda: any("queue-draining" in text for text in watch.texts))
+        beats = watch.beats
+        until(lambda: watch.beats > beats + 2, 10)
+        excused.set()
+        exchange.stream()
+
+    with scripted(ignore_hang_ups) as server:
+        case = Case("perf", "w", rate=5000)
+        perf = run_point(server.url, tmp_path, case=case, watch=watch, rate=[5000], requests=2000)
+    assert (perf.abandoned_requests, excused.is_set()) == (4, True)
+
+
+@pytest.mark.parametrize(
+    ("answered", "abandoned", "seconds"), [(4, 0, 0), (4, 30, 30), (4, 4096, 3600), (0, 1, 3600)]
+)
+def test_the_wait_for_abandoned_requests_follows_the_servers_pace_and_ends(answered, abandoned, seconds):
+    rows = [RequestRow(started=0, e2e_ms=500 * (at + 1)) for at in range(answered)]
+    rows += [RequestRow(started=0, e2e_ms=9e6, error=ABANDONED, abandoned=True)] * abandoned
+    assert drain_seconds(rows) == seconds
 
 
 def test_a_search_in_which_everything_fails_says_why(tmp_path):

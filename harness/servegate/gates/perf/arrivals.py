@@ -6,12 +6,14 @@ from itertools import accumulate, pairwise
 from random import Random
 from statistics import median
 
+from servegate.gates.workloads.metrics import seconds
 from servegate.loadgen.messages import BatchResult, RequestRow
 
 _FEWEST_ROWS = 16
 _SIGMAS = 3
 _LEAST_EXCESS = 0.1
 _PATIENCE_MS = 10_000
+_DRAIN_MARGIN, _LONGEST_DRAIN = 2, 3600
 
 
 def due_times(rate: float, burstiness: float, count: int, seed: int) -> list[float]:
@@ -48,3 +50,12 @@ def overload(result: BatchResult, rate: float, burstiness: float, cap: int) -> s
 def hopeless(rows: Sequence[RequestRow], rate: float, burstiness: float) -> bool:
     """Whether more requests would only lengthen the queue. `rows` are in the order in which they ended."""
     return bool(rows and (rows[-1].ttft_ms or 0) > _PATIENCE_MS and backlog(rows, rate, burstiness))
+
+
+def drain_seconds(rows: Sequence[RequestRow]) -> float:
+    """How long a server that ignores hang-ups may work on the abandoned ones, going by its pace so far."""
+    if not (abandoned := sum(row.abandoned for row in rows)):
+        return 0
+    answered = [row for row in rows if row.error is None]
+    each = seconds(answered) / len(answered) if answered else math.inf
+    return min(_DRAIN_MARGIN * abandoned * each, _LONGEST_DRAIN)

@@ -105,7 +105,7 @@ class PerfGate(WorkloadGate):
 
     def run(self, service: Service) -> Perf:
         self._point = self._point or self._new_point(self.settings, self.case)
-        perf = self._point.run(service.endpoint, service.watch)
+        perf = self._point.run(service.endpoint, service.watch, service.counters)
         self._streams = max(1, perf.concurrency)
         return perf
 

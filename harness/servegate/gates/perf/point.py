@@ -25,6 +25,7 @@ from servegate.gates.workloads.spec import LATENCIES
 from servegate.loadgen.messages import BatchResult, RequestRow
 from servegate.loadgen.pool import Enough, WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale, Target
+from servegate.record.activity import Counters
 from servegate.record.verdict import Verdict, fault_error
 from servegate.registry import backend_for
 
@@ -35,6 +36,7 @@ _ERROR_LENGTH = 300
 _MEASURED = "measured"
 
 Send = Callable[..., BatchResult]
+Drain = Callable[..., None]
 
 
 class _ProbeError(Exception):
@@ -62,10 +64,10 @@ class Point:
             self._pool = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
         return self._pool
 
-    def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
+    def run(self, endpoint: Endpoint, watch: Watch, counters: Callable[[], Counters] = Counters) -> Perf:
         try:
             self._check_fit(endpoint)
-            return self._measure(self.prepare(), endpoint, watch)
+            return self._measure(self.prepare(), endpoint, watch, counters)
         finally:
             self.close()
 
@@ -85,7 +87,9 @@ class Point:
         if endpoint.api_key and not endpoint.api_key.isprintable():
             raise fault_error(Verdict.CONFIG, "the API key holds a line break or another control character")
 
-    def _measure(self, pool: WorkerPool, endpoint: Endpoint, watch: Watch) -> Perf:
+    def _measure(
+        self, pool: WorkerPool, endpoint: Endpoint, watch: Watch, counters: Callable[[], Counters]
+    ) -> Perf:
         target = Target(
             url=endpoint.url,
             headers=endpoint.headers,
@@ -117,32 +121,36 @@ class Point:
             due: list[float] | None = None,
             enough: Enough | None = None,
             tokens: int = 0,
+            patience: float = 0,
         ) -> BatchResult:
             specs = self._request_specs(endpoint, scale, noun, count, tokens)
             pool.load(target, specs, watch, concurrency=streams, due=due)
             with watch.measuring() if noun == _MEASURED else nullcontext():
-                result = pool.run(
-                    watch, "requests" if noun == _MEASURED else f"{noun} requests", enough=enough
-                )
+                shown = "requests" if noun == _MEASURED else f"{noun} requests"
+                result = pool.run(watch, shown, enough=enough, patience=patience)
             return _redacted(result, endpoint)
+
+        def drain(rows: Sequence[RequestRow], tokens: int = 0) -> None:
+            """A server may work on after a hang-up. This waits behind what is left, so no test has to."""
+            patience = arrivals.drain_seconds(rows)
+            if patience and counters() != Counters():
+                patience = 0  # They show the watchdog that work, and a real hang too.
+            send("queue-draining", 1, 1, tokens=tokens, patience=patience)
 
         warmup = BatchResult()
         if self._warmup:
             warmup = send("warm-up", self._warmup, min(math.ceil(self._level), self._concurrency))
         problems = validity.failures(warmup.rows, self._warmup, "warm-up requests")
         if not self._spec.search:
-            perf = self._one_level(send, scale, problems)
-        elif problems:
+            return self._one_level(send, drain, scale, problems)
+        if problems:
             return self._perf(warmup.rows, problems=[problems[0] + self._hint(warmup.rows)])
-        else:
-            with watch.measuring():
-                perf = self._search(send, scale)
-        if perf.search or perf.abandoned_requests:
-            # A server may work on after a hang-up. This waits behind what is left, so that no test has to.
-            send("closing", 1, 1)
+        with watch.measuring():
+            perf = self._search(send, drain, scale)
+        drain([])
         return perf
 
-    def _one_level(self, send: Send, scale: Scale, warmup_problems: list[str]) -> Perf:
+    def _one_level(self, send: Send, drain: Drain, scale: Scale, warmup_problems: list[str]) -> Perf:
         rate, burstiness, overload = self._case.rate, self._spec.burstiness, None
         if rate:
             due = arrivals.due_times(rate, burstiness, self._requests, self._context.options.seed)
@@ -168,7 +176,7 @@ class Point:
         if any(row.abandoned for row in rows):
             # Those that ended are the fast ones.
             found = {name: value for name, value in found.items() if name not in (*LATENCIES, "user_tok_s")}
-        return self._perf(
+        perf = self._perf(
             rows,
             problems=problems,
             metrics=found,
@@ -177,8 +185,11 @@ class Point:
             overload=overload,
             concurrency=peak_concurrency(rows) if rate else self._concurrency,
         )
+        if perf.abandoned_requests:
+            drain(rows)
+        return perf
 
-    def _search(self, send: Send, scale: Scale) -> Perf:
+    def _search(self, send: Send, drain: Drain, scale: Scale) -> Perf:
         spec, objective = self._spec, self._spec.objective
         assert spec.search
         assert objective
@@ -190,7 +201,7 @@ class Point:
             result = send(f"c{concurrency}", trial.planned, concurrency, None, trial.enough)
             tried[concurrency] = trial, result
             # Once this is answered, the server has heard of the hang-ups, and its queue is empty.
-            send("closing", 1, 1, tokens=1)
+            drain(result.rows, tokens=1)
             return trial.step(result.rows)
 
         floor, ceiling = (spec.limits_at(side, None).get("capacity", 0) for side in ("at_least", "at_most"))
