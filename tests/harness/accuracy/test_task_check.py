@@ -8,6 +8,8 @@ import pytest
 
 from servegate import bundled
 from servegate.cli import main
+from servegate.gates.accuracy.task_files import keep_task
+from servegate.record.masking import Masker
 
 TASK = {
     "task": "mine",
@@ -60,6 +62,16 @@ def test_a_task_file_is_refused_with_its_field(check, task, settings, field, say
     status, output = check(task, **settings)
     assert (status, says in output) == (1, True), output
     assert ("cells.yaml:1" in output, f"accuracy.it.{field}: " in output) == (True, True)
+
+
+def test_data_beside_a_task_file_is_found_and_kept(check, tmp_path):
+    (home := tmp_path / "my tasks").mkdir()
+    (home / "own.yaml").write_text(json.dumps(TASK))
+    Path("rows.jsonl").rename(home / "rows.jsonl")
+    status, output = check({}, task="my tasks/own.yaml")
+    assert status == 0, output
+    assert keep_task(home / "own.yaml", tmp_path / "results", "it", Masker(())) == []
+    assert [path.name for path in tmp_path.glob("results/tasks/it/*.jsonl")] == ["f0.jsonl"]
 
 
 @pytest.mark.parametrize(

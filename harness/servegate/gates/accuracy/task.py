@@ -31,6 +31,7 @@ from servegate.gates.accuracy.data import (
 )
 from servegate.gates.accuracy.measurement import Answer, Graded
 from servegate.gates.accuracy.spec import AccuracyTask
+from servegate.gates.accuracy.task_files import locate_data
 from servegate.record.verdict import FaultError, Verdict, fault_error
 
 # Indexing lm-eval's thousands of tasks takes longer than all the rest of the start.
@@ -99,7 +100,7 @@ def _build(name: str, data: Path | None) -> Any:
     path = _find(name)
     # Checked first, because resolving a task's functions runs its imports.
     _check_gateable(name, load_yaml(path, resolve_func=False))
-    config = load_yaml(path)
+    locate_data(config := load_yaml(path), path)
     splits = None
     if name == ARITHMETIC:
         splits = arithmetic_splits()

@@ -1,4 +1,4 @@
-"""Keeps a user's lm-eval task with the results: as one file, beside the code and the data that it names."""
+"""The files of a user's lm-eval task: finds its data, and keeps a copy of all with the results."""
 
 import glob
 import io
@@ -21,12 +21,22 @@ _MOST_BYTES = 20 * 10**6
 """Of one task. Every run keeps a copy."""
 
 
+def locate_data(config: dict[str, Any], task: Path) -> None:
+    """lm-eval looks for `data_files` in the working folder. What is not there may be beside the task file."""
+
+    def located(path: str) -> list[str]:
+        return [path] if _matches(path) else _matches(path, task.parent) or [path]
+
+    _map_data(config, located)
+
+
 def keep_task(task: Path, folder: Path, name: str, masker: Masker) -> list[str]:
     """Gives what could not be kept in the cell's `folder`."""
     target = folder / TASKS / name
     try:
         copier = _Copier(target, masker)
         config = copier.flattened(task)
+        locate_data(config, task)
         _map_data(config, copier.data)
         if masker.command(text := _dump(config)) != text:
             shutil.rmtree(target)
@@ -83,9 +93,7 @@ class _Copier:
         return merged | dict(own)
 
     def data(self, path: str) -> list[str]:
-        """lm-eval looks for it from the working folder."""
-        matches = sorted(glob.glob(os.path.expanduser(path), recursive=True))  # noqa: PTH111, PTH207 - a pattern
-        return [self._copy(file) or str(file) for file in map(Path.absolute, map(Path, matches))] or [path]
+        return [self._copy(Path(file)) or file for file in _matches(path)] or [path]
 
     def _functions(self, value: object, home: Path, seen: set[int]) -> None:
         if id(value) in seen:
@@ -112,6 +120,12 @@ class _Copier:
             self._copies[file] = f"f{len(self._copies)}{''.join(file.suffixes[-2:])}"
             (self._target / self._copies[file]).write_bytes(content)
         return self._copies[file]
+
+
+def _matches(pattern: str, folder: Path = Path()) -> list[str]:
+    """As absolute paths."""
+    found = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)  # noqa: PTH111, PTH207
+    return [str(folder.absolute() / name) for name in sorted(found)]
 
 
 def _map_data(config: dict[str, Any], change: Callable[[str], list[str]]) -> None:
