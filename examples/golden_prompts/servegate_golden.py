@@ -51,11 +51,11 @@ class GoldenGate(ext.Gate[GoldenScore]):
             builder.add(_at_least(measured.matched, self.settings.threshold), advice)
         if "baseline" in checks and self.stored:
             if changed := ext.differences(self.stored.protocol, measured.protocol):
-                builder.notes.append(f"Not compared with the baseline: {'; '.join(changed)}.")
+                builder.not_compared(changed)
             else:
                 worst = min(self.stored.values("matched").values())
                 builder.add(_at_least(measured.matched, worst, from_baseline=True), advice)
-        return builder.close()
+        return self.citing_baseline(builder.close())
 
     def lacking_limit(self) -> str | None:
         return "`golden.threshold`" if self.settings.threshold is None else None

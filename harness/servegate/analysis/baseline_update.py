@@ -11,6 +11,7 @@ from pathlib import Path
 from servegate.analysis.setup import role_settings
 from servegate.errors import InputError
 from servegate.gates.baseline import (
+    ROLES,
     Baseline,
     BaselineEntry,
     BaselineRun,
@@ -26,8 +27,6 @@ from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind
 
 _NO_BASELINE = "this kind of test has no baseline"
-_ROLES = "roles"
-"""The key under which a run of a cell with roles keeps what each was given."""
 
 
 @dataclass
@@ -113,18 +112,18 @@ def _candidates(
 def _unfit(outcome: Outcome, allow_regressed: bool) -> str | None:
     only_ungated = outcome.lacks_gate and outcome.judgement
     if outcome.verdict not in (Verdict.PASSED, Verdict.REGRESSED) and not only_ungated:
-        return f"it is {outcome.verdict}, so it has no measurement to trust"
+        return f"its verdict is {outcome.verdict}, so it has no measurement to trust"
     if not (gate := gate_of_kind(outcome.kind)) and outcome.kind != OWN:
         return f"its kind, {outcome.kind}, is unknown to this servegate"
     if not (gate and gate.baseline_type) or (outcome.measurement and not outcome.measurement.has_baseline):
         return _NO_BASELINE
     if outcome.measurement and outcome.measurement.partial:
-        return "it stopped early"
+        return "it stopped early or was overloaded, so its figures are partial"
     if (judgement := outcome.judgement) and not judgement.verdict.known:
         return f"it was judged {judgement.verdict}, so it has no measurement to trust"
     for check in judgement.checks if judgement else ():
         if check.verdict is Verdict.INVALID or not check.verdict.known:
-            return f"part of it is {check.verdict}: {check.text}"
+            return f"one of its checks is {check.verdict}: {check.text}"
     if outcome.verdict is Verdict.REGRESSED and not allow_regressed:
         return "it regressed; give --allow-regressed to accept that as normal"
     return None
@@ -142,11 +141,11 @@ def _merge(
         entry = entries.setdefault(each.outcome.test, each.entry_type(protocol=conditions))
         unlike = _unlike(baseline, entry, each.result)
         if differing := "; ".join(differences(entry.protocol, conditions)):
-            other, fix = "another run given here", "add only runs of one protocol"
+            other, fix = "another run given here", "add only runs with the same settings"
             if any(entry is stored for stored in stored_before):
                 other, fix = "the stored baseline", "give --replace to drop the stored runs"
             raise InputError(
-                f"{each.label}: its protocol differs from {other} ({differing}){unlike}; "
+                f"{each.label}: it was measured with other settings than {other} ({differing}){unlike}; "
                 f"nothing was added; {fix}"
             )
         if each.run in entry.runs:
@@ -165,8 +164,8 @@ def _unlike(baseline: Baseline, entry: BaselineEntry, result: Result) -> str:
     """How the roles differ from those of the entry's latest run, as the end of a line."""
     if not (latest := baseline.runs.get(max(entry.runs, default=""))):
         return ""
-    before, now = (latest.model_extra or {}).get(_ROLES), role_settings(result)
-    if not (isinstance(before, dict) and now):
+    before, now = latest.role_settings, role_settings(result)
+    if not (before and now):
         return f"; unlike the latest run, it has {'roles' if now else 'no roles'}" if before or now else ""
     changes = "; ".join(differences(before, now))
     return f"; its roles differ from the latest run's ({changes})" if changes else ""
@@ -187,7 +186,7 @@ def _provenance(result: Result) -> BaselineRun:
         command=shlex.join(used.argv),
         env=used.env,
     )
-    return run.model_copy(update={_ROLES: roles}) if roles else run
+    return run.model_copy(update={ROLES: roles}) if roles else run
 
 
 @contextmanager

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from servegate.analysis.setup import COMPONENT, config_diff, moved, unknown
+from servegate.analysis.setup import COMPONENT, Change, config_diff, moved, unknown
 from servegate.errors import InputError
 from servegate.gates.base import Footnote, Runs
 from servegate.record.result import Outcome, Result
@@ -22,10 +22,14 @@ class Side(NamedTuple):
     folder: Path
     result: Result
 
+    def __str__(self) -> str:
+        details = (f"{self.result.started:%Y-%m-%d %H:%M}", self.result.used.host, self.result.used.image)
+        return f"{self.result.cell} in {self.folder} ({', '.join(filter(None, details))})"
+
 
 def pair_up(before: Path, after: Path) -> tuple[list[tuple[Side, Side]], list[Side]]:
     """The cells to compare, and those that only one side has. One cell a side pairs whatever its id."""
-    old, new = _cells(before), _cells(after)
+    old, new = cells_in(before), cells_in(after)
     if len(old) == len(new) == 1:
         return list(zip(old.values(), new.values(), strict=True)), []
     pairs = [(side, new[cell]) for cell, side in old.items() if cell in new]
@@ -34,7 +38,7 @@ def pair_up(before: Path, after: Path) -> tuple[list[tuple[Side, Side]], list[Si
     return pairs, [side for cell, side in (old | new).items() if (cell in old) != (cell in new)]
 
 
-def _cells(path: Path) -> dict[str, Side]:
+def cells_in(path: Path) -> dict[str, Side]:
     cells: dict[str, Side] = {}
     for folder in find_results([path]):
         side = Side(folder, read_result(folder))
@@ -45,14 +49,14 @@ def _cells(path: Path) -> dict[str, Side]:
 
 def compare(before: Side, after: Side, *, attempts: bool = False) -> str:
     """With `attempts`, a timed gate also draws on each side's earlier runs that were set up the same."""
-    reruns = [_reruns(side, other) if attempts else [] for side, other in ((before, after), (after, before))]
+    earlier = [reruns(side, other) if attempts else [] for side, other in ((before, after), (after, before))]
     old, new = ({outcome.test: outcome for outcome in side.result.outcomes} for side in (before, after))
     lines = list(map(escaped, _header(before, after)))
     footnotes: dict[str, None] = {}
     for test in old | new:
         first, second = old.get(test), new.get(test)
         if first and second:
-            runs = _runs(before, first, reruns[0]), _runs(after, second, reruns[1])
+            runs = runs_of(before, first, earlier[0]), runs_of(after, second, earlier[1])
             found = list(_test(first, second, *runs))
         else:
             found = [f"{test}: not compared: only {'A' if first else 'B'} has it"]
@@ -73,11 +77,11 @@ def _test(first: Outcome, second: Outcome, before: Runs[Any], after: Runs[Any]) 
         yield f"  note: {name} is {outcome.verdict}, so do not rely on its {figure}: {outcome.cause}"
 
 
-def _runs(side: Side, latest: Outcome, reruns: Sequence[Result]) -> Runs[Any]:
+def runs_of(side: Side, latest: Outcome, others: Sequence[Result]) -> Runs[Any]:
     own = latest.measurement
     earlier = [
         outcome.measurement
-        for result in reruns
+        for result in others
         for outcome in result.outcomes
         if outcome.test == latest.test and outcome.verdict in MEASURED
         if own and outcome.measurement and outcome.measurement.protocol == own.protocol
@@ -86,10 +90,7 @@ def _runs(side: Side, latest: Outcome, reruns: Sequence[Result]) -> Runs[Any]:
 
 
 def _header(before: Side, after: Side) -> Iterator[str]:
-    for name, (folder, result) in (("A", before), ("B", after)):
-        details = (f"{result.started:%Y-%m-%d %H:%M}", result.used.host, result.used.image)
-        yield f"{name}: {result.cell} in {folder} ({', '.join(filter(None, details))})"
-    yield ""
+    yield from (f"A: {before}", f"B: {after}", "")
     old, new = unknown(before.result), unknown(after.result)
     for name, side, own, other in (("A", before, old, new), ("B", after, new, old)):
         if kinds := ", ".join(kind for kind in own if kind != COMPONENT):
@@ -97,20 +98,25 @@ def _header(before: Side, after: Side) -> Iterator[str]:
             yield f"{name} {why}, so these are unknown and may differ: {kinds}."
         elif own and not other:
             yield f"{name} was not rehearsed, so the versions of its packages are unknown."
-    if not (changes := config_diff(before.result, after.result)):
-        whole = {*old, *new} <= {COMPONENT}
+    yield from what_differs(config_diff(before.result, after.result), whole={*old, *new} <= {COMPONENT})
+
+
+def what_differs(changes: Sequence[Change], *, whole: bool) -> Iterator[str]:
+    """`whole`: both sides recorded their whole set-up."""
+    if not changes:
         yield f"No difference in {'image, argv, env, revision or hardware' if whole else 'what is known'}."
         return
     yield "What differs, A -> B:"
     yield from (f"  {change}" for change in changes)
     if len(own := moved(changes)) > 1:
         kinds = ", ".join(dict.fromkeys(own))
-        yield f"Warning: more than one thing moved ({kinds}), so a change below cannot be put down to one."
+        yield f"Warning: more than one thing moved ({kinds}), so any of them may explain a change below."
 
 
-def _reruns(side: Side, other: Side) -> list[Result]:
+def reruns(side: Side, *others: Side) -> list[Result]:
+    """The earlier runs in its folder that were set up the same, but for the `others`."""
     results = map(read_result, find_results([side.folder], attempts=True))
-    taken = (side.result.started, other.result.started)
+    taken = [each.result.started for each in (side, *others)]
     # What is unknown of one run may differ, except for the packages of one image.
     hidden = {COMPONENT, *unknown(side.result)}
     return [

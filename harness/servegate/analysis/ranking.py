@@ -123,7 +123,7 @@ def _groups(found: Sequence[Contender]) -> Iterator[tuple[str, list[Contender]]]
         for each in sorted(group, key=lambda each: each.outcome.rate or each.outcome.concurrency or 0):
             loads.setdefault(each.standing.load, []).append(each)
         if len(loads) == len(group) and len({each.cell for each in group}) > 1:
-            yield f"{title} at unlike loads", group
+            yield f"{title} at different loads", group
         else:
             yield from ((f"{title} at {load}" if load else title, part) for load, part in loads.items())
 
@@ -143,7 +143,7 @@ def _table(group: Sequence[Contender]) -> Iterator[str]:
 def _answer(metric: str, leaders: Sequence[Contender]) -> Iterator[str]:
     """`leaders` has each cell's best test that may win, the best first."""
     if not leaders:
-        yield "No winner: no test here passed in a cell that did."
+        yield "No winner: each test here is ruled out, for the reason beside it."
         return
     best, *rest = leaders
     if len({each.standing.load for each in leaders}) > 1:

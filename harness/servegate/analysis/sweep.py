@@ -44,7 +44,7 @@ class Entrant:
         if own := _failure([outcome for _, outcome in tests[test]]):
             return own
         if any(outcome.measurement and outcome.measurement.partial for _, outcome in tests[test]):
-            return "it did not get through its load, so its figures do not compare"
+            return "it stopped early or was overloaded, so its figures do not compare"
         for other, runs in tests.items():
             gate, outcomes = gate_of_kind(runs[0][1].kind), [outcome for _, outcome in runs]
             excused = (gate and gate.timed) or outcomes[0].verdict is Verdict.SKIPPED

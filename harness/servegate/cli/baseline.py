@@ -9,7 +9,7 @@ from servegate.config.options import baselines_to_write
 from servegate.config.site import load_site
 from servegate.record.store import find_results
 from servegate.secrets import secret_values
-from servegate.text import escaped
+from servegate.text import counted, escaped
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         for line in lines:
             print(escaped(f"{heading} {line}"))
     if earlier := len(find_results(args.results, attempts=True)) - len(folders):
-        print(f"left out {earlier} under attempts/, where --cell-repeat keeps earlier runs; give --attempts")
+        print(f"left out {counted(earlier, 'earlier run')} under attempts/; give --attempts to add those too")
     if not update.added:
         print("Nothing was added.", file=sys.stderr)
     return 0 if update.added else 1

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 from pydantic import JsonValue
@@ -251,6 +252,13 @@ class Gate(ABC, Generic[M]):
     def judge(self, measured: M, checks: Collection[str]) -> Judgement:
         """By these checks alone, and by whatever decides if the measurement can be trusted at all."""
 
+    def citing_baseline(self, judgement: Judgement) -> Judgement:
+        """For `judge` to return. If the baseline failed the test, the failure says what the baseline ran."""
+        failed = any(check.verdict.red and check.gate == "baseline" for check in judgement.checks)
+        if failed and self.baseline and self.stored and (origin := self.baseline.origin(self.stored.runs)):
+            judgement.evidence = [*judgement.evidence, f"the baseline is {origin}"]
+        return judgement
+
     def so_far(self) -> M | None:
         """What `measure` had found when it ended, to keep where it raised."""
         return None
@@ -303,6 +311,14 @@ class Gate(ABC, Generic[M]):
         for name, value in old.items():
             if value is not None and (now := new.get(name)) is not None:
                 yield f"  {name}: {figure(value)} -> {figure(now)}"
+
+    @classmethod
+    def compare_with_baseline(cls, test: str, stored: Any, after: Runs[M]) -> Iterator[str]:
+        """The same where A is the test's entry in a baseline. By default, A is the mean of its runs."""
+        yield f"{test}:"
+        for name, now in after.measurements[0].figures().items():
+            if now is not None and (values := stored.values(name)):
+                yield f"  {name}: {figure(fmean(values.values()))} -> {figure(now)}"
 
     @classmethod
     def standing(cls, metric: str, result: Result, outcome: Outcome) -> Standing | None:

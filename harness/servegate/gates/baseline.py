@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import cache
 from pathlib import Path
@@ -19,8 +19,11 @@ from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Provenance
 from servegate.record.store import read_versioned, write_atomically
+from servegate.text import counted
 
 SCHEMA = 1
+ROLES = "roles"
+"""The key under which a run of a cell with roles keeps what each was given."""
 
 
 class BaselineRun(Record):
@@ -37,6 +40,12 @@ class BaselineRun(Record):
     driver: str | None = None
     command: str = ""
     env: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def role_settings(self) -> dict[str, JsonValue]:
+        """Empty for a cell without roles."""
+        stored = (self.model_extra or {}).get(ROLES)
+        return stored if isinstance(stored, dict) else {}
 
 
 class BaselineEntry(Record):
@@ -55,7 +64,7 @@ class BaselineEntry(Record):
 
     def values(self, name: str) -> dict[str, float]:
         """One figure, by run."""
-        return {run: figures[name] for run, figures in self.runs.items() if name in figures}
+        return {run: its[name] for run, its in self.runs.items() if isinstance(its, dict) and name in its}
 
 
 class Baseline(Record):
@@ -76,6 +85,16 @@ class Baseline(Record):
 
     def all_entries(self) -> list[BaselineEntry]:
         return [entry for kind in _sections().model_fields for entry in self.entries(kind).values()]
+
+    def origin(self, runs: Iterable[str]) -> str:
+        """As in `3 runs of IMAGE, the latest made 2026-01-31 09:00 on HOST`. Empty for unknown runs."""
+        if not (known := [self.runs[run] for run in sorted(runs, reverse=True) if run in self.runs]):
+            return ""
+        images = list(dict.fromkeys(filter(None, (run.image_digest or run.image for run in known))))
+        text = counted(len(known), "run") + (f" of {images[0]}" if images else "")
+        text += f" and {counted(len(images) - 1, 'other image')}" * (len(images) > 1)
+        text += f", {'the latest ' * (len(known) > 1)}made {known[0].started:%Y-%m-%d %H:%M}"
+        return f"{text} on {known[0].host}" if known[0].host else text
 
 
 @cache
@@ -99,7 +118,11 @@ def baseline_path(folder: Path, cell_id: str) -> Path:
 
 def load_baseline(folder: Path, cell_id: str) -> Baseline | None:
     """The cell's baseline, or None where it has none."""
-    path = baseline_path(folder, cell_id)
+    return read_baseline(baseline_path(folder, cell_id))
+
+
+def read_baseline(path: Path) -> Baseline | None:
+    """None where there is no such file."""
     fix = "restore it, or delete it and run `servegate baseline add` again"
     try:
         return read_versioned(path, Baseline, SCHEMA, fix, if_foreign="this is not a baseline")

@@ -1,5 +1,6 @@
 """Turns a measurement's checks into its one judgement."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import get_args
 
@@ -10,6 +11,13 @@ _STRONGEST_FIRST: tuple[GateBasis, ...] = ("baseline", "threshold", "inconclusiv
 _VERDICTS = (Verdict.PASSED, Verdict.REGRESSED, Verdict.INVALID)
 EPSILON = 1e-9
 """Limits are inclusive, and rounding in a sum or a quotient must not decide one."""
+LIMIT_ADVICE = (
+    "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
+)
+BASELINE_ADVICE = (
+    "Give the results folder to `servegate compare` to see what has changed since the baseline. "
+    "If it is the image, `servegate bisect` finds the first bad one."
+)
 
 
 @dataclass
@@ -29,6 +37,13 @@ class JudgementBuilder:
             raise ValueError(f"the check of {check.metric} says {check.verdict} by {check.gate}; {allowed}")
         self.checks.append(check)
         self._advice.append(advice)
+
+    def not_compared(self, differing: Sequence[str]) -> str:
+        """Notes that the baseline's protocol differs in these ways. Gives the same as part of a reason."""
+        why = f"it was measured with other settings ({'; '.join(differing)})"
+        fix = "To gate on the new ones, run `servegate baseline add --replace`."
+        self.notes.append(f"Not compared with the baseline: {why}. {fix}")
+        return f"not compared with the baseline: {why}"
 
     def close(self, gate: GateBasis | None = None, reason: str | None = None) -> Judgement:
         """`gate` and `reason` describe a pass, and by default follow from the checks.

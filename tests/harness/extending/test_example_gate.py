@@ -82,6 +82,7 @@ def test_its_baseline_gates_the_next_run(runs):
     assert (steady["verdict"], steady["gate"]) == ("passed", "baseline")
     assert (worse["verdict"], worse["gate"], worse.status) == ("regressed", "baseline", "failure")
     assert "0% of the prompts matched, which is below the baseline's worst run of 100%" in worse.text
+    assert "the baseline is 1 run, made " in worse.text
 
 
 def test_a_failed_request_is_no_bug_and_no_score(runs):
@@ -108,6 +109,7 @@ def test_plan_compare_and_repro_know_it(runs):
     )
     assert "3 server starts, 3 tests" in planned.output
     assert "matched: 1 -> 0" in project.servegate("compare", folder / "attempts" / "1", folder).output
+    assert "matched: 1 -> 0" in project.servegate("compare", folder).output
     again = project.servegate(
         "repro", folder, "--test=golden", "--cell-results=again", "--junitxml=results/junit.xml"
     )

@@ -46,6 +46,11 @@ def test_a_threshold_is_inclusive_and_one_answer_fewer_misses_it(right, total, t
     assert outcome(judge(("." * (right - 1)).ljust(total, "x"), threshold)) == ("regressed", "threshold")
 
 
+def test_only_a_miss_of_the_baseline_takes_it_that_something_changed():
+    assert "If an earlier run met this limit" in judge("." * 100 + "x" * 100, 0.9).advice
+    assert "has changed since the baseline" in judge("." * 100 + "x" * 100, runs=[HEALTHY]).advice
+
+
 def test_a_narrow_miss_shows_enough_digits_to_see_it():
     assert (
         "0.562547 is below the threshold of 0.562548" in judge(("." * 742).ljust(1319, "x"), 0.562548).reason

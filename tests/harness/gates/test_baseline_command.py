@@ -51,7 +51,7 @@ def test_a_run_counts_once(tmp_path, store, add, capsys):
 @pytest.mark.parametrize("verdict", ["invalid", "crashed", "flaky", "known_failure"])
 def test_only_valid_measurements_are_added(tmp_path, store, add, capsys, verdict):
     assert add(write_run(tmp_path / "one", verdict=verdict), "--allow-regressed") == 1
-    assert f"it is {verdict}" in capsys.readouterr().out
+    assert f"its verdict is {verdict}" in capsys.readouterr().out
     assert not store.exists()
 
 

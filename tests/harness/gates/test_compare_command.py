@@ -5,9 +5,11 @@ import re
 import pytest
 
 from servegate.cli import compare as command
+from servegate.cli import main
 from servegate.errors import InputError
 
-from support.measured import PROTOCOL, WORKLOAD, write_run
+from support.measured import MI355X, PROTOCOL, WORKLOAD, write_run
+from support.results import point, with_roles, write
 
 
 @pytest.fixture
@@ -112,7 +114,7 @@ def test_other_protocols_and_invalid_points_are_not_compared(tmp_path, compare):
 def test_without_its_rows_a_point_has_a_change_but_no_interval(tmp_path, compare):
     write_run(tmp_path / "a")
     (write_run(tmp_path / "b") / "perf/short-c4/requests.jsonl").unlink()
-    assert "+0.0%  none: too few per-request rows" in compare("a", "b")
+    assert "+0.0%  none: too few requests are recorded" in compare("a", "b")
 
 
 def test_a_models_text_cannot_steer_the_terminal(tmp_path, compare):
@@ -136,3 +138,78 @@ def test_a_copy_of_the_weights_under_the_cache_is_no_difference(tmp_path, compar
     write_run(tmp_path / "a", argv=["engine", "--draft", "/models/d"])
     write_run(tmp_path / "b", argv=["engine", "--draft", "/my cache/checkpoints-0/0123456789ab/models/d"])
     assert "No difference in image" in compare("a", "b")
+
+
+def test_a_figure_that_fell_to_zero_is_not_left_out(tmp_path, compare):
+    for run, folder in enumerate(("a", "a/attempts/1", "b", "b/attempts/1")):
+        write_run(tmp_path / folder, run=run, point={"metrics": {"attainment": 0.9 * (folder[0] == "a")}})
+    assert re.search(r"attainment +0.9 +0 +-100.0%  none: a run measured 0", compare("a", "b", "--attempts"))
+    assert re.search(r"attainment +0 +0.9 +none", compare("b", "a"))
+
+
+@pytest.fixture
+def stored(tmp_path, compare):
+    """A baseline file of two runs."""
+    for run in range(2):
+        point = {"metrics": {"output_tok_s": 1000 + run}}
+        write_run(tmp_path / f"good/{run}", run=run, argv=serve("/data", "8001", "--x", "1"), point=point)
+    assert main(["baseline", "add", "good", "--to", "baselines"]) == 0
+    return tmp_path / "baselines/demo-a.json"
+
+
+def test_a_baseline_file_stands_for_its_runs(tmp_path, compare, stored):
+    now = {"argv": serve("/scratch", "8002", "--x", "2"), "image": "engine:2"}
+    slower = {"metrics": {"output_tok_s": 800}}
+    write_run(tmp_path / "new/demo-a", run=5, marks="x" * 10 + "." * 30, point=slower, **now)
+    write_run(tmp_path / "new/demo-b", cell="demo-b")
+    text = compare(str(stored), "new")
+    assert "(2 runs of engine:1, the latest made 2026-01-01 01:00 on node1)\nB: demo-a" in text
+    assert "A -> B:\n  image: engine:1 -> engine:2\n  argv --x: 1 -> 2\nWarning" in text
+    assert "gsm8k: B is worse" in text
+    assert re.search(r"output_tok_s +1000 +800 +-20.0% +-\d\d.\d% to -\d\d.\d% +worse", text)
+
+
+def test_one_result_is_compared_with_the_baseline_that_it_ran_against(tmp_path, compare, stored):
+    folder = write_run(tmp_path / "new/demo-a", argv=serve("/data", "1", "--x", "1"), gpus=[MI355X] * 2)
+    with pytest.raises(InputError, match="no cell there ran against a baseline"):
+        compare("new")
+    (folder / "baseline").mkdir()
+    stored.rename(folder / "baseline/demo-a.json")
+    text = compare("new")
+    assert "hardware GPUs: 1 x MI355X (gfx950) -> 2 x MI355X (gfx950)" in text
+    assert "gsm8k: no clear change" in text
+    assert "short-c4: not compared: they were measured with other settings (gpu_count: 1 -> 2)" in text
+
+
+def test_what_a_baseline_or_a_result_did_not_record_is_no_change(tmp_path, compare, stored):
+    write_run(tmp_path / "attached", url="http://127.0.0.1:8000", image=None, gpus=[])
+    assert main(["baseline", "add", "attached", "--to", "other"]) == 0
+    for side, words in (("B", (str(stored), "attached")), ("A", ("other/demo-a.json", "good/0"))):
+        assert f"{side} started no server, so its image" in (text := compare(*words))
+        assert "No difference in what is known" in text
+
+
+def test_a_change_since_the_baseline_names_its_role_once(tmp_path, compare):
+    for size, nodes in ((1, (1, 2, 3)), (16, (4, 5, 6))):
+        ran = with_roles(point(), nodes=nodes, port=20000 + size, decode={"args": {"--page-size": size}})
+        write(tmp_path / f"p{size}", ran)
+    assert main(["baseline", "add", "p1", "--to", "baselines"]) == 0
+    text = compare(str(next(tmp_path.glob("baselines/*"))), "p16")
+    assert "A -> B:\n  decode argv --page-size: 1 -> 16\n\n" in text
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        (["baselines/demo-a.json"], "give the results to compare with"),
+        (["good/0", "baselines/demo-a.json"], "a baseline file comes first"),
+        (["baselines/demo-a.json", "others"], "holds no demo-a"),
+        (["list.json", "good/0"], "this is not a baseline"),
+    ],
+)
+def test_a_baseline_in_the_wrong_place_is_explained(tmp_path, compare, stored, words, says):
+    (tmp_path / "list.json").write_text("[]")
+    for cell in ("demo-b", "demo-c"):
+        write_run(tmp_path / "others" / cell, cell=cell)
+    with pytest.raises(InputError, match=says):
+        compare(*words)

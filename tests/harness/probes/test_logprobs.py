@@ -1,5 +1,7 @@
 """The limits on logprobs, which follow the cell's own noise."""
 
+import re
+
 import pytest
 
 from servegate.gates.probes.gate import ProbesGate
@@ -62,6 +64,7 @@ def test_a_stored_baseline_shows_logprobs_that_have_shifted_or_gone(tmp_path):
     run = project.run("--cell-baselines=baselines")
     (shifted,), (gone,) = run.of("shifted"), run.of("gone")
     assert (shifted["verdict"], shifted["trigger"]) == ("regressed", "baseline")
-    assert "from the baseline's (limit 0.06)" in shifted["cause"]
+    assert re.search(r"differ from the baseline's by [\d.]+ \(limit 0.06\)", shifted["cause"])
+    assert "the baseline is 1 run, made " in shifted["evidence"]
     assert (gone["verdict"], gone["gate"]) == ("passed", "inconclusive")
     assert "the baseline has logprobs, but now" in gone["notes"]

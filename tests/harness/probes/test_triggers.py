@@ -130,7 +130,7 @@ def test_a_model_too_weak_for_the_control_is_inconclusive_and_quoted_without_sec
     length_run.project.env["DB_PASSWD"] = SECRET
     case = length_run(lambda call: call.luck < 0.9, damages.overwritten(f" key {SECRET}"))
     assert (case["verdict"], case["gate"], "trigger" in case.properties) == ("passed", "inconclusive", False)
-    assert "its control (short) does not hold" in case["notes"]
+    assert "the model fails even the control (short)" in case["notes"]
     assert "key ***" in case["notes"]
     stored = "".join(path.read_text() for path in length_run.project.results.rglob("*.*") if path.is_file())
     assert (SECRET[:8] in stored, SECRET[-8:] in stored) == (False, False)
@@ -170,7 +170,7 @@ def test_calls_that_stop_only_after_a_long_prompt_are_red(behind):
 def test_a_long_prompt_that_is_refused_is_a_limit_and_no_fault_of_the_tools(behind):
     found = behind("tools", lambda call: call.prompt_tokens > 7000, damages.http_400)
     assert (found.judgement.verdict, found.judgement.gate) == ("passed", "threshold")
-    assert "turned down the long prompt" in found.probe.notes[0]
+    assert "refused the long prompt" in found.probe.notes[0]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +198,7 @@ def test_a_call_that_a_parser_may_rightly_refuse_is_the_models_mistake(behind):
 def test_corrupt_replies_that_the_control_has_too_are_no_pass(behind):
     found = behind("concurrency", lambda call: not call.number % 10, damages.bangs)
     assert (found.judgement.verdict, found.judgement.gate) == ("passed", "inconclusive")
-    assert "replies were corrupt, in its control too" in found.probe.untold
+    assert "replies were corrupt, in the control too" in found.probe.untold
 
 
 def test_a_model_that_makes_no_call_either_way_is_inconclusive(behind):
@@ -210,7 +210,7 @@ def test_a_model_with_no_chat_template_is_asked_for_json_on_completions(behind):
     found = behind("tools", lambda call: "messages" in call.body, damages.http_400)
     assert (found.judgement.verdict, found.judgement.gate) == ("passed", "threshold")
     assert str(found.probe.steps[-1]) == "streamed long JSON schema 4/4"
-    assert found.probe.notes == ["Tool calls were not tried: completions have none."]
+    assert found.probe.notes == ["Tool calls were not tried: they need the chat API."]
 
 
 @pytest.mark.engines

@@ -78,8 +78,8 @@ def test_overflows_count_though_agentx_drops_their_records(judge):
 
 
 def test_replies_that_dry_up_are_told_from_think_time_and_from_a_long_answer(judge):
-    assert "dried up 60 s into" in judge(steady(60), sent=62, tokens=60)
-    assert "dried up" in judge([*steady(60), record(80, error="boom")])
+    assert "stopped replying 60 s into" in judge(steady(60), sent=62, tokens=60)
+    assert "stopped replying" in judge([*steady(60), record(80, error="boom")])
     assert judge(steady(60)) == ""
     assert judge(steady(60), sent=61, tokens=120) == ""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Annotated, NamedTuple
@@ -10,8 +10,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, StringConstraints
 
 from servegate.gates.accuracy.measurement import Accuracy, Answer, whole_answers
-from servegate.gates.base import Runs
-from servegate.gates.baseline import BaselineEntry, differences
+from servegate.gates.baseline import BaselineEntry
 from servegate.record.judgement import Flip, Paired
 from servegate.record.masking import Masker
 
@@ -31,7 +30,6 @@ CONFIDENCE = 0.95
 FEWEST_LOSSES = math.ceil(-math.log2(ALPHA))
 """Fewer lost answers than this cannot be significant, even with none gained."""
 FLIPS_EACH_WAY = 15
-_FLIPS_COMPARED = 5
 FINEST_STEP = 60
 """Shares of runs are counted in these parts at most, which is exact for any mix of up to six runs."""
 
@@ -243,32 +241,3 @@ def describe(paired: Paired) -> str:
         f"{-100 * low:+.2f}), {paired.lost} lost and {paired.gained} gained, p = {paired.p_value:.2g}; "
         f"smallest detectable drop: {100 * paired.detectable:.2f} points"
     )
-
-
-def compare_tasks(test: str, before: Runs[Accuracy], after: Runs[Accuracy]) -> Iterator[str]:
-    """Two runs side by side, for `servegate compare`."""
-    old, new = before.measurements[0], after.measurements[0]
-    if differing := differences(old.protocol, new.protocol):
-        yield f"{test}: not compared: the protocols differ ({'; '.join(differing)})"
-        return
-    earlier, answers = whole_answers(before.folder, old), whole_answers(after.folder, new)
-    task = TaskBaseline(protocol=old.protocol)
-    if earlier:
-        task.add("A", earlier)
-    # A baseline keeps less of each answer than a result does.
-    task.right = task.wrong = {answer.index: ending(answer) for answer in earlier}
-    if (paired := task.compare(answers)) is None:
-        yield f"{test}: not compared: no question is shared"
-        return
-    worse, better = paired.p_value <= ALPHA, paired.interval[1] < 0
-    yield f"{test}: {'B is worse' if worse else 'B is better' if better else 'no clear change'}"
-    yield f"  {describe(paired)}"
-    if (cut := task.compare_truncation(answers)).before or cut.after:
-        yield f"  truncated: {cut.before:.0f} -> {cut.after}{', a significant rise' * (cut.p_value <= ALPHA)}"
-    for word, count in (("lost", paired.lost), ("gained", paired.gained)):
-        flips = [flip for flip in paired.flips if flip.lost == (word == "lost")][:_FLIPS_COMPARED]
-        for flip in flips:
-            yield f"  {word}, question {flip.index}: {flip.question}"
-            yield from (f"    expected: {flip.target}", f"    A: {flip.before}", f"    B: {flip.after}")
-        if count > len(flips):
-            yield f"  and {count - len(flips)} more {word}"

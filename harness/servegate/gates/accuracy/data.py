@@ -48,7 +48,7 @@ class DataUnavailable(FaultError):
 
     @classmethod
     def of(cls, task: str, reason: str, advice: str, *, outage: bool = False) -> "DataUnavailable":
-        cause = f"the data of {task} cannot be had: {reason}"
+        cause = f"the data of {task} is unavailable: {reason}"
         return cls(Fault(verdict=Verdict.NODE if outage else Verdict.CONFIG, cause=cause, advice=advice))
 
 

@@ -12,7 +12,8 @@ from servegate.catalog.cell import Cell, Speculation
 from servegate.catalog.spec import Problems
 from servegate.config.options import Options
 from servegate.errors import InputError
-from servegate.gates.accuracy.baseline import TaskBaseline, compare_tasks
+from servegate.gates.accuracy.baseline import TaskBaseline
+from servegate.gates.accuracy.comparison import compare_tasks, compare_with_baseline
 from servegate.gates.accuracy.data import ARITHMETIC, DataUnavailable, prepare_data
 from servegate.gates.accuracy.evaluation import Evaluation
 from servegate.gates.accuracy.judgement import judge_accuracy
@@ -70,7 +71,7 @@ class AccuracyGate(Gate[Accuracy]):
         "Accuracy",
         "score",
         columns={"Score": f"**{{score}}**<br>{_EXTENT}"},
-        lines=[[f"score {{score}}: {_EXTENT}"]],
+        lines=[[f"score {{score}} on {_EXTENT}"]],
         noun="score",
     )
     rules = (
@@ -82,6 +83,7 @@ class AccuracyGate(Gate[Accuracy]):
     test = "tests/accuracy/test_accuracy.py::test_accuracy"
     order = 20
     compare = staticmethod(compare_tasks)
+    compare_with_baseline = staticmethod(compare_with_baseline)
 
     settings: AccuracyTask
     _data: Path | None
@@ -101,7 +103,7 @@ class AccuracyGate(Gate[Accuracy]):
         context, progress = self.context, self.context.status.progress
         if (file := self.cell.locate(self.settings.task)).is_file():
             for left in keep_task(file, context.folder, self.case.name, context.masker):
-                context.note(f"Not kept with the results, so `servegate repro` needs it here: {left}.")
+                context.note(f"Not copied to the results, so `servegate repro` needs the original: {left}.")
         try:
             self._data = prepare_data(self.settings, context.options, progress)
             if (evaluation := self._started()).needs_wait:
@@ -137,7 +139,7 @@ class AccuracyGate(Gate[Accuracy]):
 
     def judge(self, measured: Accuracy, checks: Collection[str]) -> Judgement:
         spec, floors = self.settings, self.cell.speculation
-        return judge_accuracy(
+        judgement = judge_accuracy(
             spec if "threshold" in checks else spec.model_copy(update={"threshold": None}),
             measured,
             self._answers,
@@ -149,6 +151,7 @@ class AccuracyGate(Gate[Accuracy]):
             stops_by_token=self._stops_by_token,
             output="output" in checks,
         )
+        return self.citing_baseline(judgement)
 
     def close(self) -> None:
         """lm-eval's process measures once, so a retry gets a new one."""

@@ -9,7 +9,14 @@ from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.accuracy.symptoms import BROKEN, DEGENERATE, NOT_THE_ENGINES, AnswerReview, Symptom
 from servegate.gates.accuracy.threshold import Threshold, at_most
 from servegate.gates.baseline import Baseline, differences
-from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
+from servegate.gates.judgement import (
+    BASELINE_ADVICE,
+    EPSILON,
+    LIMIT_ADVICE,
+    JudgementBuilder,
+    figure,
+    figures,
+)
 from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
@@ -106,7 +113,8 @@ def _check_stops(builder: JudgementBuilder, review: AnswerReview, stops_by_token
     text = f"the engine ignored the stop strings: {text}"
     builder.add(
         Check(metric="past_stop", gate="none", verdict=Verdict.REGRESSED, text=text, value=overran),
-        "They were cut there before grading, but other clients get all of it. `past_stop` holds the rest.",
+        "They were cut there before grading, but other clients get all of it. "
+        "In answers.jsonl, `past_stop` holds what was cut.",
     )
     return True
 
@@ -158,7 +166,7 @@ def _check_threshold(builder: JudgementBuilder, review: AnswerReview, threshold:
             )
     elif threshold.missed(right - looped + excused, count):
         check.verdict = Verdict.REGRESSED
-        advice = review.blame(threshold.score * count - right + looped)
+        advice = review.blame(threshold.score * count - right + looped, LIMIT_ADVICE)
         if threshold.shortened and not met:
             check.text += ", by more than chance explains in a shortened run"
         if broken := review.describe(DEGENERATE):
@@ -182,12 +190,13 @@ def _check_baseline(builder: JudgementBuilder, review: AnswerReview, task: TaskB
     """Adds the baseline's checks, and gives the one on the score."""
     accuracy, answers = review.accuracy, review.answers
     check = Check(metric="score", gate="inconclusive", verdict=Verdict.PASSED, text="", value=accuracy.score)
-    differing = differences(task.protocol, accuracy.protocol)
-    paired = None if differing else task.compare(answers)
-    if paired is None:
-        why = f"its protocol differs ({'; '.join(differing)})" if differing else "no question is shared"
-        check.text = f"not compared with the baseline: {why}"
-        builder.notes.append(f"Not compared with the baseline: {why}.")
+    if differing := differences(task.protocol, accuracy.protocol):
+        check.text = builder.not_compared(differing)
+        builder.add(check)
+        return check
+    if (paired := task.compare(answers)) is None:
+        check.text = "not compared with the baseline: no question is shared"
+        builder.notes.append(f"{check.text.capitalize()}.")
         builder.add(check)
         return check
 
@@ -198,11 +207,11 @@ def _check_baseline(builder: JudgementBuilder, review: AnswerReview, task: TaskB
             gate="baseline",
             verdict=Verdict.REGRESSED,
             text=f"{cut.after} of {paired.questions} answers were truncated, against {figure(cut.before)} "
-            f"in the baseline under the same budget (p = {cut.p_value:.2g}){f': {broken}' if broken else ''}",
+            f"in the baseline at equal max_tokens (p = {cut.p_value:.2g}){f': {broken}' if broken else ''}",
             value=cut.after,
             reference=cut.before,
         )
-        builder.add(rise, "The engine now runs on where it used to stop. Read how those answers end.")
+        builder.add(rise, "Answers that used to end now go on until max_tokens. Read how they end.")
 
     builder.paired = paired
     check.gate, check.text = "baseline", f"against the baseline, {describe(paired)}"
@@ -210,7 +219,7 @@ def _check_baseline(builder: JudgementBuilder, review: AnswerReview, task: TaskB
     advice = ""
     if paired.p_value <= ALPHA:
         check.verdict, check.text = Verdict.REGRESSED, f"score fell {check.text}"
-        advice = review.blame(paired.drop * paired.questions)
+        advice = review.blame(paired.drop * paired.questions, BASELINE_ADVICE)
         # Truncation and a stop string are no excuse here: the baseline had the same.
         excuses = (Symptom.EMPTY, Symptom.MISREAD)
         if _explain_drop(task, answers, review.having(excuses)):

@@ -10,7 +10,7 @@ SET_ELSEWHERE = {
     **dict.fromkeys(("max_tokens", "max_gen_toks", "max_completion_tokens"), "set the task's own max_tokens"),
     **dict.fromkeys(("stop", "until"), "set the task's own stop"),
     **dict.fromkeys(("prompt", "messages"), "the task sets it"),
-    **dict.fromkeys(("model", "stream", "stream_options"), "the harness sets it"),
+    **dict.fromkeys(("model", "stream", "stream_options"), "servegate sets it"),
     "n": "each question gets one answer",
 }
 """What `gen_kwargs` cannot hold, and why."""

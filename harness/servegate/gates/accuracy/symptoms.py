@@ -24,10 +24,9 @@ _OVERRUN = 40
 _UNREAD = ("", "[invalid]")
 _AMOUNT = re.compile(r"\$?(-?)\$?(\d{1,30}(?:\.\d{1,30})?)\.?")
 
-LOCATE = "Read the wrong answers, then find what changed with `servegate compare` or `servegate bisect`."
 BROKEN = (
-    "More room would not help. Such output points to bad numerics, as in a kernel, the quantisation or "
-    "an all-reduce: try another image or other flags, or `servegate bisect`."
+    "Allowing more tokens would not help. Such output points to bad numerics, as in a kernel, the "
+    "quantisation or an all-reduce: try another image or other flags, or `servegate bisect`."
 )
 _SAMPLES = 3
 
@@ -37,8 +36,8 @@ class Symptom(StrEnum):
 
     RUN = "repeat one token"
     LOOP = "fall into a loop"
-    BLANK = "spend the budget on blank output"
-    CUT = "ran out of room"
+    BLANK = "spend their tokens on blank output"
+    CUT = "ran out of tokens"
     EMPTY = "are empty"
     STOPPED = "end at a blank line before giving a result"
     MISREAD = "give the right number in a form that the task grades as wrong"
@@ -138,7 +137,7 @@ class AnswerReview:
         """For the excuses among `symptoms` that the answers have."""
         remedies = {
             Symptom.CUT: f"Raise `{self.setting}.max_tokens` (now {self._spec.max_tokens}).",
-            Symptom.EMPTY: "The empty answers ended by themselves, with room to spare. "
+            Symptom.EMPTY: "The empty answers ended by themselves, with tokens to spare. "
             f"A stop string may fire inside the reasoning, so try `{self.setting}.stop: []`. "
             "Otherwise look at the chat template and the reasoning parser.",
             Symptom.STOPPED: self._blank_line(),
@@ -149,11 +148,12 @@ class AnswerReview:
             remedies[symptom] for symptom, _ in self._counts(symptoms, correct) if symptom in NOT_THE_ENGINES
         )
 
-    def blame(self, lacking: float) -> str:
+    def blame(self, lacking: float, next_step: str) -> str:
         """The advice for a score that is the engine's fault, and `lacking` so many right answers."""
         if len(self.having(DEGENERATE)) >= max(1, lacking / 2):
             return BROKEN
-        return f"{LOCATE} {self._blank_line()}" if stops_at_blank_line(self._spec, self._stops) else LOCATE
+        advice = f"Read the wrong answers. {next_step}"
+        return f"{advice} {self._blank_line()}" if stops_at_blank_line(self._spec, self._stops) else advice
 
     def samples(self, first: Collection[Symptom]) -> list[Sample]:
         """A few answers that went wrong, beginning with those that have these symptoms."""

@@ -77,7 +77,7 @@ class OffloadGate(Gate[OffloadProof]):
 def judge_offload(proof: OffloadProof, checks: Collection[str] = CHECKS) -> Judgement:
     """The host tier must have served the prompts that left the GPU, and served them right."""
     builder = JudgementBuilder()
-    for problem in proof.problems or ([] if proof.prompts else ["the proof asked nothing"]):
+    for problem in proof.problems or ([] if proof.prompts else ["no prompt was sent"]):
         builder.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=problem))
     if not builder.checks and "host_hits" in checks and (why := _may_have_dropped(proof)):
         builder.add(Check(metric="validity", gate="threshold", verdict=Verdict.INVALID, text=why), _ENLARGE)
@@ -103,7 +103,7 @@ def judge_offload(proof: OffloadProof, checks: Collection[str] = CHECKS) -> Judg
         metric="answers_held",
         gate="threshold",
         verdict=Verdict.PASSED if proof.answers_held >= proof.prompts else Verdict.REGRESSED,
-        text=f"{proof.answers_held} of {proof.prompts} answers held after the reload",
+        text=f"{proof.answers_held} of {proof.prompts} answers were unchanged after the reload",
         value=proof.answers_held,
         limit=proof.prompts,
     )

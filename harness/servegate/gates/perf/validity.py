@@ -63,8 +63,9 @@ def too_few(planned: int, concurrency: int) -> list[str]:
 
 def unstreamed(rows: Sequence[RequestRow]) -> list[str]:
     """A note, not a problem: the figures are what a user would see."""
+    replies = sum(row.error is None for row in rows)
     whole = sum(row.error is None and row.output_tokens > 1 and row.tpot_ms is None for row in rows)
-    return [f"{whole} of {len(rows)} replies came in one piece, and are left out of TPOT"] if whole else []
+    return [f"{whole} of {replies} replies came in one piece, and are left out of TPOT"] if whole else []
 
 
 def bundled(rows: Sequence[RequestRow]) -> list[str]:
@@ -81,7 +82,7 @@ def bundled(rows: Sequence[RequestRow]) -> list[str]:
     if shown >= (1 - _TPOT_SHARE) * paced:
         return []
     return [
-        f"TPOT is too low, and user_tok_s too high: a reply's first chunk held about "
+        f"TPOT reads too low, and user_tok_s too high: a reply's first chunk held about "
         f"{fmean(held for _, held, _ in timed):.0f} tokens, and the rest came at about {paced:.3g} ms "
         f"a token, not {shown:.3g}; a longer `output` shrinks the error"
     ]
@@ -136,7 +137,7 @@ def bottleneck(
         if distorted and stats.cpu >= _SATURATED and stats.seconds >= _BRIEF_SECONDS:
             why = f"it used {stats.cpu:.0%} of a core, and {effect}"
         elif timing_error > _JITTER_MS and stats.lost_seconds >= _BRIEF_SECONDS:
-            why = f"its loop ran late for {stats.lost_seconds:.1f} s of {stats.seconds:.1f} s, and {effect}"
+            why = f"it ran late for {stats.lost_seconds:.1f} s of {stats.seconds:.1f} s, and {effect}"
         elif stats.frozen_seconds >= max(_BRIEF_SECONDS, _FROZEN_SHARE * stats.seconds):
             why = f"it stood still for {stats.frozen_seconds:.1f} s of {stats.seconds:.1f} s"
         elif distorted and late > _JITTER_MS and stats.seconds >= _BRIEF_SECONDS:

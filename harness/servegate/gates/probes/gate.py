@@ -79,7 +79,7 @@ class ProbesGate(Gate[Probe]):
         return self._run.so_far() if self._run else None
 
     def judge(self, measured: Probe, checks: Collection[str]) -> Judgement:
-        return judge_probe(measured, checks, self.stored)
+        return self.citing_baseline(judge_probe(measured, checks, self.stored))
 
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterator[str]:
@@ -103,9 +103,15 @@ class ProbesGate(Gate[Probe]):
     @classmethod
     def compare(cls, test: str, before: Runs[Probe], after: Runs[Probe]) -> Iterator[str]:
         old, new = before.measurements[0], after.measurements[0]
-        yield from (f"{test}:", f"  before: {_ladder(old)}", f"  after:  {_ladder(new)}")
+        yield from (f"{test}:", f"  A: {_ladder(old)}", f"  B: {_ladder(new)}")
         if old.logprobs and new.logprobs and (apart := new.logprobs.distance(old.logprobs)) is not None:
-            yield f"  their logprobs are {figure(apart)} apart"
+            yield f"  their logprobs differ by {figure(apart)} on average"
+
+    @classmethod
+    def compare_with_baseline(cls, test: str, stored: LogprobBaseline, after: Runs[Probe]) -> Iterator[str]:
+        """With its latest run."""
+        latest = Probe(logprobs=stored.runs[max(stored.runs)])
+        return cls.compare(test, Runs(after.folder, [latest]), after)
 
 
 def _name(case: Case) -> str:
@@ -114,9 +120,8 @@ def _name(case: Case) -> str:
 
 def _ladder(probe: Probe) -> str:
     if probe.logprobs:
-        return (
-            f"noise {figure(probe.logprobs.noise, 3)}, decode from prefill {figure(probe.logprobs.decode, 3)}"
-        )
+        noise, decode = figure(probe.logprobs.noise, 3), figure(probe.logprobs.decode, 3)
+        return f"noise {noise}, decode differs from prefill by {decode}"
     return ", ".join(map(str, probe.steps))
 
 

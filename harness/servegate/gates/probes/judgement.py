@@ -5,7 +5,7 @@ from itertools import combinations
 from statistics import median
 
 from servegate.gates.baseline import differences
-from servegate.gates.judgement import JudgementBuilder, figure, figures
+from servegate.gates.judgement import BASELINE_ADVICE, JudgementBuilder, figure, figures
 from servegate.gates.probes.measurement import LogprobBaseline, Logprobs, Probe
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
@@ -27,7 +27,7 @@ def judge_probe(probe: Probe, checks: Collection[str], stored: LogprobBaseline |
         _judge_logprobs(builder, probe, probe.logprobs, checks, stored)
         judgement = builder.close("inconclusive" if builder.notes else None)
     elif probe.untold:
-        builder.notes += [] if probe.failures else [f"It cannot tell, as {probe.untold}."]
+        builder.notes += [] if probe.failures else [f"The probe cannot tell, as {probe.untold}."]
         judgement = builder.close("inconclusive", probe.untold)
         judgement.advice = (
             judgement.advice or "Try the probe's other `api`, or leave the probe out of this cell."
@@ -53,7 +53,7 @@ def _judge_logprobs(
     checks: Collection[str],
     stored: LogprobBaseline | None,
 ) -> None:
-    differing = "; ".join(differences(stored.protocol, probe.protocol)) if stored else ""
+    differing = differences(stored.protocol, probe.protocol) if stored else []
     runs = list(stored.runs.values()) if stored and not differing else []
     if "control" in checks:
         noise = max((max(run.noise, run.decode) for run in runs), default=None)
@@ -65,27 +65,30 @@ def _judge_logprobs(
             )
         elif now.noise > _MOST_NOISE:
             builder.notes.append(
-                f"A batch alone moves the logprobs by {figure(now.noise, 2)}, which hides the rest."
+                f"Batching alone moves the logprobs by {figure(now.noise, 2)}, which would hide a fault."
             )
         advice = (
             "Suspect what only decode uses: graphs, decode kernels, the KV cache's dtype, speculation. "
-            "If this is the cell's normal, `servegate baseline add --allow-regressed` stores it."
+            "If this is normal for the cell, `servegate baseline add --allow-regressed` stores it."
         )
-        builder.add(_check(DECODE, "threshold", "decode is {} from prefill", now.decode, limit), advice)
+        builder.add(
+            _check(DECODE, "threshold", "decode's logprobs differ from prefill's by {}", now.decode, limit),
+            advice,
+        )
     if not (stored and "baseline" in checks):
         return
     apart = [found for run in runs if (found := now.distance(run)) is not None]
     if not apart:
-        why = differing or "the passages now split into other tokens"
-        builder.notes.append(f"Not compared with the baseline: {why}.")
+        builder.not_compared(differing or ["the passages now split into other tokens"])
         return
     # The baseline's noise alone: a server that has turned noisy must not widen its own limit.
     seen = [*(run.noise for run in runs), *(run.decode for run in runs)]
     seen += [one.distance(other) or 0 for one, other in combinations(runs, 2)]
     limit = max(_BASELINE_LEAST, _BASELINE_TIMES * max(seen))
-    advice = "The weights, their quantisation or a prefill kernel has changed: try `servegate compare`."
+    advice = f"The weights, their quantisation or a prefill kernel has changed. {BASELINE_ADVICE}"
     builder.add(
-        _check(BASELINE, "baseline", "the logprobs are {} from the baseline's", median(apart), limit), advice
+        _check(BASELINE, "baseline", "the logprobs differ from the baseline's by {}", median(apart), limit),
+        advice,
     )
 
 

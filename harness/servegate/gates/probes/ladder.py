@@ -144,7 +144,7 @@ class Ladder:
 
     def cannot_tell(self, control: Condition) -> None:
         right = f"{control.step().right} of {len(control.trials)} right{control.example()}"
-        self.untold = self.untold or f"its control ({control.label}) does not hold: {right}"
+        self.untold = self.untold or f"the model fails even the control ({control.label}): {right}"
 
     def fails(self, condition: Condition, control: Condition, trigger: str | None = None) -> bool:
         """Whether the condition does worse than the control, by more than chance allows."""
@@ -189,7 +189,7 @@ class Ladder:
         if len(corrupt := [trial for each in self.conditions for trial in each.graded(Grade.CORRUPT)]) > 1:
             said = printable(corrupt[0].said, 60)
             self.untold = (
-                self.untold or f'{len(corrupt)} replies were corrupt, in its control too, as with "{said}"'
+                self.untold or f'{len(corrupt)} replies were corrupt, in the control too, as with "{said}"'
             )
 
     def _corrupt(self, condition: Condition) -> int:
@@ -218,7 +218,7 @@ class Ladder:
         wrong, asked = own = condition.counts(lenient=condition.lenient)
         doubt = None
         if wrong > max(_DOUBTFUL_SHARE * asked, 2) or chance(own, control.counts()) < _DOUBTFUL_CHANCE:
-            doubt = f"{wrong} of {asked} were wrong at {condition.label}, which chance may yet explain"
+            doubt = f"{wrong} of {asked} were wrong at {condition.label}, but that may be chance"
         elif 2 * asked >= len(condition.trials) > 0:
             condition.held = True
             return

@@ -140,9 +140,7 @@ def _read(body: Body, answer: Answer) -> _Scored:
         if "Out of range float values" in answer.evidence:
             raise NanError(answer.evidence)
         if answer.refused or answer.status == 501:
-            raise UnsupportedError(
-                f"the server turns down a request for logprobs: {answer}: {answer.evidence}"
-            )
+            raise UnsupportedError(f"the server refuses a request for logprobs: {answer}: {answer.evidence}")
         raise answer
     try:
         choice = answer.document["choices"][0]
@@ -157,7 +155,7 @@ def _read(body: Body, answer: Answer) -> _Scored:
     # A prompt's first token has none.
     if broken := sum(map(math.isnan, numbers[bool(body.get("echo")) :])):
         raise (UnsupportedError if broken == len(values) and None in values else NanError)(
-            f"{broken} of a reply's {len(numbers)} logprobs are no numbers"
+            f"{broken} of a reply's {len(numbers)} logprobs are not numbers"
         )
     prompt_ids = choice.get("prompt_token_ids") or answer.document.get("prompt_token_ids")
     ids = choice.get("token_ids") or choice.get("response_token_ids")  # SGLang's name on chat

@@ -88,7 +88,7 @@ def _climb(
             break
         if condition.refused:
             ladder.notes.append(
-                f"The ladder ends early, as the server turned down {size}{condition.example()}."
+                f"The probe went no further, as the server refused {size}{condition.example()}."
             )
             break
         good, below = size, below + (condition.trials if condition.held else [])

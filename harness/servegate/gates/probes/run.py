@@ -48,7 +48,9 @@ class ProbeRun:
         except RequestError as error:
             if not error.refused:
                 raise
-            advice = KEY_ADVICE if error.unauthorized else f"Check that it takes probes.{self._name}.api."
+            advice = (
+                KEY_ADVICE if error.unauthorized else f"Check that the server takes probes.{self._name}.api."
+            )
             cause, evidence = f"the server refused the probe: {error}", self._endpoint.excerpt(error.evidence)
             raise fault_error(Verdict.CONFIG, cause, evidence=evidence, advice=advice) from None
         return self._measured
@@ -111,7 +113,9 @@ class ProbeRun:
         if not isinstance(backend, Disaggregation):
             return self._sender
         if not service.workers or (fields := backend.alone(self._cell)) is None:
-            raise UnsupportedError("a prompt's logprobs need a prefill worker that can be asked by itself")
+            raise UnsupportedError(
+                "a prompt's logprobs need a prefill worker that answers without the router"
+            )
         return Sender(replace(service, endpoint=service.workers[0].endpoint), "completions", fields=fields)
 
     def _of_ladder(self) -> Probe:

@@ -126,17 +126,17 @@ class _Tools:
             return
         called = named = False
         if not self._sender.chat or (self._enforced and not self._requested.tool_parser):
-            why = "the cell sets no tool parser" if self._sender.chat else "completions have none"
+            why = "the cell sets no tool parser" if self._sender.chat else "they need the chat API"
             ladder.notes.append(f"Tool calls were not tried: {why}.")
         elif not (called := self._try(_CALL, _PARALLEL, _LONG)) and not ladder.failures:
             # Named, a tool gets a call even out of a small model.
             called = named = self._try(_NAMED, _NAMED_LONG)
             if not called and self._requested.tool_parser:
-                ladder.untold = "the model made too few sound tool calls to go by"
+                ladder.untold = "the model made too few valid tool calls to judge by"
         if called and not ladder.failures:
             self._after_long_prompt(_NAMED if named else _CALL, up_to)
         if not self._try(_JSON, _LONG_JSON) and not called:
-            ladder.untold = ladder.untold or "neither a tool call nor JSON could be had of the model"
+            ladder.untold = ladder.untold or "the model gave neither a valid tool call nor valid JSON"
 
     def _try(self, easiest: _Task, *harder: _Task) -> bool:
         if can := self._both_ways(easiest):
@@ -163,7 +163,7 @@ class _Tools:
         short = next(each for each in self._ladder.conditions if each.label == f"streamed {task.label}")
         self._ladder.fails(condition, self._plain if task.named else short)
         if condition.refused:
-            self._ladder.notes.append(f"The server turned down the long prompt{condition.example()}.")
+            self._ladder.notes.append(f"The server refused the long prompt{condition.example()}.")
 
     def _both_ways(self, task: _Task) -> bool:
         """Whether the model can do it. Where it can one way, that is the other way's control."""
@@ -182,7 +182,9 @@ class _Tools:
         if ladder.fails(streamed, self._plain):
             return False
         streamed.held = None
-        ladder.notes.append(f"Nothing is known of {task.label}, which failed both ways{whole.example()}.")
+        ladder.notes.append(
+            f"Not judged: {task.label}, which failed streamed and unstreamed{whole.example()}."
+        )
         return False
 
     def _ask_plainly(self) -> list[Trial]:
@@ -239,7 +241,7 @@ class _Tools:
 
     def _grade(self, task: _Task, reply: Reply, budget: int) -> Grading:
         if _runs_on(reply):
-            return Grade.WRONG, "it ends in a run of one token"
+            return Grade.WRONG, "it ends by repeating one token"
         if reply.truncated(budget):
             return Grade.VOID, f"the reply ran into its {budget} tokens"
         marker = _SPECIAL.search(reply.text) or (

@@ -35,7 +35,7 @@ def problems(records: Records, traffic: Traffic, duration: float) -> list[str]:
     if not rows:
         found.append("no request finished within the measured window; raise `duration`")
     elif (last := _dried_up(records, traffic, traffic.began, duration)) is not None:
-        found.append(f"the replies dried up {last:.0f} s into the {duration:g} s window")
+        found.append(f"the server stopped replying {last:.0f} s into the {duration:g} s window")
     if records.short > _ERROR_SHARE * len(rows):
         found.append(
             f"{records.short} of {len(rows)} replies were shorter than asked; "

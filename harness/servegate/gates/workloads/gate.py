@@ -16,7 +16,7 @@ from servegate.text import number, percent
 def _details(figures: Mapping[str, float]) -> Iterator[str]:
     if (capacity := figures.get("capacity")) is not None:
         above = figures.get("capacity_missed_at")
-        end = f"{number(above)} misses the objective" if above else "the range's top"
+        end = f"{number(above)} misses the objective" if above else "the top of the search range"
         found = f"capacity {number(capacity)}{'' if above else ' or more'} ({end})"
         # A limit has shown the figure already.
         yield f"{'concurrency' if above else 'that is'} {end}" if "capacity_limit" in figures else found
@@ -110,7 +110,7 @@ class WorkloadGate(Gate[Perf]):
         return perf
 
     def judge(self, measured: Perf, checks: Collection[str]) -> Judgement:
-        return judge_perf(
+        judgement = judge_perf(
             self.settings.model_copy(update={} if "limits" in checks else {"at_least": {}, "at_most": {}}),
             measured,
             test=self.case.test,
@@ -119,6 +119,7 @@ class WorkloadGate(Gate[Perf]):
             baseline=self.baseline if "baseline" in checks else None,
             counters=self._counters,
         )
+        return self.citing_baseline(judgement)
 
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterator[str]:
@@ -147,6 +148,12 @@ class WorkloadGate(Gate[Perf]):
         from servegate.gates.workloads.comparison import compare_points
 
         return compare_points(test, before, after)
+
+    @classmethod
+    def compare_with_baseline(cls, test: str, stored: PointBaseline, after: Runs[Perf]) -> Iterator[str]:
+        from servegate.gates.workloads.comparison import compare_with_baseline
+
+        return compare_with_baseline(test, stored, after)
 
     @classmethod
     def standing(cls, metric: str, result: Result, outcome: Outcome) -> Standing | None:

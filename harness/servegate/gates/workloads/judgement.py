@@ -5,7 +5,14 @@ import math
 from pydantic import JsonValue
 
 from servegate.gates.baseline import Baseline, differences
-from servegate.gates.judgement import EPSILON, JudgementBuilder, figure, figures
+from servegate.gates.judgement import (
+    BASELINE_ADVICE,
+    EPSILON,
+    LIMIT_ADVICE,
+    JudgementBuilder,
+    figure,
+    figures,
+)
 from servegate.gates.workloads.band import (
     FIXED_BANDS,
     OBJECTIVE_BANDS,
@@ -21,10 +28,8 @@ from servegate.record.activity import Counters
 from servegate.record.judgement import Check, GateBasis, Judgement
 from servegate.record.verdict import Verdict
 
-READ_ROWS = "Read their errors in the per-request rows, and the server's log."
-LOCATE = "Find what changed with `servegate compare` or `servegate bisect`."
-MISSED = "If an earlier run met this limit, `servegate compare` or `servegate bisect` finds what changed."
-OVERLOADED = f"Lower the rate, or find what the server can take with a `search`. {MISSED}"
+READ_ROWS = "Read their errors in requests.jsonl, and server.log."
+OVERLOADED = f"Lower the rate, or find what the server can take with a `search`. {LIMIT_ADVICE}"
 
 
 def judge_perf(
@@ -52,13 +57,13 @@ def judge_perf(
     if baseline and test not in stored:
         builder.notes.append(f"The baseline has no point `{test}`; add one with `servegate baseline add`.")
     elif baseline and (differing := differences(stored[test].protocol, conditions)):
-        why = f"its protocol differs ({'; '.join(differing)})"
-        builder.notes.append(f"Not compared with the baseline: {why}.")
-        reasons.append(f"not compared with the baseline: {why}")
+        reasons.append(builder.not_compared(differing))
         gate = "inconclusive" if gate == "none" else gate
     elif baseline and perf.overload:
         text = f"{_overloaded(perf)}; the baseline's runs kept up"
-        builder.add(Check(metric="overload", gate="baseline", verdict=Verdict.REGRESSED, text=text), LOCATE)
+        builder.add(
+            Check(metric="overload", gate="baseline", verdict=Verdict.REGRESSED, text=text), BASELINE_ADVICE
+        )
     elif baseline:
         gate, reason = _check_baseline(builder, stored, test, perf, points)
         reasons.append(reason)
@@ -120,7 +125,7 @@ def _check_limits(builder: JudgementBuilder, spec: Workload, perf: Perf) -> None
             shown, edge = figures(value, limit)
             check.value, check.verdict = value, Verdict.PASSED if met else Verdict.REGRESSED
             check.text = f"{metric} {shown} {'meets' if met else f'is {side}'} its {kind} of {edge}"
-            builder.add(check, MISSED)
+            builder.add(check, LIMIT_ADVICE)
             if (statistic := metric[:3]) in perf.thin_percentiles and "itl" not in metric:
                 builder.notes.append(
                     f"{metric} rests on only {perf.answered} requests, "
@@ -139,7 +144,9 @@ def _check_baseline(
             continue
         if value is None or not math.isfinite(value):
             text = f"{metric} is in the baseline, but could not be measured now"
-            builder.add(Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), LOCATE)
+            builder.add(
+                Check(metric=metric, gate="baseline", verdict=Verdict.INVALID, text=text), BASELINE_ADVICE
+            )
             continue
         noise = Noise.pooled(point.values(metric) for point in stored.values())
         edges = band(metric, values.values(), noise, points)
@@ -154,7 +161,7 @@ def _check_baseline(
     summary = ", ".join(changes)
     if noisy:
         builder.notes.append(
-            f"Noise too large to tell for {', '.join(noisy)}: add baseline runs, or measure more requests."
+            f"The baseline is too noisy to gate {', '.join(noisy)}: add runs to it, or raise `requests`."
         )
     if suspect or 2 * len(noisy) > len(changes):
         return "inconclusive", f"noise too large to tell: {summary}"
@@ -173,8 +180,10 @@ def _check_band(builder: JudgementBuilder, metric: str, value: float, edges: Ban
         check.verdict, check.text = Verdict.REGRESSED, f"{moved}, worse than the allowed {allowed}"
     elif sign * (value - edges.better) > 0:
         check.text = f"{moved}, a clear gain beyond {allowed}"
-        builder.notes.append(f"A clear gain: {moved}. The baseline stays as it is until you replace it.")
+        builder.notes.append(
+            f"A clear gain: {moved}. `servegate baseline add --replace` makes it the baseline."
+        )
     elif edges.too_noisy:
         check.gate, check.text = "inconclusive", f"{moved}; noise too large to tell within {allowed}"
-    builder.add(check, LOCATE)
+    builder.add(check, BASELINE_ADVICE)
     return check

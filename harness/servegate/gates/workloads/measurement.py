@@ -94,6 +94,9 @@ class Perf(Measurement):
     def marks(self, outcome: Outcome, used: Provenance) -> list[str]:
         return ["not comparable"] * (not self.comparable) + ["overloaded"] * bool(self.overload)
 
+    def files(self) -> dict[str, str]:
+        return {"requests": self.requests_file} if self.requests_file else {}
+
     def conditions(self, used: Provenance) -> dict[str, JsonValue]:
         return self.conditions_on([gpu.model for gpu in used.gpus], used.forced_acceptance)
 

@@ -5,14 +5,15 @@ from statistics import geometric_mean
 
 from servegate.gates.base import Lead, Runs, Standing
 from servegate.gates.judgement import figure
-from servegate.gates.workloads.band import (
-    SMALLEST_CAPACITY_DROP,
-    SMALLEST_DROP,
-    Noise,
-    higher_is_better,
-    t_quantile,
+from servegate.gates.workloads.band import SMALLEST_CAPACITY_DROP, SMALLEST_DROP, higher_is_better
+from servegate.gates.workloads.interval import (
+    CONFIDENCE,
+    LogError,
+    between_requests,
+    between_runs,
+    log_error,
+    read_rows,
 )
-from servegate.gates.workloads.comparison import CONFIDENCE, log_error, read_rows
 from servegate.gates.workloads.measurement import Perf
 from servegate.gates.workloads.spec import METRICS, OF_OBJECTIVE, THROUGHPUTS
 from servegate.record.result import Outcome, Result
@@ -32,7 +33,7 @@ def standing(metric: str, result: Result, outcome: Outcome) -> Standing | None:
     workload = {name: each for name, each in perf.protocol.items() if name not in ignored}
     workload["forced_acceptance"] = result.used.forced_acceptance
     load = f"rate {perf.rate:g}" if perf.rate else f"concurrency {perf.concurrency}"
-    marks = ["at the top of its range"] if perf.search and not perf.search.missed_at else []
+    marks = ["at the top of its search range"] if perf.search and not perf.search.missed_at else []
     # An objective gates nothing by itself, so the fastest may well miss it.
     if not perf.search and metric != "attainment" and (met := perf.metrics.get("attainment", 1)) < 1:
         marks.append(f"attainment {figure(met)}")
@@ -57,28 +58,23 @@ def lead(metric: str, *sides: Runs[Perf]) -> Lead | None:
     if bracket and bracket.missed_at is None:
         return Lead(False, "that search ended at the top of its range; widen it")
     if any(len(values) > 1 for values in runs):
-        noise = Noise.pooled(
-            {f"{side} {run}": value for run, value in enumerate(values)} for side, values in enumerate(runs)
-        )
-        error, degrees = noise.sd * math.sqrt(sum(1 / len(values) for values in runs)), noise.degrees
-        basis = f"from {len(runs[0])} and {len(runs[1])} runs"
+        interval, basis = between_runs(runs[1], runs[0]), f"from {len(runs[0])} and {len(runs[1])} runs"
     elif bracket and bracket.missed_at:
         clear = first >= bracket.missed_at and first - second > 1 and not noise_like
         return Lead(
-            clear, noise_like or f"{ratio - 1:+.1%}, and that missed the objective at {bracket.missed_at}"
+            clear,
+            noise_like or f"{ratio - 1:+.1%}, and the other missed the objective at {bracket.missed_at}",
         )
     else:
-        errors, counts = zip(*(_error(metric, side) for side in sides), strict=True)
-        error, degrees, basis = math.hypot(*errors), min(counts), "from per-request rows"
-    if not degrees:
+        interval = between_requests(ratio, *(_error(metric, side) for side in sides))
+        basis = "from the scatter among requests"
+    if interval is None:
         return Lead(False, noise_like) if noise_like else None
-    factor = math.exp(min(20, error * t_quantile(degrees, (1 + CONFIDENCE) / 2)))
-    low, high = ratio / factor - 1, ratio * factor - 1
-    text = f"{ratio - 1:+.1%}, {CONFIDENCE:.0%} interval {low:+.1%} to {high:+.1%} {basis}"
-    return Lead(False, text) if low <= 0 <= high else Lead(not noise_like, noise_like or text)
+    text = f"{ratio - 1:+.1%}, {CONFIDENCE:.0%} interval {interval} {basis}"
+    return Lead(False, text) if interval.holds_zero else Lead(not noise_like, noise_like or text)
 
 
-def _error(metric: str, side: Runs[Perf]) -> tuple[float, int]:
+def _error(metric: str, side: Runs[Perf]) -> LogError:
     """As `log_error`, for any metric."""
     perf = side.measurements[0]
     if metric in OF_OBJECTIVE:
