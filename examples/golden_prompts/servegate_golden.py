@@ -46,7 +46,7 @@ class GoldenGate(ext.Gate[GoldenScore]):
 
     def judge(self, measured: GoldenScore, checks: Collection[str]) -> ext.Judgement:
         builder = ext.JudgementBuilder()
-        advice = f"It missed: {measured.missed[:3]}"
+        advice = f"Look at the replies to {', '.join(map(repr, measured.missed[:3]))}."
         if "threshold" in checks and self.settings.threshold is not None:
             builder.add(_at_least(measured.matched, self.settings.threshold), advice)
         if "baseline" in checks and self.stored:

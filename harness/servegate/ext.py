@@ -11,18 +11,19 @@ from servegate.catalog.spec import Spec
 from servegate.client.endpoint import Dialect
 from servegate.client.reply import Reply, RequestError
 from servegate.context import Context
-from servegate.gates.base import Case, Gate, Service, Summary
+from servegate.gates.base import Case, Gate, Lead, Runs, Service, Standing, Summary
 from servegate.gates.baseline import BaselineEntry, differences
 from servegate.gates.judgement import JudgementBuilder
+from servegate.record.activity import Counters
 from servegate.record.judgement import Check, Judgement
 from servegate.record.result import Measurement
 from servegate.record.verdict import FaultError, Verdict, fault_error
 from servegate.runtimes.base import Exit, Found, Instance, LaunchConfig, Runtime, Tag
 
 __all__ = [
-    "Backend", "BaselineEntry", "Case", "Cell", "Check", "Command", "Context", "Dialect", "Engine", "Exit",
-    "FaultError", "Found", "Gate", "Instance", "Judgement", "JudgementBuilder", "Launch", "LaunchConfig",
-    "ManagedFlag", "Measurement", "Placement", "ProcessSpec", "Reply", "RequestError", "Requested", "Runtime",
-    "Service", "Spec", "Summary", "Tag", "Verdict", "differences", "fault_error", "managed_host",
-    "managed_model", "managed_port",
+    "Backend", "BaselineEntry", "Case", "Cell", "Check", "Command", "Context", "Counters", "Dialect",
+    "Engine", "Exit", "FaultError", "Found", "Gate", "Instance", "Judgement", "JudgementBuilder", "Launch",
+    "LaunchConfig", "Lead", "ManagedFlag", "Measurement", "Placement", "ProcessSpec", "Reply", "RequestError",
+    "Requested", "Runs", "Runtime", "Service", "Spec", "Standing", "Summary", "Tag", "Verdict", "differences",
+    "fault_error", "managed_host", "managed_model", "managed_port",
 ]  # fmt: skip

@@ -67,7 +67,7 @@ def _set_up(run: BaselineRun, after: Result) -> Iterator[str]:
             if (was := run.role_settings.get(name)) != roles.get(name):
                 changes.append(Change(name, "", None if was is None else str(was), roles.get(name)))
     else:
-        yield f"{'B' if argv else 'A'} started no server, so its image, argv, env and hardware are unknown."
+        yield f"{'B' if argv else 'A'} started no server, so its set-up is unknown and may differ."
     yield from what_differs(changes, whole=whole)
 
 

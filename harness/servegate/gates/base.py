@@ -256,7 +256,7 @@ class Gate(ABC, Generic[M]):
         """For `judge` to return. If the baseline failed the test, the failure says what the baseline ran."""
         failed = any(check.verdict.red and check.gate == "baseline" for check in judgement.checks)
         if failed and self.baseline and self.stored and (origin := self.baseline.origin(self.stored.runs)):
-            judgement.evidence = [*judgement.evidence, f"the baseline is {origin}"]
+            judgement.evidence = [*judgement.evidence, f"the baseline has {origin}"]
         return judgement
 
     def so_far(self) -> M | None:

@@ -82,7 +82,7 @@ def test_its_baseline_gates_the_next_run(runs):
     assert (steady["verdict"], steady["gate"]) == ("passed", "baseline")
     assert (worse["verdict"], worse["gate"], worse.status) == ("regressed", "baseline", "failure")
     assert "0% of the prompts matched, which is below the baseline's worst run of 100%" in worse.text
-    assert "the baseline is 1 run, made " in worse.text
+    assert "the baseline has 1 run, made " in worse.text
 
 
 def test_a_failed_request_is_no_bug_and_no_score(runs):

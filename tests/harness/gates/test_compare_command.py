@@ -185,7 +185,7 @@ def test_what_a_baseline_or_a_result_did_not_record_is_no_change(tmp_path, compa
     write_run(tmp_path / "attached", url="http://127.0.0.1:8000", image=None, gpus=[])
     assert main(["baseline", "add", "attached", "--to", "other"]) == 0
     for side, words in (("B", (str(stored), "attached")), ("A", ("other/demo-a.json", "good/0"))):
-        assert f"{side} started no server, so its image" in (text := compare(*words))
+        assert f"{side} started no server, so its set-up is unknown" in (text := compare(*words))
         assert "No difference in what is known" in text
 
 

@@ -65,6 +65,6 @@ def test_a_stored_baseline_shows_logprobs_that_have_shifted_or_gone(tmp_path):
     (shifted,), (gone,) = run.of("shifted"), run.of("gone")
     assert (shifted["verdict"], shifted["trigger"]) == ("regressed", "baseline")
     assert re.search(r"differ from the baseline's by [\d.]+ \(limit 0.06\)", shifted["cause"])
-    assert "the baseline is 1 run, made " in shifted["evidence"]
+    assert "the baseline has 1 run, made " in shifted["evidence"]
     assert (gone["verdict"], gone["gate"]) == ("passed", "inconclusive")
     assert "the baseline has logprobs, but now" in gone["notes"]

@@ -79,7 +79,7 @@ def _line(metric: str, old: float, new: float, interval: Interval | None, lack: 
     """`lack` says why there is no interval."""
     change = new / old - 1 if old else None
     row = (
-        f"  {metric:<16}{figure(old):>10}{figure(new):>10} {'' if change is None else f'{change:+.1%}':>8}  "
+        f"  {metric:<16}{figure(old):>10}{figure(new):>10} {'' if change is None else f'{change:+z.1%}':>8}  "
     )
     if change is None or interval is None:
         return f"{row}none: {lack}"
