@@ -10,7 +10,7 @@ from servegate.gates.accuracy.judgement import judge_accuracy
 from servegate.gates.accuracy.measurement import read_answers
 from servegate.gates.accuracy.spec import AccuracyTask
 from servegate.gates.baseline import load_baseline, save_baseline
-from servegate.gates.workloads.comparison import read_rows
+from servegate.gates.workloads.interval import read_rows
 from servegate.record.activity import Counters
 from servegate.record.store import read_result
 
