@@ -7,11 +7,12 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
 from pydantic import JsonValue
 
-from servegate import registry
+from servegate import clock, registry
 from servegate.backends.rules.rule import Rule
 from servegate.catalog.builder import is_dict, is_spec
 from servegate.catalog.cell import Cell
@@ -24,7 +25,7 @@ from servegate.gates.judgement import figure
 from servegate.record.activity import Counters
 from servegate.record.judgement import Judgement
 from servegate.record.result import OWN, Allocation, Measurement, Outcome, Result
-from servegate.record.verdict import Fault, Verdict
+from servegate.record.verdict import NOT_APPLICABLE, Fault, FaultError, Verdict
 
 if TYPE_CHECKING:
     from servegate.context import Context
@@ -38,6 +39,8 @@ ANY_GATE = "gate_outcome"
 """The fixture of the gates that have none of their own."""
 OWN_ORDER = 10
 """The place of a user's own tests among the gates."""
+SECONDS_PER_TOKEN, PREFILL_TOK_S = 0.04, 8000
+"""Round guesses for a case's `seconds`, which docs/ci.md states."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +133,14 @@ class Service:
         from servegate.client.client import Client  # slow, and every catalog loads the gates
 
         return Client(self.endpoint).complete(body, self.watch)
+
+    def pause(self, seconds: float) -> None:
+        """Wait, as for counters to catch up. The watchdog does not take that time for a stall."""
+        deadline = clock.monotonic() + seconds
+        while (left := deadline - clock.monotonic()) > 0:
+            self.watch.beat()
+            self.watch.check()
+            clock.sleep(min(left, 0.1))
 
 
 class Runs(NamedTuple, Generic[M]):
@@ -243,6 +254,13 @@ class Gate(ABC, Generic[M]):
     def judge(self, measured: M, checks: Collection[str]) -> Judgement:
         """By these checks alone, and by whatever decides if the measurement can be trusted at all."""
 
+    def citing_baseline(self, judgement: Judgement) -> Judgement:
+        """For `judge` to return. If the baseline failed the test, the failure says what the baseline ran."""
+        failed = any(check.verdict.red and check.gate == "baseline" for check in judgement.checks)
+        if failed and self.baseline and self.stored and (origin := self.baseline.origin(self.stored.runs)):
+            judgement.evidence = [*judgement.evidence, f"the baseline has {origin}"]
+        return judgement
+
     def so_far(self) -> M | None:
         """What `measure` had found when it ended, to keep where it raised."""
         return None
@@ -297,6 +315,14 @@ class Gate(ABC, Generic[M]):
                 yield f"  {name}: {figure(value)} -> {figure(now)}"
 
     @classmethod
+    def compare_with_baseline(cls, test: str, stored: Any, after: Runs[M]) -> Iterator[str]:
+        """The same where A is the test's entry in a baseline. By default, A is the mean of its runs."""
+        yield f"{test}:"
+        for name, now in after.measurements[0].figures().items():
+            if now is not None and (values := stored.values(name)):
+                yield f"  {name}: {figure(fmean(values.values()))} -> {figure(now)}"
+
+    @classmethod
     def standing(cls, metric: str, result: Result, outcome: Outcome) -> Standing | None:
         """None where the test cannot be ranked by the metric. By default, only a `score` can."""
         measured = outcome.measurement
@@ -308,6 +334,11 @@ class Gate(ABC, Generic[M]):
     def lead(cls, metric: str, first: Runs[M], second: Runs[M]) -> Lead | None:
         """For the leaders of `servegate compare --best`. None where these runs cannot tell."""
         return None
+
+
+def not_applicable(why: str) -> FaultError:
+    """Skips a case that cannot apply to its cell, under `--cell-strict` too."""
+    return FaultError(Fault(verdict=Verdict.SKIPPED, cause=why, signature=NOT_APPLICABLE))
 
 
 def all_cases(cell: Cell) -> list[Case]:

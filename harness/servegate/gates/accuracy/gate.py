@@ -12,7 +12,8 @@ from servegate.catalog.cell import Cell, Speculation
 from servegate.catalog.spec import Problems
 from servegate.config.options import Options
 from servegate.errors import InputError
-from servegate.gates.accuracy.baseline import TaskBaseline, compare_tasks
+from servegate.gates.accuracy.baseline import TaskBaseline
+from servegate.gates.accuracy.comparison import compare_tasks, compare_with_baseline
 from servegate.gates.accuracy.data import ARITHMETIC, DataUnavailable, prepare_data
 from servegate.gates.accuracy.evaluation import Evaluation
 from servegate.gates.accuracy.judgement import judge_accuracy
@@ -22,12 +23,12 @@ from servegate.gates.accuracy.symptoms import overruns
 from servegate.gates.accuracy.task_check import check_task
 from servegate.gates.accuracy.task_files import keep_task, restore_task
 from servegate.gates.accuracy.threshold import should_stop_early
-from servegate.gates.base import Case, Gate, Service, Summary
+from servegate.gates.base import SECONDS_PER_TOKEN, Case, Gate, Service, Summary
 from servegate.record.judgement import Judgement
 from servegate.record.verdict import FaultError, Verdict
 
 # Round guesses, which docs/ci.md states.
-_QUESTIONS, _ANSWER_TOKENS, _SECONDS_PER_TOKEN = 1319, 512, 0.04
+_QUESTIONS, _ANSWER_TOKENS = 1319, 512
 _EXTENT = "{questions} questions, {truncated} truncated, {empty} empty"
 
 
@@ -70,7 +71,7 @@ class AccuracyGate(Gate[Accuracy]):
         "Accuracy",
         "score",
         columns={"Score": f"**{{score}}**<br>{_EXTENT}"},
-        lines=[[f"score {{score}}: {_EXTENT}"]],
+        lines=[[f"score {{score}} on {_EXTENT}"]],
         noun="score",
         trends={"score": True},
     )
@@ -83,6 +84,7 @@ class AccuracyGate(Gate[Accuracy]):
     test = "tests/accuracy/test_accuracy.py::test_accuracy"
     order = 20
     compare = staticmethod(compare_tasks)
+    compare_with_baseline = staticmethod(compare_with_baseline)
 
     settings: AccuracyTask
     _data: Path | None
@@ -92,7 +94,7 @@ class AccuracyGate(Gate[Accuracy]):
     def cases(cls, cell: Cell) -> Iterator[Case]:
         for name, task in cell.accuracy.items():
             rounds = math.ceil(min(task.limit or _QUESTIONS, _QUESTIONS) / task.concurrency)
-            seconds = rounds * min(task.max_tokens, _ANSWER_TOKENS) * _SECONDS_PER_TOKEN
+            seconds = rounds * min(task.max_tokens, _ANSWER_TOKENS) * SECONDS_PER_TOKEN
             yield Case(cls.name, name, agentic=cell.agentic, seconds=seconds, connections=task.concurrency)
 
     def lacking_limit(self) -> str | None:
@@ -102,7 +104,7 @@ class AccuracyGate(Gate[Accuracy]):
         context, progress = self.context, self.context.status.progress
         if (file := self.cell.locate(self.settings.task)).is_file():
             for left in keep_task(file, context.folder, self.case.name, context.masker):
-                context.note(f"Not kept with the results, so `servegate repro` needs it here: {left}.")
+                context.note(f"Not copied to the results, so `servegate repro` needs the original: {left}.")
         try:
             self._data = prepare_data(self.settings, context.options, progress)
             if (evaluation := self._started()).needs_wait:
@@ -138,7 +140,7 @@ class AccuracyGate(Gate[Accuracy]):
 
     def judge(self, measured: Accuracy, checks: Collection[str]) -> Judgement:
         spec, floors = self.settings, self.cell.speculation
-        return judge_accuracy(
+        judgement = judge_accuracy(
             spec if "threshold" in checks else spec.model_copy(update={"threshold": None}),
             measured,
             self._answers,
@@ -150,6 +152,7 @@ class AccuracyGate(Gate[Accuracy]):
             stops_by_token=self._stops_by_token,
             output="output" in checks,
         )
+        return self.citing_baseline(judgement)
 
     def close(self) -> None:
         """lm-eval's process measures once, so a retry gets a new one."""

@@ -1,9 +1,9 @@
-"""One fixed-length workload at one load, or its search: its prompts' calibration, its run and its profile."""
+"""Measures one fixed-length workload at one load, or searches for its capacity."""
 
 import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from random import Random
 from typing import Any
@@ -11,12 +11,11 @@ from typing import Any
 from pydantic import JsonValue
 
 from servegate.catalog.cell import Cell
-from servegate.client.client import Client
 from servegate.client.endpoint import Endpoint, Watch
-from servegate.client.reply import RequestError
 from servegate.context import Context
 from servegate.gates.base import Case
 from servegate.gates.perf import arrivals, validity
+from servegate.gates.perf.calibration import calibrate
 from servegate.gates.perf.search import Trial, search
 from servegate.gates.perf.spec import FixedLength, Range, bounds
 from servegate.gates.workloads.measurement import Perf, Step
@@ -26,7 +25,8 @@ from servegate.gates.workloads.spec import LATENCIES
 from servegate.loadgen.messages import BatchResult, RequestRow
 from servegate.loadgen.pool import Enough, WorkerPool, processes_for, usable_cores
 from servegate.loadgen.prompts import RequestSpec, Scale, Target
-from servegate.record.verdict import FaultError, Verdict, fault_error
+from servegate.record.activity import Counters
+from servegate.record.verdict import Verdict, fault_error
 from servegate.registry import backend_for
 
 CLIENT = "servegate-1"
@@ -36,12 +36,7 @@ _ERROR_LENGTH = 300
 _MEASURED = "measured"
 
 Send = Callable[..., BatchResult]
-
-_SHORT, _LONGER = 16, 48
-_REFINEMENTS = 3
-
-# The engine writes every rank's trace before it answers a stop.
-_PROFILE_SECONDS = {"start": 600, "stop": 3600}
+Drain = Callable[..., None]
 
 
 class _ProbeError(Exception):
@@ -69,10 +64,10 @@ class Point:
             self._pool = WorkerPool(self._concurrency, processes_for(self._concurrency, usable_cores()))
         return self._pool
 
-    def run(self, endpoint: Endpoint, watch: Watch) -> Perf:
+    def run(self, endpoint: Endpoint, watch: Watch, counters: Callable[[], Counters] = Counters) -> Perf:
         try:
             self._check_fit(endpoint)
-            return self._measure(self.prepare(), endpoint, watch)
+            return self._measure(self.prepare(), endpoint, watch, counters)
         finally:
             self.close()
 
@@ -92,7 +87,9 @@ class Point:
         if endpoint.api_key and not endpoint.api_key.isprintable():
             raise fault_error(Verdict.CONFIG, "the API key holds a line break or another control character")
 
-    def _measure(self, pool: WorkerPool, endpoint: Endpoint, watch: Watch) -> Perf:
+    def _measure(
+        self, pool: WorkerPool, endpoint: Endpoint, watch: Watch, counters: Callable[[], Counters]
+    ) -> Perf:
         target = Target(
             url=endpoint.url,
             headers=endpoint.headers,
@@ -124,32 +121,36 @@ class Point:
             due: list[float] | None = None,
             enough: Enough | None = None,
             tokens: int = 0,
+            patience: float = 0,
         ) -> BatchResult:
             specs = self._request_specs(endpoint, scale, noun, count, tokens)
             pool.load(target, specs, watch, concurrency=streams, due=due)
             with watch.measuring() if noun == _MEASURED else nullcontext():
-                result = pool.run(
-                    watch, "requests" if noun == _MEASURED else f"{noun} requests", enough=enough
-                )
+                shown = "requests" if noun == _MEASURED else f"{noun} requests"
+                result = pool.run(watch, shown, enough=enough, patience=patience)
             return _redacted(result, endpoint)
+
+        def drain(rows: Sequence[RequestRow], tokens: int = 0) -> None:
+            """A server may work on after a hang-up. This waits behind what is left, so no test has to."""
+            patience = arrivals.drain_seconds(rows)
+            if patience and counters() != Counters():
+                patience = 0  # They show the watchdog that work, and a real hang too.
+            send("queue-draining", 1, 1, tokens=tokens, patience=patience)
 
         warmup = BatchResult()
         if self._warmup:
             warmup = send("warm-up", self._warmup, min(math.ceil(self._level), self._concurrency))
         problems = validity.failures(warmup.rows, self._warmup, "warm-up requests")
         if not self._spec.search:
-            perf = self._one_level(send, scale, problems)
-        elif problems:
+            return self._one_level(send, drain, scale, problems)
+        if problems:
             return self._perf(warmup.rows, problems=[problems[0] + self._hint(warmup.rows)])
-        else:
-            with watch.measuring():
-                perf = self._search(send, scale)
-        if perf.search or perf.abandoned_requests:
-            # A server may work on after a hang-up. This waits behind what is left, so that no test has to.
-            send("closing", 1, 1)
+        with watch.measuring():
+            perf = self._search(send, drain, scale)
+        drain([])
         return perf
 
-    def _one_level(self, send: Send, scale: Scale, warmup_problems: list[str]) -> Perf:
+    def _one_level(self, send: Send, drain: Drain, scale: Scale, warmup_problems: list[str]) -> Perf:
         rate, burstiness, overload = self._case.rate, self._spec.burstiness, None
         if rate:
             due = arrivals.due_times(rate, burstiness, self._requests, self._context.options.seed)
@@ -175,7 +176,7 @@ class Point:
         if any(row.abandoned for row in rows):
             # Those that ended are the fast ones.
             found = {name: value for name, value in found.items() if name not in (*LATENCIES, "user_tok_s")}
-        return self._perf(
+        perf = self._perf(
             rows,
             problems=problems,
             metrics=found,
@@ -184,8 +185,11 @@ class Point:
             overload=overload,
             concurrency=peak_concurrency(rows) if rate else self._concurrency,
         )
+        if perf.abandoned_requests:
+            drain(rows)
+        return perf
 
-    def _search(self, send: Send, scale: Scale) -> Perf:
+    def _search(self, send: Send, drain: Drain, scale: Scale) -> Perf:
         spec, objective = self._spec, self._spec.objective
         assert spec.search
         assert objective
@@ -197,7 +201,7 @@ class Point:
             result = send(f"c{concurrency}", trial.planned, concurrency, None, trial.enough)
             tried[concurrency] = trial, result
             # Once this is answered, the server has heard of the hang-ups, and its queue is empty.
-            send("closing", 1, 1, tokens=1)
+            drain(result.rows, tokens=1)
             return trial.step(result.rows)
 
         floor, ceiling = (spec.limits_at(side, None).get("capacity", 0) for side in ("at_least", "at_most"))
@@ -308,66 +312,3 @@ def _redacted(result: BatchResult, endpoint: Endpoint) -> BatchResult:
         if row.error is not None:
             row.error = " ".join(endpoint.redact(row.error).split())[:_ERROR_LENGTH]
     return result
-
-
-def calibrate(count: Callable[[int], int], shortest: int, longest: int) -> Scale:
-    """Finds how many words make a prompt of a given length. `count` asks the server for one's tokens.
-
-    Two short probes come first, because a guess at the full length could overrun the context.
-    """
-    base = count(_SHORT)
-
-    def through(words: int, tokens: int) -> Scale:
-        slope = (tokens - base) / (words - _SHORT)
-        if slope <= 0:
-            raise fault_error(
-                Verdict.INVALID,
-                "the server's `usage` does not follow the prompt, so no input length can be set",
-                evidence=f"{base} prompt tokens for {_SHORT} words, {tokens} for {words}",
-            )
-        return Scale(slope, base - slope * _SHORT)
-
-    scale = through(_LONGER, count(_LONGER))
-    tried = {_LONGER}
-    for _ in range(_REFINEMENTS):
-        words = scale.units(longest)
-        if words < _LONGER or words in tried:
-            break
-        tried.add(words)
-        scale = through(words, count(words))
-    if scale.units(shortest) < 1:
-        raise fault_error(
-            Verdict.CONFIG,
-            f"an input of {shortest} tokens is too short: the server adds {scale.offset:.0f} to every prompt",
-            advice="Raise `input`, or use `api: completions`, which has no chat template.",
-        )
-    return scale
-
-
-@contextmanager
-def profiling(endpoint: Endpoint, watch: Watch) -> Iterator[None]:
-    """Traces the block's kernels, by the routes that vLLM, SGLang and ATOM share. Raises `FaultError`."""
-    _call_profiler(endpoint, watch, "start")
-    try:
-        yield
-    except Exception:
-        # A profiler left running would slow whatever is measured next. Ctrl-C does not wait for it.
-        with suppress(FaultError):
-            _call_profiler(endpoint, watch, "stop")
-        raise
-    watch.progress("writing the kernel trace")
-    _call_profiler(endpoint, watch, "stop")
-
-
-def _call_profiler(endpoint: Endpoint, watch: Watch, action: str) -> None:
-    path = f"/{action}_profile"
-    try:
-        Client(endpoint).command(path, watch, timeout=_PROFILE_SECONDS[action])
-    except RequestError as error:
-        watch.check()
-        raise fault_error(
-            Verdict.CONFIG if error.refused else Verdict.INVALID,
-            f"the profiler did not {action}: {path}: {error}",
-            evidence=endpoint.excerpt(error.evidence),
-            advice="The engine must be started with its profiler on." if error.refused else "",
-        ) from None
