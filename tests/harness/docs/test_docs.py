@@ -1,8 +1,10 @@
 """The manual stays true: its links lead somewhere, its YAML loads and its commands run.
 
 An `sh` block is run. A `console` block needs a GPU node or a registry, so only its options are checked.
+The tutorial needs a real engine, so engines/test_tutorial.py runs its blocks.
 """
 
+import dataclasses
 import re
 import shlex
 import shutil
@@ -14,17 +16,24 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
+import servegate
+from servegate import registry
 from servegate.catalog.load import load_catalog
+from servegate.catalog.names import filter_markers
 from servegate.cli import COMMANDS, main
 from servegate.config import flags
 from servegate.config.site import load_site
+from servegate.plugin import fixtures
 from servegate.runner.selection import problems_of
 
 from support.data import CHECKOUT, shared_data
+from support.manual import DOCS, blocks, saved_files
 from support.project import Project
 from support.results import sweep
 
-PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
+PAGES = [CHECKOUT / "README.md", *sorted(DOCS.glob("*.md"))]
+RUNNABLE = [page for page in PAGES if blocks(page, "sh") and page.name != "tutorial.md"]
+API = DOCS / "python-api.md"
 UPSTREAM = {
     "ATOM/.github/benchmark/sglang_models_accuracy.json": "configs/atom_sglang_models_accuracy.json",
     "MAD/scripts/atom/configs/default.yaml": "configs/mad_atom_default.yaml",
@@ -32,11 +41,6 @@ UPSTREAM = {
     "recipes/models/openai/gpt-oss-120b.yaml": "recipes/vllm/models/openai/gpt-oss-120b.yaml",
 }
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w*)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
-    return [text for language, text in found if language in languages]
 
 
 def anchors(page):
@@ -89,21 +93,21 @@ def test_commands_use_options_that_exist(page, capsys):
         assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known, line
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_commands_that_need_no_gpu_run(page, tmp_path):
     project = Project(tmp_path)
     if page.name == "reports.md":
         project.write(a=project.process())
         project.run()
         shutil.copytree(project.results, tmp_path / "artifacts" / "job")
-    if page.name == "gates.md":
+    if page.name == "compare.md":
         sweep(project.results)
     for path, source in UPSTREAM.items() if page.name == "import.md" else ():
         (tmp_path / path).parent.mkdir(parents=True)
         shutil.copy(shared_data(source), tmp_path / path)
         for recipe in shared_data(source).parent.glob("single_node-*"):
             shutil.copy(recipe, (tmp_path / path).parent)
-    for name, text in re.findall(r"as `([\w.]+)`.*?```yaml\n(.*?)```", page.read_text(), re.DOTALL):
+    for name, text in saved_files(page):
         (tmp_path / name).write_text(text)
     env = project.env | {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}"}
     for script in blocks(page, "sh"):
@@ -114,7 +118,46 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
 def test_the_examples_of_own_tests_pass_against_a_server(tmp_path):
     project = Project(tmp_path)
     project.write(a=project.engine(args="--enable-auto-tool-choice --tool-call-parser hermes"))
-    for number, text in enumerate(blocks(CHECKOUT / "docs" / "adding-a-cell.md", "python")):
+    for number, text in enumerate(blocks(DOCS / "own-tests.md", "python")):
         (tmp_path / f"test_{number}.py").write_text(text)
     run = project.finish(project.start(*project.selection(), program=(sys.executable, "-m", "pytest")))
     assert (run.status, run.verdicts("a")) == (0, ["passed", "passed"])
+
+
+def api_rows(heading):
+    """The rows of a section's table, each as a list of the names in every column."""
+    section = API.read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    rows = [line.split(" | ") for line in section.splitlines() if line.startswith("| ")]
+    return [[set(re.findall(r"`(\w+)", column)) for column in row] for row in rows]
+
+
+def api_names(heading):
+    return {name for row in api_rows(heading) for name in row[0]}
+
+
+def test_the_api_page_has_every_public_class_fixture_check_and_marker():
+    assert {name.lower() for name in servegate.__all__} <= anchors(API)
+    public = {name: each for name, each in vars(fixtures).items() if not name.startswith("_")}
+    assert api_names("Fixtures") == {name for name in public if type(public[name]) is type(fixtures.server)}
+    checks = {name: row[-1] for row in api_rows("Fixtures") for name in row[0]}
+    for gate in registry.gates().values():
+        assert gate.fixture == "gate_outcome" or checks[gate.fixture] >= set(gate.checks), gate.name
+    assert api_names("Markers") >= filter_markers()
+
+
+@pytest.mark.parametrize("name", ["Server", "ChatReply"])
+def test_the_api_page_lists_the_members_of_a_class(name):
+    shape = getattr(servegate, name)
+    members = {*vars(shape), *(field.name for field in dataclasses.fields(shape))}
+    assert api_names(name) == {member for member in members if not member.startswith("_")}
+
+
+def test_the_api_page_reads_a_stored_result(monkeypatch, capsys):
+    monkeypatch.chdir(CHECKOUT / "tests/harness/stored/release_0_1")
+    [script], left = blocks(API, "python"), {}
+    exec(script, left)
+    assert "demo-steady sums passed" in capsys.readouterr().out
+    outcome = left["outcome"]
+    measurements = {gate.kind for gate in registry.gates().values()}
+    assert [name for name in api_names("Outcome") - measurements if not hasattr(outcome, name)] == []
+    assert [name for name in api_names("Verdict") if not hasattr(outcome.verdict, name)] == []
