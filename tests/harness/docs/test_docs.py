@@ -100,7 +100,7 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
         project.write(a=project.process())
         project.run()
         shutil.copytree(project.results, tmp_path / "artifacts" / "job")
-    if page.name == "compare.md":
+    if page.name in ("compare.md", "history.md"):
         sweep(project.results)
     for path, source in UPSTREAM.items() if page.name == "import.md" else ():
         (tmp_path / path).parent.mkdir(parents=True)
@@ -113,6 +113,25 @@ def test_commands_that_need_no_gpu_run(page, tmp_path):
     for script in blocks(page, "sh"):
         done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == 0, f"{script}\n{done.stderr}"
+
+
+@pytest.mark.engines
+def test_the_commands_for_gitlab_and_jenkins_fail_on_the_first_night_and_not_on_the_next(project):
+    (gitlab,) = (
+        YAML().load(text)["nightly"] for text in blocks(DOCS / "ci.md", "yaml") if "nightly:" in text
+    )
+    (jenkins,) = blocks(DOCS / "ci.md", "groovy")
+    in_jenkins = re.findall(r"sh '(.*)'", jenkins.replace("BUILD_NUMBER", "CI_JOB_ID"))
+    assert in_jenkins == [*gitlab["script"], *gitlab["after_script"]]
+    project.write(a=project.process(gpus={"count": 8}))
+    env = {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}", "DOCKER_HOST": "unix:///absent"}
+
+    def status(part, job):
+        script = "\n".join(gitlab[part]).replace("-m kimi_k3", shlex.join(project.selection()))
+        shell = project.start(script, program=["bash", "-ec"], env=env | {"CI_JOB_ID": job})
+        return project.finish(shell).status
+
+    assert [status("script", "1"), status("after_script", "1"), status("script", "2")] == [1, 0, 0]
 
 
 def test_the_examples_of_own_tests_pass_against_a_server(tmp_path):
