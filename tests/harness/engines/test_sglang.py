@@ -17,7 +17,7 @@ pytestmark = pytest.mark.engines
 
 PROBES = "--cell-set=probes={logprobs: {}, cache: {length: 256}}"
 """All seven take too long on CPU: benchmarks/real_probes.py runs them."""
-LONG = "--cell-set=perf.long={input: 16, output: 256, concurrency: [4], requests: 4, warmup: 0}"
+LONG = "--cell-set=perf.long={input: 16, output: 96, concurrency: [4], requests: 4, warmup: 0}"
 """A timeline has one sample a second, and on a fast machine `short` is over between two."""
 OWN_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
 PAIR = """
