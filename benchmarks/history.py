@@ -69,7 +69,7 @@ def nodes(random, reports=300):
                     or (not node and night >= 20 - bad_nights)
                 )
                 verdict = Verdict.CRASHED if red else Verdict.PASSED
-                runs.append(TestRun(Source(night, "", "", None), verdict, "", str(node), str(night), "", ()))
+                runs.append(TestRun(Source(night, "", "", None), verdict, (), str(node), str(night), "", ()))
         return {node.name for node in bad_nodes(history)}
 
     print(f"{reports} reports on {CELLS} cells and {NODES} nodes")

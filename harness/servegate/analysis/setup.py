@@ -1,7 +1,8 @@
 """How two runs were set up differently, without what differs between any two runs."""
 
+import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from servegate.analysis.topology import defined, first_of_each_role, hosts, topology, transport, workers
@@ -28,6 +29,10 @@ _OF_THE_TRANSPORT = re.compile(
     r"--(disaggregation-transfer-backend|kv-transfer-config|kv-connector|vllm-discovery-address)"
     r"|VLLM_NIXL_SIDE_CHANNEL_HOST|VLLM_DISABLE_REQUEST_ID_RANDOMIZATION"
 )
+_LAUNCHED = ("command", "args", "env", "roles")
+_NOT_OF_THE_TEST = ("id", "model", "backend", "image", "transport", "tags", "note")
+_FREE_KEY = re.compile(r"(?:^|\.)(?:args|env|at_least|at_most)\.")
+"""Any other key that only one run has is a default of another release."""
 
 Settings = dict[tuple[str, str], str | None]
 """By kind and name."""
@@ -69,6 +74,29 @@ def config_diff(before: Result, after: Result) -> list[Change]:
             if key[0] not in hidden and (was := first.get(key)) != (now := second.get(key)):
                 found.setdefault((*key, was, now), []).extend(filter(None, [role]))
     return [Change(*change, roles) for change, roles in found.items()]
+
+
+def definition_diff(before: Result, after: Result) -> list[Change]:
+    """What `config_diff` cannot see: limits, workloads, and the flags of a server that never started."""
+    launched = "argv" not in (*unknown(before), *unknown(after))
+    left_out = (*_NOT_OF_THE_TEST, *(_LAUNCHED if launched else ()))
+    old, new = (dict(leaves(each.definition)) for each in (before, after))
+    return [
+        Change("cell", key, old.get(key), new.get(key))
+        for key in (old | new if old and new else ())
+        if old.get(key) != new.get(key)
+        and key.partition(".")[0] not in left_out
+        and ((key in old and key in new) or _FREE_KEY.search(key))
+    ]
+
+
+def leaves(definition: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each value as JSON, under the key that `--cell-set` has for it."""
+    for key, value in definition.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        elif key != "source":
+            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)
 
 
 def moved(changes: Sequence[Change]) -> list[str]:

@@ -13,25 +13,29 @@ import json
 from pathlib import Path
 
 from servegate.analysis.bisection import Bisection, ended, failures, lasting
+from servegate.catalog.cell import Cell
 from servegate.catalog.dump import definition
 from servegate.catalog.names import tidy
 from servegate.cli import BAD_INPUT, INTERRUPTED, cells
-from servegate.cli.run import call, shipped_tests
+from servegate.cli.run import call, shipped_tests, with_own_tests
 from servegate.config.flags import add_baselines_flag, add_results_flag
 from servegate.config.options import baselines_to_read
 from servegate.errors import InputError
+from servegate.gates.base import cases_of
 from servegate.gates.baseline import load_baseline
 from servegate.record.result import Result
 from servegate.record.store import RESULT
 from servegate.reports.inputs import gather
 from servegate.reports.status import tally
 from servegate.runner.preflight import require_sound
-from servegate.text import printable
+from servegate.text import hint, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     cells.add_one_cell(parser)
     parser.add_argument("--images", nargs="+", required=True, metavar="REF", help="images, or a file of them")
+    text = "only this test, as the report names it; repeatable"
+    parser.add_argument("--test", action="append", default=[], metavar="NAME", help=text)
     add_results_flag(parser.add_argument)
     add_baselines_flag(parser.add_argument)
     parser.add_argument("--fresh", action="store_true", help="run again what an earlier bisect has run")
@@ -44,10 +48,12 @@ def run(args: argparse.Namespace) -> int:
     cell = require_sound(cells.the_cell(args, "bisect"))
     flags = [f"--cell={cell.id}", "--cell-alone", *(f"--cell-catalog={path}" for path in args.cell_catalog)]
     flags += [f"--cell-baselines={args.cell_baselines}"] if args.cell_baselines else []
-    flags += [*(f"--cell-set={change}" for change in args.cell_set), *args.rest]
+    own = _own_tests(args.test, cell)
+    rest = [*(f"--cell-test={test}" for test in args.test), *args.rest]
+    flags += [*(f"--cell-set={change}" for change in args.cell_set), *rest]
     # An earlier run stands only while all that it was judged by is the same.
     baseline = load_baseline(baselines_to_read(args.cell_baselines), cell.id)
-    asked = [definition(cell) | {"image": None}, args.rest, baseline and baseline.model_dump(mode="json")]
+    asked = [definition(cell) | {"image": None}, rest, baseline and baseline.model_dump(mode="json")]
     search, folders = Bisection(images), {}
     while (index := search.next_to_try()) is not None:
         image = images[index]
@@ -57,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
         result, note = None if args.fresh else _stored(folder), "as found before"
         if not (result and lasting(result)):
             _say(f"trying {image}")
-            status = call(shipped_tests(["-q", *flags, f"--cell-image={image}", f"--cell-results={results}"]))
+            words = ["-q", *flags, f"--cell-image={image}", f"--cell-results={results}"]
+            status = call(with_own_tests(own, words) if own else shipped_tests(words))
             result, note = _stored(folder) if status in (0, 1) else None, str(folder)
             if not (result and ended(result)):
                 _say("that run did not come to an end; the same command carries on from here")
@@ -88,6 +95,18 @@ def _images(given: list[str]) -> list[str]:
     if len(images := list(dict.fromkeys(given))) < 2:
         raise InputError("--images: give two or more images, oldest first, or a file with one on each line")
     return images
+
+
+def _own_tests(tests: list[str], cell: Cell) -> list[str]:
+    """The functions of the user's that are among them."""
+    known = [case.test for case in cases_of(cell)]
+    for test in tests:
+        file, own, _ = test.partition("::")
+        if own and not Path(file).is_file():
+            raise InputError(f"--test={test}: there is no {file}; run this in the folder in which it ran")
+        if not own and test not in known:
+            raise InputError(f"--test={test}: {cell.id} has no such test{hint(test, known)}")
+    return list(dict.fromkeys(test.partition("[")[0] for test in tests if "::" in test))
 
 
 def _stored(folder: Path) -> Result | None:

@@ -57,7 +57,10 @@ def run(args: argparse.Namespace) -> int:
         # The runner reads both streams, and standard output may be going into the report's file.
         for line in annotations(inputs.rows):
             print(line, file=sys.stdout if args.output else sys.stderr)
-    return exit_status(inputs.rows, only_new=args.fail_on == "new") if args.exit_code or args.fail_on else 0
+    status = exit_status(inputs.rows, only_new=args.fail_on == "new")
+    if status and args.fail_on == "new" and not any(row["history"] == "new" for row in inputs.rows):
+        remark("no test got to run, so any of them may have a new failure")
+    return status if args.exit_code or args.fail_on else 0
 
 
 def _render(inputs: Inputs, form: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from servegate.analysis.causes import QUOTED, RAISED, gist
+from servegate.analysis.causes import identity
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import Row
 from servegate.reports.status import by_cell, listed, names_of
@@ -75,20 +75,15 @@ class Cause:
             yield f"Changed in all {len(new)}", listed(shared, _MOST_CHANGES)
 
 
-def identity(verdict: Verdict, cause: str, evidence: str, *names: str) -> str:
-    """The same for failures that have one cause, in any cell and run. `names` are the cell and the node."""
-    for name in filter(None, names):
-        cause = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", "", cause)
-    # Only the evidence says which flag or module it was.
-    quoted = QUOTED.findall(evidence) if verdict is Verdict.CONFIG else []
-    return " ".join([verdict, gist("".join(RAISED.findall(cause)) or cause), *map(gist, quoted)])
+def identity_of(row: Row) -> str:
+    return identity(row.verdict, row["cause"], row["evidence"], row.cell, row["node"], test=row.test)
 
 
 def causes(rows: Iterable[Row]) -> list[Cause]:
     """Those with a new failure first. What was cancelled follows from the others, and so comes after them."""
     groups = defaultdict(list)
     for row in sorted((row for row in rows if row.red), key=urgency):
-        groups[identity(row.verdict, row["cause"], row["evidence"], row.cell, row["node"])].append(row)
+        groups[identity_of(row)].append(row)
     return [Cause(own) for own in groups.values()]
 
 

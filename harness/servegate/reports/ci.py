@@ -125,7 +125,7 @@ def _details(cause: Cause) -> str:
     text = "".join(f"- {label}: {value}\n" for label, value in fields.items() if value) + "\n"
     text += _fenced("\n".join(filter(None, (row["repro"], row["bisect"]))))
     if row["history"] in ("known", "flaky"):
-        return f"\n<details><summary>Details</summary>\n\n{text}</details>\n\n"
+        return "\n" * several + f"<details><summary>Details</summary>\n\n{text}</details>\n\n"
     return text
 
 
@@ -190,7 +190,7 @@ def _other(group: list[Row]) -> str:
 
 def _table_row(row: Row, templates: Iterable[str]) -> str:
     figures = [phrases.filled(template, row, markdown) for template in templates]
-    gate = "<br>".join([*(phrases.gates(row) or ["none"]), *phrases.details(row)])
+    gate = "<br>".join([*(map(markdown, phrases.gates(row) or ["none"])), *phrases.details(row)])
     marks = "".join(f"<br>*{markdown(mark, 40)}*" for mark in row.items("marks"))
     return _cells([_name(row.cell, row.test), *figures, gate, _verdict(row) + marks])
 

@@ -1,11 +1,12 @@
 """A failure on one screen: what happened, whose fault it is, and what to do next."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from servegate.record.judgement import Flip, Judgement, Sample
 from servegate.record.result import Outcome, Result
-from servegate.record.verdict import OWN_TEST, Verdict
+from servegate.record.verdict import NO_GATE, OWN_TEST, Verdict
 from servegate.text import ending, excerpt, inert, printable, shown
 
 WHOSE = {
@@ -34,10 +35,31 @@ def explain(result: Result, outcome: Outcome, folder: Path | None) -> str:
     return inert("\n".join(lines))
 
 
-def other_culprit(outcome: Outcome) -> str:
+def explained(text: str, label: str) -> list[str]:
+    """The fields with this label in a text that `explain` wrote, such as that of a junit file's failure."""
+    return re.findall(rf"^  {label:<10}(.+)", text, re.MULTILINE)
+
+
+def other_misses(outcome: Outcome) -> list[str]:
+    """The checks that failed besides the one that is the cause."""
+    checks = outcome.judgement.checks if outcome.judgement and not outcome.fault else ()
+    return [each.text for each in checks if each.verdict.red and each.text != outcome.cause][:CHECKS]
+
+
+def is_test_error(outcome: Outcome) -> bool:
+    """An error in the code of a user's own test."""
+    return outcome.verdict is Verdict.CONFIG and bool(outcome.fault and outcome.fault.signature == OWN_TEST)
+
+
+def other_culprit(result: Result, outcome: Outcome) -> str:
     """Who is at fault, where the verdict alone would name another."""
-    own = outcome.verdict is Verdict.CONFIG and outcome.fault and outcome.fault.signature == OWN_TEST
-    return "the test itself" if own else ""
+    if is_test_error(outcome):
+        return "the test itself"
+    fault = outcome.fault
+    refused = fault and fault.signature != NO_GATE and (fault.deterministic or fault.log_tail)
+    if refused and outcome.verdict is Verdict.CONFIG and result.used.image_digest:
+        return "the cell, or the image if the same cell ran on an earlier one"
+    return ""
 
 
 def blamed_role(outcome: Outcome) -> str:
@@ -60,11 +82,10 @@ def _fields(result: Result, outcome: Outcome, folder: Path | None) -> Iterator[t
         yield from (("details", f"as for {first}"), ("repro", outcome.repro))
         return
     role, host = blamed_role(outcome), fault.host if fault else None
-    yield "fault", with_role(other_culprit(outcome) or WHOSE.get(outcome.verdict, ""), role)
+    yield "fault", with_role(other_culprit(result, outcome) or WHOSE.get(outcome.verdict, ""), role)
     yield "evidence", fault.evidence if fault else ""
     if judgement and not fault:
-        others = [each.text for each in judgement.checks if each.verdict.red and each.text != outcome.cause]
-        yield from (("also", text) for text in others[:CHECKS])
+        yield from (("also", text) for text in other_misses(outcome))
         yield from (("" if at else "evidence", line) for at, line in enumerate(judgement.evidence))
     yield "advice", outcome.advice
     for at, line in enumerate(excerpt(fault.log_tail if fault else (), TAIL_WIDTH)[-TAIL_LINES:]):

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 
@@ -13,8 +13,9 @@ from servegate.record.result import Result
 from servegate.record.store import ATTEMPTS, OVERLAY, RESULT, find_results, last_attempt, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports.causes import BadNode
-from servegate.reports.junit import read_junit, rows_from_testcases, testcases
+from servegate.reports.junit import read_junit, rows_from_testcases, testcases, times_in
 from servegate.reports.rows import Row, rows_of
+from servegate.text import naturally
 
 
 @dataclass(frozen=True)
@@ -73,13 +74,14 @@ def gather(
             damaged(folder.resolve().name, error)
     for file in files.values():
         try:
-            cases = testcases(read_junit(file))
+            cases = testcases(root := read_junit(file))
             if not (cases or planned):
                 raise InputError(f"{file}: holds no test; its job selected none, or ended before the first")
         except InputError as error:
             damaged(str(file), error)
             continue
-        sources.append(rows := rows_from_testcases(cases))
+        times = times_in(root)
+        sources.append(rows := [replace(row, file_times=times) for row in rows_from_testcases(cases)])
         if not rows:
             inputs.problems.append(f"{file}: holds no cell's test")
     if not sources and not planned:
@@ -117,10 +119,10 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
         return ([path.parent], []) if path.name == RESULT else ([], [path])
     folders = []
     with suppress(InputError):
-        folders = find_results([path])
+        folders = sorted(find_results([path]), key=_in_order)
     files = [
         file
-        for file in sorted(path.rglob("*.xml"))
+        for file in sorted(path.rglob("*.xml"), key=_in_order)
         if not {ATTEMPTS, OVERLAY} & set(file.relative_to(path).parts)
         and not (output and file.resolve() == output.resolve())
         and meant_as_junit(file)
@@ -128,6 +130,10 @@ def _search(path: Path, output: Path | None) -> tuple[list[Path], list[Path]]:
     if not (folders or files):
         raise InputError(f"{path}: holds no {RESULT} and no junit file; give the folder that a run wrote to")
     return folders, files
+
+
+def _in_order(path: Path) -> list[tuple[str, str]]:
+    return list(map(naturally, path.parts))
 
 
 def _series(last: Run) -> list[Run]:

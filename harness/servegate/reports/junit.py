@@ -1,5 +1,6 @@
 """Writes rows as one junit file, such as those of many jobs, and reads them from pytest's."""
 
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from xml.etree import ElementTree
@@ -8,6 +9,7 @@ from xml.etree.ElementTree import Element, SubElement
 from servegate.errors import InputError
 from servegate.record.verdict import Verdict
 from servegate.registry import gates
+from servegate.reports.failure import explained
 from servegate.reports.rows import FOREIGN, Row, complete, read_verdict
 from servegate.text import inert, inert_xml, printable
 
@@ -65,6 +67,12 @@ def testcases(root: Element) -> list[Element]:
     return [case for case in root.iter("testcase") if case.get("name") or len(case)]
 
 
+def times_in(root: Element) -> list[str]:
+    """When its cells started, and when pytest did."""
+    starts = (each.get("value", "") for each in root.iter("property") if each.get("name") == "started")
+    return list({*starts, *(suite.get("timestamp", "") for suite in root.iter("testsuite"))})
+
+
 def properties_of(case: Element, only: Container[str] | None) -> dict[str, str]:
     wanted = (each for each in case.iter("property") if only is None or each.get("name", "") in only)
     return {each.get("name", ""): each.get("value", "") for each in wanted}
@@ -97,7 +105,12 @@ def _implied(case: Element, facts: Mapping[str, str], problem: Element | None) -
     within = name.partition(f"{facts['cell']}-")[2]
     implied = {"test": (within.removesuffix("]") if "[" in name else within) or name}
     if cause := _message(case.find("skipped") if problem is None else problem):
-        implied["cause"] = cause
+        # pytest's words, and then those with which `explain` begins.
+        cell, verdict = re.escape(facts["cell"]), re.escape(facts["verdict"])
+        before = rf'^(?:failed on \w+ with ")?(?:{cell} \S+: )?(?:{verdict}: )?'
+        implied["cause"] = re.sub(before, "", cause)
+    if problem is not None and (evidence := explained(problem.text or "", "evidence")):
+        implied["evidence"] = evidence[0]
     if facts["verdict"] == Verdict.PASSED and any(gate.summary.figure in facts for gate in gates().values()):
         implied["marks"] = {"none": "ungated", "inconclusive": "inconclusive"}.get(facts.get("gate", ""), "")
     return implied

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from servegate import registry
 from servegate.gates.base import Summary
+from servegate.record.verdict import Verdict
 from servegate.reports.failure import WHOSE, with_role
 from servegate.reports.rows import FOREIGN, Row
 from servegate.reports.status import by_cell
@@ -20,9 +21,12 @@ def shown(row: Row, name: str) -> str:
     if value is None:
         return "n/a"
     own, limit = row.figure(metric), row.figure(f"{metric}_limit")
-    if own is None or limit is None:
-        return number(value)
-    return number(value, next((at for at in range(4, 11) if number(own, at) != number(limit, at)), 4))
+    digits = 4
+    if own is not None and limit is not None:
+        digits = next((at for at in range(4, 11) if number(own, at) != number(limit, at)), 4)
+    text = number(value, digits)
+    # A bare 0 or 1 looks like an index.
+    return f"{text}.0" if metric.removesuffix("_baseline") == "score" and text in ("0", "1") else text
 
 
 def summary_of(row: Row) -> Summary | None:
@@ -81,7 +85,10 @@ def gates(row: Row) -> list[str]:
     ]
     if changes and not row[f"{main}_baseline"]:
         found.append(f"against the baseline {', '.join(changes)}")
-    return found or [kind for kind in ("threshold", "baseline", "inconclusive") if kind == row["gate"]]
+    if found or row["gate"] not in ("threshold", "baseline"):
+        return found
+    # A probe has no limit to show, and its cause says what it was held against.
+    return [row["cause"] if row["cause"] and row.verdict is Verdict.PASSED else row["gate"]]
 
 
 def _points(drop: float) -> str:

@@ -12,7 +12,7 @@ from servegate.record.judgement import GateBasis, Judgement
 from servegate.record.result import OWN, Outcome, Result
 from servegate.record.verdict import Verdict
 from servegate.registry import gate_of_kind, gates
-from servegate.reports.failure import blamed_node, blamed_role, other_culprit
+from servegate.reports.failure import blamed_node, blamed_role, is_test_error, other_culprit
 from servegate.text import printable, shown
 
 ALWAYS = ("cell", "verdict", "gate", "image", "repro")
@@ -35,7 +35,7 @@ def properties(result: Result, outcome: Outcome, folder: Path | None = None) -> 
         "cause": outcome.cause,
         "evidence": fault.evidence if fault else "; ".join(judgement.evidence if judgement else ()),
         "advice": outcome.advice,
-        "whose": other_culprit(outcome),
+        "whose": other_culprit(result, outcome),
         "role": blamed_role(outcome),
         "quick_check": "passed" if result.quick_check_passed else "",
         "node": blamed_node(result, outcome),
@@ -92,7 +92,7 @@ def figures(outcome: Outcome) -> dict[str, float]:
 def marks(result: Result, outcome: Outcome) -> list[str]:
     """What a reader must know before quoting the figures."""
     used, measured = result.used, outcome.measurement
-    ran = outcome.verdict in (Verdict.PASSED, Verdict.REGRESSED) or other_culprit(outcome)
+    ran = outcome.verdict in (Verdict.PASSED, Verdict.REGRESSED) or is_test_error(outcome)
     if not (measured or ran or outcome.lacks_gate):
         return []
     unopposed = outcome.lacks_gate or ((measured or outcome.judgement) and outcome.verdict is Verdict.PASSED)

@@ -36,6 +36,8 @@ class Row:
     """The whole failure text, where the source had it."""
     names: tuple[str, str] | None = field(default=None, compare=False)
     """Its classname and name in pytest's junit file, if it is one of pytest's tests."""
+    file_times: Sequence[str] = field(default=(), compare=False)
+    """The times in its junit file, which date a test that has no `started`."""
 
     @classmethod
     def from_properties(

@@ -13,11 +13,11 @@ MOST_NAMES = 6
 def exit_status(rows: Sequence[Row], *, only_new: bool = False) -> int:
     """0 when something was measured and nothing is red, or with `only_new` nothing that is new."""
     failing = (row.red and not (only_new and row["history"] in ("known", "flaky")) for row in rows)
-    return 0 if measured_any(rows) and not any(failing) else 1
+    return 0 if measured_any(rows, (Verdict.SKIPPED, Verdict.NODE)) and not any(failing) else 1
 
 
-def measured_any(rows: Sequence[Row]) -> bool:
-    ran = [row for row in rows if row.verdict is not Verdict.SKIPPED]
+def measured_any(rows: Sequence[Row], unrun: Sequence[Verdict] = (Verdict.SKIPPED,)) -> bool:
+    ran = [row for row in rows if row.verdict not in unrun]
     # Tests that only read a cell's definition do not make up for those that were skipped.
     return any(len(ran) == len(rows) or UNSERVED not in row.facts.items() for row in ran)
 

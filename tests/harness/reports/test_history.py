@@ -3,17 +3,20 @@ import re
 import shlex
 import shutil
 import tomllib
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 import pytest
 
+from servegate.analysis.causes import identity
 from servegate.analysis.steps import lasting_steps
-from servegate.cli import main
+from servegate.cli import bisect, main
+from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
-from servegate.reports.causes import identity
 
 from support.nights import CAUSES, broken, cell_run, healthy, image, write_night
-from support.results import HOSTILE, failed, fault, scored
+from support.project import POINT
+from support.results import HOSTILE, failed, fault, point, scored
 
 STORED = {"results": {"junit": False}, "junit": {"folders": False}, "both": {}}
 ENDINGS = {
@@ -22,6 +25,7 @@ ENDINGS = {
     "B": lambda night: broken(CAUSES[1])[:1],
     "r": lambda night: [scored(0.9 - night / 100)],
     "R": lambda night: [scored(0.1)],
+    "f": lambda night: broken("unknown flag", 0, Verdict.CONFIG)[:1],
     "n": lambda night: broken("GPU {0} holds 41 GB", night, Verdict.NODE)[:1],
     "c": lambda night: broken("stopped", 0, Verdict.CANCELLED)[:1],
     "s": lambda night: broken("needs a GPU", 0, Verdict.SKIPPED)[:1],
@@ -79,7 +83,13 @@ def nights(tmp_path, capsys):
         (".A.A.AAA", "known", 5),
         (".A.A" + "." * 20, "steady", None),
         (".n.n.", "steady", None),
-        (".nn", "known", 1),
+        (".AAA.AAA..A", "new", None),
+        (".AAA.AAA.", "fixed", 5),
+        (".A.A.BBB.", "fixed", 5),
+        (".A.B.", "fixed", 3),
+        (".r.r.R", "new", None),
+        (".RrR", "known", 1),
+        (".f.f.f", "new", None),
         (".cc", "new", None),
     ],
 )
@@ -94,6 +104,89 @@ def test_red_green_and_red_again_on_one_image_is_flaky(nights):
     for night, ending in enumerate(".A.A"):
         nights.add(cell_run("m-a", night, ENDINGS[ending](night), used={"image_digest": image(0)}))
     assert nights.rows()[0]["history"] == "flaky"
+
+
+@pytest.mark.parametrize(("others", "status"), [([], 1), ([cell_run("m-b", 1, [scored()], node=2)], 0)])
+def test_a_known_fault_of_the_node_is_let_through_only_if_some_test_ran(nights, others, status):
+    nights.tell("n")
+    nights.add(cell_run("m-a", 1, ENDINGS["n"](1)), *others)
+    assert (nights.rows("--fail-on=new")[0]["history"], nights.status) == ("known", status)
+    assert ("no test got to run" in nights.errors) == bool(status)
+
+
+def missing(*metrics, speed=1):
+    outcome = point(speed=speed)
+    checks = [
+        Check(metric=name, gate="threshold", verdict="regressed", text=f"{name} 9 is above its ceiling of 5")
+        for name in metrics
+    ]
+    judgement = Judgement(verdict="regressed", gate="threshold", reason=checks[0].text, checks=checks)
+    return outcome.model_copy(update={"verdict": Verdict.REGRESSED, "judgement": judgement})
+
+
+@pytest.mark.parametrize("stored", STORED.values(), ids=STORED)
+@pytest.mark.parametrize(
+    ("outcomes", "mark"),
+    [
+        ([missing("p99_ttft_ms"), missing("p99_ttft_ms", "p99_tpot_ms")], "new"),
+        ([missing("p99_ttft_ms", "p99_tpot_ms"), missing("p99_tpot_ms")], "known"),
+        ([missing("p99_ttft_ms", "e2e"), missing("p99_ttft_ms"), missing("p99_ttft_ms", "e2e")], "known"),
+        ([missing("p99_tpot_ms"), missing("p99_tpot_ms", speed=0.4)], "new"),
+        ([missing("p99_ttft_ms"), missing("p99_ttft_ms", speed=0.4)], "known"),
+    ],
+)
+def test_a_known_miss_of_one_limit_hides_no_other(nights, stored, outcomes, mark):
+    for night, outcome in enumerate(outcomes):
+        nights.add(cell_run("m-a", night, [outcome]), **stored)
+    assert nights.rows()[0]["history"] == mark
+
+
+def test_the_runs_of_one_report_are_not_each_others_history(nights):
+    nights.tell(".")
+    write_night(nights.root / "tonight/first", [cell_run("m-a", 1, ENDINGS["A"](1))])
+    write_night(nights.root / "tonight/second", [cell_run("m-a", 1.1, ENDINGS["A"](1))])
+    nights.last = nights.root / "tonight"
+    assert [row["history"] for row in nights.rows()] == ["new", "new"]
+
+
+def bare_junit(day, *messages):
+    """As pytest writes it, with only the properties that are promised."""
+    root = Element("testsuite", timestamp=f"2026-03-0{day}T09:00:00")
+    for test, message in zip(("gsm8k", "8k1k-c1"), messages, strict=False):
+        case = SubElement(root, "testcase", classname="t", name=f"t[m-a-{test}]")
+        listed, verdict = SubElement(case, "properties"), "config" if message else "passed"
+        for name, value in {
+            "cell": "m-a",
+            "verdict": verdict,
+            "gate": "none",
+            "image": "",
+            "repro": "",
+        }.items():
+            SubElement(listed, "property", name=name, value=value)
+        if message:
+            text = f"m-a {test}: config: unknown flag\n  evidence  error: unrecognized arguments: {message}"
+            SubElement(case, "error", message=f'failed on setup with "{text}"').text = text
+    return tostring(root)
+
+
+@pytest.mark.parametrize(("before", "mark"), [("", "new"), ("--other", "new"), ("--old", "known")])
+def test_bare_junit_has_causes_and_a_copy_of_it_is_not_its_history(nights, before, mark):
+    nights.root.mkdir()
+    nights.last = nights.root.parent / "junit.xml"
+    (nights.root / "b.xml").write_bytes(bare_junit(1, before, before))
+    for file in (nights.root / "a.xml", nights.last):
+        file.write_bytes(bare_junit(2, "--old", "--old"))
+    assert [(row["cause"], row["history"]) for row in nights.rows()] == [("unknown flag", mark)] * 2
+
+
+def test_a_test_of_no_cell_is_not_known_from_a_copy_of_its_own_job(nights):
+    nights.tell("..")
+    own = '<testcase classname="t" name="x"><failure message="assert False"/></testcase>'
+    for job, hour in (("a", 1), ("b", 2)):
+        text = f'<testsuite timestamp="2026-03-03T0{hour}:00:00">{own * (job == "a")}<testcase name="y"/></testsuite>'
+        (nights.last / f"{job}.xml").write_text(text)
+    nights.last = shutil.copytree(nights.last, nights.root.parent / "results")
+    assert [row["history"] for row in nights.rows() if row["test"] == "x"] == ["new"]
 
 
 def test_the_same_fault_of_another_node_is_new(nights):
@@ -117,9 +210,9 @@ def test_later_runs_and_copies_of_this_one_do_not_count(nights):
 
 
 def test_a_results_folder_that_is_used_again_is_its_own_history(project):
-    project.write(a=project.process(gpus={"count": 8}))
+    project.write(a=project.process(argz=1))
     for _ in range(2):
-        project.run("--cell-strict")
+        project.run()
     run = project.servegate("report", "results", "--history=results", "--fail-on=new")
     assert (run.status, "**known** since" in run.output) == (0, True)
 
@@ -175,9 +268,40 @@ def test_a_new_failure_says_what_changed_since_it_was_green_and_how_to_bisect(ni
         "node: node-1 -> node-2",
     ]
     images = ["--images", *map(image, range(3))]
-    words = ["servegate", "bisect", "m-a", *images, "-k", "gsm8k", "--cell-catalog=my cells.yaml"]
+    words = ["servegate", "bisect", "m-a", *images, "--test=gsm8k", "--cell-catalog=my cells.yaml"]
     assert shlex.split(row["bisect"]) == words
     assert [part for part in (row["bisect"], "aiter: 0.1.0 -&gt; 0.1.1") if part not in nights.report()] == []
+
+
+def test_a_changed_limit_is_named_and_so_is_a_flag_with_which_no_server_started(nights):
+    before = {"source": "a.yaml", "accuracy": {"gsm8k": {"threshold": 0.9}}, "args": {}}
+    now = {"source": "b.yaml", "accuracy": {"gsm8k": {"threshold": 0.99}}, "args": {"--x": 1}, "later": 1}
+    same = {"image_digest": image(0), "components": {}}
+    nights.add(cell_run("m-a", 0, [scored()], used=same, definition=before))
+    nights.add(cell_run("m-a", 1, ENDINGS["f"](1), used=same | {"argv": []}, definition=now))
+    assert nights.rows()[0]["changed"].splitlines() == [
+        "cell accuracy.gsm8k.threshold: 0.9 -> 0.99",
+        "cell args.--x: unset -> 1",
+    ]
+    nights.add(cell_run("m-a", 2, ENDINGS["B"](2)))
+    assert nights.rows()[0]["changed"] == "the cell's entry in the catalog, which no longer loads"
+
+
+def test_the_printed_command_bisects_that_test_of_the_cell_as_it_ran(project, nights, monkeypatch):
+    project.write(a={"backend": "vllm", "image": "x", "perf": {"8k1k": POINT | {"concurrency": [1, 16]}}})
+    monkeypatch.chdir(project.root)
+    cell, tried = project.id("a"), []
+    used = {"catalog": str(project.catalog), "overridden": ["image", "env.A", "env.KEY"]}
+    for night, floor in enumerate((100, 10**9)):
+        definition = {"env": {"A": "1", "KEY": "***"}}
+        nights.add(cell_run(cell, night, [point(1, floor=floor)], used=used, definition=definition))
+    monkeypatch.setattr(bisect, "call", lambda argv: tried.extend(argv) or 2)
+    assert main(shlex.split(nights.rows()[0]["bisect"])[1:]) == 2
+    assert [word for word in tried if word.startswith(("--cell-set", "--cell-test", "--cell-image"))] == [
+        '--cell-set=env.A="1"',
+        "--cell-test=8k1k-c1",
+        f"--cell-image={image(0)}",
+    ]
 
 
 def test_junit_alone_tells_the_image_and_the_node(nights):
@@ -195,8 +319,13 @@ def test_there_is_nothing_to_bisect_on_one_image(nights):
 
 def test_what_cannot_be_read_is_named_and_passed_over(nights):
     nights.tell("....AA")
-    bad = [nights.root / name for name in ("night-0/junit.xml", "night-1/m-a/result.json", "old.zip")]
-    for file, text in zip(bad, ("<testsuite><testc", '{"schema": 1, "outcomes": [3]}', "PK"), strict=True):
+    bad = {
+        nights.root / "night-0/junit.xml": "<testsuite><testc",
+        nights.root / "night-1/m-a/result.json": '{"schema": 1, "outcomes": [3]}',
+        nights.root / "old.zip": "PK",
+        nights.root / "monday.xml": "",
+    }
+    for file, text in (*bad.items(), (nights.root / "coverage.xml", "<coverage/>")):
         file.write_text(text)
     later = nights.root / "night-2/m-a/result.json"
     later.write_text(later.read_text().replace('"schema":1', '"schema":2'))
@@ -257,11 +386,54 @@ def test_fifty_reds_from_three_causes_fit_one_screen_with_the_new_cause_first(ni
             "it died: ValueError: no DeepseekV4ForCausalLM",
             False,
         ),
+        ("it died: KeyError: 'layers.0.mlp.w13_bias'", "it died: KeyError: 'layers.7.mlp.w13_bias'", True),
+        ("it died: KeyError: 'layers.0.mlp.w13_bias'", "it died: KeyError: 'layers.0.attn.k_scale'", False),
+        ("it died: KeyError: 'req_8f3e2a91'", "it died: KeyError: 'req_0b7c11de'", True),
+        ("it died: OSError: build [module_moe] failed", "it died: OSError: build [module_mla] failed", False),
+        ("it died: OSError: ('no kernel', 1)", "it died: OSError: ('no scale', 1)", False),
+        ("it died: OSError: Failed. No kernel", "it died: OSError: Failed. No scale", False),
+        ("it died: ValueError: no fp8 backend", "it died: ValueError: no fp4 backend", False),
+        ("a request failed: HTTP 400", "a request failed: HTTP 500", False),
+        ("the prefill worker exited with code 1", "decode worker 2 exited with code 1", True),
+        (
+            "score 0.8 is below the threshold of 0.9 on 1319 questions: 1 of 1319 answers fall into a loop",
+            "score 0.7 is below the threshold of 0.9 on 900 of 1319 questions, stopped early",
+            True,
+        ),
+        ("at 512 tokens: 1 of 5 right and 2 corrupt, against", "at 512 tokens: 0 of 5 right, against", True),
+        ("assert '42' in 'It is forty'", "assert '42' in \"I don't know\"", True),
+        ("assert 'Lyon' == 'Paris'", "assert 'Nice' == 'Paris'", True),
+        ("assert 'Lyon' == 'Paris'", "assert 'Lyon' == 'Rome'", False),
         ("p90_ttft_ms 9 is above its ceiling", "p99_ttft_ms 9 is above its ceiling", False),
     ],
 )
 def test_figures_and_addresses_make_no_other_cause(one, other, same):
     assert (identity(Verdict.CRASHED, one, "") == identity(Verdict.CRASHED, other, "")) == same
+
+
+@pytest.mark.parametrize(
+    ("cause", "one", "other", "same"),
+    [
+        ("graph capture failed (it exited)", "NameError: no name 'a'", "RuntimeError: no GEMM", False),
+        (
+            "a worker died: killed by SIGABRT (it exited)",
+            "cannot find a kernel",
+            "HIP error: capturing",
+            False,
+        ),
+        ("the server exited with code 1", "fatal: no licence", "fatal: no kernel", False),
+        ("the server exited with code 1", "INFO loading", "INFO capturing", True),
+        ("the GPU ran out of memory (it exited)", "OutOfMemoryError: HIP", "InductorError: HIP", True),
+    ],
+)
+def test_the_evidence_counts_where_the_cause_says_only_how_it_ended(cause, one, other, same):
+    assert (identity(Verdict.CRASHED, cause, one) == identity(Verdict.CRASHED, cause, other)) == same
+
+
+def test_the_same_assertion_in_two_tests_is_two_causes():
+    tests = ("t.py::a[m-a]", "t.py::b[m-a]", "t.py::a[m-b]")
+    found = [identity(Verdict.REGRESSED, "assert False", "", test=test) for test in tests]
+    assert found[0] == found[2] != found[1]
 
 
 def test_two_unknown_flags_are_two_causes():
@@ -299,6 +471,24 @@ def test_a_node_that_fails_cells_which_pass_elsewhere_is_named_with_the_line_to_
 )
 def test_no_node_is_named_for_what_is_not_its_fault(nights, fails):
     assert "exclude" not in cluster(nights, fails, 12)
+
+
+@pytest.mark.parametrize(("red", "named"), [({10}, False), ({2, 5, 8, 11}, True)])
+def test_where_one_node_runs_a_whole_night_one_bad_image_does_not_condemn_it(nights, red, named):
+    for night in range(13):
+        runs = (
+            cell_run(f"m-c{at}", night, ENDINGS[".B"[night in red]](0), node=night % 3) for at in range(6)
+        )
+        nights.add(*runs, junit=False)
+    assert ("exclude" in nights.report()) == named
+
+
+def test_a_node_is_not_named_for_cells_that_were_refused_on_it(nights):
+    for night in range(4):
+        red = [night == 3 and at < 3 for at in range(6)]
+        runs = (cell_run(f"m-c{at}", night, ENDINGS[".f"[it]](0), node=int(it)) for at, it in enumerate(red))
+        nights.add(*runs, junit=False)
+    assert "exclude" not in nights.report()
 
 
 @pytest.mark.parametrize("stored", STORED.values(), ids=STORED)

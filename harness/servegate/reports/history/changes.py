@@ -1,20 +1,22 @@
 """What changed between two runs of a test, and the command that finds the first bad image."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from servegate import bundled, registry
-from servegate.analysis.setup import config_diff
+from servegate.analysis.setup import config_diff, definition_diff, leaves
 from servegate.errors import InputError
+from servegate.gates.baseline import baseline_path
 from servegate.record.result import Result
-from servegate.record.store import read_result
+from servegate.record.store import BASELINE, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports.history.runs import TestRun
 from servegate.reports.rows import Row
-from servegate.text import printable, without_logins
+from servegate.secrets import MASK
+from servegate.text import printable, shown, without_logins
 
 
 class Changes:
@@ -26,8 +28,10 @@ class Changes:
     def between(self, old: TestRun, new: TestRun) -> list[str]:
         """A junit file knows only the image and the node."""
         before, after = self._result(old.source.folder), self._result(new.source.folder)
+        if before and after and before.definition and not after.definition:
+            return ["the cell's entry in the catalog, which no longer loads"]
         if before and after:
-            found = list(map(str, config_diff(before, after)))
+            found = list(map(str, [*config_diff(before, after), *definition_diff(before, after)]))
         else:
             found = [f"image: {old.image} -> {new.image}"] if _differ(old.image, new.image) else []
         found += [f"node: {old.node} -> {new.node}"] if _differ(old.node, new.node) else []
@@ -40,11 +44,22 @@ class Changes:
             return ""
         between = dict.fromkeys(run.image for run in runs if run.image not in ("", good, bad))
         words = ["servegate", "bisect", row.cell, "--images", good, *between, bad]
-        words += ["-k", row.test] if registry.gate_of_kind(row["kind"]) else []
-        result = self._result(runs[-1].source.folder)
-        if result and (catalog := result.used.catalog) and not _is_shipped(Path(catalog)):
-            words.append(f"--cell-catalog={catalog}")
+        words += [f"--test={row.test}"] if registry.gate_of_kind(row["kind"]) or "::" in row.test else []
+        if (folder := runs[-1].source.folder) and (result := self._result(folder)):
+            words += _flags_of(result, folder)
         return shlex.join(words)
+
+
+def _flags_of(result: Result, folder: Path) -> Iterator[str]:
+    """Those that make the cell, and what it is held against, as they were in this run."""
+    if (catalog := result.used.catalog) and not _is_shipped(Path(catalog)):
+        yield f"--cell-catalog={shown(Path(catalog))}"
+    values = dict(leaves(result.definition))
+    for key in dict.fromkeys(result.used.overridden):
+        if key != "image" and key in values and MASK not in values[key]:
+            yield f"--cell-set={key}={values[key]}"
+    if baseline_path(folder / BASELINE, result.cell).exists():
+        yield f"--cell-baselines={shown(folder / BASELINE)}"
 
 
 def _result(folder: Path | None) -> Result | None:

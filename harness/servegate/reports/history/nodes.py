@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from math import comb
 
 from servegate.record.verdict import Verdict
@@ -12,31 +12,46 @@ from servegate.text import naturally
 
 RECENT = 12
 """The runs of each test that count."""
+_ON_ANY_NODE = (Verdict.CONFIG, Verdict.INTERNAL)
+
+Trial = tuple[float, str] | str
+"""A cell's run, by its time. Or an image that only one node ran, whose failures may all have one reason."""
 
 
 def bad_nodes(history: Mapping[Test, Sequence[TestRun]]) -> list[BadNode]:
     """The history ends with the present run. A cell's run counts once, however many tests it has."""
-    recent = {test: [run for run in runs[-RECENT:] if run.node] for test, runs in history.items()}
-    ran: dict[str, set[tuple[float, str]]] = defaultdict(set)
+    recent = {
+        test: [run for run in runs[-RECENT:] if run.node and run.verdict not in _ON_ANY_NODE]
+        for test, runs in history.items()
+    }
+    ran_on: dict[str, set[str]] = defaultdict(set)
     passed_on: dict[str, set[str]] = defaultdict(set)
+    for run in chain(*recent.values()):
+        ran_on[run.image].add(run.node)
+        passed_on[run.image].update([] if run.verdict.red else [run.node])
+
+    def trial(cell: str, run: TestRun) -> Trial:
+        alone = len(ran_on[run.image]) == 1 and run.verdict is not Verdict.NODE
+        return run.image if alone else (run.source.order, cell)
+
+    ran: dict[str, dict[tuple[float, str], Trial]] = defaultdict(dict)
+    failed: dict[str, dict[tuple[float, str], Trial]] = defaultdict(dict)
+    occasions: dict[str, set[Trial]] = defaultdict(set)
     for (cell, _), runs in recent.items():
         for run in runs:
-            ran[run.node].add((run.source.order, cell))
-            passed_on[run.image].update([] if run.verdict.red else [run.node])
-    failed: dict[str, set[tuple[float, str]]] = defaultdict(set)
-    occasions: dict[str, set[tuple[float, str]]] = defaultdict(set)
-    for (cell, _), runs in recent.items():
+            ran[run.node][run.source.order, cell] = trial(cell, run)
         for streak in _failing_on_one_node(runs, passed_on):
-            failed[streak[0].node].update((run.source.order, cell) for run in streak)
-            occasions[streak[0].node].add((streak[0].source.order, cell))
-    all_runs, all_failed = (sum(map(len, each.values())) for each in (ran, failed))
+            failed[streak[0].node] |= {(run.source.order, cell): trial(cell, run) for run in streak}
+            occasions[streak[0].node].add(trial(cell, streak[0]))
+    trials = {node: len({*own.values(), *failed.get(node, {}).values()}) for node, own in ran.items()}
+    failures = {node: len(set(own.values())) for node, own in failed.items()}
     found = []
     for node, own in failed.items():
         latest = sorted(ran[node])[2 * len(ran[node]) // 3 :]
-        chance = len(ran) * _as_many(len(own), len(ran[node]), all_failed, all_runs)
+        chance = _as_many(failures[node], trials[node], sum(failures.values()), sum(trials.values()))
         # Among many runs, a few flaky ones will gather on some node.
-        limit = 0.05 if 2 * len(own) >= len(ran[node]) else 0.002
-        if len(occasions[node]) > 1 and own.intersection(latest) and chance < limit:
+        limit = 0.05 if 2 * failures[node] >= trials[node] else 0.002
+        if len(occasions[node]) > 1 and own.keys() & latest and len(ran) * chance < limit:
             cells = sorted({cell for _, cell in own}, key=naturally)
             found.append(BadNode(node, cells, len(own), len(ran[node])))
     return sorted(found, key=lambda each: (-each.failed, each.name))

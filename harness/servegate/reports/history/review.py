@@ -30,17 +30,22 @@ _TREND_RUNS = 120
 
 
 def with_history(inputs: Inputs, paths: Sequence[Path]) -> Inputs:
-    """The history may hold this run, and later ones: only what started before a test counts for it."""
+    """The history may hold this run, and later ones: only other runs that started before count."""
     problems = list(inputs.problems)
     history = read_history(paths, inputs, problems.append)
     folders = {(run.result.cell, run.result.started.isoformat()): run.folder for run in inputs.runs}
     sources = [source_at(row["started"], "", folders.get((row.cell, row["started"]))) for row in inputs.rows]
     undated = Source(max((each.order for each in sources if each), default=math.inf), "", "", None)
-    runs = [of_row(row, source or undated) for row, source in zip(inputs.rows, sources, strict=True)]
+    runs = [
+        of_row(row, source or _as_its_file(row) or undated)
+        for row, source in zip(inputs.rows, sources, strict=True)
+    ]
+    reported = {(row.cell, run.source.order) for row, run in zip(inputs.rows, runs, strict=True)}
     changes, rows = Changes(), []
     whole: dict[Test, dict[tuple[float, str], TestRun]] = {}
     for row, now in zip(inputs.rows, runs, strict=True):
         earlier = [run for run in _runs_of(row, history) if run.source.order < now.source.order]
+        earlier = [run for run in earlier if (row.cell, run.source.order) not in reported]
         kept = {name: text for name, text in row.facts.items() if name not in _PROPERTIES}
         found = _marked(row, now, earlier, changes) | _steps(now, earlier, changes)
         rows.append(replace(row, facts=kept | {name: text for name, text in found.items() if text}))
@@ -48,10 +53,16 @@ def with_history(inputs: Inputs, paths: Sequence[Path]) -> Inputs:
         whole.setdefault((row.cell, row.test), {}).update(
             {(run.source.order, run.node): run for run in known}
         )
-    if not any(run.source.order < undated.order for own in history.values() for run in own):
+    latest = max((run.source.order for run in runs), default=math.inf)
+    if not any(run.source.order < latest for own in history.values() for run in own):
         problems.append(f"{', '.join(map(str, paths))}: holds no earlier run, so every failure is new")
     nodes = bad_nodes({test: [own[key] for key in sorted(own)] for test, own in whole.items()})
     return replace(inputs, rows=rows, bad_nodes=nodes, problems=problems)
+
+
+def _as_its_file(row: Row) -> Source | None:
+    """The earliest of its times, so that no copy of this run in the history can seem to be older."""
+    return min(filter(None, map(source_at, row.file_times)), key=lambda each: each.order, default=None)
 
 
 def _runs_of(row: Row, history: Mapping[Test, Sequence[TestRun]]) -> Sequence[TestRun]:

@@ -11,17 +11,19 @@ from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 from pydantic_core import from_json
 
 from servegate import registry
+from servegate.analysis.causes import identity
 from servegate.errors import InputError
 from servegate.record.result import SCHEMA, Result
 from servegate.record.store import ATTEMPTS, RESULT, read_result
 from servegate.record.verdict import Verdict
 from servegate.reports import junit
-from servegate.reports.causes import identity
-from servegate.reports.failure import blamed_node
+from servegate.reports.causes import identity_of
+from servegate.reports.failure import blamed_node, explained, other_misses
 from servegate.reports.inputs import Inputs, meant_as_junit
 from servegate.reports.properties import marks, setting_apart
 from servegate.reports.rows import SHUTDOWN, Row, read_verdict, reported
@@ -57,8 +59,8 @@ class TestRun(NamedTuple):
 
     source: Source
     verdict: Verdict
-    cause: str
-    """Its `identity`, where it is red."""
+    causes: tuple[str, ...]
+    """Where it is red, the `identity` of its cause and of each other check that it missed."""
     node: str
     image: str
     conditions: str
@@ -102,9 +104,10 @@ def read_history(
 
 
 def of_row(row: Row, source: Source) -> TestRun:
-    cause = identity(row.verdict, row["cause"], row["evidence"], row.cell, row["node"]) if row.red else ""
+    others = (identity(row.verdict, text, "") for text in explained(row.detail, "also"))
+    causes = (identity_of(row), *others) if row.red else ()
     figures = {name: row.figure(name) for name in (*trends(), "questions") if name in row.facts}
-    return _run(source, row.verdict, cause, row["node"], row["image"], row.items("marks"), figures)
+    return _run(source, row.verdict, causes, row["node"], row["image"], row.items("marks"), figures)
 
 
 def source_at(started: str, name: str = "", folder: Path | None = None) -> Source | None:
@@ -135,10 +138,18 @@ def _files(root: Path, warn: Callable[[str], None]) -> Iterator[tuple[Path, str]
         for name in sorted(names, key=naturally):
             if name == RESULT:
                 yield folder / name, _name(within if ATTEMPTS in within else within[:-1] or within)
-            elif name.endswith(".xml") and meant_as_junit(folder / name):
+            elif name.endswith(".xml") and (meant_as_junit(folder / name) or _may_be_junit(folder / name)):
                 yield folder / name, _name(within if name == "junit.xml" and within else (*within, name))
             elif name.endswith(_ARCHIVES) and RESULT not in names:
                 warn(f"passed over {folder / name}: an archive is not read; unpack it")
+
+
+def _may_be_junit(file: Path) -> bool:
+    """Other tools' XML is left alone, but a file that is no XML at all is to be named."""
+    try:
+        return ElementTree.parse(file).getroot().tag.startswith("testsuite")
+    except (OSError, ElementTree.ParseError, ValueError, LookupError):
+        return True
 
 
 def _name(parts: Iterable[str]) -> str:
@@ -162,13 +173,15 @@ def _of_result(result: Result, folder: Path, name: str) -> Iterator[tuple[Test, 
     cell, image = printable(result.cell, 1000), printable(result.used.image_digest or result.used.image or "")
     runs = []
     for outcome in reported(result):
-        verdict, node, cause = read_verdict(outcome.verdict), printable(blamed_node(result, outcome)), ""
+        verdict, node = read_verdict(outcome.verdict), printable(blamed_node(result, outcome))
+        test, causes = printable(outcome.test, 1000), []
         if verdict.red:
             evidence = printable(outcome.fault.evidence if outcome.fault else "", 1000)
-            cause = identity(verdict, printable(outcome.cause, 1000), evidence, cell, node)
+            causes.append(identity(verdict, printable(outcome.cause, 1000), evidence, cell, node, test=test))
+            causes += (identity(verdict, printable(text, 600), "") for text in other_misses(outcome))
         figures = outcome.measurement.figures() if outcome.measurement else {}
-        run = _run(source, verdict, cause, node, image, marks(result, outcome), figures)
-        runs.append(((cell, printable(outcome.test, 1000)), run))
+        run = _run(source, verdict, causes, node, image, marks(result, outcome), figures)
+        runs.append(((cell, test), run))
     return _with_clean_stops(runs)
 
 
@@ -185,8 +198,8 @@ def _of_junit(
             cases.append(case)
     rows = junit.rows_from_testcases(cases, {*_PROPERTIES, *_OF_A_SHUTDOWN, *trends(), "questions"})
     sources = {started: source_at(started, name) for started in starts}
-    stamps = (source_at(suite.get("timestamp", ""), name) for suite in root.iter("testsuite"))
-    known = list(filter(None, sources.values())) or filter(None, stamps)
+    ends = (_end_of(suite, name) for suite in root.iter("testsuite"))
+    known = list(filter(None, sources.values())) or filter(None, ends)
     whole = max(known, key=lambda each: each.order, default=Source(place, "", name, None))
     yield from _with_clean_stops(
         [((row.cell, row.test), of_row(row, sources.get(row["started"]) or whole)) for row in rows]
@@ -196,7 +209,16 @@ def _of_junit(
     for case in cases:
         names = (case.get("classname", ""), case.get("name", ""))
         if names not in ours and case.find("skipped") is None:
-            yield (names[0] or "pytest", names[1]), _run(whole, Verdict.PASSED, "", "", "", (), {})
+            yield (names[0] or "pytest", names[1]), _run(whole, Verdict.PASSED, (), "", "", (), {})
+
+
+def _end_of(suite: ElementTree.Element, name: str) -> Source | None:
+    """By its start, a copy of tonight's junit file would be older than tonight's cells."""
+    source = source_at(suite.get("timestamp", ""), name)
+    with suppress(ValueError):
+        if source and 0 < (seconds := float(suite.get("time", ""))) < math.inf:
+            return source._replace(order=source.order + seconds)
+    return source
 
 
 def _with_clean_stops(runs: Sequence[tuple[Test, TestRun]]) -> Iterator[tuple[Test, TestRun]]:
@@ -209,7 +231,7 @@ def _with_clean_stops(runs: Sequence[tuple[Test, TestRun]]) -> Iterator[tuple[Te
 def _run(
     source: Source,
     verdict: Verdict,
-    cause: str,
+    causes: Iterable[str],
     node: str,
     image: str,
     marked: Iterable[str],
@@ -219,5 +241,5 @@ def _run(
     trusted = verdict in (Verdict.PASSED, Verdict.REGRESSED, Verdict.FLAKY)
     values = (figures.get(name) if trusted else None for name in trends())
     kept = tuple(value if value is not None and math.isfinite(value) else None for value in values)
-    cause, node, image, conditions = map(sys.intern, (cause, node, image, conditions))
-    return TestRun(source, verdict, cause, node, image, conditions, kept)
+    node, image, conditions = map(sys.intern, (node, image, conditions))
+    return TestRun(source, verdict, tuple(map(sys.intern, causes)), node, image, conditions, kept)
