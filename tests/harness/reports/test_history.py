@@ -13,6 +13,7 @@ from servegate.analysis.steps import lasting_steps
 from servegate.cli import bisect, main
 from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
+from servegate.reports.properties import ALWAYS
 
 from support.nights import CAUSES, broken, cell_run, healthy, image, write_night
 from support.project import POINT
@@ -151,17 +152,11 @@ def test_the_runs_of_one_report_are_not_each_others_history(nights):
 
 def bare_junit(day, *messages):
     """As pytest writes it, with only the properties that are promised."""
-    root = Element("testsuite", timestamp=f"2026-03-0{day}T09:00:00")
+    root = Element("testsuite", timestamp=f"2026-03-0{day}T09:00:00", time="3600")
     for test, message in zip(("gsm8k", "8k1k-c1"), messages, strict=False):
         case = SubElement(root, "testcase", classname="t", name=f"t[m-a-{test}]")
         listed, verdict = SubElement(case, "properties"), "config" if message else "passed"
-        for name, value in {
-            "cell": "m-a",
-            "verdict": verdict,
-            "gate": "none",
-            "image": "",
-            "repro": "",
-        }.items():
+        for name, value in zip(ALWAYS, ("m-a", verdict, "none", "", ""), strict=True):
             SubElement(listed, "property", name=name, value=value)
         if message:
             text = f"m-a {test}: config: unknown flag\n  evidence  error: unrecognized arguments: {message}"
@@ -179,11 +174,22 @@ def test_bare_junit_has_causes_and_a_copy_of_it_is_not_its_history(nights, befor
     assert [(row["cause"], row["history"]) for row in nights.rows()] == [("unknown flag", mark)] * 2
 
 
+def test_a_result_is_not_known_from_its_own_bare_junit_file(nights):
+    why = fault(Verdict.CONFIG, "unknown flag", evidence="error: unrecognized arguments: --old")
+    nights.add(cell_run("m-a", 0, [failed(why=why)]), junit=False)
+    (nights.root / "tonight.xml").write_bytes(bare_junit(2, "--old"))
+    assert nights.rows()[0]["history"] == "new"
+    nights.add(cell_run("m-a", 1, [failed(why=why)]), junit=False)
+    (nights.root / "night-0").rename(nights.root.parent / "gone")
+    assert nights.rows()[0]["history"] == "known"
+
+
 def test_a_test_of_no_cell_is_not_known_from_a_copy_of_its_own_job(nights):
     nights.tell("..")
     own = '<testcase classname="t" name="x"><failure message="assert False"/></testcase>'
     for job, hour in (("a", 1), ("b", 2)):
-        text = f'<testsuite timestamp="2026-03-03T0{hour}:00:00">{own * (job == "a")}<testcase name="y"/></testsuite>'
+        case = own if job == "a" else '<testcase name="y"/>'
+        text = f'<testsuite timestamp="2026-03-03T0{hour}:00:00">{case}</testsuite>'
         (nights.last / f"{job}.xml").write_text(text)
     nights.last = shutil.copytree(nights.last, nights.root.parent / "results")
     assert [row["history"] for row in nights.rows() if row["test"] == "x"] == ["new"]

@@ -41,3 +41,9 @@ def test_csv_keeps_text_as_text_and_a_negative_figure_as_a_number(tmp_path, repo
     assert (rows[0]["drop"], rows[1]["cause"], rows[1]["advice"]) == ("-0.05", "'-1+2", '\'@a, "b"')
     for output in (text, report(tmp_path, "json")):
         assert not any(part in output for part in ("\n::", "##[", "\x1b", "\r"))
+
+
+def test_the_cells_of_a_sweep_are_in_the_order_of_their_numbers(tmp_path, report):
+    for size in (16, 8, 32):
+        write(tmp_path, result(scored(), cell=f"m-b{size}"))
+    assert [row["cell"] for row in json.loads(report(tmp_path, "json"))] == ["m-b8", "m-b16", "m-b32"]

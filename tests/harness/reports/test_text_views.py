@@ -247,3 +247,27 @@ def test_the_table_keeps_names_whole(width):
     cell, test = f"a-{'b' * 50}", f"tests/test_api.py::test_tool_call[own-api-{'x' * 50}]"
     text = table([Row.red_for(cell, name, Verdict.REGRESSED, "no call") for name in (test, "gsm8k")], width)
     assert (cell in text, test in text, "  gsm8k  regressed  " in text) == (True, True, True)
+
+
+def test_a_whole_score_does_not_look_like_an_index():
+    assert "score 1.0 on" in (text := table(rows_of(result(scored(1, threshold=1)))))
+    assert "threshold 1.0" in text
+
+
+@pytest.mark.parametrize(
+    ("facts", "last"),
+    [
+        ({"gate": "threshold", "cause": "none did worse"}, "none did worse"),
+        ({"gate": "inconclusive", "marks": "inconclusive"}, "[inconclusive]"),
+    ],
+)
+def test_a_passed_probe_says_once_what_it_was_held_against(facts, last):
+    row = Row.from_properties({"cell": "m-a", "verdict": "passed", "kind": "probes", "ladder": "5/5"} | facts)
+    assert [line.strip() for line in table([row]).splitlines()[2:-1]] == [last]
+
+
+@pytest.mark.parametrize(("digest", "blamed"), [("x@sha256:0", True), (None, False)])
+def test_the_image_may_be_at_fault_for_a_flag_that_it_refuses(digest, blamed):
+    stored = result(failed(why=fault(Verdict.CONFIG, "unknown flag")), used={"image_digest": digest})
+    for text in (explain(stored, stored.outcomes[0], FOLDER), summary(rows_of(stored))):
+        assert ("the cell, or the image" in text) == blamed

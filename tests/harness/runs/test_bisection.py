@@ -134,3 +134,19 @@ def test_under_repeats_one_failed_run_makes_an_image_bad(search, monkeypatch):
     write_one = results.write
     monkeypatch.setattr(results, "write", write)
     assert "the first bad image is v2," in search("..rr", "--cell-repeat=2")[1]
+
+
+@pytest.mark.parametrize(
+    ("test", "says"), [("gsm8", "did you mean 'gsm8k'?"), ("t.py::x[m-a]", "there is no t.py")]
+)
+def test_a_test_that_is_not_there_is_refused_before_any_run(search, project, capsys, test, says):
+    words = ["bisect", project.id("a"), "--cell-catalog=cells.yaml", f"--test={test}", "--images", "a", "b"]
+    assert (main(words), says in capsys.readouterr().err) == (4, True)
+
+
+def test_a_users_own_test_can_be_bisected(search, project, monkeypatch):
+    (project.root / "t.py").touch()
+    tried = []
+    monkeypatch.setattr(bisect, "call", lambda argv: tried.extend(argv) or 2)
+    main(["bisect", project.id("a"), "--cell-catalog=cells.yaml", "--test=t.py::x[a]", "--images", "a", "b"])
+    assert {"t.py::x", "--cell-test=t.py::x[a]"} <= set(tried)
