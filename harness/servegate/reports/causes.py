@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from servegate.analysis.causes import identity
 from servegate.record.verdict import Verdict
+from servegate.reports.failure import explained
 from servegate.reports.rows import Row
 from servegate.reports.status import by_cell, listed, names_of
 from servegate.text import counted, naturally
@@ -57,8 +58,10 @@ class Cause:
             label = f"{mark} since {since[0]}{' or later' if since[1:] else ''}" if since[0] else mark
             yield label, [cell for cell, _ in own]
 
-    def changes(self) -> Iterator[tuple[str, str]]:
-        """Labels and texts, for a new failure."""
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        """Labels and texts: what else the first test missed, and what changed before a new failure."""
+        if others := explained(self.first.detail, "also"):
+            yield "Also", "; ".join(others)
         new = [own[0] for own in by_cell(row for row in self.rows if row["changed"]).values()]
         if not new:
             if self.first["history"] == "new" and not self.first["last_green"]:

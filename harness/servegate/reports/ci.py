@@ -1,6 +1,7 @@
 """What CI shows: a summary for someone on a phone (counts, failures, each gate's table), and annotations."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -120,13 +121,22 @@ def _details(cause: Cause) -> str:
         "Advice": markdown(row["advice"], 400, code=True),
         "Ran on": "" if several else markdown(phrases.place(row), 200),
         "Artifacts": "" if several else markdown(row["artifacts"], 200),
-        **{label: markdown(text, 1500) for label, text in cause.changes()},
+        **{label: markdown(text, 1500) for label, text in cause.remarks()},
     }
     text = "".join(f"- {label}: {value}\n" for label, value in fields.items() if value) + "\n"
-    text += _fenced("\n".join(filter(None, (row["repro"], row["bisect"]))))
+    text += _fenced("\n".join(filter(None, (_repro(row), row["bisect"]))))
     if row["history"] in ("known", "flaky"):
         return "\n" * several + f"<details><summary>Details</summary>\n\n{text}</details>\n\n"
     return text
+
+
+def _repro(row: Row) -> str:
+    """Results that were downloaded are no longer in the folder that their command names."""
+    found = re.fullmatch(r"(servegate repro )(?:'[^']*'|\S+)( --test=.*| '--test=.*|)", row["repro"])
+    if not (found and row["artifacts"]):
+        return row["repro"]
+    here = f"{found[1]}{shlex.quote(row['artifacts'])}{found[2]}"
+    return here if here == row["repro"] else f"{here}  # where it ran: {row['repro']}"
 
 
 def _fenced(code: str) -> str:

@@ -13,6 +13,8 @@ from servegate.analysis.steps import lasting_steps
 from servegate.cli import bisect, main
 from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
+from servegate.reports.history import runs as stored_runs
+from servegate.reports.history.nodes import bad_nodes
 from servegate.reports.properties import ALWAYS
 
 from support.nights import CAUSES, broken, cell_run, healthy, image, write_night
@@ -140,6 +142,13 @@ def test_a_known_miss_of_one_limit_hides_no_other(nights, stored, outcomes, mark
     for night, outcome in enumerate(outcomes):
         nights.add(cell_run("m-a", night, [outcome]), **stored)
     assert nights.rows()[0]["history"] == mark
+
+
+def test_the_summary_shows_the_other_miss_and_a_command_for_where_the_results_now_are(nights):
+    nights.add(cell_run("m-a", 0, [missing("ttft", "tpot")]), junit=False)
+    text = nights.report()
+    assert "- Also: tpot 9 is above" in text
+    assert f"\nservegate repro {nights.last}/m-a --test=8k1k-c8  # where it ran: " in text
 
 
 def test_the_runs_of_one_report_are_not_each_others_history(nights):
@@ -487,6 +496,19 @@ def test_where_one_node_runs_a_whole_night_one_bad_image_does_not_condemn_it(nig
         )
         nights.add(*runs, junit=False)
     assert ("exclude" in nights.report()) == named
+
+
+def test_a_node_that_broke_last_night_is_named_among_flaky_cells():
+    def run(cell, night):
+        node = (cell + night) % 8
+        red = (night, node) == (11, 0) or (night < 10 and (cell + 7 * night) % 13 == 0)
+        verdict = Verdict.CRASHED if red else Verdict.PASSED
+        return stored_runs.TestRun(
+            stored_runs.Source(night, "", "", None), verdict, (), str(node), "", "", ()
+        )
+
+    history = {(str(cell), "t"): [run(cell, night) for night in range(12)] for cell in range(64)}
+    assert [(node.name, node.failed) for node in bad_nodes(history)] == [("0", 8)]
 
 
 def test_a_node_is_not_named_for_cells_that_were_refused_on_it(nights):

@@ -12,6 +12,8 @@ from servegate.text import naturally
 
 RECENT = 12
 """The runs of each test that count."""
+_LATEST = 2
+"""A node that has only just broken would be lost among its earlier runs."""
 _ON_ANY_NODE = (Verdict.CONFIG, Verdict.INTERNAL)
 
 Trial = tuple[float, str] | str
@@ -20,8 +22,13 @@ Trial = tuple[float, str] | str
 
 def bad_nodes(history: Mapping[Test, Sequence[TestRun]]) -> list[BadNode]:
     """The history ends with the present run. A cell's run counts once, however many tests it has."""
+    found = {node.name: node for last in (_LATEST, RECENT) for node in _bad_in(history, last)}
+    return sorted(found.values(), key=lambda each: (-each.failed, each.name))
+
+
+def _bad_in(history: Mapping[Test, Sequence[TestRun]], last: int) -> Iterator[BadNode]:
     recent = {
-        test: [run for run in runs[-RECENT:] if run.node and run.verdict not in _ON_ANY_NODE]
+        test: [run for run in runs[-last:] if run.node and run.verdict not in _ON_ANY_NODE]
         for test, runs in history.items()
     }
     ran_on: dict[str, set[str]] = defaultdict(set)
@@ -45,16 +52,14 @@ def bad_nodes(history: Mapping[Test, Sequence[TestRun]]) -> list[BadNode]:
             occasions[streak[0].node].add(trial(cell, streak[0]))
     trials = {node: len({*own.values(), *failed.get(node, {}).values()}) for node, own in ran.items()}
     failures = {node: len(set(own.values())) for node, own in failed.items()}
-    found = []
     for node, own in failed.items():
         latest = sorted(ran[node])[2 * len(ran[node]) // 3 :]
         chance = _as_many(failures[node], trials[node], sum(failures.values()), sum(trials.values()))
         # Among many runs, a few flaky ones will gather on some node.
-        limit = 0.05 if 2 * failures[node] >= trials[node] else 0.002
+        limit = 0.05 if last == RECENT and 2 * failures[node] >= trials[node] else 0.002
         if len(occasions[node]) > 1 and own.keys() & latest and len(ran) * chance < limit:
             cells = sorted({cell for _, cell in own}, key=naturally)
-            found.append(BadNode(node, cells, len(own), len(ran[node])))
-    return sorted(found, key=lambda each: (-each.failed, each.name))
+            yield BadNode(node, cells, len(own), len(ran[node]))
 
 
 def _failing_on_one_node(
