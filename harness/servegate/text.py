@@ -82,7 +82,7 @@ def naturally(name: str) -> tuple[str, str]:
 
 
 def without_logins(text: str) -> str:
-    """A URL's user and password are in no variable with a secret's name, so a result still holds them."""
+    """Hides the whole of a URL's login, for text that is only read. `mask_urls` leaves the user's name."""
     return re.sub(r"(?<=://)[^\s/]+@", "***@", text)
 
 

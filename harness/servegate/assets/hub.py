@@ -12,11 +12,12 @@ from pathlib import Path
 from servegate.assets.snapshots import RepoFiles, file_size, finished_bytes, repo_folder
 from servegate.node.preflight import gib
 from servegate.record.verdict import Fault, FaultError, Verdict, fault_error
+from servegate.text import without_logins
 from servegate.worker import Channel, Worker
 
 _TIMEOUT = 30
-# A download's address is signed, and a mirror's may hold a login.
-_URL_SECRETS = re.compile(r"\?\S+|(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"\?\S+")
+"""That of a download's address holds its signature."""
 
 _REPORT_EVERY = 10
 _STALL = 900
@@ -117,7 +118,7 @@ def _endpoint() -> str | None:
 def _fault(error: Exception, repo: str, revision: str | None) -> FaultError:
     from huggingface_hub import errors
 
-    evidence = _URL_SECRETS.sub("", " ".join(f"{type(error).__name__}: {error}".split()))[:300]
+    evidence = _QUERY.sub("", without_logins(" ".join(f"{type(error).__name__}: {error}".split())))[:300]
     status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
     verdict = Verdict.CONFIG
     if isinstance(error, errors.GatedRepoError):

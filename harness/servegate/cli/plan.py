@@ -35,6 +35,7 @@ from servegate.registry import backend_for
 from servegate.runner.planning import Plan, plan
 from servegate.runner.repro import shell
 from servegate.runner.selection import Chosen, problems_of
+from servegate.secrets import MASK, mask_urls
 from servegate.slurm.request import JobRequest, requests
 from servegate.text import counted, escaped, inert_json, inert_shell, listed
 
@@ -118,7 +119,12 @@ def run(args: argparse.Namespace) -> int:
     if args.format == "github":
         if not (chosen := with_tests(chosen)) and args.changed_since is None:
             return NOTHING_SELECTED
-        print(_matrix(requests(chosen, args, site), {entry.id: entry for entry, _ in chosen}))
+        print(matrix := _matrix(requests(chosen, args, site), {entry.id: entry for entry, _ in chosen}))
+        if mask_urls(matrix) != matrix:
+            remark(
+                "warning: the matrix holds a password from a URL in your options; export that URL "
+                "as a variable instead, and list its name under `secrets` in servegate.toml"
+            )
         return int(any(entry.unread for entry, _ in chosen))
     asked = requests(chosen, args, site)
     by_id = {entry.id: (entry, cases) for entry, cases in chosen}
@@ -134,7 +140,10 @@ def run(args: argparse.Namespace) -> int:
     for line in cells.once_each(refused):
         remark(line)
     if plans or args.format == "json":
-        print({"table": _table, "commands": _commands, "json": _json}[args.format](plans))
+        text = {"table": _table, "commands": _commands, "json": _json}[args.format](plans)
+        print(masked := mask_urls(text))
+        if masked != text:
+            remark(f"a password in a URL is shown as {MASK}; a run gives the server the real one")
     if asked and asked[0].canary:
         remark(f"the canary is {asked[0].cell}: it runs first, and no other cell runs if it is red")
     return 0 if len(plans) == len(chosen) else 1

@@ -19,6 +19,7 @@ from servegate.record import Record
 from servegate.record.masking import Masker
 from servegate.record.result import Provenance
 from servegate.record.store import read_versioned, write_atomically
+from servegate.secrets import mask_urls
 from servegate.text import counted
 
 SCHEMA = 1
@@ -152,7 +153,8 @@ def differences(before: Mapping[str, JsonValue], after: Mapping[str, JsonValue])
         old, new = before.get(key), after.get(key)
         if isinstance(old, dict) and isinstance(new, dict):
             found += [f"{key}.{inner}" for inner in differences(old, new)]
-        elif old != new:
+        # A stored protocol has a URL's password masked, and one that was just measured has not.
+        elif old != new and _masked(old) != _masked(new):
             found.append(f"{key}: {_show(old)} -> {_show(new)}")
     return found
 
@@ -162,6 +164,10 @@ def hardware(used: Provenance) -> str:
     return ", ".join(f"{count} x {model}" for model, count in sorted(models.items())) or "no GPU"
 
 
+def _masked(value: JsonValue) -> str:
+    return mask_urls(json.dumps(value))
+
+
 def _show(value: JsonValue) -> str:
-    text = "unset" if value is None else json.dumps(value)
+    text = "unset" if value is None else _masked(value)
     return text if len(text) <= SHOWN else f"{text[:SHOWN]}..."

@@ -6,7 +6,7 @@ A weak password is also an ordinary word or number, so each field is masked by w
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from pathlib import Path
@@ -22,7 +22,7 @@ T = TypeVar("T")
 NAMES = frozenset(
     {
         *("servegate", "cell", "model", "backend", "name", "series", "kind", "gate", "verdict", "signature"),
-        *("metric", "finish_reason", "tier", "runtime", "overridden", "marks"),
+        *("metric", "finish_reason", "tier", "runtime", "overridden", "masked", "marks"),
         *("answers_file", "requests_file", "profile", "folder", "artifacts", "catalog", "data", "overlay"),
         *("image", "image_digest", "revision", "drafts", "components", "gpus", "driver"),
         *("mounts", "host", "node", "slurm_job", "started", "role", "shutdown_role", "shutdown_node"),
@@ -38,6 +38,15 @@ _SETTINGS = frozenset({"definition", "protocol"})
 _PROSE = frozenset({"note", "source", "reason", "waive"})
 _BY_CHANCE = 12
 """A secret of this length is not part of another word by chance."""
+
+
+def dotted(settings: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """Each value that is no map, with its key as `--cell-set` names it."""
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 class Masker:
@@ -60,6 +69,11 @@ class Masker:
     def record(self, value: T) -> T:
         """A copy of a record, or of plain data. Keys and numbers stay."""
         return cast(T, self._walk(value, self.text)) if self._secrets or self._result else value
+
+    def masked_keys(self, definition: Mapping[str, object]) -> list[str]:
+        """Those of a cell that would not be stored as they are."""
+        stored = dict(dotted(self._walk(definition, self._setting)))
+        return [key for key, value in dotted(definition) if stored[key] != value]
 
     def files(self, paths: Iterable[Path]) -> None:
         """Those that another program wrote. One that holds a secret and cannot be rewritten is removed."""

@@ -130,6 +130,8 @@ class Provenance(Record):
     """The file that defined the cell."""
     overridden: list[str] = []
     """The keys that `--cell-set` or `--cell-image` changed."""
+    masked: list[str] = []
+    """The keys of the cell's definition in which a secret is stored as a mask."""
     data: str | None = None
     """The folder that `--cell-data` named."""
     require_gate: bool = False

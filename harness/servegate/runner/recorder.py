@@ -77,6 +77,7 @@ class Recorder:
         )
         self.secrets = secret_values(options.site, self.result.definition)
         self.masker = Masker(self.secrets, self.result)
+        self.result.used.masked = self.masker.masked_keys(self.result.definition)
         if options.url:
             self._note_unapplied()
         elif entry.cell:

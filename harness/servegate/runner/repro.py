@@ -13,6 +13,7 @@ from servegate.catalog.load import load_catalog
 from servegate.catalog.mounts import Mount
 from servegate.context import Context
 from servegate.errors import InputError
+from servegate.record.masking import dotted
 from servegate.record.result import OWN, Outcome, Result
 from servegate.registry import backend_for
 from servegate.runner.layout import Placed
@@ -90,7 +91,10 @@ def departures(result: Result) -> Iterator[str]:
                 else:
                     yield f"{path}{key} is unknown to this servegate, and is left out"
 
-    return walk(result.definition, definition(from_definition(result.definition)), "")
+    yield from walk(result.definition, definition(from_definition(result.definition)), "")
+    # A result of an earlier release does not say which it has masked.
+    for key in _masked_keys(result.definition) if "masked" not in result.used.model_fields_set else ():
+        yield f"{key} holds {MASK}; if that stands for a secret, give the value again with --cell-set"
 
 
 def require_secrets(result: Result, catalog: Path, flags: Sequence[str]) -> None:
@@ -99,12 +103,13 @@ def require_secrets(result: Result, catalog: Path, flags: Sequence[str]) -> None
     parser.add_argument("--cell-set", action="append", default=[])
     parser.add_argument("--cell-url")
     given = parser.parse_known_args(flags)[0]
-    if given.cell_url or not _masked_keys(result.definition):
+    if given.cell_url or not result.used.masked:
         return
     entry = load_catalog([catalog], sets=given.cell_set, bundled=False).entries.get(result.cell)
     if entry is None or entry.cell is None:
         return  # The run says what is wrong with it.
-    if keys := [key for key in _masked_keys(definition(entry.cell)) if key not in entry.overridden]:
+    lacking = set(result.used.masked).difference(entry.overridden)
+    if keys := [key for key in _masked_keys(definition(entry.cell)) if key in lacking]:
         options = shlex.join(f"--cell-set={key}=VALUE" for key in keys)
         raise InputError(
             escaped(
@@ -115,16 +120,9 @@ def require_secrets(result: Result, catalog: Path, flags: Sequence[str]) -> None
 
 
 def _masked_keys(cell: Mapping[str, object]) -> list[str]:
-    """As `--cell-set` names them."""
-
-    def walk(key: str, value: object) -> Iterator[str]:
-        if isinstance(value, dict):
-            for name, inner in value.items():
-                yield from walk(f"{key}.{name}", inner)
-        elif MASK in str(value):
-            yield key
-
-    return [masked for key in _LAUNCH_KEYS for masked in walk(key, cell.get(key))]
+    """Those of its launch that hold what looks like a mask, which the cell's author may have written."""
+    launch = {key: cell.get(key) for key in _LAUNCH_KEYS}
+    return [key for key, value in dotted(launch) if MASK in str(value)]
 
 
 def pinned(result: Result, folder: Path) -> Cell:

@@ -421,3 +421,11 @@ def test_a_copy_that_was_passed_over_is_named_with_the_option_that_uses_it(
     for text in (too_large.value.fault.cause, said[0], offline.advice):
         assert str(copy) in text
         assert hint in text
+
+
+def test_an_error_of_the_hub_shows_neither_a_mirrors_login_nor_a_downloads_signature():
+    from servegate.assets.hub import _fault
+
+    error = OSError("no reply from https://tok@mirror.invalid/a/b?Signature=abc today")
+    said = _fault(error, "a/b", None).fault.evidence
+    assert said == "OSError: no reply from https://***@mirror.invalid/a/b today"

@@ -8,7 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from servegate.catalog.load import load_catalog
 from servegate.cli import main
+from servegate.config.options import Options
+from servegate.config.site import Site
+from servegate.gates.baseline import differences
+from servegate.record.result import Result
+from servegate.runner.recorder import Recorder
+from servegate.runner.repro import departures, require_secrets
 
 from support.project import POINT, Project
 
@@ -134,3 +141,43 @@ def test_neither_kind_of_repro_starts_a_server_without_the_password(with_url, ca
     assert "has *** in command. " in capsys.readouterr().err
     given = [f"--cell-set=env.STORE={URL}", f"--cell-set=command={json.dumps(command)}"]
     assert project.servegate("repro", folder, *given).verdicts("a") == ["passed"]
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["this release", "an earlier one"])
+def test_stars_that_the_cells_author_wrote_do_not_stop_a_repro(with_url, recorded):
+    project = with_url[0]
+    project.write(stars=project.process(env={"RULE": "*** end ***"}))
+    entry = load_catalog([project.catalog], bundled=False).entries[project.id("stars")]
+    stored = Recorder(entry, Options(Site(), project.results), []).result
+    result = Result.model_validate(stored.model_dump(exclude={} if recorded else {"used": {"masked"}}))
+    require_secrets(result, project.catalog, [])
+    assert [line.partition(";")[0] for line in departures(result)] == ["env.RULE holds ***"] * (not recorded)
+
+
+@pytest.mark.parametrize("shown_as", ["table", "commands", "json"])
+def test_a_plan_masks_a_password_and_says_so(tmp_path, capsys, shown_as):
+    cell = {"backend": "custom", "runtime": "process", "command": ["serve", URL], "env": {"STORE": URL}}
+    catalog = tmp_path / "cells.yaml"
+    catalog.write_text(json.dumps({"model": {"name": "m", "repo": "a/b"}, "cells": {"a": cell}}))
+    assert main(["plan", f"--cell-catalog={catalog}", "--cell=m-a", "--format", shown_as]) == 0
+    out, err = capsys.readouterr()
+    assert (out.count("redis://me:***@store/0"), "kq93Xw" in out + err) == (2, False)
+    assert "shown as ***" in err
+
+
+def test_a_matrix_keeps_the_password_that_its_jobs_need_and_warns(capsys):
+    flags = ["--cell=smollm2-transformers", f"--cell-set=env.STORE={URL}", "--format=github"]
+    assert main(["plan", *flags]) == 0
+    out, err = capsys.readouterr()
+    assert (URL in out, "the matrix holds a password" in err, URL in err) == (True, True, False)
+
+
+def test_a_protocol_equals_the_masked_copy_that_a_baseline_has_of_it():
+    def protocol(url):
+        return {"gen_kwargs": {"tools": [url]}}
+
+    masked = protocol("redis://me:***@store/0")
+    assert differences(masked, protocol(URL)) == differences(protocol(URL), masked) == []
+    assert differences(masked, protocol(URL.replace("store", "other"))) == [
+        'gen_kwargs.tools: ["redis://me:***@store/0"] -> ["redis://me:***@other/0"]'
+    ]
