@@ -55,7 +55,7 @@ class GoldenGate(ext.Gate[GoldenScore]):
             else:
                 worst = min(self.stored.values("matched").values())
                 builder.add(_at_least(measured.matched, worst, from_baseline=True), advice)
-        return self.citing_baseline(builder.close())
+        return builder.close()
 
     def lacking_limit(self) -> str | None:
         return "`golden.threshold`" if self.settings.threshold is None else None

@@ -50,6 +50,10 @@ class Entry:
         model = () if marker_problem(self.model) else (self.model,)
         return tuple(dict.fromkeys(filter(None, (*model, self.backend, *self.tags))))
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.file.parent == shipped.CELLS
+
     def problem(self, field_path: FieldPath, message: str) -> Problem:
         """A problem at the line that set the field, which may be in a cell that this one extends."""
         return Problem(place_of(self.tree, field_path), field_path, message)
@@ -68,6 +72,12 @@ class Catalog:
     @property
     def unread(self) -> list[Entry]:
         return [entry for entry in self.entries.values() if entry.unread]
+
+    @property
+    def own_models(self) -> list[str]:
+        """Those of the user's catalogs that `-m` can name."""
+        own = (entry for entry in self.entries.values() if not (entry.is_shipped or entry.unread))
+        return list(dict.fromkeys(entry.model for entry in own if entry.model in entry.markers))
 
 
 def load_catalog(paths: Sequence[Path] = (), *, sets: Sequence[str] = (), bundled: bool = True) -> Catalog:

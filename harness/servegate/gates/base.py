@@ -193,7 +193,7 @@ class Gate(ABC, Generic[M]):
     """None stores no measurement."""
     baseline_type: ClassVar[type[BaselineEntry] | None] = None
     checks: ClassVar[tuple[str, ...]] = ()
-    """The names that a test may `require`."""
+    """All the names that `judge` looks for in its `checks`. A test may `require` only some."""
     summary: ClassVar[Summary] = Summary()
     rules: ClassVar[Sequence[Rule]] = ()
     fixture: ClassVar[str] = ANY_GATE
@@ -253,13 +253,6 @@ class Gate(ABC, Generic[M]):
     @abstractmethod
     def judge(self, measured: M, checks: Collection[str]) -> Judgement:
         """By these checks alone, and by whatever decides if the measurement can be trusted at all."""
-
-    def citing_baseline(self, judgement: Judgement) -> Judgement:
-        """For `judge` to return. If the baseline failed the test, the failure says what the baseline ran."""
-        failed = any(check.verdict.red and check.gate == "baseline" for check in judgement.checks)
-        if failed and self.baseline and self.stored and (origin := self.baseline.origin(self.stored.runs)):
-            judgement.evidence = [*judgement.evidence, f"the baseline has {origin}"]
-        return judgement
 
     def so_far(self) -> M | None:
         """What `measure` had found when it ended, to keep where it raised."""

@@ -37,9 +37,15 @@ class Header:
     named: Sequence[Entry]
     options: Options
 
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+        if reporter and session.config.inipath == bundled.PYTEST_INI:
+            # The files of the shipped tests are deep in the install, and tell a user nothing.
+            reporter.showfspath = False
+
     def pytest_report_header(self) -> list[str]:
         site = self.options.site.file or "no servegate.toml"
-        files = (bundled.CELLS if each.file.parent == bundled.CELLS else each.file for each in self.named)
+        files = (bundled.CELLS if each.is_shipped else each.file for each in self.named)
         catalogs = printable(", ".join(map(shown, dict.fromkeys(files))), 300)
         header = f"cells from {catalogs}; {site}; results in {shown(self.options.results)}"
         return [f"servegate: {line}" for line in (header, *self.catalog.problems, *self.catalog.ignored)]

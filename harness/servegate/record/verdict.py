@@ -78,6 +78,8 @@ class Fault(Record):
     """`prefill`, `decode` or `router`, where one of a cell's roles failed first."""
     host: str | None = None
     """The node on which it happened, for a cell that spans several."""
+    culprit: str | None = None
+    """The gate or the package that has the bug, where an `internal` fault is not servegate's own."""
 
 
 class FaultError(Exception):

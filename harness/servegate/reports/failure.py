@@ -37,7 +37,7 @@ def explain(result: Result, outcome: Outcome, folder: Path | None) -> str:
 def other_culprit(outcome: Outcome) -> str:
     """Who is at fault, where the verdict alone would name another."""
     own = outcome.verdict is Verdict.CONFIG and outcome.fault and outcome.fault.signature == OWN_TEST
-    return "the test itself" if own else ""
+    return "the test itself" if own else (outcome.fault and outcome.fault.culprit) or ""
 
 
 def blamed_role(outcome: Outcome) -> str:

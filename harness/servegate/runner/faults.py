@@ -3,16 +3,21 @@
 import errno
 import traceback
 from contextlib import suppress
+from types import FrameType
 from typing import get_args
+
+from pydantic import ValidationError
 
 from servegate import registry
 from servegate.catalog.cell import KnownFailure
 from servegate.errors import InputError
+from servegate.gates.base import Gate
 from servegate.record.judgement import Judgement
 from servegate.record.result import Outcome
 from servegate.record.verdict import NO_GATE, Fault, FaultError, Verdict
 from servegate.runner.recorder import Recorder
 from servegate.secrets import redact
+from servegate.text import listed
 
 _NODE_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENOMEM, errno.EACCES)
 TRACEBACK = "internal-error.txt"
@@ -32,20 +37,44 @@ def fault_of(error: BaseException, recorder: Recorder) -> Fault:
     with suppress(OSError):
         text = redact("".join(traceback.format_exception(error)), recorder.secrets)
         (recorder.folder / TRACEBACK).write_text(text, encoding="utf-8", errors="replace")
+    report = f"Please report it, with {TRACEBACK} from the artifacts."
+    if not (last := _last_added_frame(error)):
+        return bug(_one_line(error), "servegate", advice=report)
+    frame, line = last
+    gate = each.name if isinstance(each := frame.f_locals.get("self"), Gate) else None
+    fault = bug(_one_line(error), str(frame.f_globals["__name__"]), gate=gate, advice=report)
+    fault.evidence = f"in {frame.f_code.co_name}, at {frame.f_code.co_filename}:{line}"
+    return fault
+
+
+def bug(cause: str, module: str, *, gate: str | None = None, advice: str = "") -> Fault:
+    """A mistake in that module's code."""
+    package = module.partition(".")[0]
+    culprit = f"the gate {gate} of {package}" if gate else f"the package {package}"
     return Fault(
         verdict=Verdict.INTERNAL,
-        cause=f"{type(error).__name__}: {error}".splitlines()[0],
-        advice=f"This is a bug in {_author(error)}. Please report it, with {TRACEBACK} from the artifacts.",
+        cause=cause,
+        advice=f"This is a bug in {package}. {advice}".strip(),
+        culprit=None if package == "servegate" else f"{culprit} (a bug)",
     )
 
 
-def _author(error: BaseException) -> str:
-    """The package, of all that add a gate, a backend or a runtime, whose code ran last."""
+def _one_line(error: BaseException) -> str:
+    if not isinstance(error, ValidationError):
+        return f"{type(error).__name__}: {error}".splitlines()[0]
+    # Its first line only counts the errors.
+    found = (f"{'.'.join(map(str, [error.title, *each['loc']]))}: {each['msg']}" for each in error.errors())
+    return f"ValidationError: {listed(found)}"
+
+
+def _last_added_frame(error: BaseException) -> tuple[FrameType, int] | None:
+    """The last to run in another package that adds a gate, a backend or a runtime, with its line."""
     points = [point for group in get_args(registry.Group) for point in registry.registered(group).values()]
     added = {point.module.partition(".")[0] for point in points} - {"servegate"}
-    frames = traceback.walk_tb(error.__traceback__)
-    packages = [str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames]
-    return next((name for name in reversed(packages) if name in added), "servegate")
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] in added:
+            return frame, line
+    return None
 
 
 def worth_retrying(outcome: Outcome) -> bool:

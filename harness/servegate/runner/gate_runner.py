@@ -95,7 +95,7 @@ class GateRunner:
                 gate.close()
         if gate.measurement_type:
             setattr(outcome, gate.kind, _returned(gate, "measure", measured, gate.measurement_type))
-        outcome.judgement = _returned(gate, "judge", gate.judge(measured, gate.checks), Judgement)
+        outcome.judgement = _judged(gate, measured, gate.checks)
         outcome.verdict = outcome.judgement.verdict
 
     def measure_at_start(self, case: Case, deployment: Deployment) -> Outcome | None:
@@ -116,7 +116,7 @@ class GateRunner:
     def judge(self, case: Case, checks: Collection[str]) -> Judgement:
         """Once more, by only some of the gate's checks."""
         gate = self._gates[case]
-        judgement = _returned(gate, "judge", gate.judge(self._measured[case], checks), Judgement)
+        judgement = _judged(gate, self._measured[case], checks)
         dropped = ", ".join(check for check in gate.checks if check not in checks)
         judgement.notes = [*judgement.notes, f"The test does not require these checks: {dropped}."]
         return judgement
@@ -168,6 +168,28 @@ class GateRunner:
         return None
 
 
+class _Required(tuple[str, ...]):
+    """The checks that `judge` is to make. One that the gate does not list would never be made."""
+
+    listed: Collection[str]
+
+    def __contains__(self, check: object) -> bool:
+        if check not in self.listed:
+            raise LookupError(f"`judge` asks about the check {check!r}; add it to the gate's `checks`")
+        return super().__contains__(check)
+
+
+def _judged(gate: Gate[Any], measured: object, checks: Collection[str]) -> Judgement:
+    """Where the baseline fails the test, this says what the baseline ran."""
+    required = _Required(checks)
+    required.listed = gate.checks
+    judgement = _returned(gate, "judge", gate.judge(measured, required), Judgement)
+    failed = any(check.verdict.red and check.gate == "baseline" for check in judgement.checks)
+    if failed and gate.baseline and gate.stored and (origin := gate.baseline.origin(gate.stored.runs)):
+        judgement.evidence = [*judgement.evidence, f"the baseline has {origin}"]
+    return judgement
+
+
 def _returned(gate: Gate[Any], method: str, value: object, expected: type[R]) -> R:
     """Anything that cannot be read back, such as a NaN, would cost the cell its whole result."""
     why = f"it is a {type(value).__name__}"
@@ -179,5 +201,4 @@ def _returned(gate: Gate[Any], method: str, value: object, expected: type[R]) ->
             first = error.errors()[0]
             why = ": ".join(map(str, [*first["loc"][:1], first["msg"]]))
     cause = f"{gate.name}: `{method}` gave no {expected.__name__} that can be stored ({why})"
-    package = gate.__module__.partition(".")[0]
-    raise fault_error(Verdict.INTERNAL, cause, advice=f"This is a bug in {package}.")
+    raise FaultError(faults.bug(cause, gate.__module__, gate=gate.name))

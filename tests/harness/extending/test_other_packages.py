@@ -1,5 +1,7 @@
 """Another package adds gates, a backend and a runtime, or is broken."""
 
+import re
+
 import pytest
 
 from servegate import ext
@@ -89,6 +91,23 @@ class Mute(Plain):
     def judge(self, measured, checks): ...
 
 
+class Careless(Plain):
+    name = "careless"
+
+    def judge(self, measured, checks):
+        ext.Check(metric="v", verdict="passed", text="fine")
+
+
+class Forgetful(Plain):
+    name = "forgetful"
+
+    def judge(self, measured, checks):
+        builder = ext.JudgementBuilder()
+        if "threshold" in checks:
+            builder.add(ext.Check(metric="v", gate="threshold", verdict="regressed", text="too low"))
+        return builder.close()
+
+
 class Unfinished(ext.Gate):
     name = "unfinished"
 """
@@ -110,6 +129,7 @@ def test_they_serve_a_cell_and_a_gates_bug_names_its_package(tmp_path):
     project.write(a=project.engine("acme", runtime="nice", buggy=True), other=project.process())
     run = project.servegate("run", f"--cell-catalog={project.catalog}", "-m", f"{project.model} and acme")
     assert (run.verdicts("a"), run.verdicts("other")) == (["passed", "internal"], [])
+    assert "test_perf.py" not in run.output
     assert "This is a bug in acme." in run.of("a")[1]["advice"]
     used = project.result("a")["used"]
     assert (used["runtime"], used["argv"][0]) == ("nice", "nice")
@@ -118,19 +138,26 @@ def test_they_serve_a_cell_and_a_gates_bug_names_its_package(tmp_path):
 
 
 def test_a_gates_mistake_is_never_a_pass_and_spoils_no_other_test(tmp_path):
-    names = ("plain", "timing", "failing", "mute")
+    names = ("plain", "timing", "failing", "mute", "careless", "forgetful")
     project = installed(tmp_path, "[servegate.gates]\n" + "".join(f"{n} = acme:{n.title()}\n" for n in names))
     timing = {"long": {}, "nan": {}, "bare": {}}
-    project.write(a=project.process(perf={}, plain=True, timing=timing, failing=True, mute=True))
+    project.write(a=project.process(perf={}, **dict.fromkeys(names, True) | {"timing": timing}))
     cases = {case["test"]: case for case in project.run().of("a")}
     plain, long = cases.pop("plain"), cases.pop("timing-long")
     assert (plain["verdict"], plain["marks"], long["verdict"]) == ("passed", "ungated", "passed")
     assert float(long["seconds"]) < 777
-    assert list(cases) == ["failing", "mute", "timing-nan", "timing-bare"]
+    assert list(cases) == ["careless", "failing", "forgetful", "mute", "timing-nan", "timing-bare"]
     assert {(case["verdict"], "a bug in acme" in case["advice"]) for case in cases.values()} == {
         ("internal", True)
     }
-    assert "4 internal, 2 passed" in project.servegate("report", "results").output
+    assert {case["whose"] for case in cases.values()} == {
+        f"the gate {name} of acme (a bug)" for name in names[1:]
+    }
+    assert cases["careless"]["cause"] == "ValidationError: Check.gate: Field required"
+    assert re.fullmatch(r"in judge, at .*/acme\.py:\d+", cases["careless"]["evidence"])
+    assert "the check 'threshold'; add it to the gate's `checks`" in cases["forgetful"]["cause"]
+    report = project.servegate("report", "results").output
+    assert ("6 internal, 2 passed" in report, "servegate (a bug)" in report) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -140,7 +140,7 @@ class AccuracyGate(Gate[Accuracy]):
 
     def judge(self, measured: Accuracy, checks: Collection[str]) -> Judgement:
         spec, floors = self.settings, self.cell.speculation
-        judgement = judge_accuracy(
+        return judge_accuracy(
             spec if "threshold" in checks else spec.model_copy(update={"threshold": None}),
             measured,
             self._answers,
@@ -152,7 +152,6 @@ class AccuracyGate(Gate[Accuracy]):
             stops_by_token=self._stops_by_token,
             output="output" in checks,
         )
-        return self.citing_baseline(judgement)
 
     def close(self) -> None:
         """lm-eval's process measures once, so a retry gets a new one."""

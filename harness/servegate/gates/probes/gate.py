@@ -79,7 +79,7 @@ class ProbesGate(Gate[Probe]):
         return self._run.so_far() if self._run else None
 
     def judge(self, measured: Probe, checks: Collection[str]) -> Judgement:
-        return self.citing_baseline(judge_probe(measured, checks, self.stored))
+        return judge_probe(measured, checks, self.stored)
 
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterator[str]:

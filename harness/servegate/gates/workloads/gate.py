@@ -112,7 +112,7 @@ class WorkloadGate(Gate[Perf]):
         return perf
 
     def judge(self, measured: Perf, checks: Collection[str]) -> Judgement:
-        judgement = judge_perf(
+        return judge_perf(
             self.settings.model_copy(update={} if "limits" in checks else {"at_least": {}, "at_most": {}}),
             measured,
             test=self.case.test,
@@ -121,7 +121,6 @@ class WorkloadGate(Gate[Perf]):
             baseline=self.baseline if "baseline" in checks else None,
             counters=self._counters,
         )
-        return self.citing_baseline(judgement)
 
     @classmethod
     def describe(cls, cell: Cell, cases: Sequence[Case]) -> Iterator[str]:
