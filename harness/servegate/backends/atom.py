@@ -33,6 +33,7 @@ class Atom(Engine):
     tiers: ClassVar[Mapping[str, Tier]] = {"lmcache": lmcache_in_process}
     loaders = Loaders(("atom.config.get_hf_config",), ("atom.model_engine.llm_engine._load_tokenizer",))
     draft_flag = "--draft-model"
+    pool_pattern = r"\bavailable_for_kv=(\d+(?:\.\d+)?)GB"
 
     def __init__(self) -> None:
         self.disaggregation = AtomDisaggregation(self)

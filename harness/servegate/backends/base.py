@@ -11,6 +11,7 @@ from servegate.backends.launch import Checkpoint, Command, ForcedAcceptance, Lau
 from servegate.catalog.cell import Cell
 from servegate.client.endpoint import Dialect
 from servegate.record.activity import Counters
+from servegate.record.result import Allocation
 
 if TYPE_CHECKING:
     from servegate.backends.disaggregation import Disaggregation
@@ -33,6 +34,18 @@ class Requested:
     draft_length: int | None = None
     reasoning_parser: bool = False
     tool_parser: bool = False
+
+
+@dataclass(frozen=True)
+class KvMemory:
+    """What is known of the memory in which a running server keeps KV."""
+
+    host: Allocation | None
+    pool: int | None
+    """The tokens that the GPUs hold."""
+    vram_bytes: int
+    log: str
+    metrics: str | None
 
 
 @dataclass(frozen=True)
@@ -104,6 +117,10 @@ class Backend(ABC):
 
     def counters(self, cell: Cell, fetch: Fetch) -> Counters:
         return Counters()
+
+    def tier_tokens(self, cell: Cell, memory: KvMemory) -> int:
+        """What the host tier is sure to hold, so 0 where nothing is known."""
+        return 0
 
     def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
         """The settings in force, under `Requested`'s names, with `kv_pool_tokens` and `version`.

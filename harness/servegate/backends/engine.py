@@ -1,6 +1,7 @@
 """What the backends that are driven by flags have in common."""
 
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,10 +11,10 @@ from typing import ClassVar
 from pydantic import JsonValue, TypeAdapter
 from ruamel.yaml import YAML
 
-from servegate.backends.base import Backend
+from servegate.backends.base import Backend, KvMemory
 from servegate.backends.flags import Flags, same, words
 from servegate.backends.launch import HOST, Checkpoint, Command, Placement
-from servegate.backends.tiers import tensor_parallel
+from servegate.backends.tiers import GB, GIB, KEPT_BY_SIDECAR, ranks, tensor_parallel
 from servegate.bundled import FIXTURES
 from servegate.catalog.cell import Cell
 from servegate.catalog.spec import Spec
@@ -58,6 +59,8 @@ class Engine(Backend):
     """Variables with which the engine gives up on a slow start by itself, in seconds."""
     draft_flag = draft_revision_flag = ""
     """Those that name a draft's repo and its revision, where the engine has them."""
+    pool_pattern = ""
+    """Captures the GiB of one rank's KV pool in the log."""
 
     @abstractmethod
     def entry(self, cell: Cell, placement: Placement) -> tuple[str, ...]:
@@ -131,6 +134,15 @@ class Engine(Backend):
             self.force(command, curve.lengths[drafted])
             return
         command.refuse("forced_curve", ("speculation", "forced"), problem)
+
+    def tier_tokens(self, cell: Cell, memory: KvMemory) -> int:
+        """By the tier's bytes against the pool's, or else against all of the VRAM."""
+        if not (memory.pool and memory.host):
+            return 0
+        host_bytes = memory.host.allocated_gb * GB * (KEPT_BY_SIDECAR if memory.host.shared_memory else 1)
+        sizes = re.findall(self.pool_pattern, memory.log) if self.pool_pattern else []
+        gpu_bytes = max(map(float, sizes), default=0) * GIB * ranks(cell) or memory.vram_bytes
+        return int(memory.pool * host_bytes / gpu_bytes) if gpu_bytes else 0
 
 
 def manage(command: Command, managed: Mapping[str, ManagedFlag]) -> None:

@@ -10,21 +10,11 @@ from prometheus_client.samples import Sample
 from pydantic import JsonValue
 
 from servegate.backends.base import Fetch
-from servegate.backends.flags import Config, Flags, decoded, integer
-from servegate.backends.tiers import GB, GIB, ranks
-from servegate.catalog.cell import Cell
-from servegate.record.result import Allocation
+from servegate.backends.flags import Config, decoded, integer
 
 _NAME = re.compile(r"[a-zA-Z_:][\w:]*")
 _REPLICAS = frozenset({"tp_rank", "pp_rank", "moe_ep_rank", "attn_cp_rank"})
 """Series that differ only in these labels repeat one scheduler's figure."""
-_GPU_POOL = {
-    "vllm": re.compile(r"Available KV cache memory: (\d+(?:\.\d+)?) GiB"),
-    "atom": re.compile(r"\bavailable_for_kv=(\d+(?:\.\d+)?)GB"),
-}
-"""One rank's, in GiB."""
-_KEPT_BY_SIDECAR = 0.8 * 0.8
-"""LMCache's server drops a fifth of what it holds once it is 80% full."""
 
 
 class Metrics:
@@ -82,24 +72,3 @@ def logged(pattern: str, log: str) -> int | None:
 
 def known(**settings: JsonValue) -> Config:
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def tier_tokens(
-    cell: Cell, host: Allocation | None, *, pool: int | None, vram_bytes: int, log: str, metrics: str | None
-) -> int:
-    """What a host tier is sure to hold, so 0 where nothing is known. `pool` is what the GPUs hold."""
-    told = [sample.value for sample in Metrics(metrics).samples("sglang:hicache_host_total_tokens")]
-    if any(told):
-        return int(min(filter(None, told)))
-    if not pool or not host:
-        return 0
-    host_bytes = host.allocated_gb * GB
-    if host.tier == "hicache":
-        if ratio := Flags(cell.args).number("--hicache-ratio"):
-            return int(pool * ratio)
-        host_bytes /= 2 if cell.model.hybrid else 1
-    elif host.shared_memory:
-        host_bytes *= _KEPT_BY_SIDECAR
-    sizes = _GPU_POOL[cell.backend].findall(log) if cell.backend in _GPU_POOL else []
-    gpu_bytes = max(map(float, sizes), default=0) * GIB * ranks(cell) or vram_bytes
-    return int(pool * host_bytes / gpu_bytes) if gpu_bytes else 0

@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import JsonValue
 
 from servegate.backends import engine
-from servegate.backends.base import Fetch, Loaders, Requested
+from servegate.backends.base import Fetch, KvMemory, Loaders, Requested
 from servegate.backends.disaggregation import Disaggregation, KvCounters, side_port
 from servegate.backends.engine import Engine, ManagedFlag, Tier
 from servegate.backends.flags import Config, Flags, integer, number
@@ -124,6 +124,15 @@ class Sglang(Engine):
             # Its acceptance gauges cover only the latest interval, so they are not used.
             spec_accepted=output - undrafted if steps and output is not None else None,
         )
+
+    def tier_tokens(self, cell: Cell, memory: KvMemory) -> int:
+        gauges = Metrics(memory.metrics).samples("sglang:hicache_host_total_tokens")
+        if told := [gauge.value for gauge in gauges if gauge.value]:
+            return int(min(told))
+        if memory.pool and memory.host and (ratio := Flags(cell.args).number("--hicache-ratio")):
+            return int(memory.pool * ratio)
+        # Half of a hybrid model's tier holds no KV.
+        return super().tier_tokens(cell, memory) // (2 if cell.model.hybrid else 1)
 
     def effective(self, fetch: Fetch, log: str) -> dict[str, JsonValue]:
         info = document(fetch, "/server_info") or document(fetch, "/get_server_info")

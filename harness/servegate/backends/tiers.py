@@ -12,6 +12,8 @@ GB = 10**9
 GIB = 2**30
 DRAM_CAP = 2_861_022 * 2**20
 """InferenceX counts at most 3 TB of a node, so that a share means the same on any large node."""
+KEPT_BY_SIDECAR = 0.8 * 0.8
+"""LMCache's server drops a fifth of what it holds once it is 80% full."""
 
 TRANSFER = "--kv-transfer-config"
 EXTRA = "kv_connector_extra_config"

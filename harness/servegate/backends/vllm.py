@@ -53,6 +53,7 @@ class Vllm(Engine):
         "lmcache": lmcache_sidecar,
     }
     start_limits = ("VLLM_ENGINE_READY_TIMEOUT_S",)
+    pool_pattern = r"Available KV cache memory: (\d+(?:\.\d+)?) GiB"
 
     def __init__(self) -> None:
         self.disaggregation = VllmDisaggregation(self)

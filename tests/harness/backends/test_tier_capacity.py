@@ -1,7 +1,8 @@
 import pytest
 
-from servegate.backends.metrics import tier_tokens
+from servegate.backends.base import KvMemory
 from servegate.catalog.load import load_catalog
+from servegate.registry import backend_for
 
 from support.launches import launch_of, make_cell
 
@@ -16,7 +17,7 @@ GAUGE = (
 
 def pools(cell, *, log="", metrics=None, **changes):
     known = {"host": launch_of(cell).offload, "pool": POOL, "vram_bytes": 8 * 200 * 2**30}
-    return tier_tokens(cell, **known | changes, log=log, metrics=metrics) / POOL
+    return backend_for(cell).tier_tokens(cell, KvMemory(**known | changes, log=log, metrics=metrics)) / POOL
 
 
 def with_100_gib_a_rank(backend, tier, **fields):

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Sequence
 
+from servegate.backends.base import KvMemory
 from servegate.backends.flags import integer
 from servegate.catalog.cell import Cell
 from servegate.catalog.roles import PREFILL
@@ -11,6 +12,7 @@ from servegate.gates.judgement import JudgementBuilder
 from servegate.gates.offload.proof import OffloadProof, prove_offload
 from servegate.record.judgement import Check, Judgement
 from servegate.record.verdict import Verdict
+from servegate.registry import backend
 from servegate.text import number
 
 CHECKS = ("host_hits", "answers")
@@ -40,7 +42,6 @@ class OffloadGate(Gate[OffloadProof]):
         return cell.offloads
 
     def measure(self, service: Service) -> OffloadProof:
-        from servegate.backends.metrics import tier_tokens
         from servegate.client.client import Client
         from servegate.diagnosis import log
 
@@ -55,14 +56,14 @@ class OffloadGate(Gate[OffloadProof]):
             cell, endpoint, path = prefill[0].member.cell, prefill[0].endpoint, prefill[0].instance.log
         # A fresh seed: a server that was attached to may have seen an earlier run's prompts.
         proof = prove_offload(service, random.getrandbits(64))
-        proof.tier_tokens = tier_tokens(
-            cell,
-            service.offload,
+        memory = KvMemory(
+            host=service.offload,
             pool=integer(service.settings.get("kv_pool_tokens")),
             vram_bytes=sum(gpu.vram_bytes for gpu in service.gpus[: cell.gpus.count]),
             log=log.ends(path),
             metrics=Client(endpoint).fetch("/metrics"),
         )
+        proof.tier_tokens = backend(cell.backend).tier_tokens(cell, memory)
         return proof
 
     def judge(self, measured: OffloadProof, checks: Collection[str]) -> Judgement:
