@@ -50,7 +50,8 @@ def run(args: argparse.Namespace) -> int:
     sound = [entry for entry in entries if not errors[entry.id]]
     for line in (*_remarks([entry.cell for entry in sound if entry.cell], site), *_unpinned(sound, args)):
         print(line)
-    tally = f"{len(sound)} of {len(entries)} {'cells' if args.cell_catalog else 'shipped cells'} are valid"
+    noun = "shipped cells" if all(entry.is_shipped for entry in entries) else "cells"
+    tally = f"{len(sound)} of {len(entries)} {noun} are valid"
     print(f"{tally}; broken: {', '.join(broken)}" if broken else tally)
     if not (args.cell_catalog or args.cell or args.markexpr):
         print("To check cells of your own, give their file or folder: servegate check PATH")

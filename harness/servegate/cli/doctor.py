@@ -17,7 +17,7 @@ from pathlib import Path
 
 from servegate import registry
 from servegate.catalog.load import Entry
-from servegate.cli import NOTHING_SELECTED, cells
+from servegate.cli import NOTHING_SELECTED, cells, remark
 from servegate.config import flags
 from servegate.config.options import Options
 from servegate.config.site import Site
@@ -71,6 +71,8 @@ def run(args: argparse.Namespace) -> int:
                 rehearsal = _check_rehearsal(entry, options, display, interrupts, pull=args.pull)
                 own |= _print_checks(rehearsal)
             failed |= own
+    if args.cell_catalog and not selecting:
+        remark("no cell was checked; name a model with -m, or a cell with --cell")
     return 1 if failed else 0
 
 

@@ -138,4 +138,6 @@ def _hints(config: pytest.Config, *, named: bool) -> list[str]:
         return hints
     if named:
         return ["cells are named, but none of their tests is left; `servegate run` has the shipped tests"]
+    if own := catalog.own_models:
+        return [f"no cell is named; --cell-catalog only defines cells, so add -m {own[0]}, or --cell=ID"]
     return ["no cell is named; try -m smoke, or see them all with `servegate plan`"]

@@ -50,7 +50,8 @@ def suggestions(catalog: Catalog, markexpr: str) -> list[str]:
         wanted = f"({markexpr}) and agentic"
         lines.append(f'these cells replay agent traces, which takes hours; write -m "{wanted}"')
     if not chosen and not lines and names and names <= known and entries:
-        models = ", ".join(dict.fromkeys(entry.model for entry in entries))
+        models = ", ".join(catalog.own_models or dict.fromkeys(entry.model for entry in entries))
+        models += ", and those that ship with servegate" * bool(catalog.own_models)
         lines.append(
             f"cells run only when -m names their model or one of their tags; the models are {models}"
         )

@@ -100,3 +100,13 @@ def test_help_takes_a_command(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["help", "plan"])
     assert "usage: servegate plan" in capsys.readouterr().out
+
+
+def test_check_does_not_pass_off_the_shipped_cells_as_those_of_a_file_that_has_none(cli):
+    Path("base.yaml").write_text("model: {name: m, repo: o/m}\ncells: {a: {abstract: true, backend: vllm}}")
+    assert cli("check", "base.yaml").out == "1 of 1 shipped cells are valid\n"
+
+
+def test_a_marker_that_names_no_cell_is_answered_with_the_users_models(cli):
+    assert "the models are m, and those that ship" in cli("plan", OWN, "-m", "vllm", status=5).err
+    assert cli("plan", "-m", "sglang", status=5).err.endswith("the models are theirs\n")

@@ -111,3 +111,12 @@ def test_check_finds_a_missing_dockerfile_whatever_the_runtime(project):
     project.write(a=project.process(image="x/y:1", overlay="nope.Dockerfile"))
     done = project.servegate("check", project.catalog)
     assert (done.status, "there is no nope.Dockerfile" in done.output) == (1, True)
+
+
+def test_a_catalog_without_a_selection_is_not_passed_over_in_silence(project):
+    project.write(a=project.process())
+    project.env["DOCKER_HOST"] = f"unix://{project.root}/none.sock"
+    catalog = f"--cell-catalog={project.catalog}"
+    run = project.servegate("run", catalog)
+    assert (run.status, f"so add -m {project.model}," in run.output) == (5, True)
+    assert "no cell was checked" in project.servegate("doctor", catalog).output

@@ -91,7 +91,7 @@ class Workload(Spec):
     def _limit_problems(self, metric: str, limit: float | dict[float, float]) -> Problems:
         key, points = self.levels
         if metric not in METRICS:
-            yield (), "unknown metric" + (hint(metric, METRICS) or f"; choose from {', '.join(METRICS)}")
+            yield (), f"unknown metric{hint(metric, METRICS)}"
         if metric in OF_OBJECTIVE and not self.objective:
             yield (), "needs an objective, as in objective: {ttft_ms: 2000, tpot_ms: 50}"
         if metric == "capacity" and key != "search":
