@@ -141,6 +141,10 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     for slips in range(allowed + 1):
         if close := next((name for name in known if _within(slips, typed, name)), None):
             return known[close]
+    words = typed.split("_")
+    fuller = [name for name in known if words[2:] and _lacks_one(words, name.split("_"))]
+    if len(fuller) == 1:
+        return known[fuller[0]]
     longer = sorted((name for name in known if name.startswith(typed)), key=len)
     # Of several, the shortest is a fair guess only once most of it was typed.
     clear = len(longer) == 1 or (longer and 2 * len(typed) > len(longer[0]))
@@ -149,6 +153,10 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 def _spelling(word: str) -> str:
     return word.lower().replace("-", "_").lstrip("_")
+
+
+def _lacks_one(words: list[str], whole: list[str]) -> bool:
+    return any(words == whole[:at] + whole[at + 1 :] for at in range(len(whole)))
 
 
 def _within(slips: int, one: str, other: str) -> bool:
