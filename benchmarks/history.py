@@ -52,6 +52,7 @@ def steps(random):
         f"  a false step on the last night: {sum(bool(lasting_steps(each)) for each in quiet) / SERIES:.2%}"
     )
     print(f"  a false step on any night: {ever / SERIES:.2%}")
+    return found / SERIES >= 0.9 and ever / SERIES < 0.01
 
 
 def nodes(random, reports=300):
@@ -115,23 +116,22 @@ def cost(root, random):
             shown = re.sub(r"</summary>.*?</details>|^```$", "", summary, flags=re.DOTALL | re.MULTILINE)
             print(f"  50 red cells from 3 causes take {len(list(filter(None, shown.splitlines())))} lines")
             points = [row for row in json.loads(report(folder, "--format=json")[0]) if "total_tok_s" in row]
-            print(f"  steps found: {sum('steps' in row for row in points)} of {len(points)}")
-    print(
-        "ten times the history takes {:.1f} times as long and {:.1f} times the memory".format(
-            *np.divide(*costs[::-1])
-        )
-    )
+            print(f"  points with a step: {sum('steps' in row for row in points)} found of {len(points)}")
+    growth = np.divide(costs[1], costs[0])
+    print(f"ten times the history takes {growth[0]:.1f} times as long and {growth[1]:.1f} times the memory")
+    return costs[0][0] < 10 and costs[0][1] < 500 and max(growth) < 11
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="write the simulated nights here")
     keep = parser.parse_args().keep
-    steps(np.random.default_rng(1))
+    met = steps(np.random.default_rng(1))
     nodes(np.random.default_rng(2))
     with tempfile.TemporaryDirectory() as folder:
-        cost(keep or Path(folder), np.random.default_rng(3))
+        met &= cost(keep or Path(folder), np.random.default_rng(3))
+    return 0 if met else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

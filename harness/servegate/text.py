@@ -82,7 +82,7 @@ def naturally(name: str) -> tuple[str, str]:
 
 
 def without_logins(text: str) -> str:
-    """A URL's user and password are in no variable with a secret's name, so a result still holds them."""
+    """Hides the whole of a URL's login, for text that is only read. `mask_urls` leaves the user's name."""
     return re.sub(r"(?<=://)[^\s/]+@", "***@", text)
 
 
@@ -118,10 +118,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
+def listed(names: Iterable[str], most: int = 3, between: str = ", ") -> str:
     """The first few, and how many more there are."""
     every = list(dict.fromkeys(names))
-    return ", ".join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
+    return between.join(every[:most]) + (f" and {len(every) - most} more" if every[most:] else "")
 
 
 def escaped(text: str) -> str:
@@ -141,6 +141,10 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
     for slips in range(allowed + 1):
         if close := next((name for name in known if _within(slips, typed, name)), None):
             return known[close]
+    words = typed.split("_")
+    fuller = [name for name in known if words[2:] and _lacks_one(words, name.split("_"))]
+    if len(fuller) == 1:
+        return known[fuller[0]]
     longer = sorted((name for name in known if name.startswith(typed)), key=len)
     # Of several, the shortest is a fair guess only once most of it was typed.
     clear = len(longer) == 1 or (longer and 2 * len(typed) > len(longer[0]))
@@ -149,6 +153,10 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 def _spelling(word: str) -> str:
     return word.lower().replace("-", "_").lstrip("_")
+
+
+def _lacks_one(words: list[str], whole: list[str]) -> bool:
+    return any(words == whole[:at] + whole[at + 1 :] for at in range(len(whole)))
 
 
 def _within(slips: int, one: str, other: str) -> bool:

@@ -11,8 +11,8 @@ from servegate.analysis.causes import identity
 from servegate.record.verdict import Verdict
 from servegate.reports.failure import explained
 from servegate.reports.rows import Row
-from servegate.reports.status import by_cell, listed, names_of
-from servegate.text import counted, naturally
+from servegate.reports.status import MOST_NAMES, by_cell, names_of
+from servegate.text import counted, listed, naturally
 
 MARKS = ("new", "flaky", "known", "fixed", "steady")
 """The values of `history`, the most pressing first."""
@@ -31,7 +31,7 @@ class BadNode(NamedTuple):
     def __str__(self) -> str:
         cells = "cells that pass" if self.cells[1:] else "a cell that passes"
         grounds = f"failed {self.failed} of its last {self.runs} runs, with {cells} elsewhere"
-        return f"{self.name} {grounds}: {listed(self.cells)}"
+        return f"{self.name} {grounds}: {listed(self.cells, MOST_NAMES)}"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from servegate.record.verdict import Verdict
 from servegate.reports import causes, phrases, status
 from servegate.reports.causes import BadNode, Cause
 from servegate.reports.rows import Row, complete
-from servegate.text import counted, inert, markdown
+from servegate.text import counted, inert, listed, markdown
 
 GITHUB_LIMIT = 1024 * 1024
 """GitHub drops a step's whole summary above this many bytes."""
@@ -147,7 +147,8 @@ def _fenced(code: str) -> str:
 def _findings(rows: Sequence[Row], bad_nodes: Sequence[BadNode]) -> str:
     """What else the history shows, in a few lines. The tables have the rest."""
     lines = [
-        f"- {label}: {markdown(status.listed(tests), 1000)}" for label, tests in causes.green_marks(rows)
+        f"- {label}: {markdown(listed(tests, status.MOST_NAMES), 1000)}"
+        for label, tests in causes.green_marks(rows)
     ]
     for row in (stepped := causes.stepped(rows))[:_MOST_STEPS]:
         lines.append(f"- Lasting step in {_name(row.cell, row.test)}, {markdown(causes.main_step(row))}")
@@ -212,7 +213,7 @@ def _verdict(row: Row) -> str:
 
 def _notes(rows: list[Row]) -> Iterator[str]:
     for text, cells in phrases.shared_remarks(rows).items():
-        yield f"- **{markdown(status.listed(cells))}**: {markdown(text, code=True)}"
+        yield f"- **{markdown(listed(cells, status.MOST_NAMES))}**: {markdown(text, code=True)}"
     for cell, own in status.by_cell(rows).items():
         for text in dict.fromkeys(text for row in own for text in phrases.own_remarks(row)):
             tests = status.names_of([row for row in own if text in phrases.own_remarks(row)])
@@ -253,7 +254,7 @@ def annotations(rows: Sequence[Row]) -> list[str]:
             else f"{row.cell} {status.names_of(cause.rows)}".strip()
         )
         title = inert(f"{who}: {', '.join(filter(None, (row.verdict, phrases.history(row))))}")
-        cells, place = status.listed(cause.cells, 50) * several, phrases.place(row, role=True)
+        cells, place = listed(cause.cells, 50) * several, phrases.place(row, role=True)
         lines = (
             row["cause"] or row.verdict,
             cells,

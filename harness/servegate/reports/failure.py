@@ -59,7 +59,7 @@ def other_culprit(result: Result, outcome: Outcome) -> str:
     refused = fault and fault.signature != NO_GATE and (fault.deterministic or fault.log_tail)
     if refused and outcome.verdict is Verdict.CONFIG and result.used.image_digest:
         return "the cell, or the image if the same cell ran on an earlier one"
-    return ""
+    return (fault and fault.culprit) or ""
 
 
 def blamed_role(outcome: Outcome) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from servegate.record.verdict import Verdict
 from servegate.reports.rows import UNSERVED, Row
-from servegate.text import counted, percent
+from servegate.text import counted, listed, percent
 
 MOST_NAMES = 6
 
@@ -73,8 +73,4 @@ def incidents(rows: Iterable[Row]) -> list[list[Row]]:
 
 
 def names_of(rows: Sequence[Row]) -> str:
-    return listed([test for test in dict.fromkeys(row.test for row in rows) if test])
-
-
-def listed(names: Sequence[str], most: int = MOST_NAMES, between: str = ", ") -> str:
-    return between.join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    return listed((row.test for row in rows if row.test), MOST_NAMES)

@@ -12,8 +12,8 @@ from servegate import registry
 from servegate.record.verdict import Verdict
 from servegate.reports import phrases
 from servegate.reports.rows import Row, complete
-from servegate.reports.status import by_cell, failure_rates, listed, tally, unjudged
-from servegate.text import counted, inert, printable
+from servegate.reports.status import by_cell, failure_rates, tally, unjudged
+from servegate.text import counted, inert, listed, printable
 
 
 def table(rows: Sequence[Row], width: int = 80) -> str:

@@ -201,12 +201,12 @@ def test_a_row_of_the_matrix_runs_own_tests(site, command):
 
 @pytest.mark.engines
 def test_with_a_history_the_action_can_fail_on_new_failures_alone(site):
-    site.write(unfit=site.process(gpus={"count": 8}))
+    site.write(good=site.process(), unfit=site.process(gpus={"count": 8}))
     inputs = {"history": str(site.runner.artifacts), "fail-on": "new"}
     inputs["args"] = shlex.join([*site.selection(), "--cell-strict"])
     first, second = (site.action(**inputs, artifact=f"night-{night}") for night in (1, 2))
-    assert (first.green, "1 of 1 cell red, 1 new cause" in first.summary) == (False, True)
-    assert (second.green, "1 of 1 cell red, nothing new" in second.summary) == (True, True)
+    assert (first.green, "1 of 2 cells red, 1 new cause" in first.summary) == (False, True)
+    assert (second.green, "1 of 2 cells red, nothing new" in second.summary) == (True, True)
     assert not site.action(**inputs, **{"extra-args": "--no-such-flag"}).green
 
 

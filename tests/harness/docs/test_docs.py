@@ -123,7 +123,7 @@ def test_the_commands_for_gitlab_and_jenkins_fail_on_the_first_night_and_not_on_
     (jenkins,) = blocks(DOCS / "ci.md", "groovy")
     in_jenkins = re.findall(r"sh '(.*)'", jenkins.replace("BUILD_NUMBER", "CI_JOB_ID"))
     assert in_jenkins == [*gitlab["script"], *gitlab["after_script"]]
-    project.write(a=project.process(gpus={"count": 8}))
+    project.write(good=project.process(), unfit=project.process(gpus={"count": 8}))
     env = {"PATH": f"{Path(sys.executable).parent}:{project.env['PATH']}", "DOCKER_HOST": "unix:///absent"}
 
     def status(part, job):
