@@ -12,9 +12,10 @@ from scipy.special import stdtr
 LASTING = 5
 """The fewest runs on each side of a step."""
 SMALLEST = 0.005
-_SMALLEST_IN_DEVIATIONS = 1.2
-_SIGNIFICANCE = 0.005
+_SMALLEST_IN_DEVIATIONS = 1.4
+_SIGNIFICANCE = 0.006
 _SETTLED = 12
+"""A level of fewer runs must be clearer. These three are set by benchmarks/history.py."""
 _PENALTY = 12
 """In variances, for each further level. It is lenient, because every step is tested afterwards."""
 
@@ -75,5 +76,5 @@ def _differ(old: Series, new: Series, places: int) -> bool:
     deviation = np.sqrt((old.var() * len(old) + new.var() * len(new)) / freedom) + 1e-12
     p = 2 * stdtr(freedom, -change / deviation / np.sqrt(1 / len(old) + 1 / len(new)))
     # Each night brings a new short level, and so a new chance of a false step.
-    nightly = max(1, _SETTLED / min(len(old), len(new))) ** 3
+    nightly = max(1, _SETTLED / min(len(old), len(new))) ** 8
     return bool(change > _SMALLEST_IN_DEVIATIONS * deviation and p * places * nightly < _SIGNIFICANCE)
