@@ -183,7 +183,7 @@ def _sections(rows: list[Row], failures: Sequence[Cause]) -> Iterator[_Section]:
 
 def _failed_cell(group: list[Row]) -> str:
     row = group[0]
-    steps = [f"<code>{markdown(row[name], 2000)}</code>" for name in ("repro", "bisect") if row[name]]
+    steps = [f"<code>{markdown(command, 2000)}</code>" for command in (_repro(row), row["bisect"]) if command]
     steps += [f"changed: {markdown(causes.changed(row.items('changed')), 1500)}"] if row["changed"] else []
     place = markdown(phrases.place(row, role=True), 200)
     return _cells([_name(row.cell, status.names_of(group)), _verdict(row), place, "<br>".join(steps)])

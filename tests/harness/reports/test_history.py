@@ -476,6 +476,17 @@ def test_a_node_that_fails_cells_which_pass_elsewhere_is_named_with_the_line_to_
     assert tomllib.loads(re.search("^exclude.*", text, re.MULTILINE)[0]) == {"exclude": "node-2"}
 
 
+def test_a_bad_image_does_not_hide_a_bad_node(nights):
+    for night in range(12):
+        runs = []
+        for cell in range(12):
+            node = (cell + night) % 4
+            ending = "A" if cell < 4 and night == 11 else "B" if node == 3 and night > 8 else "."
+            runs.append(cell_run(f"m-c{cell}", night, ENDINGS[ending](night), node=node))
+        nights.add(*runs, junit=False)
+    assert 'exclude = "node-3"' in nights.report()
+
+
 @pytest.mark.parametrize(
     "fails",
     [

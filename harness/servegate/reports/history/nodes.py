@@ -18,6 +18,8 @@ _ON_ANY_NODE = (Verdict.CONFIG, Verdict.INTERNAL)
 
 Trial = tuple[float, str] | str
 """A cell's run, by its time. Or an image that only one node ran, whose failures may all have one reason."""
+Trials = dict[tuple[float, str], Trial]
+"""For each run of a cell on a node."""
 
 
 def bad_nodes(history: Mapping[Test, Sequence[TestRun]]) -> list[BadNode]:
@@ -41,22 +43,36 @@ def _bad_in(history: Mapping[Test, Sequence[TestRun]], last: int) -> Iterator[Ba
         alone = len(ran_on[run.image]) == 1 and run.verdict is not Verdict.NODE
         return run.image if alone else (run.source.order, cell)
 
-    ran: dict[str, dict[tuple[float, str], Trial]] = defaultdict(dict)
-    failed: dict[str, dict[tuple[float, str], Trial]] = defaultdict(dict)
-    occasions: dict[str, set[Trial]] = defaultdict(set)
+    ran: dict[str, Trials] = defaultdict(dict)
+    # Each cause counts by itself too, or a bad image's failures on the other nodes would hide a bad node.
+    by_cause: dict[tuple[str, ...] | None, list[tuple[str, Trials]]] = defaultdict(list)
     for (cell, _), runs in recent.items():
         for run in runs:
             ran[run.node][run.source.order, cell] = trial(cell, run)
         for streak in _failing_on_one_node(runs, passed_on):
-            failed[streak[0].node] |= {(run.source.order, cell): trial(cell, run) for run in streak}
-            occasions[streak[0].node].add(trial(cell, streak[0]))
+            own = {(run.source.order, cell): trial(cell, run) for run in streak}
+            for causes in (streak[0].causes, None):
+                by_cause[causes].append((streak[0].node, own))
+    # The count of all causes comes last, and so is the one that is shown.
+    for causes in sorted(by_cause, key=lambda causes: causes is None):
+        yield from _beyond_chance(by_cause[causes], ran, lenient=last == RECENT and causes is None)
+
+
+def _beyond_chance(
+    streaks: Sequence[tuple[str, Trials]], ran: Mapping[str, Trials], *, lenient: bool
+) -> Iterator[BadNode]:
+    failed: dict[str, Trials] = defaultdict(dict)
+    occasions: dict[str, set[Trial]] = defaultdict(set)
+    for node, own in streaks:
+        failed[node] |= own
+        occasions[node].add(next(iter(own.values())))
     trials = {node: len({*own.values(), *failed.get(node, {}).values()}) for node, own in ran.items()}
     failures = {node: len(set(own.values())) for node, own in failed.items()}
     for node, own in failed.items():
         latest = sorted(ran[node])[2 * len(ran[node]) // 3 :]
         chance = _as_many(failures[node], trials[node], sum(failures.values()), sum(trials.values()))
         # Among many runs, a few flaky ones will gather on some node.
-        limit = 0.05 if last == RECENT and 2 * failures[node] >= trials[node] else 0.002
+        limit = 0.05 if lenient and 2 * failures[node] >= trials[node] else 0.002
         if len(occasions[node]) > 1 and own.keys() & latest and len(ran) * chance < limit:
             cells = sorted({cell for _, cell in own}, key=naturally)
             yield BadNode(node, cells, len(own), len(ran[node]))
