@@ -1,6 +1,8 @@
 """Turns Ctrl-C and SIGTERM into an orderly end: work is cut short, clean-up is not."""
 
+import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +13,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 _ECHO_SECONDS = 2
 """A terminal and an xdist controller each pass on the same Ctrl-C."""
+_REMIND_SECONDS = 1
 
 
 class Interrupts:
@@ -28,9 +31,14 @@ class Interrupts:
         # nohup ignores SIGHUP for a reason.
         wanted = [n for n in SIGNALS if main and (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)]
         earlier = {number: signal.signal(number, self._handle) for number in wanted}
+        over = threading.Event()
+        reminder = threading.Thread(target=self._remind, args=[over], name="servegate-interrupt", daemon=True)
+        reminder.start()
         try:
             yield
         finally:
+            over.set()
+            reminder.join()
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
@@ -59,5 +67,22 @@ class Interrupts:
             self._on_first()
             if self._allowed:
                 raise KeyboardInterrupt
-        elif number == signal.SIGINT and not self.shielded and time.monotonic() - self._first > _ECHO_SECONDS:
+        elif number == signal.SIGINT:
+            if not self.shielded and time.monotonic() - self._first > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+        elif self._allowed and not _unwinding():
             raise KeyboardInterrupt
+
+    def _remind(self, over: threading.Event) -> None:
+        """Python drops an exception that is raised in a finalizer, and the work would then go on."""
+        while not over.wait(_REMIND_SECONDS):
+            if self.signal and self._allowed:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _unwinding() -> bool:
+    """Whether the code that runs now is cleaning up after an interrupt."""
+    error = sys.exception()
+    while error and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None

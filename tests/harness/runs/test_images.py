@@ -57,7 +57,7 @@ def test_pin_follows_a_private_tag_and_a_pinned_cell_does_not(project, registry,
     assert project.result("a")["used"]["image_digest"] == f"{address}/engine@{first}"
     assert project.run(f"--cell-image={tag}", env=login).status == 0
     assert project.result("a")["used"]["image_digest"] == f"{address}/engine@{second}"
-    assert any(second in note for note in project.result("a")["notes"])
+    assert any("The image is not pinned" in note for note in project.result("a")["notes"])
 
 
 def test_the_next_cells_image_is_pulled_while_this_one_starts(project, registry, tags):
