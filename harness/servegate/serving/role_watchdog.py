@@ -1,6 +1,7 @@
 """Tells which of a cell's workers and router failed first, since one's failure soon makes others fail."""
 
 import math
+import re
 import signal
 import threading
 from collections.abc import Callable, Sequence
@@ -24,6 +25,9 @@ _NEWS_SECONDS = 2.5
 """After one failure, for the news of an earlier one: a log is drained before its exit is told."""
 _KILL_HEAD_START = 1
 """Seconds. A kill is told later than a line of a log is, and never follows from another role's failure."""
+_AT_ONCE = 0.5
+"""Seconds. On a busy node, failures that are this close may be told in either order."""
+_LOST_PEER = re.compile(r"(?i)transfer\b.* failed|(?:closed|reset) by peer|connection refused|broken ?pipe")
 _HEALTH_SECONDS = 25
 """SGLang takes 20 s to say that it cannot generate."""
 _ODD_ONE_SECONDS = 5
@@ -55,10 +59,12 @@ class Processes:
         """The earliest exit or fatal line of any process, or else the fault that was `seen`."""
         clock.sleep(_NEWS_SECONDS)
         self.await_nodes()
-        first = min(self.diagnoses, key=_failed_at)
-        if _failed_at(first) == math.inf:
+        times = {each: _failed_at(each) for each in self.diagnoses}
+        if (earliest := min(times.values())) == math.inf:
             return seen
-        return first.exit_fault() or first.fatal_line_fault()
+        close = (each for each in sorted(times, key=times.__getitem__) if times[each] <= earliest + _AT_ONCE)
+        faults = (each.exit_fault() or each.fatal_line_fault() for each in close)
+        return min(faults, key=lambda fault: bool(_LOST_PEER.search(f"{fault.cause} {fault.evidence}")))
 
     def await_nodes(self) -> None:
         while self._in_doubt():
