@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from servegate.analysis.topology import defined, first_of_each_role, hosts, topology, transport, workers
 from servegate.catalog.parallel import TENSOR_PARALLEL, long_name
 from servegate.catalog.roles import DECODE, PREFILL, ROUTER
 from servegate.gates.baseline import hardware
+from servegate.record.masking import dotted
 from servegate.record.result import ProcessRecord, Provenance, Result
 from servegate.text import without_logins
 
@@ -80,7 +81,7 @@ def definition_diff(before: Result, after: Result) -> list[Change]:
     """What `config_diff` cannot see: limits, workloads, and the flags of a server that never started."""
     launched = "argv" not in (*unknown(before), *unknown(after))
     left_out = (*_NOT_OF_THE_TEST, *(_LAUNCHED if launched else ()))
-    old, new = (dict(leaves(each.definition)) for each in (before, after))
+    old, new = (values_of(each.definition) for each in (before, after))
     return [
         Change("cell", key, old.get(key), new.get(key))
         for key in (old | new if old and new else ())
@@ -90,13 +91,10 @@ def definition_diff(before: Result, after: Result) -> list[Change]:
     ]
 
 
-def leaves(definition: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, str]]:
+def values_of(definition: Mapping[str, object]) -> dict[str, str]:
     """Each value as JSON, under the key that `--cell-set` has for it."""
-    for key, value in definition.items():
-        if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{key}.")
-        elif key != "source":
-            yield f"{prefix}{key}", json.dumps(value, ensure_ascii=False)
+    own = ((key, value) for key, value in dotted(definition) if key.rpartition(".")[2] != "source")
+    return {key: json.dumps(value, ensure_ascii=False) for key, value in own}
 
 
 def moved(changes: Sequence[Change]) -> list[str]:

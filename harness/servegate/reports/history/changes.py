@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from servegate import bundled, registry
-from servegate.analysis.setup import config_diff, definition_diff, leaves
+from servegate.analysis.setup import config_diff, definition_diff, values_of
 from servegate.errors import InputError
 from servegate.gates.baseline import baseline_path
 from servegate.record.result import Result
@@ -54,7 +54,7 @@ def _flags_of(result: Result, folder: Path) -> Iterator[str]:
     """Those that make the cell, and what it is held against, as they were in this run."""
     if (catalog := result.used.catalog) and not _is_shipped(Path(catalog)):
         yield f"--cell-catalog={shown(Path(catalog))}"
-    values = dict(leaves(result.definition))
+    values = values_of(result.definition)
     for key in dict.fromkeys(result.used.overridden):
         if key != "image" and key in values and MASK not in values[key]:
             yield f"--cell-set={key}={values[key]}"
